@@ -1,0 +1,19 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+# The test workers already fill the cores; threads on top of them only contend.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def data():
+    """The folder of real networks and data sets."""
+    if "DUALCHECK_DATA" not in os.environ:
+        pytest.skip("DUALCHECK_DATA does not name the folder of real networks")
+    return Path(os.environ["DUALCHECK_DATA"])
