@@ -1,0 +1,1 @@
+"""Bounds on a network's outputs by one backward pass through the dual of its relaxed LP."""

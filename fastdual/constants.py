@@ -1,0 +1,72 @@
+"""Tensors that do not depend on a network's input: parameters, literals, and functions of them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+Lookup = Callable[[str], Tensor]
+
+
+@dataclass(frozen=True, eq=False)
+class Constant:
+    """A recipe, evaluated afresh on every call, so that edits are seen and gradients flow.
+
+    `example` is its value when the graph was built. Importers read shapes and indices from it.
+    """
+
+    example: Tensor
+    parameter: str | None = None
+    function: Callable[..., Tensor] | None = None
+    arguments: tuple[Constant, ...] = ()
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.example.shape)
+
+
+def literal(value: Tensor | float) -> Constant:
+    """A fixed value. Python numbers keep all their digits until a call picks the dtype."""
+    if isinstance(value, Tensor):
+        return Constant(value.detach())
+    return Constant(torch.tensor(value, dtype=torch.float64, device="cpu"))
+
+
+def parameter(name: str, value: Tensor) -> Constant:
+    """A tensor of the module, looked up by its dotted name on each call."""
+    return Constant(value.detach(), parameter=name)
+
+
+def derive(function: Callable[..., Tensor], *arguments: Constant) -> Constant:
+    """`function` of other constants. It runs in the dtype and on the device of each call."""
+    examples = [_cast(a.example, torch.float64, torch.device("cpu")) for a in arguments]
+    with torch.device("cpu"):
+        return Constant(function(*examples), function=function, arguments=arguments)
+
+
+@dataclass
+class Evaluator:
+    """Evaluates constants for one call, each of them once."""
+
+    lookup: Lookup
+    dtype: torch.dtype
+    device: torch.device
+    _values: dict[Constant, Tensor] = field(default_factory=dict)
+
+    def __call__(self, constant: Constant) -> Tensor:
+        if constant not in self._values:
+            if constant.function is not None:
+                value = constant.function(*map(self, constant.arguments))
+            elif constant.parameter is not None:
+                value = self.lookup(constant.parameter)
+            else:
+                value = constant.example
+            self._values[constant] = _cast(value, self.dtype, self.device)
+        return self._values[constant]
+
+
+def _cast(value: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return value.to(device, dtype if value.is_floating_point() else value.dtype)

@@ -1,0 +1,117 @@
+"""The graph: what a network computes, and nothing about how it is bounded."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from fastdual.constants import Constant, Evaluator, Lookup
+
+if TYPE_CHECKING:
+    from fastdual.layers import Layer
+
+Shape = tuple[int, ...]
+INPUT = "input"
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    """One operation. `shape` is per example; tensors carry a batch axis in front of it."""
+
+    name: str
+    op: str
+    shape: Shape
+    inputs: tuple[str, ...] = ()
+    input_shapes: tuple[Shape, ...] = ()
+    options: Mapping[str, Any] = field(default_factory=dict)
+    weights: Mapping[str, Constant] = field(default_factory=dict)
+    source: str = ""  # the module or ONNX node that it came from, for messages
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Graph:
+    """An immutable DAG, made by `trace` or `load_onnx`. Call it like the model.
+
+    `nodes` is in topological order. `original` runs the module or ONNX file itself, not the graph,
+    on a batch: it takes tensors of any float dtype and answers in the model's own.
+    """
+
+    nodes: Mapping[str, Node]
+    inputs: tuple[str, ...]
+    output: str
+    lookup: Lookup
+    original: Callable[..., Tensor]
+
+    @property
+    def input_shapes(self) -> tuple[Shape, ...]:
+        return tuple(self.nodes[name].shape for name in self.inputs)
+
+    @property
+    def output_size(self) -> int:
+        return self.nodes[self.output].size
+
+    def bind(
+        self, like: Tensor, overrides: Mapping[str, type[Layer]] | None = None
+    ) -> dict[str, Layer]:
+        """A layer for each node but the inputs, with today's weights in `like`'s dtype."""
+        from fastdual.layers import layer_types
+
+        types = layer_types(overrides)
+        evaluate = Evaluator(self.lookup, like.dtype, like.device)
+        return {
+            name: types[node.op](node, {key: evaluate(c) for key, c in node.weights.items()})
+            for name, node in self.nodes.items()
+            if node.op != INPUT
+        }
+
+    def check_inputs(self, *inputs: Tensor) -> None:
+        """Raise ValueError unless there is one (batch, *shape) tensor for each input."""
+        if len(inputs) != len(self.inputs):
+            raise ValueError(f"the model takes {len(self.inputs)} input(s), not {len(inputs)}")
+        for name, shape, x in zip(self.inputs, self.input_shapes, inputs, strict=True):
+            if x.dim() == 0 or x.shape[1:] != shape or len(x) != len(inputs[0]):
+                expected = ", ".join(map(str, ("batch", *shape)))
+                raise ValueError(
+                    f"input '{name}' has shape {tuple(x.shape)}; reshape it to ({expected})"
+                )
+
+    def activations(self, *inputs: Tensor) -> dict[str, Tensor]:
+        """The value of every node, each (batch, *node.shape)."""
+        self.check_inputs(*inputs)
+        values = dict(zip(self.inputs, inputs, strict=True))
+        for name, layer in self.bind(inputs[0]).items():
+            values[name] = layer.forward(*(values[source] for source in layer.node.inputs))
+        return values
+
+    def __call__(self, *inputs: Tensor) -> Tensor:
+        return self.activations(*inputs)[self.output]
+
+    def __repr__(self) -> str:
+        lines = (
+            f"  {node.name} = {node.op}({', '.join(node.inputs)}): {list(node.shape)}\n"
+            for node in self.nodes.values()
+        )
+        return f"Graph(\n{''.join(lines)})"
+
+
+def one_hot(indices: Tensor, size: int, like: Tensor) -> Tensor:
+    """Rows `indices` of the identity, as (*indices.shape, size)."""
+    return like.new_zeros(*indices.shape, size).scatter_(-1, indices.unsqueeze(-1), 1.0)
+
+
+def row_dot(rows: Tensor, vectors: Tensor) -> Tensor:
+    """Inner products of (groups, rows, *shape) with (groups, 1 or rows, *shape): (groups, rows)."""
+    rows, vectors = rows.reshape(*rows.shape[:2], -1), vectors.reshape(*vectors.shape[:2], -1)
+    if vectors.shape[1] == 1:
+        # One matrix product with no temporary; this operand order is the faster one on a CPU.
+        return torch.matmul(vectors, rows.mT).squeeze(1)
+    return (rows * vectors).sum(-1)

@@ -1,0 +1,1 @@
+"""Turn modules and ONNX files into graphs."""

@@ -1,0 +1,186 @@
+"""The operations that both importers call, each written in terms of the graph's few ops.
+
+They follow torch's conventions on traced shapes. At least one operand is a `Value`: importers fold
+operations on constants alone themselves. An `UnsupportedError` says what is wrong with the
+operands, and the importer adds which step of the model it was.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from fastdual.constants import Constant, derive, literal
+from fastdual.errors import UnsupportedError
+from fastdual.importers.builder import Builder, Value, per_example
+
+Operand = Value | Constant
+
+
+def reshape(x: Value, shape: Sequence[int]) -> Value:
+    """`shape` may hold one −1."""
+    return replace(x, shape=tuple(torch.empty(x.shape, device="meta").reshape(*[shape]).shape))
+
+
+def permute(x: Value, order: Sequence[int]) -> Value:
+    order = tuple(axis % len(x.shape) for axis in order)
+    shape = tuple(x.shape[axis] for axis in order)
+    moved = [axis for axis in order if x.shape[axis] != 1]
+    if moved == sorted(moved):
+        return reshape(x, shape)
+    return x.builder.add("permute", [x], shape, view=x.shape, order=order)
+
+
+def rearrange(x: Value, move: Callable[[Tensor], Tensor]) -> Value:
+    """Any `move` that only copies entries or inserts zeros: slice, pad, flip, expand, index."""
+    positions = torch.arange(1, math.prod(x.shape) + 1, dtype=torch.float64, device="cpu")
+    moved = move(positions.reshape(x.shape))
+    if torch.equal(moved.flatten(), positions):
+        return reshape(x, moved.shape)
+    return x.builder.add("gather", [x], moved.shape, {"index": literal(moved.flatten().long())})
+
+
+def expand(x: Value, shape: Sequence[int]) -> Value:
+    return rearrange(x, lambda z: z.expand(*[shape]))
+
+
+def as_value(builder: Builder, operand: Operand) -> Value:
+    """A constant where only a node can stand: zeros, shifted."""
+    if isinstance(operand, Value):
+        return operand
+    zeros = rearrange(builder.first_input(), lambda z: z.new_zeros(operand.shape))
+    return scale_shift(zeros, shift=operand)
+
+
+def concat(operands: Sequence[Operand], axis: int) -> Value:
+    builder = next(x.builder for x in operands if isinstance(x, Value))
+    parts = [as_value(builder, x) for x in operands if 0 not in x.shape]
+    if len(parts) == 1:
+        return parts[0]
+    shape = torch.cat([torch.empty(x.shape, device="meta") for x in parts], axis).shape
+    return builder.add("concat", parts, shape, outer=math.prod(shape[: axis % len(shape)]))
+
+
+def sum_over(x: Value, axes: Sequence[int], keepdim: bool) -> Value:
+    axes = tuple(sorted({axis % len(x.shape) for axis in axes})) if x.shape else ()
+    shape = [
+        1 if axis in axes else n for axis, n in enumerate(x.shape) if keepdim or axis not in axes
+    ]
+    if math.prod(shape) == math.prod(x.shape):
+        return reshape(x, shape)
+    return x.builder.add("sum", [x], shape, view=x.shape, axes=axes)
+
+
+def mean_over(x: Value, axes: Sequence[int], keepdim: bool) -> Value:
+    total = sum_over(x, axes, keepdim)
+    count = math.prod(x.shape) // math.prod(total.shape)
+    return total if count == 1 else scale_shift(total, scale=literal(1 / count))
+
+
+def scale_shift(x: Value, scale: Constant | None = None, shift: Constant | None = None) -> Value:
+    """scale∘x + shift, with broadcasting."""
+    weights = {key: w for key, w in (("scale", scale), ("shift", shift)) if w is not None}
+    shape = tuple(torch.broadcast_shapes(x.shape, *(w.shape for w in weights.values())))
+    rank = len(per_example(shape))
+    fitted = {key: _at_most_rank(weight, rank) for key, weight in weights.items()}
+    return x.builder.add("scale_shift", [expand(x, shape)], shape, fitted)
+
+
+def add(a: Operand, b: Operand) -> Value:
+    if isinstance(a, Value) and isinstance(b, Value):
+        shape = torch.broadcast_shapes(a.shape, b.shape)
+        return a.builder.add("add", [expand(a, shape), expand(b, shape)], shape)
+    x, constant = _value_and_constant(a, b, "a sum")
+    return scale_shift(x, shift=constant)
+
+
+def subtract(a: Operand, b: Operand) -> Value:
+    if isinstance(b, Constant):
+        return add(a, derive(torch.neg, b))
+    if isinstance(a, Constant):
+        return scale_shift(b, literal(-1.0), a)
+    return add(a, scale_shift(b, literal(-1.0)))
+
+
+def multiply(a: Operand, b: Operand) -> Value:
+    x, constant = _value_and_constant(a, b, "a product")
+    return scale_shift(x, scale=constant)
+
+
+def divide(a: Operand, b: Operand) -> Value:
+    if isinstance(b, Value):
+        raise UnsupportedError("division by an activation")
+    return multiply(a, derive(torch.reciprocal, _floating(b)))
+
+
+def relu(x: Value) -> Value:
+    return x.builder.add("relu", [x], x.shape)
+
+
+def linear(x: Value, weight: Constant, bias: Constant | None = None) -> Value:
+    """x Wᵀ + b, with W of shape (outputs, inputs) and b of shape (outputs,)."""
+    if x.shape[-1:] != weight.shape[1:]:
+        raise UnsupportedError(f"a product of the shapes {x.shape} and {weight.shape[::-1]}")
+    shape = (*x.shape[:-1], weight.shape[0])
+    return x.builder.add("linear", [x], shape, {"weight": weight, "bias": bias})
+
+
+def matmul(a: Operand, b: Operand) -> Value:
+    x, weight = _value_and_constant(a, b, "a matrix product")
+    shape = (torch.empty(a.shape, device="meta") @ torch.empty(b.shape, device="meta")).shape
+    if len(weight.shape) == 1:
+        rows = x if x is a or len(x.shape) == 1 else _swap_last_axes(x)
+        return reshape(linear(rows, derive(lambda w: w[None], weight)), shape)
+    if x is b:  # W x = (xᵀ Wᵀ)ᵀ
+        transposed = derive(lambda w: w.mT, weight)
+        if len(x.shape) == 1:
+            return matmul(x, transposed)
+        return _swap_last_axes(matmul(_swap_last_axes(x), transposed))
+    if math.prod(weight.shape[:-2]) == 1:
+        return reshape(linear(x, derive(lambda w: w.reshape(w.shape[-2:]).T, weight)), shape)
+    rows = x if len(x.shape) > 1 else reshape(x, (1, -1))
+    stack = torch.broadcast_shapes(rows.shape[:-2], weight.shape[:-2])
+    full = (*stack, rows.shape[-2], weight.shape[-1])
+    weights = {"weight": _at_most_rank(weight, len(per_example(full)))}
+    rows = expand(rows, (*stack, *rows.shape[-2:]))
+    return reshape(x.builder.add("batched_matmul", [rows], full, weights), shape)
+
+
+def batch_norm(
+    x: Value,
+    mean: Constant,
+    variance: Constant,
+    weight: Constant | None,
+    bias: Constant | None,
+    eps: float,
+) -> Value:
+    """Normalise axis 1 by running statistics."""
+    per_channel = (-1, *[1] * (len(x.shape) - 2))
+    scale = derive(lambda v, w: w / (v + eps).sqrt(), variance, weight or literal(1.0))
+    shift = derive(lambda m, s, b: b - m * s, mean, scale, bias or literal(0.0))
+    return scale_shift(x, *(derive(lambda w: w.reshape(per_channel), w) for w in (scale, shift)))
+
+
+def _swap_last_axes(x: Value) -> Value:
+    return permute(x, (*range(len(x.shape) - 2), -1, -2))
+
+
+def _value_and_constant(a: Operand, b: Operand, what: str) -> tuple[Value, Constant]:
+    if isinstance(a, Value) and isinstance(b, Constant):
+        return a, _floating(b)
+    if isinstance(a, Constant) and isinstance(b, Value):
+        return b, _floating(a)
+    raise UnsupportedError(f"{what} of two activations")
+
+
+def _floating(constant: Constant) -> Constant:
+    return constant if constant.example.is_floating_point() else derive(Tensor.double, constant)
+
+
+def _at_most_rank(constant: Constant, rank: int) -> Constant:
+    """Drop the traced batch axis, which the node does not have."""
+    if len(constant.shape) <= rank:
+        return constant
+    return derive(lambda w: w.reshape(w.shape[w.dim() - rank :]), constant)

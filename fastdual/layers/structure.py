@@ -1,0 +1,97 @@
+"""Affine layers that only move and add entries. Their W has no negative entry, so |W| = W."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fastdual.layers.base import Affine
+
+
+class Unweighted(Affine):
+    def magnitude(self, *radii: Tensor) -> Tensor:
+        return self.forward(*radii)
+
+    def _as_output(self, y: Tensor) -> Tensor:
+        return y.reshape(len(y), *self.node.shape)
+
+    def _as_inputs(self, *duals: Tensor) -> tuple[Tensor, ...]:
+        shapes = self.node.input_shapes
+        return tuple(v.reshape(len(v), *shape) for v, shape in zip(duals, shapes, strict=True))
+
+
+class Reshape(Unweighted):
+    one_to_one = True
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        return self._as_output(inputs[0])
+
+    def transpose(self, v: Tensor) -> tuple[Tensor, ...]:
+        return self._as_inputs(v)
+
+
+class Permute(Unweighted):
+    """Reads the input in the shape `view`, and puts its axes in `order`."""
+
+    one_to_one = True
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        view, order = self.node.options["view"], self.node.options["order"]
+        z = inputs[0].reshape(len(inputs[0]), *view)
+        return self._as_output(z.permute(0, *(axis + 1 for axis in order)))
+
+    def transpose(self, v: Tensor) -> tuple[Tensor, ...]:
+        view, order = self.node.options["view"], self.node.options["order"]
+        v = v.reshape(len(v), *(view[axis] for axis in order))
+        return self._as_inputs(v.permute(0, *(order.index(axis) + 1 for axis in range(len(view)))))
+
+
+class Gather(Unweighted):
+    """y_i = z[index_i − 1] on flat tensors, and 0 where the index is 0: slices, pads, repeats."""
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        z = F.pad(inputs[0].reshape(len(inputs[0]), -1), (1, 0))
+        return self._as_output(z.index_select(1, self.weights["index"]))
+
+    def transpose(self, v: Tensor) -> tuple[Tensor, ...]:
+        total = v.new_zeros(len(v), 1 + math.prod(self.node.input_shapes[0]))
+        total = total.index_add(1, self.weights["index"], v.reshape(len(v), -1))
+        return self._as_inputs(total[:, 1:])
+
+
+class Concat(Unweighted):
+    """Joins its inputs along one axis. `outer` is the product of the axes before that one."""
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        outer = self.node.options["outer"]
+        return self._as_output(torch.cat([z.reshape(len(z), outer, -1) for z in inputs], 2))
+
+    def transpose(self, v: Tensor) -> tuple[Tensor, ...]:
+        outer = self.node.options["outer"]
+        widths = [math.prod(shape) // outer for shape in self.node.input_shapes]
+        return self._as_inputs(*v.reshape(len(v), outer, -1).split(widths, 2))
+
+
+class Sum(Unweighted):
+    """Reads the input in the shape `view`, and sums over `axes`."""
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        view, axes = self.node.options["view"], self.node.options["axes"]
+        z = inputs[0].reshape(len(inputs[0]), *view)
+        return self._as_output(z.sum([axis + 1 for axis in axes]))
+
+    def transpose(self, v: Tensor) -> tuple[Tensor, ...]:
+        view, axes = self.node.options["view"], self.node.options["axes"]
+        kept = [1 if axis in axes else length for axis, length in enumerate(view)]
+        return self._as_inputs(v.reshape(len(v), *kept).expand(len(v), *view))
+
+
+class Add(Unweighted):
+    """The sum of two inputs of one shape: a residual connection."""
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        return inputs[0] + inputs[1]
+
+    def transpose(self, v: Tensor) -> tuple[Tensor, ...]:
+        return v, v
