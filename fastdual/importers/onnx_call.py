@@ -1,0 +1,45 @@
+"""One ONNX node with its operands: what a lowering receives."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from fastdual.constants import Constant
+from fastdual.errors import UnsupportedError
+from fastdual.importers.builder import Value
+from fastdual.importers.lowering import Operand
+
+
+@dataclass(frozen=True)
+class Call:
+    operands: Mapping[int, Operand]  # by position; an optional input that is left out is absent
+    attributes: Mapping[str, Any]
+    outputs: int
+    opset: int
+    file_batch: int  # the batch size that is written into the file's shapes
+
+    @property
+    def x(self) -> Value:
+        """The first operand, of an op whose other operands are weights or settings."""
+        x = self.operands[0]
+        if isinstance(x, Constant):
+            raise UnsupportedError("weights or indices that depend on the input")
+        return x
+
+    def constant(self, position: int) -> Constant:
+        operand = self.operands[position]
+        if isinstance(operand, Value):
+            raise UnsupportedError("weights or indices that depend on the input")
+        return operand
+
+    def optional(self, position: int) -> Constant | None:
+        return self.constant(position) if position in self.operands else None
+
+    def integers(self, name: str, position: int) -> list[int]:
+        """A list that is the attribute `name` in old opsets and an input in new ones, or []."""
+        if position in self.operands:
+            return self.constant(position).example.flatten().tolist()
+        return list(self.attributes.get(name, ()))
+
+
+Lowering = Callable[[Call], Operand | Sequence[Operand]]

@@ -1,0 +1,28 @@
+"""The entry point for ONNX files."""
+
+import os
+from pathlib import Path
+
+import torch
+
+from fastdual.graph import Graph
+
+
+def load_onnx(path: str | os.PathLike[str]) -> Graph:
+    """The graph of an .onnx or .onnx.gz file, of opset 7 or later and with one output.
+
+    The graph takes (batch, *shape) for each input, whatever batch size the file has. `shape` is the
+    file's without its batch axis, or all of it if there is no such axis. Raises ValueError for a
+    file that cannot be read, and its subclass UnsupportedError for a model that cannot be bounded.
+    """
+    # Imported here, so that fastdual loads onnx only when a file is read.
+    from fastdual.importers.onnx_graph import to_graph
+    from fastdual.importers.onnx_model import read_model
+
+    model = read_model(Path(path))
+    try:
+        with torch.device("cpu"):
+            return to_graph(model)
+    except ValueError as error:
+        error.args = (f"{path}: {error}",)
+        raise

@@ -1,0 +1,132 @@
+"""Turns an ONNX model into a graph of one example, after proving that it treats examples apart."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import onnx
+import torch
+from torch import Tensor
+
+from fastdual.errors import UnsupportedError
+from fastdual.graph import Graph
+from fastdual.importers import lowering
+from fastdual.importers.builder import Builder, per_example
+from fastdual.importers.onnx_inputs import Input, declared_inputs
+from fastdual.importers.onnx_model import opset
+from fastdual.importers.onnx_reference import Original
+from fastdual.importers.onnx_walk import Walk, blaming
+
+_TRIAL_BATCH = 3
+
+
+def to_graph(model: onnx.ModelProto) -> Graph:
+    if len(model.graph.output) > 1:
+        names = ", ".join(f"'{output.name}'" for output in model.graph.output)
+        raise UnsupportedError(
+            f"the model has several outputs ({names}); keep one, with onnx.utils.extract_model"
+        )
+    inputs = declared_inputs(model.graph)
+    if any(spec.dynamic for spec in inputs):
+        return _with_dynamic_batch(model, inputs)
+    whole = _lower(model, inputs)
+    # A fixed batch size shows as a first axis that the output shares with all the inputs.
+    leading = {shape[:1] for shape in (*whole.input_shapes, whole.nodes[whole.output].shape)}
+    if len(leading) > 1 or any(spec.batched or len(spec.shape) < 2 for spec in inputs):
+        return whole
+    return _with_fixed_batch(model, inputs, whole)
+
+
+def _with_dynamic_batch(model: onnx.ModelProto, inputs: Sequence[Input]) -> Graph:
+    graph = _lower(model, inputs)
+    several = [
+        replace(spec, shape=spec.file_shape(_TRIAL_BATCH), batched=False) if spec.dynamic else spec
+        for spec in inputs
+    ]
+    try:
+        whole = _lower(model, several)
+    except ValueError:
+        return graph  # Whatever it declares, it runs only one example at a time: view(1, -1).
+    if not _treats_apart(whole, graph, _TRIAL_BATCH):
+        raise UnsupportedError(
+            "the model mixes the examples of a batch, or moves them off the first axis; "
+            "export it without ops across that axis, or with a fixed batch size of 1"
+        )
+    if all(spec.dynamic for spec in inputs):
+        return replace(graph, original=Original(model, inputs, _output_shape(graph), rows=None))
+    return graph
+
+
+def _with_fixed_batch(model: onnx.ModelProto, inputs: Sequence[Input], whole: Graph) -> Graph:
+    rows = inputs[0].shape[0]
+    refusal = UnsupportedError(
+        f"the model has a fixed batch size of {rows} and does not split into single examples; "
+        "export it with a dynamic batch axis, or a batch size of 1"
+    )
+    single = [replace(spec, shape=spec.shape[1:], batched=True) for spec in inputs]
+    try:
+        graph = _lower(model, single, rows)
+    except ValueError as error:
+        raise refusal from error
+    if not _treats_apart(whole, graph, rows):
+        raise refusal
+    return graph
+
+
+def _lower(model: onnx.ModelProto, inputs: Sequence[Input], file_batch: int = 1) -> Graph:
+    builder = Builder()
+    values = {s.name: builder.input(s.name, s.shape, s.file_shape(1)) for s in inputs}
+    (result,) = Walk(builder, {**values}, opset(model), file_batch).outputs(model.graph)
+    output = lowering.as_value(builder, result)
+    original = Original(model, inputs, per_example(output.shape), file_batch)
+    graph = builder.finish(output, _no_parameter, original)
+    _check_weights(graph)
+    return graph
+
+
+def _no_parameter(name: str) -> Tensor:
+    raise KeyError(name)
+
+
+def _output_shape(graph: Graph) -> tuple[int, ...]:
+    return graph.nodes[graph.output].shape
+
+
+def _check_weights(graph: Graph) -> None:
+    """Every weight must be finite, and of a shape that its layer can run with."""
+    like = torch.zeros((), dtype=torch.float64)
+    for layer in graph.bind(like).values():
+        node = layer.node
+        if not all(weight.isfinite().all() for weight in layer.weights.values()):
+            raise ValueError(
+                f"{node.source} has NaN or infinite weights, or divides by zero; "
+                "export a model whose weights are finite"
+            )
+        with blaming(node.source):
+            layer.forward(*(like.expand(1, *shape) for shape in node.input_shapes))
+
+
+def _treats_apart(whole: Graph, graph: Graph, rows: int) -> bool:
+    """Whether `whole`, whose one example is a batch of `rows`, is `graph` on each row.
+
+    NaN in the other rows exposes any path from them, even through a ReLU that is off.
+    """
+    if whole.output_size != rows * graph.output_size:
+        return False
+    generator = torch.Generator().manual_seed(0)
+    samples = [
+        torch.randn(1, *shape, dtype=torch.float64, generator=generator)
+        for shape in whole.input_shapes
+    ]
+    pairs = list(zip(samples, graph.input_shapes, strict=True))
+    expected = graph(*(x[0].expand(rows, *shape) for x, shape in pairs)).reshape(rows, -1)
+    for kept in (slice(None), slice(1), slice(-1, None)):
+        spoil = torch.full((rows,), torch.nan, dtype=torch.float64)
+        spoil[kept] = 0
+        spoiled = [
+            x if x.shape[1:] == shape else x + spoil.reshape(rows, *[1] * len(shape))
+            for x, shape in pairs
+        ]
+        error = (whole(*spoiled).reshape(rows, -1) - expected)[kept]
+        if not error.abs().max() <= 1e-8 * (1 + expected.abs().max()):
+            return False
+    return True

@@ -1,0 +1,75 @@
+"""Reads an ONNX file into memory, and says what is wrong with one that cannot be read."""
+
+import gzip
+import re
+import zlib
+from pathlib import Path
+
+import onnx
+from google.protobuf.message import DecodeError
+from onnx.checker import ValidationError
+from onnx.inliner import inline_local_functions
+
+STANDARD_DOMAINS = ("", "ai.onnx")
+OLDEST_OPSET = 7  # Before it, arithmetic broadcast by other rules.
+
+_EXPORT = "load it into its model and export that with torch.onnx.export"
+_OTHER_FORMATS = {
+    rb"\Z": "is empty; export or download it again",
+    rb"PK\x03\x04": f"is a zip archive, such as a PyTorch checkpoint, not ONNX; {_EXPORT}",
+    rb"\x80[\x02-\x05]": f"is a pickle, such as a PyTorch checkpoint, not ONNX; {_EXPORT}",
+    rb'.{4}\x00{4}\{"': f"is a safetensors checkpoint, not ONNX; {_EXPORT}",
+    rb"version https://git-lfs": "is a Git LFS pointer; fetch the model with 'git lfs pull'",
+    rb"\x1f\x8b": "is gzipped; unpack it, or end its name in .gz",
+}
+
+
+def read_model(path: Path) -> onnx.ModelProto:
+    """The whole model, with the weights of its side files and with its functions inlined."""
+    content = _read_bytes(path)
+    for signature, problem in _OTHER_FORMATS.items():
+        if re.match(signature, content, re.DOTALL):
+            raise ValueError(f"{path} {problem}")
+    damaged = ValueError(f"{path} is cut short or is not ONNX; export or download it again")
+    try:
+        model = onnx.load_model_from_string(content)
+    except DecodeError:
+        raise damaged from None
+    # A file cut between two fields still parses. The opsets are written after the graph.
+    if not model.graph.output or not opset(model):
+        raise damaged
+    if opset(model) < OLDEST_OPSET:
+        raise ValueError(
+            f"{path} uses opset {opset(model)}; convert it to opset {OLDEST_OPSET} or later "
+            "with onnx.version_converter"
+        )
+    try:
+        onnx.load_external_data_for_model(model, str(path.parent))
+    except (OSError, ValueError, ValidationError) as error:
+        raise ValueError(
+            f"{path} keeps its weights in a side file that is missing or cut short "
+            f"({one_line(error)}); copy that whole file into the model's folder"
+        ) from None
+    return inline_local_functions(model) if model.functions else model
+
+
+def opset(model: onnx.ModelProto) -> int:
+    """The version of the standard ops, or 0 if the model names none."""
+    return max((o.version for o in model.opset_import if o.domain in STANDARD_DOMAINS), default=0)
+
+
+def one_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
+
+
+def _read_bytes(path: Path) -> bytes:
+    try:
+        content = path.read_bytes()
+    except OSError as error:
+        raise ValueError(
+            f"cannot read {path} ({error.strerror}); give the path of an .onnx file"
+        ) from None
+    try:
+        return gzip.decompress(content) if path.suffix == ".gz" else content
+    except (OSError, EOFError, zlib.error):
+        raise ValueError(f"{path} is cut short or is not gzipped; download it again") from None

@@ -1,0 +1,148 @@
+"""The table of ONNX ops, and the lowerings of those that do arithmetic."""
+
+import math
+from collections.abc import Callable
+from functools import partial, reduce
+
+import torch
+from onnx import TensorProto
+
+from fastdual.constants import Constant, derive, literal
+from fastdual.errors import UnsupportedError
+from fastdual.importers import lowering
+from fastdual.importers import onnx_ops_layout as layout
+from fastdual.importers import onnx_ops_spatial as spatial
+from fastdual.importers.builder import Value
+from fastdual.importers.lowering import Operand
+from fastdual.importers.onnx_call import Call, Lowering
+
+FLOAT_TYPES = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, TensorProto.BFLOAT16)
+
+
+def _binary(operation: Callable[[Operand, Operand], Value]) -> Lowering:
+    return lambda call: operation(call.operands[0], call.operands[1])
+
+
+def _times(operand: Operand, factor: float) -> Operand:
+    if factor == 1:
+        return operand
+    if isinstance(operand, Constant):
+        return derive(lambda w: w * factor, operand)
+    return lowering.multiply(operand, literal(factor))
+
+
+def _sum(call: Call) -> Operand:
+    activations_first = sorted(call.operands.values(), key=lambda x: isinstance(x, Constant))
+    return reduce(lowering.add, activations_first)
+
+
+def _transposed(matrix: Operand) -> Operand:
+    if isinstance(matrix, Constant):
+        return derive(torch.t, matrix)
+    return lowering.permute(matrix, (1, 0))
+
+
+def _gemm(call: Call) -> Value:
+    """alpha·A B + beta·C, where A and B may be stored transposed."""
+    a, b, c = call.operands[0], call.operands[1], call.operands.get(2)
+    alpha, beta = call.attributes.get("alpha", 1.0), call.attributes.get("beta", 1.0)
+    a = _transposed(a) if call.attributes.get("transA") else a
+    c = _times(c, beta) if c and beta else None
+    if isinstance(a, Value) and isinstance(b, Constant):
+        weight = _times(b if call.attributes.get("transB") else _transposed(b), alpha)
+        assert isinstance(weight, Constant)
+        if isinstance(c, Constant) and c.shape in (weight.shape[:1], (1, weight.shape[0])):
+            return lowering.linear(a, weight, derive(torch.flatten, c))
+        product: Operand = lowering.linear(a, weight)
+    else:
+        b = _transposed(b) if call.attributes.get("transB") else b
+        if isinstance(a, Constant) and isinstance(b, Constant):
+            product = derive(torch.matmul, a, b)
+        else:
+            product = lowering.matmul(a, b)
+        product = _times(product, alpha)
+    return lowering.add(product, c) if c else product
+
+
+def _batch_norm(call: Call) -> Value:
+    if call.attributes.get("training_mode") or call.outputs > 1:
+        raise UnsupportedError("training mode (call model.eval() before exporting)")
+    if not call.attributes.get("spatial", 1):
+        raise UnsupportedError("spatial=0")
+    weight, bias, mean, variance = map(call.constant, range(1, 5))
+    epsilon = call.attributes.get("epsilon", 1e-5)
+    return lowering.batch_norm(call.x, mean, variance, weight, bias, epsilon)
+
+
+def _reduce(over: Callable[..., Value], call: Call) -> Value:
+    axes = call.integers("axes", 1)
+    if not axes and call.attributes.get("noop_with_empty_axes"):
+        return call.x
+    rank = len(call.x.shape)
+    axes = [layout.axis_of(axis, rank) for axis in axes or range(rank)]
+    return over(call.x, axes, bool(call.attributes.get("keepdims", 1)))
+
+
+def _dropout(call: Call) -> list[Operand]:
+    training = call.optional(2)
+    if training and training.example.any():
+        raise UnsupportedError("training mode (call model.eval() before exporting)")
+    return [call.operands[0], literal(torch.ones(call.operands[0].shape, dtype=torch.bool))]
+
+
+def _cast(call: Call) -> Value:
+    """Bounds hold over the reals, where a cast between floats changes nothing."""
+    if call.attributes["to"] not in FLOAT_TYPES:
+        raise UnsupportedError(f"a cast to {TensorProto.DataType.Name(call.attributes['to'])}")
+    return call.x
+
+
+def _cast_like(call: Call) -> Operand:
+    x, like = call.operands[0], call.operands[1]
+    if isinstance(like, Constant) and not like.example.is_floating_point():
+        raise UnsupportedError(f"a cast to {like.example.dtype}")
+    return x if isinstance(x, Value) else literal(x.example.double())
+
+
+def _shape(call: Call) -> Constant:
+    axes = slice(call.attributes.get("start"), call.attributes.get("end"))
+    return literal(torch.tensor(call.x.shape[axes], dtype=torch.int64))
+
+
+LOWERINGS: dict[str, Lowering] = {
+    "Add": _binary(lowering.add),
+    "AveragePool": spatial.average_pool,
+    "BatchNormalization": _batch_norm,
+    "Cast": _cast,
+    "CastLike": _cast_like,
+    "Concat": layout.concat,
+    "Conv": spatial.conv,
+    "ConvTranspose": spatial.conv_transpose,
+    "Div": _binary(lowering.divide),
+    "Dropout": _dropout,
+    "Expand": layout.expand,
+    "Flatten": layout.flatten,
+    "Gather": layout.gather,
+    "Gemm": _gemm,
+    "GlobalAveragePool": spatial.global_average_pool,
+    "Identity": lambda call: call.x,
+    "MatMul": _binary(lowering.matmul),
+    "Mean": lambda call: _times(_sum(call), 1 / len(call.operands)),
+    "Mul": _binary(lowering.multiply),
+    "Neg": lambda call: _times(call.x, -1.0),
+    "Pad": spatial.pad,
+    "ReduceMean": partial(_reduce, lowering.mean_over),
+    "ReduceSum": partial(_reduce, lowering.sum_over),
+    "Relu": lambda call: lowering.relu(call.x),
+    "Reshape": layout.reshape,
+    "Shape": _shape,
+    "Size": lambda call: literal(torch.tensor(math.prod(call.x.shape))),
+    "Slice": layout.take_slice,
+    "Split": layout.split,
+    "Squeeze": layout.squeeze,
+    "Sub": _binary(lowering.subtract),
+    "Sum": _sum,
+    "Tile": layout.tile,
+    "Transpose": layout.transpose,
+    "Unsqueeze": layout.unsqueeze,
+}

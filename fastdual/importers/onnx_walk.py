@@ -1,0 +1,123 @@
+"""Walks the nodes of an ONNX model: folds those on constants, and lowers the others."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx
+import torch
+from onnx import numpy_helper
+
+from fastdual.constants import Constant, literal
+from fastdual.errors import UnsupportedError
+from fastdual.importers.builder import Builder
+from fastdual.importers.lowering import Operand
+from fastdual.importers.onnx_call import Call
+from fastdual.importers.onnx_model import STANDARD_DOMAINS, one_line
+from fastdual.importers.onnx_ops import LOWERINGS
+from fastdual.importers.onnx_reference import run_node
+
+_NOT_FOLDED = {
+    *("Bernoulli", "Dropout", "Multinomial", "Loop", "Scan", "SequenceMap"),
+    *("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"),
+}
+_MALFORMED = (
+    ArithmeticError,
+    LookupError,
+    RuntimeError,
+    TypeError,
+    ValueError,
+    onnx.checker.ValidationError,
+)
+
+
+@dataclass(frozen=True)
+class Walk:
+    builder: Builder
+    tensors: dict[str, Operand]  # starts with the model's inputs
+    opset: int
+    file_batch: int
+
+    def outputs(self, graph: onnx.GraphProto) -> list[Operand]:
+        for tensor in graph.initializer:
+            with blaming(f"tensor '{tensor.name}'"):
+                self.tensors[tensor.name] = _constant(numpy_helper.to_array(tensor))
+        for node in graph.node:
+            label = node.name or next(iter(node.output), "")
+            op = (
+                node.op_type if node.domain in STANDARD_DOMAINS else f"{node.domain}.{node.op_type}"
+            )
+            source = f"{op} node '{label}'"
+            self.builder.begin(label, source)
+            with blaming(source):
+                self.tensors.update(zip(node.output, self._results(op, node), strict=False))
+        with blaming("the output"):
+            return [self._tensor(output.name) for output in graph.output]
+
+    def _results(self, op: str, node: onnx.NodeProto) -> Sequence[Operand]:
+        operands = {i: self._tensor(name) for i, name in enumerate(node.input) if name}
+        constants = {node.input[i]: x for i, x in operands.items() if isinstance(x, Constant)}
+        attributes = {attribute.name: _attribute(attribute) for attribute in node.attribute}
+        if op == "Constant" and "value" in attributes:
+            return [_constant(numpy_helper.to_array(attributes["value"]))]
+        if all(isinstance(x, Constant) for x in operands.values()):
+            if op == "If":
+                taken = constants[node.input[0]].example.item()
+                return self.outputs(attributes["then_branch" if taken else "else_branch"])
+            if onnx.defs.has(op) and op not in _NOT_FOLDED:
+                self._check(node)
+                return self._fold(node, constants)
+        if op not in LOWERINGS:
+            raise UnsupportedError("this op")
+        self._check(node)
+        outputs = sum(map(bool, node.output))
+        results = LOWERINGS[op](Call(operands, attributes, outputs, self.opset, self.file_batch))
+        return results if isinstance(results, Sequence) else [results]
+
+    def _tensor(self, name: str) -> Operand:
+        if name not in self.tensors:
+            raise ValueError(f"no earlier node gives '{name}'")
+        return self.tensors[name]
+
+    def _check(self, node: onnx.NodeProto) -> None:
+        """An attribute or an input that this opset does not have would be silently ignored."""
+        context = onnx.checker.C.CheckerContext()
+        context.ir_version = onnx.IR_VERSION
+        context.opset_imports = dict.fromkeys(STANDARD_DOMAINS, self.opset)
+        onnx.checker.check_node(node, context)
+
+    def _fold(self, node: onnx.NodeProto, constants: dict[str, Constant]) -> list[Constant]:
+        """In float64, so that computed weights are rounded only to the dtype of each call."""
+        arrays = {
+            name: (c.example.double() if c.example.is_floating_point() else c.example).numpy()
+            for name, c in constants.items()
+        }
+        return [_constant(array) for array in run_node(node, arrays, self.opset)]
+
+
+@contextmanager
+def blaming(source: str) -> Iterator[None]:
+    """Turn what goes wrong inside into one line that names `source`."""
+    try:
+        yield
+    except UnsupportedError as error:
+        raise UnsupportedError(
+            f"{source}: no dual layer covers {error}; export the model without it"
+        ) from None
+    except _MALFORMED as error:
+        raise ValueError(
+            f"{source} is malformed ({one_line(error)}); export the model again"
+        ) from error
+
+
+def _attribute(attribute: onnx.AttributeProto) -> Any:
+    value = onnx.helper.get_attribute_value(attribute)
+    return value.decode() if isinstance(value, bytes) else value
+
+
+def _constant(array: np.ndarray) -> Constant:
+    if array.dtype.name == "bfloat16":
+        array = array.astype(np.float32)
+    return literal(torch.from_numpy(np.array(array)))
