@@ -1,0 +1,141 @@
+"""Proving or refuting boxes that somebody else computed."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from exact.boxes import box_from_sides, interval_step, sides_of
+from exact.errors import Array, SolverError
+from exact.network import Network, Point, by_input
+from exact.reduced import minimiser
+from exact.regions import Box, Regions, checked_boxes, checked_regions
+from exact.relaxation import Mask, Relaxation, relax_up_to
+from exact.substitution import LOWER_SLOPES, Indices, side_bounds, side_corners, side_rows
+
+# Two computations of one bound may differ by this share of the neuron's unit.
+_ROUNDING = 1e-13
+# For how many of a layer's worst bounds the closed forms' corners are replayed.
+_CORNERS = 32
+# After how many bounds that an LP could not prove a layer is given up.
+_UNPROVED = 3
+
+
+@dataclass(frozen=True, eq=False)
+class BoxAudit:
+    """The verdict on one box.
+
+    `excess` is how far the provable range leaves the box at `neuron`, and 0 if it stays inside.
+    For a refuted box it is how far the real network does, at the input `witness`.
+    """
+
+    status: Literal["proved", "refuted", "unproved"]
+    excess: float
+    neuron: int
+    witness: Point | None = None
+
+
+def audit_boxes(
+    network: Network, region: Regions, boxes: Mapping[str, Box], tolerance: float = 1e-7
+) -> dict[str, BoxAudit]:
+    """Audit each box in graph order, to tolerance·(1 + |bound|).
+
+    Each bound is tried by intervals, then by closed forms, then by LP. Later layers rest on a
+    claim only as far as it was proved, so an error within the tolerance cannot grow unseen.
+    """
+    if not 0 <= tolerance < math.inf:
+        raise ValueError(f"the tolerance is {tolerance}, expected a finite number, at least 0")
+    regions, claims = checked_regions(network, region), checked_boxes(network, boxes)
+    # Relaxing over the claims, where they hold, lets the closed forms repeat the claimant's
+    # computation. Intervals gain from the tightest box known.
+    relaxed_over: dict[str, Box] = {}
+    tightest: dict[str, Box] = {}
+    audits = {}
+    for name in network.layers:
+        relaxed_over[name] = tightest[name] = interval_step(network, regions, name, tightest)
+        if name in claims:
+            earlier = relax_up_to(network, regions, relaxed_over, name)
+            audit = _LayerAudit(earlier, claims[name], tightest[name], tolerance)
+            audits[name] = audit.run()
+            relaxed_over[name], tightest[name] = audit.valid_claim(), box_from_sides(audit.proved)
+    return audits
+
+
+class _LayerAudit:
+    """The audit of the box on a relaxation's output. Vectors run over its sides, (−l, u)."""
+
+    def __init__(self, relaxation: Relaxation, claim: Box, known: Box, tolerance: float) -> None:
+        self.relaxation, self.network = relaxation, relaxation.network
+        self.size = claim.lower.size
+        self.claimed, self.proved = sides_of(claim), sides_of(known)
+        unit = np.tile(relaxation.units[self.network.output], 2)
+        self.allowed = tolerance * (1 + np.abs(self.claimed))
+        self.rounding = np.minimum(_ROUNDING * unit, self.allowed)
+        # A tiny neuron is inside the tolerance at once, but later weights may magnify it.
+        self.worth_an_lp = tolerance * (np.minimum(unit, 1) + np.abs(self.claimed))
+
+    def run(self) -> BoxAudit:
+        slopes = LOWER_SLOPES
+        if not any(relu.unstable.any() for relu in self.relaxation.triangles.values()):
+            slopes = slopes[:1]
+        for slope in slopes:
+            sides = np.flatnonzero(self.proved - self.claimed > self.rounding)
+            bounds = side_bounds(self.relaxation, sides, slope)
+            self.proved[sides] = np.fmin(self.proved[sides], bounds)
+        sides = self._worst_first(self.proved - self.claimed > self.worth_an_lp)
+        if sides.size > 0:
+            for slope in slopes:
+                if refuted := self._replay(side_corners(self.relaxation, sides[:_CORNERS], slope)):
+                    return refuted
+            if refuted := self._try_lps(sides):
+                return refuted
+        excess = np.maximum(self.proved - self.claimed, 0)
+        failed = excess > self.allowed
+        side = int((excess * failed if failed.any() else excess).argmax())
+        status: Literal["proved", "unproved"] = "unproved" if failed.any() else "proved"
+        return BoxAudit(status, float(excess[side]), side % self.size)
+
+    def valid_claim(self) -> Box:
+        """The claim, widened to what was proved wherever that is more than rounding."""
+        holds = self.proved - self.claimed <= self.rounding
+        return box_from_sides(np.where(holds, self.claimed, self.proved))
+
+    def _worst_first(self, selected: Mask) -> Indices:
+        sides = np.flatnonzero(selected)
+        return sides[np.argsort((self.claimed - self.proved)[sides], kind="stable")]
+
+    def _try_lps(self, sides: Indices) -> BoxAudit | None:
+        """Tighten `proved` side by side, until a minimiser refutes the box or a few sides fail."""
+        try:
+            minimise = minimiser(self.relaxation)
+        except SolverError:
+            return None
+        objectives, failures = -side_rows(sides, self.size), 0
+        for index, side in enumerate(sides):
+            try:
+                solution = minimise(objectives[[index]].toarray()[0])
+            except SolverError:
+                failures += 1
+            else:
+                self.proved[side] = min(self.proved[side], -solution.value)
+                if self.proved[side] - self.claimed[side] > self.allowed[side]:
+                    failures += 1
+                    if refuted := self._replay(by_input(self.network, solution.input, "x")):
+                        return refuted
+            if failures == _UNPROVED:
+                break
+        return None
+
+    def _replay(self, inputs: Mapping[str, Array]) -> BoxAudit | None:
+        """Run the real network on inputs from the region; a refutation if one leaves the box."""
+        batch = {name: np.atleast_2d(value) for name, value in inputs.items()}
+        z = self.network.forward(batch)[self.network.output]
+        excess = np.hstack([-z, z]) - self.claimed
+        excess = np.where(excess > self.allowed, excess, 0)
+        row, side = np.unravel_index(excess.argmax(), excess.shape)
+        if excess[row, side] == 0:
+            return None
+        witness = self.network.point({name: value[row] for name, value in batch.items()})
+        return BoxAudit("refuted", float(excess[row, side]), int(side) % self.size, witness)

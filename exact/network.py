@@ -1,0 +1,223 @@
+"""What a network computes: a DAG of affine maps and ReLUs on flat float64 vectors."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import scipy.sparse as sp
+from numpy.typing import ArrayLike
+
+from exact.errors import Array, as_vector
+
+# A numpy array or a scipy sparse array; scipy has no type that covers both.
+Matrix = Any
+# One array for a network with one input, otherwise one per input name.
+Point = Array | dict[str, Array]
+
+
+@dataclass(frozen=True)
+class Input:
+    """A vector of `size` free coordinates."""
+
+    size: int
+
+    @property
+    def sources(self) -> tuple[str, ...]:
+        return ()
+
+
+@dataclass(frozen=True, eq=False, init=False)
+class Affine:
+    """Σ terms[source] @ source + bias. Matrices are copied to CSR; no terms means a constant."""
+
+    terms: Mapping[str, sp.csr_array]
+    bias: Array
+
+    def __init__(self, terms: Mapping[str, Matrix], bias: ArrayLike) -> None:
+        object.__setattr__(self, "terms", {s: _as_csr(matrix, s) for s, matrix in terms.items()})
+        object.__setattr__(self, "bias", as_vector(bias, "the bias", finite=False))
+
+    @property
+    def sources(self) -> tuple[str, ...]:
+        return tuple(self.terms)
+
+
+@dataclass(frozen=True)
+class Relu:
+    """max(source, 0)."""
+
+    source: str
+
+    @property
+    def sources(self) -> tuple[str, ...]:
+        return (self.source,)
+
+
+Layer = Input | Affine | Relu
+
+
+def _as_csr(matrix: Matrix, source: str) -> sp.csr_array:
+    if not sp.issparse(matrix):
+        matrix = np.asarray(matrix, dtype=np.float64)
+    if matrix.ndim != 2:
+        raise ValueError(f"the matrix on {source!r} has shape {matrix.shape}, expected two axes")
+    copy = sp.csr_array(matrix, dtype=np.float64, copy=True)
+    copy.sum_duplicates()
+    copy.eliminate_zeros()
+    return copy
+
+
+@dataclass(frozen=True, eq=False, init=False)
+class Network:
+    """Named layers in topological order, and the name of the one that is the output."""
+
+    layers: Mapping[str, Layer]
+    output: str
+    sizes: Mapping[str, int]
+
+    def __init__(self, layers: Mapping[str, Layer], output: str) -> None:
+        sizes: dict[str, int] = {}
+        for name, layer in layers.items():
+            sizes[name] = _checked_size(name, layer, sizes)
+        if output not in layers:
+            raise ValueError(f"the output {output!r} is not a layer")
+        object.__setattr__(self, "layers", dict(layers))
+        object.__setattr__(self, "output", output)
+        object.__setattr__(self, "sizes", sizes)
+
+    @classmethod
+    def from_weights(cls, weights: Sequence[Matrix], biases: Sequence[ArrayLike]) -> "Network":
+        """An MLP with weights of shape (out, in), named input, affine1, relu1, affine2, …"""
+        if len(weights) != len(biases) or len(weights) == 0:
+            raise ValueError(
+                f"got {len(weights)} weights and {len(biases)} biases, expected one of each "
+                "per layer and at least one layer"
+            )
+        layers: dict[str, Layer] = {"input": Input(_as_csr(weights[0], "input").shape[1])}
+        source = "input"
+        for index, (weight, bias) in enumerate(zip(weights, biases, strict=True), start=1):
+            layers[f"affine{index}"] = Affine({source: weight}, bias)
+            if index < len(weights):
+                source = f"relu{index}"
+                layers[source] = Relu(f"affine{index}")
+        return cls(layers, f"affine{len(weights)}")
+
+    @property
+    def inputs(self) -> list[str]:
+        return [name for name, layer in self.layers.items() if isinstance(layer, Input)]
+
+    @property
+    def affines(self) -> dict[str, Affine]:
+        return {name: layer for name, layer in self.layers.items() if isinstance(layer, Affine)}
+
+    @property
+    def relus(self) -> dict[str, Relu]:
+        return {name: layer for name, layer in self.layers.items() if isinstance(layer, Relu)}
+
+    @property
+    def relu_sources(self) -> list[str]:
+        """The layers that need a box, in graph order."""
+        sources = {relu.source for relu in self.relus.values()}
+        return [name for name in self.layers if name in sources]
+
+    def up_to(self, output: str) -> "Network":
+        """The network that ends at `output`: that layer, its ancestors and every input."""
+        needed = {output, *self.inputs}
+        for name in reversed(list(self.layers)):
+            if name in needed:
+                needed.update(self.layers[name].sources)
+        return Network({n: layer for n, layer in self.layers.items() if n in needed}, output)
+
+    def point(self, activations: Mapping[str, Array]) -> Point:
+        """The inputs among `activations`, in the form that `forward` takes."""
+        inputs = {name: activations[name] for name in self.inputs}
+        return next(iter(inputs.values())) if len(inputs) == 1 else inputs
+
+    def forward(self, x: ArrayLike | Mapping[str, ArrayLike]) -> dict[str, Array]:
+        """Every layer's value at x: shape (n,) or (batch, n), or one such array per input name."""
+        given = by_input(self, x, "x")
+        inputs = {name: np.asarray(given[name], dtype=np.float64) for name in self.inputs}
+        for name, value in inputs.items():
+            size = self.sizes[name]
+            if value.ndim not in (1, 2) or value.shape[-1] != size:
+                raise ValueError(
+                    f"input {name!r} has shape {value.shape}, expected ({size},) or (batch, {size})"
+                )
+            if not np.isfinite(value).all():
+                raise ValueError(f"input {name!r} is NaN or infinite")
+        return walk_forward(self, inputs, lambda _, source: np.maximum(source, 0))
+
+
+def _checked_size(name: str, layer: Layer, earlier: Mapping[str, int]) -> int:
+    if not isinstance(layer, Layer):
+        raise ValueError(f"layer {name!r} is a {type(layer).__name__}, not Input, Affine or Relu")
+    for source in layer.sources:
+        if source not in earlier:
+            raise ValueError(f"layer {name!r} reads {source!r}, which is not an earlier layer")
+    if isinstance(layer, Relu):
+        return earlier[layer.source]
+    size = layer.size if isinstance(layer, Input) else layer.bias.size
+    if size < 1:
+        raise ValueError(f"layer {name!r} has size {size}, expected at least 1")
+    if isinstance(layer, Affine):
+        for source, matrix in layer.terms.items():
+            if matrix.shape != (size, earlier[source]):
+                raise ValueError(
+                    f"layer {name!r} has a matrix of shape {matrix.shape} on {source!r}, "
+                    f"expected {(size, earlier[source])}"
+                )
+        numbers = [layer.bias, *(matrix.data for matrix in layer.terms.values())]
+        if not all(np.isfinite(part).all() for part in numbers):
+            raise ValueError(f"layer {name!r} has a NaN or infinite weight or bias")
+    return size
+
+
+def by_input(network: Network, given: Any, what: str) -> Mapping[str, Any]:
+    """`given` keyed by input name. A network with one input takes the bare value too."""
+    inputs = network.inputs
+    if not isinstance(given, Mapping) and len(inputs) == 1:
+        return {inputs[0]: given}
+    if not isinstance(given, Mapping) or set(given) != set(inputs):
+        raise ValueError(f"{what} must be a mapping with exactly the inputs {inputs} as keys")
+    return given
+
+
+def walk_forward(
+    network: Network, inputs: Mapping[str, Array], relu: Callable[[str, Array], Array]
+) -> dict[str, Array]:
+    """Every layer's value, where `relu(name, value of its source)` stands for each Relu."""
+    batch = np.broadcast_shapes(*(value.shape[:-1] for value in inputs.values()))
+    values: dict[str, Array] = {}
+    for name, layer in network.layers.items():
+        if isinstance(layer, Input):
+            values[name] = np.broadcast_to(inputs[name], (*batch, layer.size)).copy()
+        elif isinstance(layer, Relu):
+            values[name] = relu(name, values[layer.source])
+        else:
+            values[name] = np.tile(layer.bias, (*batch, 1))
+            for source, matrix in layer.terms.items():
+                values[name] += (matrix @ values[source].T).T
+    return values
+
+
+def walk_back(
+    network: Network, seeds: Mapping[str, Matrix], relu: Callable[[str, Matrix], Matrix]
+) -> dict[str, Matrix]:
+    """The dual at each layer that the seeds reach: its seed plus what its consumers hand back.
+
+    An Affine hands back v @ W and a Relu `relu(name, v̂)`. Seeds are vectors, or dense or sparse
+    matrices with one row per objective.
+    """
+    duals = dict(seeds)
+    for name, layer in reversed(list(network.layers.items())):
+        if name not in duals:
+            continue
+        for source in layer.sources:
+            dual = duals[name]
+            back = dual @ layer.terms[source] if isinstance(layer, Affine) else relu(name, dual)
+            # Past a fifth of fill, dense rows multiply faster than sparse ones.
+            if sp.issparse(back) and back.nnz > 0.2 * back.shape[0] * back.shape[1]:
+                back = back.toarray()
+            duals[source] = duals[source] + back if source in duals else back
+    return duals

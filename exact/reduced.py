@@ -1,0 +1,225 @@
+"""The same LP as `FullLP` with affine layers and stable neurons substituted away, in highspy.
+
+The columns left all lie in [0, 1] or [−1, 1], whatever the size of the weights:
+
+    input in a box       z = centre + (upper − centre)·t
+    input in an ℓ1 ball  z = centre + (upper − centre)·a + (lower − centre)·b, within the budget ε
+    unstable neuron      (ẑ, z) = a·(u, u) + b·(l, 0), a + b ≤ 1: a mixture of its three corners
+
+One row per unstable neuron ties its ẑ to the earlier columns. Box rows are added only once a
+solution breaks them, and implied boxes never are.
+"""
+
+import math
+from collections.abc import Callable
+
+import highspy
+import numpy as np
+import scipy.sparse as sp
+from numpy.typing import ArrayLike
+
+from exact.errors import Array, SolverError, as_vector, check_size, empty_lp
+from exact.highs import HIGHS_OPTIONS
+from exact.network import Matrix, walk_back, walk_forward
+from exact.regions import Ball
+from exact.relaxation import Relaxation
+from exact.solution import Hints, Solution, sound_solution
+from exact.substitution import Indices, chunks, constant_term, scale_columns, unit_rows
+
+# Rows are divided by their largest entry, but at least by this share of their neuron's unit:
+# magnified further, rounding would look like infeasibility.
+_LEAST_ROW_SCALE = 1e-3
+# A box counts as broken past this share of its neuron's unit.
+_BOX_TOLERANCE = 1e-12
+_PRIMAL_SIMPLEX, _DUAL_SIMPLEX = 4, 1
+
+
+class ReducedLP:
+    """One warm HiGHS model for many objectives. Takes boxes and ℓ∞ and ℓ1 balls.
+
+    `time_limit` is in seconds per objective.
+    """
+
+    def __init__(self, relaxation: Relaxation, time_limit: float | None = None) -> None:
+        if relaxation.is_conic:
+            raise ValueError("the region is an ℓ2 ball, which is not an LP: use FullLP")
+        self.relaxation = relaxation
+        self._time_limit = math.inf if time_limit is None else time_limit
+        self._highs = highspy.Highs()
+        for option, value in {"output_flag": False, "presolve": "off", **HIGHS_OPTIONS}.items():
+            self._highs.setOptionValue(option, value)
+        # Each input, and each Relu's unstable part, as a matrix that acts on the columns.
+        self._basis: dict[str, sp.csr_array] = {}
+        # Blocks of rows, as (layer, neurons, first row, scale).
+        self._ties: list[tuple[str, Indices, int, Array]] = []
+        self._box_rows: list[tuple[str, Indices, int, Array]] = []
+        self._pending = {
+            name: relaxation.box_rows & ~relaxation.enforced(name) for name in relaxation.boxes
+        }
+        self._width = sum(
+            one.lower.size * (2 if isinstance(one, Ball) else 1)
+            for one in relaxation.regions.values()
+        ) + sum(2 * int(relu.unstable.sum()) for relu in relaxation.triangles.values())
+        check_size(self._width, 0)
+        for name in relaxation.regions:
+            self._add_input(name)
+        for name in relaxation.triangles:
+            self._add_relu(name)
+
+    def minimise(self, c: ArrayLike, layer: str | None = None) -> Solution:
+        """min c·layer over the whole relaxation. The layer is the output unless named."""
+        network = self.relaxation.network
+        layer = network.output if layer is None else layer
+        if layer not in network.layers:
+            raise ValueError(f"{layer!r} is not a layer")
+        objective = as_vector(c, "the objective c", network.sizes[layer])
+        cost = np.zeros(self._width)
+        for name, dual in self._substitute(layer, objective).items():
+            if name in self._basis:
+                cost += dual @ self._basis[name]
+        unit = float(np.abs(cost).max(initial=0)) or 1.0
+        self._highs.changeColsCost(self._width, np.arange(self._width, dtype=np.int32), cost / unit)
+        self._highs.setOptionValue("time_limit", self._highs.getRunTime() + self._time_limit)
+        activations = self._run()
+        while self._add_broken_boxes(activations):
+            activations = self._run()
+        return sound_solution(self.relaxation, objective, layer, activations, self._hints(unit))
+
+    def _add_input(self, name: str) -> None:
+        region = self.relaxation.regions[name]
+        every = np.arange(region.lower.size)
+        up, down = region.upper - region.centre, region.lower - region.centre
+        if isinstance(region, Ball):
+            a, b = self._add_columns(name, every, 0), self._add_columns(name, every, 0)
+            self._basis[name] = sp.diags_array(up) @ a + sp.diags_array(down) @ b
+            self._add_rows(sp.csr_array([(up @ a - down @ b) / region.eps]), -np.inf, 1)
+        else:
+            self._basis[name] = sp.diags_array(up) @ self._add_columns(name, every, -1)
+
+    def _add_relu(self, name: str) -> None:
+        relu = self.relaxation.triangles[name]
+        unstable = np.flatnonzero(relu.unstable)
+        if unstable.size == 0:
+            return
+        a, b = self._add_columns(name, unstable, 0), self._add_columns(name, unstable, 0)
+        self._basis[name] = sp.csr_array(sp.diags_array(relu.u) @ a)
+        self._add_rows((a + b)[unstable], -np.inf, 1)
+        z_hat = sp.csr_array(self._basis[name] + sp.diags_array(relu.l) @ b)
+        for neurons in chunks(unstable):
+            rows, constant = self._express(relu.source, neurons)
+            block = self._add_scaled(
+                relu.source, neurons, rows - z_hat[neurons], -constant, -constant
+            )
+            self._ties.append((name, neurons, *block))
+
+    def _add_broken_boxes(self, activations: dict[str, Array]) -> bool:
+        blocks = len(self._box_rows)
+        for name, pending in self._pending.items():
+            if not pending.any():
+                continue
+            box, z = self.relaxation.boxes[name], activations[name]
+            outside = np.maximum(box.lower - z, z - box.upper)
+            broken = pending & (outside > _BOX_TOLERANCE * self.relaxation.row_unit(name))
+            for neurons in chunks(np.flatnonzero(broken)):
+                rows, constant = self._express(name, neurons)
+                lower, upper = box.lower[neurons] - constant, box.upper[neurons] - constant
+                block = self._add_scaled(name, neurons, rows, lower, upper)
+                self._box_rows.append((name, neurons, *block))
+                pending[neurons] = False
+        return len(self._box_rows) > blocks
+
+    def _substitute(self, layer: str, rows: Matrix) -> dict[str, Matrix]:
+        """Pass rows back through affine layers and neurons that are on."""
+        triangles = self.relaxation.triangles
+        return walk_back(
+            self.relaxation.network,
+            {layer: rows},
+            lambda name, dual: scale_columns(dual, triangles[name].on),
+        )
+
+    def _express(self, layer: str, neurons: Indices) -> tuple[sp.csr_array, Array]:
+        """Some neurons of a layer as matrix @ columns + constant."""
+        network = self.relaxation.network
+        duals = self._substitute(layer, unit_rows(neurons, network.sizes[layer]))
+        rows = sp.csr_array((neurons.size, self._width))
+        constant = constant_term(network, duals, neurons.size)
+        for name in duals:
+            if name in self._basis:
+                rows = rows + sp.csr_array(duals[name] @ self._basis[name])
+            if name in self.relaxation.regions:
+                constant += duals[name] @ self.relaxation.regions[name].centre
+        return rows, constant
+
+    def _add_columns(self, layer: str, neurons: Indices, lower: float) -> sp.csr_array:
+        """One column in [lower, 1] per neuron. Returns the map from all columns to the layer."""
+        columns = self._highs.getNumCol() + np.arange(neurons.size)
+        ones = np.ones(neurons.size)
+        self._highs.addVars(neurons.size, lower * ones, ones)
+        shape = self.relaxation.network.sizes[layer], self._width
+        return sp.csr_array((ones, (neurons, columns)), shape=shape)
+
+    def _add_scaled(
+        self, layer: str, neurons: Indices, rows: sp.csr_array, lower: Array, upper: Array
+    ) -> tuple[int, Array]:
+        """Add rows on some neurons of a layer. Returns the first row's index, and the scales."""
+        least = _LEAST_ROW_SCALE * self.relaxation.row_unit(layer)[neurons]
+        scale = np.maximum(abs(rows).max(axis=1).toarray().ravel(), least)
+        first = self._highs.getNumRow()
+        self._add_rows(sp.csr_array(sp.diags_array(1 / scale) @ rows), lower / scale, upper / scale)
+        return first, scale
+
+    def _add_rows(self, rows: sp.csr_array, lower: Array | float, upper: Array | float) -> None:
+        check_size(self._width, self._highs.getNumNz() + rows.nnz)
+        count = rows.shape[0]
+        lower, upper = np.full(count, lower, dtype=float), np.full(count, upper, dtype=float)
+        status = self._highs.addRows(
+            count, lower, upper, rows.nnz, rows.indptr[:-1], rows.indices, rows.data
+        )
+        if status == highspy.HighsStatus.kError:
+            raise SolverError("HiGHS refused the LP's rows: a box or a weight is too large")
+
+    def _run(self) -> dict[str, Array]:
+        """Solve, and return every layer's value at the optimum."""
+        statuses = highspy.HighsModelStatus
+        # A new cost leaves the last basis feasible, which suits primal simplex. If that stalls
+        # or finds no point, a cold dual simplex has the last word.
+        for strategy in (_PRIMAL_SIMPLEX, _DUAL_SIMPLEX):
+            self._highs.setOptionValue("simplex_strategy", strategy)
+            try:
+                self._highs.run()
+            except Exception as error:
+                raise SolverError(f"HiGHS failed: {error}") from error
+            status = self._highs.getModelStatus()
+            if status == statuses.kOptimal:
+                return self._activations(np.array(self._highs.getSolution().col_value))
+            self._highs.clearSolver()
+        if status == statuses.kInfeasible:
+            raise empty_lp()
+        raise SolverError(f"HiGHS stopped with status {self._highs.modelStatusToString(status)}")
+
+    def _activations(self, columns: Array) -> dict[str, Array]:
+        relaxation = self.relaxation
+        free = {name: basis @ columns for name, basis in self._basis.items()}
+        return walk_forward(
+            relaxation.network,
+            {name: region.centre + free[name] for name, region in relaxation.regions.items()},
+            lambda name, z_hat: relaxation.triangles[name].on * z_hat + free.get(name, 0),
+        )
+
+    def _hints(self, objective_unit: float) -> Hints:
+        duals = objective_unit * np.array(self._highs.getSolution().row_dual)
+        hints = Hints.zero(self.relaxation)
+        for target, blocks in (hints.handed_back, self._ties), (hints.beta, self._box_rows):
+            for name, neurons, first, scale in blocks:
+                target[name][neurons] = duals[first : first + neurons.size] / scale
+        return hints
+
+
+def minimiser(relaxation: Relaxation) -> Callable[[Array], Solution]:
+    """The fastest way to minimise many objectives on a relaxation's output."""
+    if not relaxation.is_conic:
+        return ReducedLP(relaxation).minimise
+    # Imported here because cvxpy takes a second to load, and only ℓ2 balls need it.
+    from exact.lp import FullLP
+
+    return FullLP(relaxation).solve

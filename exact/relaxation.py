@@ -1,0 +1,153 @@
+"""The data of one relaxed problem: which rows it has, and how large their numbers are."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from exact.errors import Array, as_vector
+from exact.network import Affine, Network, Relu
+from exact.regions import Ball, Box, Region, Regions, checked_boxes, checked_regions
+
+Mask = NDArray[np.bool_]
+
+# A triangle with a side this short, relative to its source's unit, is a segment to a solver.
+_THIN = 1e-4
+# A ReLU that is barely on still carries the rounding error of its source.
+_LEAST_RELU_UNIT = 1e-3
+
+
+@dataclass(frozen=True, eq=False)
+class Triangles:
+    """The neurons of one ReLU over the box [l, u] of its source. Arrays have shape (n,)."""
+
+    source: str
+    l: Array
+    u: Array
+
+    @cached_property
+    def off(self) -> Mask:
+        return self.u <= 0
+
+    @cached_property
+    def on(self) -> Mask:
+        return (self.l >= 0) & (self.u > 0)
+
+    @cached_property
+    def unstable(self) -> Mask:
+        return (self.l < 0) & (self.u > 0)
+
+    @cached_property
+    def slope(self) -> Array:
+        """s: 0 where off, 1 where on, u/(u − l) where unstable."""
+        return self.over(self.u, self.u - self.l) + self.on
+
+    def over(self, numerator: Array, denominator: Array) -> Array:
+        """The quotient on unstable neurons, and 0 on the others."""
+        return np.divide(numerator, denominator, out=np.zeros_like(self.l), where=self.unstable)
+
+
+@dataclass(frozen=True, eq=False)
+class Relaxation:
+    """A network over a region, with each ReLU replaced by its triangle over the given box.
+
+    Every Relu's source needs a box, and any layer may have one. With `box_rows` the LP also
+    keeps each boxed layer inside its box (LP□); without, boxes only shape the triangles.
+    """
+
+    network: Network
+    region: Regions
+    boxes: Mapping[str, Box]
+    box_rows: bool = True
+
+    def __post_init__(self) -> None:
+        checked_regions(self.network, self.region)
+        object.__setattr__(self, "boxes", checked_boxes(self.network, self.boxes))
+        for name, relu in self.network.relus.items():
+            if relu.source not in self.boxes:
+                raise ValueError(f"there is no box for {relu.source!r}, which {name!r} reads")
+
+    @cached_property
+    def regions(self) -> dict[str, Region]:
+        return checked_regions(self.network, self.region)
+
+    @property
+    def is_conic(self) -> bool:
+        return any(isinstance(one, Ball) and one.p == 2 for one in self.regions.values())
+
+    @cached_property
+    def triangles(self) -> dict[str, Triangles]:
+        boxes = self.boxes
+        return {
+            name: Triangles(relu.source, boxes[relu.source].lower, boxes[relu.source].upper)
+            for name, relu in self.network.relus.items()
+        }
+
+    @cached_property
+    def units(self) -> dict[str, Array]:
+        """The size of the numbers that make up each neuron; 0 only where it is always 0.
+
+        Solvers and residuals measure in these units, so that a fixed tolerance means the same
+        for weights of 1e-10 as for weights of 1e10.
+        """
+        units: dict[str, Array] = {}
+        for name, layer in self.network.layers.items():
+            if isinstance(layer, Affine):
+                parts = (abs(matrix) @ units[source] for source, matrix in layer.terms.items())
+                units[name] = sum(parts, np.abs(layer.bias))
+            elif isinstance(layer, Relu):
+                relu, source = self.triangles[name], units[layer.source]
+                largest = np.where(relu.on, np.minimum(relu.u, source), relu.u)
+                units[name] = np.where(relu.off, 0, np.maximum(largest, _LEAST_RELU_UNIT * source))
+            else:
+                units[name] = np.maximum(-self.regions[name].lower, self.regions[name].upper)
+        return units
+
+    def row_unit(self, name: str) -> Array:
+        """A positive unit for the rows of a layer; those of a Relu span its source too."""
+        unit = self.units[name]
+        if name in self.triangles:
+            unit = np.maximum(unit, self.units[self.triangles[name].source])
+        return positive(unit)
+
+    def objective_unit(self, c: Array) -> float:
+        """The size of the numbers that make up c·output."""
+        return float(np.abs(c) @ self.units[self.network.output]) or 1.0
+
+    def enforced(self, name: str) -> Mask:
+        """The neurons of a boxed layer that an unstable triangle keeps inside the box."""
+        box = self.boxes[name]
+        return (box.lower < 0) & (box.upper > 0) & (name in self._relu_sources)
+
+    def thin(self, name: str) -> Mask:
+        """Those of `enforced` where it does so in exact arithmetic only."""
+        box = self.boxes[name]
+        shortest = np.minimum(-box.lower, box.upper)
+        unit = np.maximum(self.units[name], box.upper - box.lower)
+        return self.enforced(name) & (shortest < _THIN * unit)
+
+    def boxed(self, name: str) -> Mask:
+        """The neurons of a boxed layer that get the rows l ≤ z ≤ u in the full LP."""
+        return (self.box_rows & ~self.enforced(name)) | self.thin(name)
+
+    def objective(self, c: ArrayLike) -> Array:
+        return as_vector(c, "the objective c", self.network.sizes[self.network.output])
+
+    @cached_property
+    def _relu_sources(self) -> set[str]:
+        return set(self.network.relu_sources)
+
+
+def relax_up_to(
+    network: Network, region: Regions, boxes: Mapping[str, Box], layer: str
+) -> Relaxation:
+    """The plain LP of the layers before `layer`, which knows nothing of that layer's own box."""
+    head = network.up_to(layer)
+    return Relaxation(head, region, {n: boxes[n] for n in head.relu_sources}, box_rows=False)
+
+
+def positive(unit: Array) -> Array:
+    """A unit that can be divided by: 1 where it was 0."""
+    return np.where(unit > 0, unit, 1.0)

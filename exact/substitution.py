@@ -1,0 +1,108 @@
+"""Bounds without a solver: replace each ReLU by a line, and substitute back to the inputs."""
+
+from collections.abc import Callable, Mapping
+
+import numpy as np
+import scipy.sparse as sp
+from numpy.typing import NDArray
+
+from exact.errors import Array
+from exact.network import Matrix, Network, walk_back
+from exact.relaxation import Mask, Relaxation, Triangles
+from exact.support import maximiser, support
+
+Indices = NDArray[np.intp]
+LowerSlope = Callable[[Triangles], Array]
+
+# Rows substituted at once. It bounds the memory that they take once they are dense.
+CHUNK = 256
+
+# The slope of the line below an unstable ReLU: parallel to the chord, least area, 0 and 1.
+LOWER_SLOPES: tuple[LowerSlope, ...] = (
+    lambda relu: relu.slope,
+    lambda relu: (relu.u > -relu.l).astype(np.float64),
+    lambda relu: np.zeros_like(relu.l),
+    lambda relu: np.ones_like(relu.l),
+)
+
+
+def chunks(indices: Indices) -> list[Indices]:
+    return [indices[start : start + CHUNK] for start in range(0, indices.size, CHUNK)]
+
+
+def unit_rows(neurons: Indices, size: int) -> sp.csr_array:
+    """The rows e_j for j in `neurons`: shape (len(neurons), size)."""
+    entries = np.ones(neurons.size), (np.arange(neurons.size), neurons)
+    return sp.csr_array(entries, shape=(neurons.size, size))
+
+
+def side_rows(sides: Indices, size: int) -> sp.csr_array:
+    """Objectives for the sides of a box: side j < size is −e_j, and side size + j is e_j.
+
+    Their maxima are (−lower, upper), which lets both ends be treated alike.
+    """
+    rows = unit_rows(sides % size, size)
+    rows.data[sides < size] = -1
+    return rows
+
+
+def scale_columns(rows: Matrix, factor: Array | Mask) -> Matrix:
+    return _map_entries(rows, lambda entries, columns: entries * factor[columns])
+
+
+def constant_term(network: Network, duals: Mapping[str, Matrix], count: int) -> Array:
+    """Σ v·b over the affine layers, for each of `count` rows."""
+    terms = (duals[name] @ layer.bias for name, layer in network.affines.items() if name in duals)
+    return sum(terms, np.zeros(count))
+
+
+def side_bounds(
+    relaxation: Relaxation, sides: Indices, lower_slope: LowerSlope = LOWER_SLOPES[0]
+) -> Array:
+    """An upper bound for each of `side_rows` on the output. Exact if no neuron is unstable."""
+    bounds = [np.zeros(0)]
+    for chunk in chunks(sides):
+        directions, constant = _upper_planes(relaxation, chunk, lower_slope)
+        reach = (support(relaxation.regions[name], rows) for name, rows in directions.items())
+        bounds.append(sum(reach, constant))
+    return np.concatenate(bounds)
+
+
+def side_corners(
+    relaxation: Relaxation, sides: Indices, lower_slope: LowerSlope
+) -> dict[str, Array]:
+    """The inputs at which `side_bounds` are attained: shape (len(sides), n) per input."""
+    directions, _ = _upper_planes(relaxation, sides, lower_slope)
+    return {name: maximiser(relaxation.regions[name], rows) for name, rows in directions.items()}
+
+
+def _upper_planes(
+    relaxation: Relaxation, sides: Indices, lower_slope: LowerSlope
+) -> tuple[dict[str, Array], Array]:
+    """Directions and constants with side ≤ Σ direction·input + constant over the relaxation."""
+    network, intercepts = relaxation.network, []
+
+    def through_relu(name: str, rows: Matrix) -> Matrix:
+        relu = relaxation.triangles[name]
+        above, below = relu.slope, np.where(relu.unstable, lower_slope(relu), relu.slope)
+        positive_part = _map_entries(rows, lambda entries, _: np.maximum(entries, 0))
+        intercepts.append(positive_part @ (relu.unstable * -relu.l * above))
+        return _map_entries(rows, lambda v, j: v * np.where(v > 0, above[j], below[j]))
+
+    seed = side_rows(sides, network.sizes[network.output])
+    duals = walk_back(network, {network.output: seed}, through_relu)
+    directions = {}
+    for name in network.inputs:
+        rows = duals.get(name, np.zeros((sides.size, network.sizes[name])))
+        directions[name] = rows.toarray() if sp.issparse(rows) else rows
+    return directions, sum(intercepts, constant_term(network, duals, sides.size))
+
+
+def _map_entries(rows: Matrix, function: Callable[[Array, Indices | slice], Array]) -> Matrix:
+    """function(entries, their columns) on dense or sparse rows. It must map 0 to 0."""
+    if not sp.issparse(rows):
+        return function(rows, slice(None))
+    mapped = rows.tocsr(copy=True)
+    mapped.data = function(mapped.data, mapped.indices)
+    mapped.eliminate_zeros()
+    return mapped
