@@ -43,11 +43,16 @@ class Builder:
     def __init__(self) -> None:
         self._drafts: list[_Draft] = []
         self._reshaped: dict[tuple[int, Shape], int] = {}
+        self._renamed: dict[int, str] = {}
         self._label, self._source, self._step = "", "", 0
 
     def begin(self, label: str, source: str) -> None:
         """Start one step of the model. Its last node will be named `label`."""
         self._label, self._source, self._step = label, source, self._step + 1
+
+    def begin_again(self) -> None:
+        """Start another result of the current step, such as the next part of a split."""
+        self.begin(self._label, self._source)
 
     def input(self, name: str, shape: Shape, traced_shape: Shape) -> Value:
         """An input that users pass as (batch, *shape) and the model sees as `traced_shape`."""
@@ -71,6 +76,13 @@ class Builder:
         present = {key: weight for key, weight in (weights or {}).items() if weight is not None}
         index = self._append(op, per_example(tuple(shape)), sources, present, options)
         return Value(self, index, tuple(shape))
+
+    def name_result(self, value: Value, label: str) -> None:
+        """`value` is what the module `label` returns. If that module made it, name it so."""
+        self.begin(label, self._source)
+        result = self._drafts[self._in_shape(value)]
+        if result.node.name.startswith(f"{label}."):
+            self._renamed[result.step] = label
 
     def first_input(self) -> Value:
         return Value(self, 0, self._drafts[0].node.shape)
@@ -102,7 +114,7 @@ class Builder:
         uses: Counter[str] = Counter()
         for index in live:
             draft = self._drafts[index]
-            name = draft.node.name
+            name = self._renamed.get(draft.step, draft.node.name)
             if results[draft.step] != index:
                 name = f"{name}/{draft.node.op}"
             while uses[name]:

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from fastdual.constants import Constant, derive, literal
 from fastdual.errors import UnsupportedError
+from fastdual.graph import Shape
 from fastdual.importers.builder import Builder, Value, per_example
 
 Operand = Value | Constant
@@ -42,7 +43,35 @@ def rearrange(x: Value, move: Callable[[Tensor], Tensor]) -> Value:
     return x.builder.add("gather", [x], moved.shape, {"index": literal(moved.flatten().long())})
 
 
+def select(
+    move: Callable[..., Tensor], sources: Sequence[Operand], indices: Sequence[Constant]
+) -> Value:
+    """`move(*sources, *indices)` copies entries from several sources, or where `indices` say.
+
+    The indices and masks are read again on each call, as weights are.
+    """
+    builder = next(x.builder for x in sources if isinstance(x, Value))
+    shapes = [x.shape for x in sources]
+    sizes = [math.prod(shape) for shape in shapes]
+
+    def moved(*indices: Tensor) -> Tensor:
+        device = indices[0].device if indices else "cpu"
+        parts = torch.arange(1, sum(sizes) + 1, device=device).split(sizes)
+        return move(*map(Tensor.reshape, parts, shapes), *indices)
+
+    if len(sources) == 1:
+        joined = as_value(builder, sources[0])
+    else:
+        filled = [as_value(builder, x) for x in sources if 0 not in x.shape]
+        joined = concat([reshape(x, (1, -1)) for x in filled], 1)
+    positions = derive(moved, *indices) if indices else literal(moved())
+    index = derive(torch.flatten, positions) if indices else literal(positions.example.flatten())
+    return builder.add("gather", [joined], positions.shape, {"index": index})
+
+
 def expand(x: Value, shape: Sequence[int]) -> Value:
+    if tuple(shape) == x.shape:
+        return x
     return rearrange(x, lambda z: z.expand(*[shape]))
 
 
@@ -82,7 +111,7 @@ def mean_over(x: Value, axes: Sequence[int], keepdim: bool) -> Value:
 def scale_shift(x: Value, scale: Constant | None = None, shift: Constant | None = None) -> Value:
     """scale∘x + shift, with broadcasting."""
     weights = {key: w for key, w in (("scale", scale), ("shift", shift)) if w is not None}
-    shape = tuple(torch.broadcast_shapes(x.shape, *(w.shape for w in weights.values())))
+    shape = _broadcast(x.shape, *(w.shape for w in weights.values()))
     rank = len(per_example(shape))
     fitted = {key: _at_most_rank(weight, rank) for key, weight in weights.items()}
     return x.builder.add("scale_shift", [expand(x, shape)], shape, fitted)
@@ -90,7 +119,7 @@ def scale_shift(x: Value, scale: Constant | None = None, shift: Constant | None 
 
 def add(a: Operand, b: Operand) -> Value:
     if isinstance(a, Value) and isinstance(b, Value):
-        shape = torch.broadcast_shapes(a.shape, b.shape)
+        shape = _broadcast(a.shape, b.shape)
         return a.builder.add("add", [expand(a, shape), expand(b, shape)], shape)
     x, constant = _value_and_constant(a, b, "a sum")
     return scale_shift(x, shift=constant)
@@ -112,7 +141,7 @@ def multiply(a: Operand, b: Operand) -> Value:
 def divide(a: Operand, b: Operand) -> Value:
     if isinstance(b, Value):
         raise UnsupportedError("division by an activation")
-    return multiply(a, derive(torch.reciprocal, _floating(b)))
+    return multiply(a, derive(torch.reciprocal, floating(b)))
 
 
 def relu(x: Value) -> Value:
@@ -141,7 +170,7 @@ def matmul(a: Operand, b: Operand) -> Value:
     if math.prod(weight.shape[:-2]) == 1:
         return reshape(linear(x, derive(lambda w: w.reshape(w.shape[-2:]).T, weight)), shape)
     rows = x if len(x.shape) > 1 else reshape(x, (1, -1))
-    stack = torch.broadcast_shapes(rows.shape[:-2], weight.shape[:-2])
+    stack = _broadcast(rows.shape[:-2], weight.shape[:-2])
     full = (*stack, rows.shape[-2], weight.shape[-1])
     weights = {"weight": _at_most_rank(weight, len(per_example(full)))}
     rows = expand(rows, (*stack, *rows.shape[-2:]))
@@ -163,19 +192,25 @@ def batch_norm(
     return scale_shift(x, *(derive(lambda w: w.reshape(per_channel), w) for w in (scale, shift)))
 
 
+def _broadcast(*shapes: Shape) -> Shape:
+    # Not torch.broadcast_shapes, whose first call spends half a second importing sympy.
+    empties = (torch.empty((), device="cpu").expand(shape) for shape in shapes)
+    return tuple(torch.broadcast_tensors(*empties)[0].shape)
+
+
 def _swap_last_axes(x: Value) -> Value:
     return permute(x, (*range(len(x.shape) - 2), -1, -2))
 
 
 def _value_and_constant(a: Operand, b: Operand, what: str) -> tuple[Value, Constant]:
     if isinstance(a, Value) and isinstance(b, Constant):
-        return a, _floating(b)
+        return a, floating(b)
     if isinstance(a, Constant) and isinstance(b, Value):
-        return b, _floating(a)
+        return b, floating(a)
     raise UnsupportedError(f"{what} of two activations")
 
 
-def _floating(constant: Constant) -> Constant:
+def floating(constant: Constant) -> Constant:
     return constant if constant.example.is_floating_point() else derive(Tensor.double, constant)
 
 

@@ -1,0 +1,88 @@
+"""`trace`: from an `nn.Module` to a graph."""
+
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+
+from fastdual.graph import Graph
+from fastdual.importers import module_cache, module_checks, module_sequential, module_state
+from fastdual.importers.builder import Builder, Value
+from fastdual.importers.module_cache import Trace
+from fastdual.importers.module_run import Runner
+
+
+def trace(module: nn.Module, example: Tensor | tuple[Tensor, ...]) -> Graph:
+    """The graph of `module`, for inputs shaped like `example`: (batch, *shape), or a tuple of such.
+
+    The graph reads the module's tensors on every call, so it follows training. Calling `trace`
+    again is cheap, and gives a new graph only if the module's structure has changed.
+    Raises `UnsupportedError` for what no layer covers, and `ValueError` for a wrong example.
+    """
+    if not isinstance(module, nn.Module):
+        raise ValueError(f"the model is a {type(module).__name__}; pass a torch.nn.Module")
+    examples = _first_examples(example)
+    shapes = tuple(tuple(x.shape[1:]) for x in examples)
+    fingerprint = module_cache.fingerprint(module)
+    known = module_cache.find(module, shapes, fingerprint)
+    if known is not None and not known.exported:
+        return known.graph(module)
+
+    module_checks.check_submodules(module)
+    with ExitStack() as stack:
+        # What is built here is kept, and a tensor made in inference mode could never be trained on.
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.no_grad())
+        examples = module_state.as_module_inputs(module, examples)
+        stack.enter_context(module_state.computing_on(examples[0].device))
+        # An arbitrary `forward` may read a global, which no fingerprint covers.
+        if known is None or not module_checks.still_agrees(known.graph(module), known, examples):
+            known = _trace_anew(module, examples)
+            module_cache.store(module, shapes, fingerprint, known)
+    return known.graph(module)
+
+
+def _first_examples(example: Tensor | tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    batches = tuple(example) if isinstance(example, tuple | list) else (example,)
+    if not batches or not all(isinstance(x, Tensor) for x in batches):
+        raise ValueError("the example must be a (batch, *shape) tensor, or a tuple of them")
+    for x in batches:
+        if x.dim() == 0 or x.numel() == 0:
+            raise ValueError(
+                f"the example has shape {tuple(x.shape)}; pass a (batch, *shape) tensor with data"
+            )
+        if not x.is_floating_point():
+            raise ValueError(f"the example has dtype {x.dtype}; convert it to floating point")
+    return tuple(x[:1] for x in batches)
+
+
+def _trace_anew(module: nn.Module, examples: tuple[Tensor, ...]) -> Trace:
+    if module_sequential.is_plain(module):
+        # On any failure the general path has the last word, and explains it.
+        with suppress(ValueError, RuntimeError, IndexError):
+            builder, inputs = _start(examples)
+            output = module_sequential.lower(module, *inputs)
+            draft = Trace.of(builder, output, Runner.of(module), examples[0].dtype, exported=False)
+            return _checked(module, draft, examples)
+
+    module_checks.check_run(module, examples)
+    # Importing torch.export's machinery takes seconds, which plain models never pay.
+    from fastdual.importers import module_export
+
+    builder, inputs = _start(examples)
+    output, precision = module_export.lower(module, examples, inputs)
+    draft = Trace.of(builder, output, Runner.of(module), precision, exported=True)
+    return _checked(module, draft, examples)
+
+
+def _start(examples: tuple[Tensor, ...]) -> tuple[Builder, list[Value]]:
+    builder = Builder()
+    names = ["input"] if len(examples) == 1 else [f"input{i}" for i in range(len(examples))]
+    pairs = zip(names, examples, strict=True)
+    return builder, [builder.input(name, tuple(x.shape[1:]), tuple(x.shape)) for name, x in pairs]
+
+
+def _checked(module: nn.Module, draft: Trace, examples: tuple[Tensor, ...]) -> Trace:
+    batched = module_checks.compare(module, draft, examples)
+    return replace(draft, runner=replace(draft.runner, batched=batched))

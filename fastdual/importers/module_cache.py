@@ -1,0 +1,117 @@
+"""Remembers the traces of each module for as long as it lives and keeps its structure."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, is_dataclass, replace
+from functools import partial
+from types import SimpleNamespace
+from typing import Any, NoReturn
+from weakref import WeakKeyDictionary, WeakValueDictionary
+
+import torch
+from torch import Tensor, nn
+
+from fastdual.graph import Graph, Shape
+from fastdual.importers import module_state
+from fastdual.importers.builder import Builder, Value
+from fastdual.importers.module_run import Runner
+
+PLAIN_TYPES = frozenset({bool, int, str, bytes, type(None)})
+DEEPEST_ATTRIBUTE = 4  # also ends the walk through a container that holds itself
+
+
+@dataclass(frozen=True, eq=False)
+class Trace:
+    """A graph without its module: the cache would keep the module alive otherwise."""
+
+    detached: Graph
+    runner: Runner
+    precision: torch.dtype  # the coarsest that the module computes in
+    exported: bool
+
+    @classmethod
+    def of(
+        cls, builder: Builder, output: Value, runner: Runner, precision: torch.dtype, exported: bool
+    ) -> Trace:
+        return cls(builder.finish(output, _no_module, _no_module), runner, precision, exported)
+
+    @property
+    def output_shape(self) -> Shape:
+        return self.detached.nodes[self.detached.output].shape
+
+    def graph(self, module: nn.Module) -> Graph:
+        """The graph that reads `module`: the same object for as long as anyone holds it."""
+        graph = _graphs_in_use.get(self)
+        if graph is None:
+            graph = _graphs_in_use[self] = replace(
+                self.detached,
+                lookup=partial(module_state.look_up, module),
+                original=partial(self.runner.run, module, self.output_shape),
+            )
+        return graph
+
+
+@dataclass
+class _Entry:
+    fingerprint: object
+    traces: dict[tuple[Shape, ...], Trace] = field(default_factory=dict)
+
+
+_entries: WeakKeyDictionary[nn.Module, _Entry] = WeakKeyDictionary()
+_graphs_in_use: WeakValueDictionary[Trace, Graph] = WeakValueDictionary()
+
+
+def find(module: nn.Module, shapes: tuple[Shape, ...], fingerprint: object) -> Trace | None:
+    entry = _entries.get(module)
+    return entry.traces.get(shapes) if entry and entry.fingerprint == fingerprint else None
+
+
+def store(module: nn.Module, shapes: tuple[Shape, ...], fingerprint: object, trace: Trace) -> None:
+    if module not in _entries or _entries[module].fingerprint != fingerprint:
+        _entries[module] = _Entry(fingerprint)
+    _entries[module].traces[shapes] = trace
+
+
+def fingerprint(module: nn.Module) -> object:
+    """All about a module that may shape its graph, but not the values of its named tensors."""
+    submodules = list(module.modules())
+    places = {id(submodule): place for place, submodule in enumerate(submodules)}
+
+    def summary(value: Any, depth: int, named: bool = False) -> object:
+        if type(value) in PLAIN_TYPES:
+            return value
+        if isinstance(value, Tensor):
+            if nn.parameter.is_lazy(value):
+                return None
+            # A tensor in a container has no name to look up, so the graph holds that very tensor.
+            return value.shape, value.dtype, value.device, named or id(value)
+        if isinstance(value, float):
+            return repr(value)  # NaN is unequal to itself
+        if id(value) in places:
+            return "submodule", places[id(value)]
+        if depth < DEEPEST_ATTRIBUTE:
+            if isinstance(value, dict):
+                return [
+                    (summary(k, depth + 1), summary(v, depth + 1, named)) for k, v in value.items()
+                ]
+            if isinstance(value, tuple | list | set):
+                return [summary(item, depth + 1) for item in value]
+            if isinstance(value, SimpleNamespace) or is_dataclass(value):
+                return summary(getattr(value, "__dict__", id(value)), depth + 1)
+        return id(value)  # not the object, which may refer back to the module
+
+    def attributes(submodule: nn.Module) -> object:
+        return [
+            (
+                name,
+                summary(value, 0, isinstance(value, Tensor) or name in ("_parameters", "_buffers")),
+            )
+            for name, value in vars(submodule).items()
+            if not isinstance(value, dict | set) or value  # most are empty tables of hooks
+        ]
+
+    return module_state.global_hooks(), [(id(type(m)), attributes(m)) for m in submodules]
+
+
+def _no_module(*_: object) -> NoReturn:
+    raise AssertionError("a detached graph was called")

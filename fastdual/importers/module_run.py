@@ -1,0 +1,57 @@
+"""Runs the module itself, as the reference for its graph."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fastdual.errors import UnsupportedError
+from fastdual.graph import Shape
+from fastdual.importers import module_state
+
+
+def only_output(result: Any) -> Tensor:
+    """The one tensor that `forward` returned, bare or alone in a tuple, list or dict."""
+    if isinstance(result, Tensor):
+        return result
+    parts = list(result.values()) if isinstance(result, dict) else result
+    if not isinstance(parts, tuple | list):
+        found = f"a {type(result).__name__}"
+    elif len(parts) == 1:
+        return only_output(parts[0])
+    else:
+        found = f"{len(parts)} outputs"
+    raise UnsupportedError(f"forward returns {found}; wrap the model so that it returns one tensor")
+
+
+@dataclass(frozen=True)
+class Runner:
+    """How to call a module. It holds no reference to one, so that it can be cached."""
+
+    training: tuple[str, ...]  # the submodules that were in training mode when traced
+    batched: bool = True  # False for a module that takes one example at a time
+
+    @classmethod
+    def of(cls, module: nn.Module) -> Runner:
+        return cls(tuple(path for path, submodule in module.named_modules() if submodule.training))
+
+    def call(self, module: nn.Module, *inputs: Tensor) -> Tensor:
+        """One call of `forward`, on copies of `inputs`."""
+        copies = module_state.as_module_inputs(module, inputs)
+        placed = module_state.computing_on(copies[0].device)
+        with torch.no_grad(), placed, module_state.preserved(module):
+            # After a later model.train(), this call would otherwise move the running statistics.
+            for path, submodule in module.named_modules():
+                if submodule.training != (path in self.training):
+                    submodule.training = not submodule.training
+            return only_output(module(*copies))
+
+    def run(self, module: nn.Module, shape: Shape, *inputs: Tensor) -> Tensor:
+        """The module's answers for a batch, as (batch, *shape)."""
+        if self.batched:
+            return self.call(module, *inputs).reshape(len(inputs[0]), *shape)
+        rows = zip(*(x.split(1) for x in inputs), strict=True)
+        return torch.stack([self.call(module, *row).reshape(shape) for row in rows])
