@@ -1,1 +1,29 @@
 """Bounds on a network's outputs by one backward pass through the dual of its relaxed LP."""
+
+from fastdual.backward import DualPass, Interval
+from fastdual.bounds import Bounds, bound, dual_pass, interval_bound
+from fastdual.errors import CrossedBoundsError, UnsupportedError
+from fastdual.graph import Graph
+from fastdual.importers.module import trace
+from fastdual.importers.onnx_file import load_onnx
+from fastdual.policies import POLICIES
+from fastdual.problem import margins
+from fastdual.regions import Ball, Box
+
+__all__ = [
+    "POLICIES",
+    "Ball",
+    "Bounds",
+    "Box",
+    "CrossedBoundsError",
+    "DualPass",
+    "Graph",
+    "Interval",
+    "UnsupportedError",
+    "bound",
+    "dual_pass",
+    "interval_bound",
+    "load_onnx",
+    "margins",
+    "trace",
+]

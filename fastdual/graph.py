@@ -109,9 +109,11 @@ def one_hot(indices: Tensor, size: int, like: Tensor) -> Tensor:
 
 
 def row_dot(rows: Tensor, vectors: Tensor) -> Tensor:
-    """Inner products of (groups, rows, *shape) with (groups, 1 or rows, *shape): (groups, rows)."""
-    rows, vectors = rows.reshape(*rows.shape[:2], -1), vectors.reshape(*vectors.shape[:2], -1)
-    if vectors.shape[1] == 1:
+    """Inner products of (groups, rows, *shape) with what broadcasts to it: (groups, rows)."""
+    shared = vectors.dim() < rows.dim() or vectors.shape[1] == 1
+    vectors = vectors.expand(len(rows), 1 if shared else -1, *rows.shape[2:]).flatten(2)
+    rows = rows.flatten(2)
+    if shared:
         # One matrix product with no temporary; this operand order is the faster one on a CPU.
-        return torch.matmul(vectors, rows.mT).squeeze(1)
+        return torch.bmm(vectors, rows.mT).squeeze(1)
     return (rows * vectors).sum(-1)

@@ -74,7 +74,7 @@ class Affine(Layer):
 class Lines:
     """lower_slope·z + lower_offset ≤ f(z) ≤ upper_slope·z + upper_offset on the box of z.
 
-    Each field broadcasts to (groups, 1 or rows, *shape).
+    Each field is a tensor that broadcasts against the box.
     """
 
     lower_slope: Tensor
@@ -82,13 +82,30 @@ class Lines:
     upper_slope: Tensor
     upper_offset: Tensor
 
+    def at(self, z: Tensor) -> tuple[Tensor, Tensor]:
+        """The heights of the lower and the upper line."""
+        return (
+            torch.addcmul(self.lower_offset, self.lower_slope, z),
+            torch.addcmul(self.upper_offset, self.upper_slope, z),
+        )
+
+    def range(self, lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor]:
+        """The least height of the lower line and the greatest of the upper one, on a box."""
+        left, right = self.at(lower), self.at(upper)
+        return torch.minimum(left[0], right[0]), torch.maximum(left[1], right[1])
+
+    def are_parallel(self) -> bool:
+        return torch.equal(self.lower_slope, self.upper_slope)
+
     def backward(self, v: Tensor) -> tuple[tuple[Tensor, ...], Tensor]:
-        """v = [v̂]₊aᵁ − [v̂]₋aᴸ and h = [v̂]₊bᵁ − [v̂]₋bᴸ."""
-        # One selection, not two clamped halves: those give a false gradient at v̂ = 0.
-        positive = v > 0
-        slope = torch.where(positive, self.upper_slope, self.lower_slope)
-        offset = torch.where(positive, self.upper_offset, self.lower_offset)
-        return (v * slope,), row_dot(v, offset)
+        """v = [v̂]₊aᵁ − [v̂]₋aᴸ and h = [v̂]₊bᵁ − [v̂]₋bᴸ, with −[v̂]₋ written as v̂ − [v̂]₊.
+
+        Two clamped halves would give a false gradient at v̂ = 0.
+        """
+        positive = v.relu()
+        handed = (v * self.lower_slope).addcmul_(positive, self.upper_slope - self.lower_slope)
+        h = row_dot(v, self.lower_offset) + row_dot(positive, self.upper_offset - self.lower_offset)
+        return (handed,), h
 
 
 class Elementwise(Layer):

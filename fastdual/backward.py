@@ -1,0 +1,115 @@
+"""The dual network: one walk from an objective back to the inputs.
+
+    v_out = −c,    v_j = Σ over the consumers of j of what they hand back, plus β_j
+    J = −Σ_j h_j + Σ_j min(β_j l_j, β_j u_j)
+
+An affine layer hands back Wᵀv with h = v·b, and an input has h = max of v·z over its region.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastdual.graph import Graph, row_dot
+from fastdual.layers import Affine, Elementwise, Layer
+from fastdual.support import Support
+
+
+class Interval(NamedTuple):
+    """The box of one layer: two tensors of shape (batch, *shape)."""
+
+    lower: Tensor
+    upper: Tensor
+
+
+def boxes_of(boxes: Mapping[str, Interval], examples: slice) -> dict[str, Interval]:
+    return {name: Interval(box.lower[examples], box.upper[examples]) for name, box in boxes.items()}
+
+
+# What a node does with the dual at its output: the duals of its inputs, and its h if it has one.
+Step = Callable[[str, Tensor], tuple[Sequence[Tensor], Tensor | None]]
+
+
+def walk(graph: Graph, duals: dict[str, Tensor], step: Step) -> dict[str, Tensor]:
+    """Pass `duals` back through the graph, emptying it, and return each node's h."""
+    terms = {}
+    for name in reversed(graph.nodes.keys()):
+        if name in duals:
+            handed, term = step(name, duals.pop(name))
+            if term is not None:
+                terms[name] = term
+            for source, v in zip(graph.nodes[name].inputs, handed, strict=False):
+                duals[source] = duals[source] + v if source in duals else v
+    return terms
+
+
+def transpose_rows(layer: Affine, v: Tensor) -> list[Tensor]:
+    """`layer.transpose` for duals of shape (groups, rows, *shape)."""
+    return [w.unflatten(0, v.shape[:2]) for w in layer.transpose(v.flatten(0, 1))]
+
+
+@dataclass(frozen=True)
+class DualPass:
+    """One backward pass, laid open. Tensors start with the axes (batch, objectives)."""
+
+    objective: Tensor  # J
+    v: Mapping[str, Tensor]  # the dual at each layer's output, β included
+    h: Mapping[str, Tensor]  # each layer's term; β's own is not among them
+    scale: Tensor  # Σ|terms|, which rounding errors in J are relative to
+
+
+@dataclass(frozen=True)
+class DualNetwork:
+    """The dual of the LP relaxed over `boxes`. The walk ends at the nodes that have a support."""
+
+    graph: Graph
+    layers: Mapping[str, Layer]
+    supports: Mapping[str, Support]
+    boxes: Mapping[str, Interval]
+    _biases: dict[str, Tensor] = field(default_factory=dict)
+
+    def __getitem__(self, examples: slice) -> DualNetwork:
+        supports = {name: support[examples] for name, support in self.supports.items()}
+        return replace(self, supports=supports, boxes=boxes_of(self.boxes, examples))
+
+    def run(
+        self, c: Tensor, alpha: Mapping[str, Tensor], beta: Mapping[str, Tensor], keep: bool = False
+    ) -> DualPass:
+        """J ≤ min c·output. c is (batch, rows, outputs); α and β are (batch, 1 or rows, *shape)."""
+        kept: dict[str, Tensor] = {}
+
+        def step(name: str, v: Tensor) -> tuple[Sequence[Tensor], Tensor | None]:
+            if keep:
+                kept[name] = v
+            if name in self.supports:
+                support = self.supports[name]
+                return (), row_dot(v, _per_row(support.centre)) + support(v, _per_row)
+            layer = self.layers[name]
+            if isinstance(layer, Elementwise):
+                lower, upper = map(_per_row, self.boxes[layer.node.inputs[0]])
+                return layer.lines(lower, upper, alpha[name]).backward(v)
+            assert isinstance(layer, Affine)
+            if name not in self._biases:
+                self._biases[name] = layer.bias(v).flatten()
+            return transpose_rows(layer, v), v.flatten(2) @ self._biases[name]
+
+        output = self.graph.nodes[self.graph.output]
+        duals = {output.name: -c.reshape(*c.shape[:2], *output.shape)}
+        box_terms = []
+        for name, multiplier in beta.items():
+            lower, upper = map(_per_row, self.boxes[name])
+            multiplier = multiplier.expand(*c.shape[:2], *multiplier.shape[2:])
+            duals[name] = duals[name] + multiplier if name in duals else multiplier
+            box_terms.append(-row_dot(multiplier, torch.where(multiplier > 0, lower, upper)))
+        h = walk(self.graph, duals, step)
+        terms = torch.stack([*h.values(), *box_terms])
+        return DualPass(-terms.sum(0), kept, h, terms.detach().abs().sum(0))
+
+
+def _per_row(tensor: Tensor) -> Tensor:
+    return tensor.unsqueeze(1)

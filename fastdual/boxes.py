@@ -1,0 +1,201 @@
+"""The intermediate boxes, found in one sweep from the inputs.
+
+A centre and a radius go forward through the relaxation itself. That encloses the box which the
+dual would give, so a neuron that it shows to be stable is stable, and needs no backward row.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from fastdual.backward import Interval, boxes_of
+from fastdual.budget import Budget
+from fastdual.centred import CentredNetwork, DenseRows
+from fastdual.errors import CrossedBoundsError
+from fastdual.graph import Graph
+from fastdual.layers import Affine, Elementwise, Layer
+from fastdual.layers.dense import ScaleShift
+from fastdual.layers.structure import Reshape
+from fastdual.policies import Policy
+from fastdual.ragged import map_rows
+from fastdual.support import BoxSupport, Support, box_support
+from fastdual.windows import WindowRows
+
+
+@dataclass(frozen=True)
+class BoxMethod:
+    policy: Policy | None  # None: intervals alone
+    given: Mapping[str, Interval]
+    all_boxes: bool = False
+    with_intervals: bool = False
+
+    def __getitem__(self, examples: slice) -> BoxMethod:
+        policy = None if self.policy is None else self.policy[examples]
+        return replace(self, policy=policy, given=boxes_of(self.given, examples))
+
+
+class BoxSweep:
+    """Holds one chunk of examples while its boxes are found."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        layers: Mapping[str, Layer],
+        supports: Mapping[str, Support],
+        method: BoxMethod,
+        budget: Budget,
+    ) -> None:
+        self.graph, self.layers, self.method, self.budget = graph, layers, method, budget
+        self.centred = CentredNetwork(graph, layers, supports)
+        self.readers: dict[str, list[Elementwise]] = {}
+        for layer in layers.values():
+            if isinstance(layer, Elementwise):
+                self.readers.setdefault(layer.node.inputs[0], []).append(layer)
+        self.screens = {name: BoxSupport(*s.enclosure()) for name, s in supports.items()}
+        # Nodes whose entries range independently, and nodes whose screen is the dual's own box.
+        self.independent = {name for name, s in supports.items() if isinstance(s, BoxSupport)}
+        self.tight = set(supports)
+        self.boxes: dict[str, Interval] = {}
+        like = next(iter(supports.values())).centre
+        self.overflowed = torch.zeros(len(like), dtype=torch.bool, device=like.device)
+
+    def run(self) -> dict[str, Interval]:
+        given = self.method.given
+        wanted = set(self.graph.nodes) if self.method.all_boxes else {*self.readers, *given}
+        missing = wanted - set(given)
+        for name in self.graph.nodes:
+            box = given.get(name)
+            if missing:
+                own = self._advance(name)
+                if name in missing:
+                    box = own or self._find_box(name)
+                    missing.remove(name)
+            if box is not None:
+                self._store(name, box)
+        return self.boxes
+
+    def _advance(self, name: str) -> Interval | None:
+        """Screen a node. A nonlinearity also returns its range, if all boxes are asked for."""
+        layer = self.layers.get(name)
+        if isinstance(layer, Affine):
+            self._advance_affine(layer)
+        elif isinstance(layer, Elementwise):
+            self._advance_elementwise(layer)
+            if self.method.all_boxes:
+                return Interval(*layer.interval(*self.boxes[layer.node.inputs[0]]))
+        return None
+
+    def _advance_affine(self, layer: Affine) -> None:
+        name, sources = layer.node.name, layer.node.inputs
+        centres = [self.screens[j].centre for j in sources]
+        radius = layer.magnitude(*(self.screens[j].radius for j in sources))
+        self.screens[name] = BoxSupport(layer.forward(*centres), radius)
+        if self.method.policy is not None:
+            if all(self.centred.middle[j] is self.screens[j].centre for j in sources):
+                self.centred.middle[name] = self.screens[name].centre
+            else:
+                self.centred.add_affine(layer)
+        if len(sources) == 1:
+            if sources[0] in self.independent or (layer.one_to_one and sources[0] in self.tight):
+                self.tight.add(name)
+            if layer.one_to_one and sources[0] in self.independent:
+                self.independent.add(name)
+
+    def _advance_elementwise(self, layer: Elementwise) -> None:
+        name, policy = layer.node.name, self.method.policy
+        lower, upper = self.boxes[layer.node.inputs[0]]
+        if policy is None or self.method.with_intervals:
+            self.screens[name] = box_support(*layer.interval(lower, upper))
+        if policy is not None:
+            lines = layer.lines(lower, upper, policy.choose(layer, lower, upper).squeeze(1))
+            parallel = policy.rule == "wong-kolter" and lines.are_parallel()
+            self.centred.add_lines(layer, lines, parallel)
+            if not self.method.with_intervals:
+                self.screens[name] = box_support(*lines.range(lower, upper))
+
+    def _find_box(self, name: str) -> Interval:
+        screen = self.screens[name]
+        box = Interval(screen.centre - screen.radius, screen.centre + screen.radius)
+        if name in self.tight:
+            return box
+        if self.method.policy is None:
+            return box
+        if self.method.all_boxes:
+            self.tight.add(name)
+            return self._tighten(name, box, torch.ones_like(box.lower, dtype=torch.bool))
+        first, *others = (layer.is_relaxed(*box) for layer in self.readers[name])
+        for relaxed in others:
+            first = first | relaxed
+        return self._tighten(name, box, first) if first.any() else box
+
+    def _tighten(self, name: str, box: Interval, neurons: Tensor) -> Interval:
+        """Replace the screen's box by the dual's on these neurons."""
+        target, scale = self._source_of_rows(name)
+        rows: DenseRows | WindowRows = DenseRows(self.centred, target)
+        shape = self.graph.nodes[target].shape
+        if len(shape) > 1 and (windowed := WindowRows(self.centred, target)).applies:
+            rows = windowed
+        signs = 1 if self.centred.symmetric else 2
+
+        def reach(groups: Tensor, columns: Tensor) -> Tensor:
+            return rows.reach(groups, columns, signs == 2).unflatten(1, (signs, -1)).movedim(1, 0)
+
+        wanted = rows.by_group(neurons.reshape(-1, *shape))
+        groups, columns, reaches = map_rows(wanted, self.budget.rows(rows.width * signs), reach)
+        index = rows.flat_index(groups, columns)
+        above, below = reaches[0], reaches[-1]
+        if scale is not None:
+            factor = scale[index % len(scale)]
+            above, below = factor * above, factor * below
+            above, below = above.where(factor >= 0, -below), below.where(factor >= 0, -above)
+        middle = self.centred.middle[name].flatten()[index]
+        lower, upper = middle - below, middle + above
+        if self.method.with_intervals:
+            floor, ceiling = box.lower.flatten()[index], box.upper.flatten()[index]
+            lower, upper = lower.maximum(floor), upper.minimum(ceiling)
+        return Interval(
+            box.lower.flatten().index_copy(0, index, lower).view(box.lower.shape),
+            box.upper.flatten().index_copy(0, index, upper).view(box.upper.shape),
+        )
+
+    def _source_of_rows(self, name: str) -> tuple[str, Tensor | None]:
+        """Skip the reshapes, scales and shifts before a node, keeping the product of the scales."""
+        scale = None
+        while type(layer := self.layers.get(name)) in (Reshape, ScaleShift):
+            assert layer is not None
+            if "scale" in layer.weights:
+                factor = layer.weights["scale"].expand(layer.node.shape).flatten()
+                scale = factor if scale is None else scale * factor
+            name = layer.node.inputs[0]
+        return name, scale
+
+    def _store(self, name: str, box: Interval) -> None:
+        width = (box.upper - box.lower).detach().flatten(1)
+        self.overflowed = self.overflowed | ~width.sum(1).isfinite()
+        if (self.overflowed.any() | (width.amin() < 0)).item():
+            box = _unbounded_where(self.overflowed, box)
+            refuse_crossed(name, box, box.lower.abs() + box.upper.abs())
+        self.boxes[name] = box
+        if name in self.method.given:
+            self.independent.discard(name)
+            self.tight.discard(name)
+        if name not in self.tight or self.method.all_boxes:
+            self.screens[name] = box_support(*box)
+
+
+def _unbounded_where(examples: Tensor, box: Interval) -> Interval:
+    """Nothing that follows an overflow can be trusted, not even its sign."""
+    mask = examples.reshape(-1, *[1] * (box.lower.dim() - 1))
+    return Interval(box.lower.masked_fill(mask, -math.inf), box.upper.masked_fill(mask, math.inf))
+
+
+def refuse_crossed(layer: str, box: Interval, scale: Tensor) -> None:
+    excess = (box.lower - box.upper).detach()
+    crossed = excess > torch.finfo(excess.dtype).eps ** 0.5 * (1 + scale)
+    if crossed.any():
+        raise CrossedBoundsError(layer, excess[crossed].max().item())

@@ -1,0 +1,42 @@
+"""How a memory budget becomes chunk sizes."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from fastdual.graph import Graph
+
+DEFAULT_MEMORY = 256 << 20
+# On a CPU, one dual of this size stays in the cache; larger ones are slower per row.
+CACHE_BYTES = 4 << 20
+# Tensors alive at once: for each node while the boxes are found, and for each backward row.
+COPIES_PER_NODE = 8
+COPIES_PER_ROW = 8
+
+
+@dataclass(frozen=True)
+class Budget:
+    """Half of `memory` (bytes) goes to a chunk of examples, and half to a chunk of their rows."""
+
+    memory: int
+    like: Tensor
+
+    def __post_init__(self) -> None:
+        if not self.memory > 0:
+            raise ValueError(f"memory is {self.memory}; give a positive number of bytes")
+
+    def examples(self, graph: Graph) -> int:
+        size = sum(node.size for node in graph.nodes.values()) * self.like.element_size()
+        return max(1, int(self.memory) // 2 // (COPIES_PER_NODE * size))
+
+    def rows(self, width: int) -> int:
+        room = int(self.memory) // 2 // COPIES_PER_ROW
+        if self.like.device.type == "cpu":
+            room = min(room, CACHE_BYTES)
+        return max(1, room // (width * self.like.element_size()))
+
+
+def slices(total: int, most: int) -> list[slice]:
+    """Equal ranges of at most `most` that cover `total`."""
+    count = -(-total // most)
+    return [slice(total * i // count, total * (i + 1) // count) for i in range(count)]

@@ -1,0 +1,129 @@
+"""The dual network in coordinates centred on one pass through the relaxation's middle lines.
+
+There every bias and offset has gone into the middle point m, and a neuron's box is
+
+    m − H(−e) ≤ z ≤ m + H(e),    H(v) = Σ_layers |v̂|·gap + σ(v̂_input)
+
+With parallel lines and a symmetric region H(−e) = H(e), so one pass gives both ends.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from fastdual.backward import transpose_rows, walk
+from fastdual.graph import Graph, one_hot, row_dot
+from fastdual.layers import Affine, Layer, Lines
+from fastdual.support import Support, Take
+
+
+@dataclass(frozen=True)
+class Band:
+    """Two lines as (slope·δ) ± (skew·δ + gap) in δ = z − m. Parallel lines have no skew."""
+
+    slope: Tensor
+    skew: Tensor | None
+    gap: Tensor
+
+    def backward(self, v: Tensor, take: Take) -> tuple[Sequence[Tensor], Tensor]:
+        size = v.abs()
+        handed = v * take(self.slope)
+        if self.skew is not None:
+            handed = handed.addcmul_(size, take(self.skew))
+        return (handed,), row_dot(size, take(self.gap))
+
+
+@dataclass
+class CentredNetwork:
+    """Grows layer by layer, as the boxes become known."""
+
+    graph: Graph
+    layers: Mapping[str, Layer]
+    supports: Mapping[str, Support]
+    middle: dict[str, Tensor] = field(init=False)
+    bands: dict[str, Band] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.middle = {name: support.centre for name, support in self.supports.items()}
+
+    @property
+    def symmetric(self) -> bool:
+        return all(band.skew is None for band in self.bands.values()) and all(
+            support.symmetric for support in self.supports.values()
+        )
+
+    def add_affine(self, layer: Affine) -> None:
+        self.middle[layer.node.name] = layer.forward(*(self.middle[j] for j in layer.node.inputs))
+
+    def add_lines(self, layer: Layer, lines: Lines, parallel: bool) -> None:
+        m = self.middle[layer.node.inputs[0]]
+        below, above = lines.at(m)
+        gap = (above - below) / 2
+        self.middle[layer.node.name] = below + gap
+        slope, skew = lines.upper_slope.expand_as(m), None
+        if not parallel:
+            skew = (slope - lines.lower_slope) / 2
+            slope = slope - skew
+        self.bands[layer.node.name] = Band(slope, skew, gap)
+
+    def step(self, name: str, v: Tensor, take: Take) -> tuple[Sequence[Tensor], Tensor | None]:
+        if name in self.supports:
+            return (), self.supports[name](v, take)
+        if name in self.bands:
+            return self.bands[name].backward(v, take)
+        layer = self.layers[name]
+        assert isinstance(layer, Affine)
+        return transpose_rows(layer, v), None
+
+    def ancestors(self, target: str) -> list[str]:
+        """The nodes that `target` depends on, and itself, last to first."""
+        reached = {target}
+        for name in reversed(self.graph.nodes.keys()):
+            if name in reached:
+                reached.update(self.graph.nodes[name].inputs)
+        return [name for name in reversed(self.graph.nodes.keys()) if name in reached]
+
+
+class DenseRows:
+    """Backward rows at full size, for the neurons of one node. A group is an example."""
+
+    def __init__(self, network: CentredNetwork, target: str) -> None:
+        self.network, self.node = network, network.graph.nodes[target]
+        self.width = max(network.graph.nodes[name].size for name in network.ancestors(target))
+
+    def by_group(self, neurons: Tensor) -> Tensor:
+        return neurons.flatten(1)
+
+    def flat_index(self, groups: Tensor, columns: Tensor) -> Tensor:
+        return groups * self.node.size + columns
+
+    def reach(self, groups: Tensor, columns: Tensor, both_signs: bool) -> Tensor:
+        """H(e) for each row, followed by H(−e) for each if `both_signs`."""
+        network, name = self.network, self.node.name
+        layer, like = network.layers.get(name), network.middle[name]
+        duals: dict[str, Tensor] = {}
+        if isinstance(layer, Affine):
+            seeds = zip(self.node.inputs, layer.rows(columns.flatten(), like), strict=True)
+            for source, rows in seeds:
+                rows = signed(rows.unflatten(0, columns.shape), both_signs)
+                duals[source] = duals[source] + rows if source in duals else rows
+        else:
+            units = one_hot(columns, self.node.size, like).unflatten(2, self.node.shape)
+            duals[name] = signed(units, both_signs)
+
+        def take(tensor: Tensor) -> Tensor:
+            return tensor.index_select(0, groups).unsqueeze(1)
+
+        return total(walk(network.graph, duals, lambda node, v: network.step(node, v, take)))
+
+
+def signed(seeds: Tensor, both_signs: bool) -> Tensor:
+    return torch.cat([seeds, -seeds], 1) if both_signs else seeds
+
+
+def total(terms: Mapping[str, Tensor]) -> Tensor:
+    return torch.stack(list(terms.values())).sum(0)

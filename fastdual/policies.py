@@ -1,0 +1,96 @@
+"""Policies: the ways of choosing α. All of them feed one backward pass."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fastdual.layers import Elementwise, Layer
+from fastdual.regions import broadcasts, require
+
+POLICIES = ("wong-kolter", "crown", "zero", "one")
+DEFAULT_POLICY = "crown"
+
+Alpha = str | float | Callable[[Tensor, Tensor], Tensor] | Mapping[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Policy:
+    """A checked `alpha` argument. Explicit tensors are (batch, 1 or rows, *shape)."""
+
+    rule: Alpha
+
+    @staticmethod
+    def of(alpha: Alpha, layers: Mapping[str, Layer], like: Tensor) -> Policy:
+        if isinstance(alpha, Mapping):
+            relaxed = {k: v for k, v in layers.items() if isinstance(v, Elementwise)}
+            if set(alpha) != set(relaxed):
+                raise ValueError(f"alpha has the layers {list(alpha)}; it needs {list(relaxed)}")
+            return Policy(
+                {
+                    name: with_row_axis(alpha[name], layer.node.shape, like, f"alpha['{name}']")
+                    for name, layer in relaxed.items()
+                }
+            )
+        if not (alpha in POLICIES if isinstance(alpha, str) else _is_rule(alpha)):
+            raise ValueError(
+                f"{alpha!r} is no α policy; give one of {', '.join(POLICIES)}, a number, "
+                "a function of (lower, upper), or an earlier result's alpha"
+            )
+        return Policy(alpha)
+
+    @property
+    def per_objective(self) -> bool:
+        return isinstance(self.rule, Mapping) and any(a.shape[1] > 1 for a in self.rule.values())
+
+    def __getitem__(self, examples: slice) -> Policy:
+        if isinstance(self.rule, Mapping):
+            return Policy({name: alpha[examples] for name, alpha in self.rule.items()})
+        return self
+
+    def choose(self, layer: Elementwise, lower: Tensor, upper: Tensor) -> Tensor:
+        """α, as (batch, 1 or rows, *shape), for boxes of shape (batch, *shape)."""
+        name = layer.node.name
+        if self.rule in ("zero", "one"):
+            return torch.full_like(lower, float(self.rule == "one")).unsqueeze(1)
+        if isinstance(self.rule, str):
+            return layer.alpha(self.rule, lower, upper).unsqueeze(1)
+        if isinstance(self.rule, Mapping):
+            alpha = self.rule[name]
+        else:
+            # Copies, since a user's rule may well work in place.
+            given = self.rule(lower.clone(), upper.clone()) if callable(self.rule) else self.rule
+            alpha = with_row_axis(given, layer.node.shape, lower, f"α for layer '{name}'")
+            if alpha.shape[1] > 1:
+                raise ValueError(f"the α rule must return the shape {tuple(lower.shape)}")
+        valid = (alpha >= 0) & (alpha <= 1)
+        if valid.all():
+            return alpha
+        # A rule such as u/(u − l) strays where α is unused, or where the box has overflowed.
+        used = layer.is_relaxed(lower, upper) & (upper - lower).isfinite()
+        require(
+            valid | ~used.unsqueeze(1),
+            f"α of layer '{name}' is NaN or outside [0, 1]",
+            "the bound would not be sound, so clamp it",
+        )
+        return torch.where(valid, alpha, 0.0)
+
+
+def with_row_axis(given: Tensor | float, shape: tuple[int, ...], like: Tensor, name: str) -> Tensor:
+    """(batch, *shape) or (batch, rows, *shape), or what broadcasts to one, as the latter."""
+    tensor = torch.as_tensor(given, dtype=like.dtype, device=like.device)
+    if tensor.dim() <= len(shape) + 1 and broadcasts(tensor, (len(like), *shape)):
+        return tensor.expand(len(like), *shape).unsqueeze(1)
+    if tensor.dim() == len(shape) + 2 and broadcasts(tensor, (len(like), tensor.shape[1], *shape)):
+        return tensor.expand(len(like), -1, *shape)
+    raise ValueError(
+        f"{name} has shape {tuple(tensor.shape)}; give {(len(like), *shape)}, "
+        "or that with an axis of objectives after the batch"
+    )
+
+
+def _is_rule(alpha: object) -> bool:
+    return isinstance(alpha, int | float) or callable(alpha)

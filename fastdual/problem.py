@@ -1,0 +1,124 @@
+"""The arguments of a bound, checked and brought into one form."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from fastdual.backward import Interval
+from fastdual.graph import Graph, one_hot
+from fastdual.importers.module import trace
+from fastdual.layers import Layer
+from fastdual.regions import Regions, anchor, as_regions, broadcasts, require, require_finite
+from fastdual.support import Support, support_of
+
+Model = nn.Module | Graph
+Boxes = Mapping[str, Iterable[Tensor]]  # (lower, upper) by layer name
+Overrides = Mapping[str, type[Layer]]
+
+
+def margins(labels: Tensor, classes: int) -> Tensor:
+    """C of shape (batch, classes − 1, classes): the label's output minus each other, in order."""
+    if not isinstance(labels, Tensor):
+        labels = torch.as_tensor(labels)
+    if labels.dim() != 1 or labels.is_floating_point() or classes < 2:
+        raise ValueError("margins needs a 1-D tensor of integer labels and at least two classes")
+    labels = labels.long()
+    require(
+        (labels >= 0) & (labels < classes), "a label is out of range", f"use 0 to {classes - 1}"
+    )
+    identity = torch.eye(classes, device=labels.device)
+    others = torch.arange(classes - 1, device=labels.device)
+    return identity[labels, None] - identity[others + (others >= labels[:, None])]
+
+
+def graph_of(model: Model, region: Regions) -> Graph:
+    """The model's graph, after checking that the region fits it."""
+    anchors = tuple(anchor(entry) for entry in as_regions(region))
+    if not isinstance(model, Model):
+        raise ValueError(
+            f"the model is a {type(model).__name__}; give an nn.Module, or a graph from load_onnx"
+        )
+    if len({(x.dtype, x.device) for x in anchors}) > 1:
+        raise ValueError("the inputs differ in dtype or device; convert them to the same")
+    if isinstance(model, nn.Module):
+        model = trace(model, anchors if len(anchors) > 1 else anchors[0])
+    model.check_inputs(*anchors)
+    return model
+
+
+@dataclass(frozen=True)
+class Problem:
+    graph: Graph
+    layers: Mapping[str, Layer]
+    supports: Mapping[str, Support]
+    c: Tensor | None  # (batch, objectives, outputs); None stands for every output
+
+    @staticmethod
+    def of(model: Model, region: Regions, c: Tensor | None, layers: Overrides | None) -> Problem:
+        graph = graph_of(model, region)
+        supports = dict(zip(graph.inputs, map(support_of, as_regions(region)), strict=True))
+        like = supports[graph.inputs[0]].centre
+        objectives = None if c is None else _objectives(c, like, graph.output_size)
+        return Problem(graph, graph.bind(like, layers), supports, objectives)
+
+    @property
+    def like(self) -> Tensor:
+        """A tensor with the batch size, dtype and device of the bound."""
+        return self.supports[self.graph.inputs[0]].centre
+
+    @property
+    def objectives(self) -> int:
+        return self.graph.output_size if self.c is None else self.c.shape[1]
+
+    def __getitem__(self, examples: slice) -> Problem:
+        supports = {name: support[examples] for name, support in self.supports.items()}
+        return Problem(self.graph, self.layers, supports, None if self.c is None else self.c[examples])
+
+    def rows(self, chosen: slice) -> Tensor:
+        """Some rows of C. The identity is only ever built in such parts."""
+        if self.c is not None:
+            return self.c[:, chosen]
+        outputs = torch.arange(chosen.start, chosen.stop, device=self.like.device)
+        return one_hot(outputs, self.graph.output_size, self.like).expand(len(self.like), -1, -1)
+
+    def shape_of(self, name: str, argument: str) -> tuple[int, ...]:
+        if name not in self.graph.nodes:
+            names = ", ".join(self.graph.nodes)
+            raise ValueError(f"{argument} names the layer '{name}', but the layers are {names}")
+        return self.graph.nodes[name].shape
+
+    def given_boxes(self, boxes: Boxes) -> dict[str, Interval]:
+        given = {}
+        for name, ends in boxes.items():
+            shape = (len(self.like), *self.shape_of(name, "intermediate"))
+            lower, upper = (_like(end, self.like) for end in ends)
+            if not (broadcasts(lower, shape) and broadcasts(upper, shape)):
+                raise ValueError(f"the box of '{name}' has shape {tuple(lower.shape)}; give {shape}")
+            if not (lower <= upper).all():
+                # Boxes from an earlier bound may cross by rounding.
+                slack = torch.finfo(lower.dtype).eps ** 0.5 * (1 + upper.abs())
+                holds = (lower <= upper) | (lower - upper <= slack)
+                require(holds, f"the box of '{name}' is reversed or NaN", "give lower ≤ upper")
+            given[name] = Interval(lower.expand(shape), upper.expand(shape))
+        return given
+
+
+def _objectives(c: Tensor, like: Tensor, outputs: int) -> Tensor:
+    c = _like(c, like)
+    batched = c[None] if c.dim() == 2 else c
+    fits = batched.dim() == 3 and len(batched) in (1, len(like)) and batched.shape[2] == outputs
+    if not fits or c.numel() == 0:
+        raise ValueError(
+            f"C has shape {tuple(c.shape)}; give ({len(like)}, objectives, {outputs}), "
+            f"or (objectives, {outputs}) to share it"
+        )
+    require_finite(c, "C")
+    return batched.expand(len(like), -1, -1)
+
+
+def _like(value: Tensor, like: Tensor) -> Tensor:
+    return torch.as_tensor(value, dtype=like.dtype, device=like.device)
