@@ -1,6 +1,7 @@
 """Reads labelled examples from an .npz file or a folder of MNIST-format IDX files."""
 
 import gzip
+import io
 import math
 import os
 import re
@@ -18,7 +19,7 @@ Shape = tuple[int, ...]
 
 _IDX_PREFIXES = {"test": "t10k", "train": "train"}
 _IDX_DTYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
-_DAMAGED = (OSError, EOFError, zipfile.BadZipFile, zlib.error)
+_DAMAGED = (OSError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error)
 _SAVE = "save the data with numpy.savez(path, x=examples, y=labels)"
 
 
@@ -65,10 +66,11 @@ def _read_npz(path: Path) -> tuple[NDArray, NDArray]:
     if not path.exists():
         raise ValueError("no such file or folder; give an .npz file or a folder of IDX files")
     try:
-        archive = np.lib.npyio.NpzFile(path, allow_pickle=False)
+        # Not numpy.load, which answers a checkpoint with the advice to unpickle it.
+        archive = np.lib.npyio.NpzFile(io.BytesIO(path.read_bytes()), allow_pickle=False)
     except OSError as error:
         raise ValueError(f"cannot be read ({error.strerror}); give a readable file") from None
-    except zipfile.BadZipFile:
+    except _DAMAGED:
         raise ValueError(
             f"is cut short or is not an .npz archive; {_SAVE}, or give a folder of IDX files"
         ) from None

@@ -24,5 +24,5 @@ def load_onnx(path: str | os.PathLike[str]) -> Graph:
         with torch.device("cpu"):
             return to_graph(model)
     except ValueError as error:
-        error.args = (f"{path}: {error}",)
+        error.args = (f"{path}: {error}".replace("\n", " "),)
         raise

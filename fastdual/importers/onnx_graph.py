@@ -1,4 +1,4 @@
-"""Turns an ONNX model into a graph of one example, after proving that it treats examples apart."""
+"""Turns an ONNX model into a graph of one example, after checking that it treats examples apart."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -52,7 +52,8 @@ def _with_dynamic_batch(model: onnx.ModelProto, inputs: Sequence[Input]) -> Grap
             "export it without ops across that axis, or with a fixed batch size of 1"
         )
     if all(spec.dynamic for spec in inputs):
-        return replace(graph, original=Original(model, inputs, _output_shape(graph), rows=None))
+        shape = graph.nodes[graph.output].shape
+        return replace(graph, original=Original(model, inputs, shape, rows=None))
     return graph
 
 
@@ -85,10 +86,6 @@ def _lower(model: onnx.ModelProto, inputs: Sequence[Input], file_batch: int = 1)
 
 def _no_parameter(name: str) -> Tensor:
     raise KeyError(name)
-
-
-def _output_shape(graph: Graph) -> tuple[int, ...]:
-    return graph.nodes[graph.output].shape
 
 
 def _check_weights(graph: Graph) -> None:

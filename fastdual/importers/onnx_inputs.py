@@ -8,7 +8,7 @@ import onnx
 from fastdual.errors import UnsupportedError
 from fastdual.graph import Shape
 
-_DTYPES = {
+_DTYPES: dict[int, type[np.floating]] = {
     onnx.TensorProto.FLOAT16: np.float16,
     onnx.TensorProto.FLOAT: np.float32,
     onnx.TensorProto.DOUBLE: np.float64,

@@ -6,7 +6,7 @@ import zlib
 from pathlib import Path
 
 import onnx
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 from onnx.checker import ValidationError
 from onnx.inliner import inline_local_functions
 
@@ -46,8 +46,10 @@ def read_model(path: Path) -> onnx.ModelProto:
     try:
         onnx.load_external_data_for_model(model, str(path.parent))
     except (OSError, ValueError, ValidationError) as error:
+        entries = (entry for tensor in model.graph.initializer for entry in tensor.external_data)
+        name = next((f"'{e.value}' " for e in entries if e.key == "location"), "")
         raise ValueError(
-            f"{path} keeps its weights in a side file that is missing or cut short "
+            f"{path} keeps its weights in a side file {name}that is missing or cut short "
             f"({one_line(error)}); copy that whole file into the model's folder"
         ) from None
     return inline_local_functions(model) if model.functions else model

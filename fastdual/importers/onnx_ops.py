@@ -42,7 +42,7 @@ def _transposed(matrix: Operand) -> Operand:
     return lowering.permute(matrix, (1, 0))
 
 
-def _gemm(call: Call) -> Value:
+def _gemm(call: Call) -> Operand:
     """alpha·A B + beta·C, where A and B may be stored transposed."""
     a, b, c = call.operands[0], call.operands[1], call.operands.get(2)
     alpha, beta = call.attributes.get("alpha", 1.0), call.attributes.get("beta", 1.0)
@@ -123,6 +123,7 @@ LOWERINGS: dict[str, Lowering] = {
     "Expand": layout.expand,
     "Flatten": layout.flatten,
     "Gather": layout.gather,
+    "GatherND": layout.gather_nd,
     "Gemm": _gemm,
     "GlobalAveragePool": spatial.global_average_pool,
     "Identity": lambda call: call.x,

@@ -3,9 +3,11 @@
 import math
 from itertools import accumulate
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from fastdual.errors import UnsupportedError
 from fastdual.importers import lowering
 from fastdual.importers.builder import Value
 from fastdual.importers.onnx_call import Call
@@ -64,8 +66,11 @@ def split(call: Call) -> list[Value]:
     sizes = call.integers("split", 1) or [math.ceil(length / call.outputs)] * call.outputs
     if sum(sizes) < length:
         raise ValueError(f"the parts {sizes} do not add up to {length}")
-    places = torch.arange(length).tensor_split(list(accumulate(sizes[:-1])))
-    return [_take(call.x, {axis: part}) for part in places]
+    parts = []
+    for places in torch.arange(length).tensor_split(list(accumulate(sizes[:-1]))):
+        call.x.builder.begin_again()
+        parts.append(_take(call.x, {axis: places}))
+    return parts
 
 
 def take_slice(call: Call) -> Value:
@@ -83,12 +88,21 @@ def take_slice(call: Call) -> Value:
 
 def gather(call: Call) -> Value:
     x, indices = call.x, call.constant(1).example.long()
-    whole_axes = [slice(None)] * axis_of(call.attributes.get("axis", 0), len(x.shape))
-    return lowering.rearrange(x, lambda z: z[*whole_axes, indices])
+    axis = axis_of(call.attributes.get("axis", 0), len(x.shape))
+    places = torch.arange(x.shape[axis])[indices.flatten()]
+    shape = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
+    return lowering.reshape(_take(x, {axis: places}), shape)
+
+
+def gather_nd(call: Call) -> Value:
+    if call.attributes.get("batch_dims"):
+        raise UnsupportedError("batch_dims")
+    indices = call.constant(1).example.unbind(-1)
+    return lowering.rearrange(call.x, lambda z: z[indices])
 
 
 def expand(call: Call) -> Value:
-    return lowering.expand(call.x, torch.broadcast_shapes(call.x.shape, call.integers("shape", 1)))
+    return lowering.expand(call.x, np.broadcast_shapes(call.x.shape, call.integers("shape", 1)))
 
 
 def tile(call: Call) -> Value:

@@ -7,10 +7,13 @@ import numpy as np
 import torch
 
 from fastdual.constants import literal
+from fastdual.errors import UnsupportedError
 from fastdual.importers import lowering, lowering_spatial
 from fastdual.importers.builder import Value
 from fastdual.importers.lowering_spatial import Padding
 from fastdual.importers.onnx_call import Call
+
+_DISPUTED = "which runtimes read differently (give explicit pads)"
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,10 @@ class _Window:
         if not self.same:
             return self.pads
         last_start = (self.lengths - 1) // self.stride * self.stride
-        return self.shared_out(np.maximum(last_start + self.reach - self.lengths, 0))
+        totals = last_start + self.reach - self.lengths
+        if totals.min() < -1:
+            raise UnsupportedError(f"auto_pad with a stride beyond the kernel, {_DISPUTED}")
+        return self.shared_out(np.maximum(totals, 0))
 
 
 def _window(call: Call, kernel: Sequence[int]) -> _Window:
@@ -47,6 +53,8 @@ def _window(call: Call, kernel: Sequence[int]) -> _Window:
     if auto_pad not in ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"):
         raise ValueError(f"auto_pad is '{auto_pad}'")
     pads = _pairs(attributes.get("pads", [0] * 2 * rank))
+    if auto_pad == "VALID" and np.any(pads):
+        raise ValueError("it has both pads and auto_pad")
     lengths = call.x.shape[2:]
     if {len(lengths), len(stride), len(dilation), len(pads)} != {rank}:
         raise ValueError(f"its input, strides, dilations and pads must all have {rank} axes")
@@ -97,6 +105,8 @@ def conv_transpose(call: Call) -> Value:
 def average_pool(call: Call) -> Value:
     kernel = call.attributes["kernel_shape"]
     window = _window(call, kernel)
+    if window.same and window.dilation.max() > 1:
+        raise UnsupportedError(f"auto_pad with dilations, {_DISPUTED}")
     return lowering_spatial.average_pool(
         call.x,
         kernel,

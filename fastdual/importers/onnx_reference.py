@@ -18,7 +18,9 @@ def _evaluator(proto: onnx.ModelProto | onnx.GraphProto, **options: Any) -> Any:
     # Importing every op of onnx.reference takes longer than reading most files.
     from onnx.reference import ReferenceEvaluator
 
-    return ReferenceEvaluator(proto, **options)
+    from fastdual.importers.onnx_reference_ops import MENDED_OPS
+
+    return ReferenceEvaluator(proto, new_ops=MENDED_OPS, **options)
 
 
 def run_node(node: onnx.NodeProto, arrays: dict[str, np.ndarray], opset: int) -> list[np.ndarray]:

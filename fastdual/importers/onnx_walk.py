@@ -103,6 +103,8 @@ def blaming(source: str) -> Iterator[None]:
     try:
         yield
     except UnsupportedError as error:
+        if source in str(error):  # The builder writes whole messages.
+            raise
         raise UnsupportedError(
             f"{source}: no dual layer covers {error}; export the model without it"
         ) from None

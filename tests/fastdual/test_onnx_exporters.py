@@ -1,0 +1,109 @@
+"""What torch's two exporters write, and the real networks."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from fastdual.errors import UnsupportedError
+from fastdual.importers.onnx_file import load_onnx
+from tests.fastdual.test_onnx_support import assert_agrees_with_onnxruntime
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+class Images(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("mean", torch.tensor([0.4, 0.5]).view(1, 2, 1, 1))
+        self.conv = nn.Conv2d(2, 4, 3, padding=1, padding_mode="reflect")
+        self.norm = nn.BatchNorm2d(4)
+        self.norm.running_mean.normal_()
+        self.norm.running_var.uniform_(0.5, 2)
+        self.same = nn.Conv2d(4, 4, 2, padding="same", groups=2, bias=False)
+        self.circular = nn.Conv2d(4, 4, 3, padding=1, padding_mode="circular")
+        self.up = nn.ConvTranspose2d(4, 2, 3, stride=2, padding=1, output_padding=1, groups=2)
+        self.drop = nn.Dropout()
+        self.fc = nn.Linear(4 + 2 * 6 * 6, 3)
+
+    def forward(self, x):
+        h = self.norm(F.relu(self.conv((x - self.mean) / 0.25)))
+        h = F.relu(h + self.same(h) - self.circular(h))
+        pooled = F.adaptive_avg_pool2d(h, 1).squeeze(-1).squeeze(-1)
+        h = self.up(F.avg_pool2d(h, 3, 2, ceil_mode=True))
+        return self.fc(self.drop(torch.cat([pooled, h.view(h.size(0), -1)], 1)))
+
+
+class Series(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv = nn.utils.parametrizations.weight_norm(nn.Conv1d(2, 4, 3, dilation=2))
+        self.token = nn.Parameter(torch.randn(1, 1, 4))
+        self.fc = nn.Linear(4, 6)
+
+    def forward(self, x):
+        h = F.relu(self.conv(F.pad(x.flatten(2), (2, 1), value=0.5))).permute(0, 2, 1)
+        h = self.fc(torch.cat([self.token.expand(h.shape[0], -1, -1), h], 1))
+        a, b = h.chunk(2, -1)
+        h = torch.stack([a.relu(), -b.flip(1)], 1)[:, :, 1::2].roll(1, 2)
+        first, second = h.unbind(1)
+        h = first.mean(1) + 2 * second.sum(1)[:, [2, 0, 0]] + second[:, -1]
+        return 1 - h.double().float().unsqueeze(1).repeat(1, 2, 1).flatten(1)
+
+
+def export(module, path, batch, **options):
+    torch.manual_seed(0)
+    model = module().eval()
+    if batch == "dynamic" and options["dynamo"]:
+        options["dynamic_shapes"] = ({0: torch.export.Dim("batch")},)
+    elif batch == "dynamic":
+        options |= {"input_names": ["x"], "dynamic_axes": {"x": {0: "batch"}}}
+    example = torch.randn(2 if batch == "dynamic" else batch, 2, 6, 6)
+    torch.onnx.export(model, (example,), path, verbose=False, **options)
+    return model
+
+
+@pytest.mark.parametrize("module", [Images, Series])
+@pytest.mark.parametrize(
+    ("batch", "options"),
+    [
+        ("dynamic", {"dynamo": True}),
+        ("dynamic", {"dynamo": False}),
+        ("dynamic", {"dynamo": False, "opset_version": 11, "do_constant_folding": False}),
+        (1, {"dynamo": False, "opset_version": 13}),
+    ],
+    ids=str,
+)
+def test_exported_module(module, batch, options, tmp_path):
+    model = export(module, tmp_path / "model.onnx", batch, **options)
+    graph = assert_agrees_with_onnxruntime(tmp_path / "model.onnx")
+    x = torch.randn(5, 2, 6, 6)
+    torch.testing.assert_close(graph(x), model(x), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("dynamo", [True, False])
+def test_module_exported_with_a_fixed_batch(dynamo, tmp_path):
+    model = export(Images, tmp_path / "model.onnx", 4, dynamo=dynamo)
+    graph = load_onnx(tmp_path / "model.onnx")
+    x = torch.randn(5, 2, 6, 6)
+    torch.testing.assert_close(graph(x), model(x))
+    torch.testing.assert_close(graph.original(x), model(x))
+
+
+REFUSED = {
+    "ffnnSIGMOID__Point_6x200": "Sigmoid node 'Sigmoid_6'",
+    "Convnet_maxpool": "MaxPool node 'MaxPool_2'",
+    "ibp_3_3_8": "MatMul node '/1/.*two activations",
+    "pgd_2_3_16": "MatMul node '/1/.*two activations",
+}
+
+
+def test_real_networks(data):
+    paths = sorted(data.rglob("*.onnx"))
+    assert len(paths) > len(REFUSED)
+    for path in paths:
+        if path.stem in REFUSED:
+            with pytest.raises(UnsupportedError, match=REFUSED[path.stem]):
+                load_onnx(path)
+        else:
+            assert_agrees_with_onnxruntime(path)
