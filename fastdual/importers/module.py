@@ -58,11 +58,11 @@ def _first_examples(example: Tensor | tuple[Tensor, ...]) -> tuple[Tensor, ...]:
 
 
 def _trace_anew(module: nn.Module, examples: tuple[Tensor, ...]) -> Trace:
-    if module_sequential.is_plain(module):
+    if len(examples) == 1 and module_sequential.is_plain(module):
         # On any failure the general path has the last word, and explains it.
         with suppress(ValueError, RuntimeError, IndexError):
             builder, inputs = _start(examples)
-            output = module_sequential.lower(module, *inputs)
+            output = module_sequential.lower(module, inputs[0])
             draft = Trace.of(builder, output, Runner.of(module), examples[0].dtype, exported=False)
             return _checked(module, draft, examples)
 

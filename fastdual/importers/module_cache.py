@@ -83,7 +83,7 @@ def fingerprint(module: nn.Module) -> object:
         if isinstance(value, Tensor):
             if nn.parameter.is_lazy(value):
                 return None
-            # A tensor in a container has no name to look up, so the graph holds that very tensor.
+            # A tensor in a container has no name to look up, so the graph holds its memory.
             return value.shape, value.dtype, value.device, named or id(value)
         if isinstance(value, float):
             return repr(value)  # NaN is unequal to itself

@@ -58,11 +58,15 @@ def check_run(module: nn.Module, examples: tuple[Tensor, ...]) -> None:
         buffers = dict(module.named_buffers())
         for name, before in originals.items():
             if not _identical(before, buffers.get(name, copies[name])):
-                path, _, attribute = name.rpartition(".")
-                raise UnsupportedError(
-                    f"{describe(path, module.get_submodule(path))} changes its tensor "
-                    f"'{attribute}' on each call; call model.eval(), or move that out of forward"
-                )
+                raise mutation_error(module, name)
+
+
+def mutation_error(module: nn.Module, name: str) -> UnsupportedError:
+    path, _, attribute = name.rpartition(".")
+    return UnsupportedError(
+        f"{describe(path, module.get_submodule(path))} changes its tensor '{attribute}' "
+        "when it runs; call model.eval(), or move that out of forward"
+    )
 
 
 def _identical(a: Tensor, b: Tensor) -> bool:

@@ -13,17 +13,32 @@ import torch
 from torch import Tensor, fx, nn
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
+from torch.overrides import TorchFunctionMode
 
-from fastdual.constants import Constant, parameter
+from fastdual.constants import Constant, literal, parameter
 from fastdual.errors import UnsupportedError
 from fastdual.importers import lowering, module_aten, module_folding, module_state
 from fastdual.importers.builder import Builder, Value
-from fastdual.importers.module_checks import culprit, first_line
+from fastdual.importers.module_checks import culprit, first_line, mutation_error
+from fastdual.importers.module_moves import RESHAPES
 from fastdual.importers.module_run import only_output
 from fastdual.importers.module_state import PRECISIONS, describe, qualify
 
 # torch rewrites these as permutations and matrix products.
-DECOMPOSED = ("einsum", "tensordot", "inner")
+DECOMPOSED = ("einsum", "tensordot", "inner", "outer")
+CONTROL_FLOW = ("cond", "while_loop")
+DATA_DEPENDENT = (
+    "has control flow or shapes that depend on the values of a tensor; "
+    "make it run the same operations for every input"
+)
+
+
+class _DataAsDetach(TorchFunctionMode):
+    """Export loses track of `tensor.data`, which older models use for `tensor.detach()`."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        reads_data = getattr(func, "__self__", None) is Tensor.data and func.__name__ == "__get__"
+        return args[0].detach() if reads_data else func(*args, **(kwargs or {}))
 
 
 class _Observed(nn.Module):
@@ -40,7 +55,7 @@ class _Observed(nn.Module):
             if isinstance(result, Tensor):
                 results.append({path: result.clone()})  # before any in-place op changes it
 
-        with ExitStack() as hooks:
+        with _DataAsDetach(), ExitStack() as hooks:
             for path, module in self.model.named_modules():
                 if path and all(name == "parametrizations" for name, _ in module.named_children()):
                     hooks.enter_context(module.register_forward_hook(partial(record, path)))
@@ -53,21 +68,20 @@ def lower(
     """The module's output as a function of `inputs`, and the coarsest dtype on the way there."""
     builder = inputs[0].builder
     with module_state.on_copies(module) as originals:
-        names = {id(module_state.look_up(module, name)): name for name in originals}
         program = _capture(module, examples)
-        values = _placeholders(program, inputs, names, originals)
-    output, labels = _outputs(program, module)
-    needed = _ancestors(output)
+    values = _placeholders(program, inputs, originals)
+    output, labels = _outputs(program)
+    needed, owners = _ancestors(output), _owners(module, program)
+    _check_program(module, program, owners)
     for node in program.graph.nodes:
         if node in needed and node not in values:
-            values[node] = _lower_node(module, builder, node, values)
-        elif node in labels and isinstance(result := values.get(node.args[0]), Value):
-            builder.name_result(result, labels[node])
+            values[node] = _lower_node(builder, node, values, *owners[node])
+        elif node in labels and isinstance(result := _recorded(node, values), Value):
+            builder.name_result(lowering.reshape(result, node.meta["val"].shape), labels[node])
     builder.begin("output", describe("", module))
     single = any(torch.float32 in module_folding.dtypes(n) for n in needed if n.all_input_nodes)
-    return lowering.as_value(builder, values[output]), torch.float32 if single else examples[
-        0
-    ].dtype
+    precision = torch.float32 if single else examples[0].dtype
+    return lowering.as_value(builder, values[output]), precision
 
 
 def _capture(module: nn.Module, examples: tuple[Tensor, ...]) -> ExportedProgram:
@@ -78,10 +92,7 @@ def _capture(module: nn.Module, examples: tuple[Tensor, ...]) -> ExportedProgram
             return program.run_decompositions(dict(_decompositions()))
     except Exception as error:
         if "DataDependent" in type(error).__name__:
-            raise UnsupportedError(
-                f"{culprit(module, error)} has control flow or shapes that depend on the values "
-                "of a tensor; make it run the same operations for every input"
-            ) from error
+            raise UnsupportedError(f"{culprit(module, error)} {DATA_DEPENDENT}") from error
         raise UnsupportedError(
             f"torch.export cannot capture {culprit(module, error)}: {first_line(error)}; "
             "write it in plain torch operations"
@@ -107,37 +118,49 @@ def _quiet() -> Iterator[None]:
         logging.disable(previous)
 
 
+def _check_program(
+    module: nn.Module, program: ExportedProgram, owners: dict[fx.Node, tuple[str, nn.Module]]
+) -> None:
+    # The example alone may happen to change nothing, as with a running maximum.
+    for name in program.graph_signature.buffers_to_mutate.values():
+        raise mutation_error(module, name.removeprefix("model."))
+    for node in program.graph.nodes:
+        if module_folding.op_name(node.target) in CONTROL_FLOW and node.op == "call_function":
+            raise UnsupportedError(f"{describe(*owners[node])} {DATA_DEPENDENT}")
+
+
 def _placeholders(
-    program: ExportedProgram,
-    inputs: Sequence[Value],
-    names: dict[int, str],
-    originals: dict[str, Tensor],
+    program: ExportedProgram, inputs: Sequence[Value], tensors: dict[str, Tensor]
 ) -> dict[Any, Any]:
-    stored = {**program.state_dict, **program.constants}
     remaining = iter(inputs)
     values: dict[fx.Node, Value | Constant] = {}
     nodes = program.graph.find_nodes(op="placeholder")
     for node, spec in zip(nodes, program.graph_signature.input_specs, strict=True):
+        target = str(spec.target)
         if spec.kind == InputKind.USER_INPUT:
             values[node] = next(remaining)
-        elif isinstance(tensor := stored.get(spec.target or ""), Tensor):
-            name = names.get(id(tensor), str(spec.target).removeprefix("model."))
-            values[node] = parameter(name, originals[name]) if name in originals else _held(tensor)
+        elif (name := target.removeprefix("model.")) in tensors:
+            values[node] = parameter(name, tensors[name])
+        elif isinstance(unnamed := program.constants.get(target), Tensor):
+            values[node] = literal(unnamed)  # made in `forward`, a global, or held in a list
     return values
 
 
-def _held(tensor: Tensor) -> Constant:
-    """A tensor with no name in the module: a global, or one in a list. Gradients still reach it."""
-    return Constant(tensor.detach(), function=lambda: tensor)
-
-
-def _outputs(program: ExportedProgram, module: nn.Module) -> tuple[fx.Node, dict[fx.Node, str]]:
+def _outputs(program: ExportedProgram) -> tuple[fx.Node, dict[fx.Node, str]]:
     """The model's output, and the path of the leaf module behind each recorded result."""
-    (returned,) = program.graph.output_node().args
-    specs = zip(returned, program.graph_signature.output_specs, strict=True)  # type: ignore[arg-type]
+    returned: Any = program.graph.output_node().args[0]
+    specs = zip(returned, program.graph_signature.output_specs, strict=True)
     nodes = [node for node, spec in specs if spec.kind == OutputKind.USER_OUTPUT]
     output, results = program.call_spec.out_spec.unflatten(nodes)
     return output, {node: path for result in results for path, node in result.items()}
+
+
+def _recorded(record: fx.Node, values: dict[Any, Any]) -> Any:
+    """What `record` copied. After an in-place op, that is behind views that nothing else reads."""
+    node = record.all_input_nodes[0]
+    while node not in values and module_folding.op_name(node.target) in RESHAPES:
+        node = node.all_input_nodes[0]
+    return values.get(node)
 
 
 def _ancestors(output: fx.Node) -> set[fx.Node]:
@@ -148,18 +171,20 @@ def _ancestors(output: fx.Node) -> set[fx.Node]:
     return found
 
 
-def _lower_node(module: nn.Module, builder: Builder, node: fx.Node, values: dict[Any, Any]) -> Any:
+def _lower_node(
+    builder: Builder, node: fx.Node, values: dict[Any, Any], path: str, owner: nn.Module
+) -> Any:
     args: Any = fx.node.map_arg(node.args, values.get)
     kwargs: Any = fx.node.map_arg(node.kwargs, values.get)
     if node.target is operator.getitem:
         return args[0][args[1]]
-    if node.op == "get_attr":
-        return None  # a branch of torch.cond or the like, which is refused at its call
     op = module_folding.op_name(node.target)
-    path, owner = _owner(module, node)
-    builder.begin(qualify(path, op), describe(path, owner))
+    name = module_aten.PUBLIC_NAMES.get(op, op.lstrip("_"))
+    builder.begin(qualify(path, name), describe(path, owner))
     try:
-        module_aten.check(op, node.target, args)
+        tags = getattr(node.target, "tags", ())
+        if torch.Tag.nondeterministic_seeded in tags and "attention" not in op:
+            raise UnsupportedError("it is random")
         if not any(isinstance(values[source], Value) for source in node.all_input_nodes):
             return module_folding.fold(node, args, kwargs)
         result = module_aten.lower(op, node, args, kwargs)
@@ -169,15 +194,19 @@ def _lower_node(module: nn.Module, builder: Builder, node: fx.Node, values: dict
         return result
     except (ValueError, TypeError, RuntimeError) as error:
         detail = f" ({first_line(error)})" if str(error) else ""
-        remedy = module_aten.REMEDIES.get(op, module_aten.REMEDY)
+        remedy = module_aten.REMEDIES.get(name, module_aten.REMEDY)
         raise UnsupportedError(
-            f"'{op}' in {describe(path, owner)} is not supported{detail}; {remedy}"
+            f"'{name}' in {describe(path, owner)} is not supported{detail}; {remedy}"
         ) from error
 
 
-def _owner(module: nn.Module, node: fx.Node) -> tuple[str, nn.Module]:
-    """The innermost submodule that ran `node`. One with several names goes by its first."""
+def _owners(module: nn.Module, program: ExportedProgram) -> dict[fx.Node, tuple[str, nn.Module]]:
+    """The innermost submodule that ran each node. One with several names goes by its first."""
     everywhere = dict(module.named_modules(prefix="model", remove_duplicate=False))
-    stack = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
-    owner = next((everywhere[path] for path in reversed(stack) if path in everywhere), module)
-    return next(path for path, other in module.named_modules() if other is owner), owner
+    first_paths = {submodule: path for path, submodule in module.named_modules()}
+    owners = {}
+    for node in program.graph.nodes:
+        stack = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
+        owner = next((everywhere[path] for path in reversed(stack) if path in everywhere), module)
+        owners[node] = first_paths[owner], owner
+    return owners

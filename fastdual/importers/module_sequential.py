@@ -69,7 +69,8 @@ def _conv(x: Value, layer: Any, path: str) -> Value:
 
 def _conv_transpose(x: Value, layer: Any, path: str) -> Value:
     geometry = layer.stride, layer.padding, layer.output_padding, layer.groups, layer.dilation
-    return module_spatial.conv_transpose(x, *_weights(layer, path, "weight", "bias"), *geometry)
+    weight, bias = _weights(layer, path, "weight", "bias")
+    return module_spatial.conv_transpose(x, weight, bias, *geometry)
 
 
 def _batch_norm(x: Value, layer: Any, path: str) -> Value:

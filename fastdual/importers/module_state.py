@@ -31,10 +31,10 @@ def look_up(module: nn.Module, name: str) -> Tensor:
 
 
 def named_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
-    """Parameters, then buffers, then tensor attributes. Tied ones come under each of their names."""
+    """Parameters, then buffers, then tensor attributes. Tied ones come under each name."""
     yield from module.named_parameters(remove_duplicate=False)
     yield from module.named_buffers(remove_duplicate=False)
-    for path, submodule in module.named_modules():
+    for path, submodule in module.named_modules(remove_duplicate=False):
         for name, value in list(vars(submodule).items()):
             if isinstance(value, Tensor):
                 yield qualify(path, name), value

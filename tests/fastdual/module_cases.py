@@ -79,9 +79,7 @@ def fill_new_tensor(m, x):
 
 
 def without_gradient(m, x):
-    with torch.no_grad():
-        scale = m.w.abs().max()
-    return x * m.w / scale
+    return x * m.w / m.w.detach().abs().max()
 
 
 def residual(m, x):
@@ -157,7 +155,7 @@ EXPORTED = {
     "normalise": (
         IMAGE,
         lambda: Function(
-            lambda m, x: (x - m.mean[:, None, None]) / m.std.to(x).view(1, 2, 1, 1),
+            lambda m, x: (x - m.mean.data[:, None, None]) / m.std.to(x).view(1, 2, 1, 1),
             buffers={"mean": torch.rand(2)},
             std=torch.tensor([0.5, 2.0]),
         ),
