@@ -121,6 +121,8 @@ def solve_kkt(relaxation: Relaxation, c: ArrayLike) -> Solution:
     """
     objective, output = relaxation.objective(c), relaxation.network.output
     primal, dual = Primal(relaxation), Dual(relaxation, objective)
+    for name in relaxation.boxes:
+        primal.add_box(name, relaxation.boxed(name))
     gap = objective / dual.unit @ primal.z[output] - dual.objective
     problem = cp.Problem(cp.Minimize(gap), [*primal.constraints, *dual.stationarity.values()])
     run(problem, relaxation.is_conic)

@@ -1,5 +1,6 @@
 """The full triangle LP in cvxpy: one variable per neuron, one line of code per kind of row."""
 
+from collections import defaultdict
 from dataclasses import dataclass
 
 import cvxpy as cp
@@ -24,7 +25,7 @@ class _Rows:
 
 
 class Primal:
-    """The variables `z[layer]` and the constraints of a relaxation.
+    """The variables `z[layer]` and the constraints of a relaxation, box rows left to `add_box`.
 
     Variables and rows reach the solver divided by their units. Otherwise it would drop a weight
     of 1e-10, and take a box of width 1e-9 for a point.
@@ -35,7 +36,7 @@ class Primal:
         self.relaxation = relaxation
         self.z: dict[str, cp.Expression] = {}
         self.constraints: list[cp.Constraint] = []
-        self._rows: dict[tuple[str, str], _Rows] = {}
+        self._rows: dict[tuple[str, str], list[_Rows]] = defaultdict(list)
         for name, layer in relaxation.network.layers.items():
             if isinstance(layer, Affine):
                 self._add_affine(name, layer)
@@ -43,8 +44,6 @@ class Primal:
                 self._add_relu(name)
             else:
                 self._add_input(name)
-            if name in relaxation.boxes:
-                self._add_box(name)
 
     def _add_input(self, name: str) -> None:
         region = self.relaxation.regions[name]
@@ -73,9 +72,9 @@ class Primal:
         self._add("tau", name, z_hat - z, unit, relu.unstable)
         self._add("lam", name, chord, (u - l) * unit, relu.unstable)
 
-    def _add_box(self, name: str) -> None:
+    def add_box(self, name: str, neurons: Mask) -> None:
         box, z = self.relaxation.boxes[name], self.z[name]
-        unit, neurons = self.relaxation.row_unit(name), self.relaxation.boxed(name)
+        unit = self.relaxation.row_unit(name)
         self._add("box_lower", name, box.lower - z, unit, neurons)
         self._add("box_upper", name, z - box.upper, unit, neurons)
 
@@ -91,7 +90,7 @@ class Primal:
             # Always against 0: with two sides, Python may swap them and flip the multiplier.
             constraint = scaled == 0 if kind in _EQUALITIES else scaled <= 0
             self.constraints.append(constraint)
-            self._rows[kind, name] = _Rows(constraint, neurons, unit)
+            self._rows[kind, name].append(_Rows(constraint, neurons, unit))
 
     def activations(self) -> dict[str, Array]:
         return {name: value_of(z) for name, z in self.z.items()}
@@ -101,7 +100,7 @@ class Primal:
 
         def read(kind: str, name: str) -> Array:
             multiplier = np.zeros(self.relaxation.network.sizes[name])
-            if rows := self._rows.get((kind, name)):
+            for rows in self._rows[kind, name]:
                 multiplier[rows.neurons] = objective_unit * rows.constraint.dual_value / rows.unit
             return multiplier
 
@@ -116,7 +115,10 @@ class FullLP:
     """The LP of one relaxation, built once for any number of objectives.
 
     HiGHS solves it by simplex, or by its `interior_point` method, whose multipliers need not be
-    a vertex. With an ℓ2 ball Clarabel does. `time_limit` is in seconds per objective.
+    a vertex. With an ℓ2 ball Clarabel does. `time_limit` is in seconds per solver run.
+
+    A box row joins the problem once an optimum breaks it, which implied boxes never do. With all
+    of them in place, presolve cannot remove the stable neurons and a CNN takes minutes.
     """
 
     def __init__(
@@ -129,18 +131,34 @@ class FullLP:
         self._c = cp.Parameter(network.sizes[network.output])
         objective = cp.Minimize(self._c @ self._primal.z[network.output])
         self._problem = cp.Problem(objective, self._primal.constraints)
+        self._pending = {name: relaxation.boxed(name) for name in relaxation.boxes}
 
     def solve(self, c: ArrayLike) -> Solution:
         """min c·output, for c of shape (outputs,)."""
-        relaxation, primal = self.relaxation, self._primal
+        relaxation = self.relaxation
         objective = relaxation.objective(c)
         unit = relaxation.objective_unit(objective)
         self._c.value = objective / unit
-        run(self._problem, relaxation.is_conic, self._interior_point, self._time_limit)
+        activations = self._run()
+        while self._add_broken_boxes(activations):
+            activations = self._run()
         output = relaxation.network.output
-        return sound_solution(
-            relaxation, objective, output, primal.activations(), primal.hints(unit)
-        )
+        return sound_solution(relaxation, objective, output, activations, self._primal.hints(unit))
+
+    def _run(self) -> dict[str, Array]:
+        run(self._problem, self.relaxation.is_conic, self._interior_point, self._time_limit)
+        return self._primal.activations()
+
+    def _add_broken_boxes(self, activations: dict[str, Array]) -> bool:
+        before = len(self._primal.constraints)
+        for name, pending in self._pending.items():
+            broken = pending & self.relaxation.broken(name, activations[name])
+            self._primal.add_box(name, broken)
+            pending[broken] = False
+        if len(self._primal.constraints) == before:
+            return False
+        self._problem = cp.Problem(self._problem.objective, self._primal.constraints)
+        return True
 
 
 def solve_lp(relaxation: Relaxation, c: ArrayLike, interior_point: bool = False) -> Solution:

@@ -29,9 +29,10 @@ from exact.substitution import Indices, chunks, constant_term, scale_columns, un
 # Rows are divided by their largest entry, but at least by this share of their neuron's unit:
 # magnified further, rounding would look like infeasibility.
 _LEAST_ROW_SCALE = 1e-3
-# A box counts as broken past this share of its neuron's unit.
-_BOX_TOLERANCE = 1e-12
-_PRIMAL_SIMPLEX, _DUAL_SIMPLEX = 4, 1
+# Presolve would discard the basis, and the model is scaled already.
+_OPTIONS = {"output_flag": False, "presolve": "off", "simplex_scale_strategy": 0, **HIGHS_OPTIONS}
+# Every column is bounded, which lets dual simplex flip many at once: several times faster here.
+_DUAL_SIMPLEX, _PRIMAL_SIMPLEX = 1, 4
 
 
 class ReducedLP:
@@ -46,7 +47,7 @@ class ReducedLP:
         self.relaxation = relaxation
         self._time_limit = math.inf if time_limit is None else time_limit
         self._highs = highspy.Highs()
-        for option, value in {"output_flag": False, "presolve": "off", **HIGHS_OPTIONS}.items():
+        for option, value in _OPTIONS.items():
             self._highs.setOptionValue(option, value)
         # Each input, and each Relu's unstable part, as a matrix that acts on the columns.
         self._basis: dict[str, sp.csr_array] = {}
@@ -117,9 +118,8 @@ class ReducedLP:
         for name, pending in self._pending.items():
             if not pending.any():
                 continue
-            box, z = self.relaxation.boxes[name], activations[name]
-            outside = np.maximum(box.lower - z, z - box.upper)
-            broken = pending & (outside > _BOX_TOLERANCE * self.relaxation.row_unit(name))
+            box = self.relaxation.boxes[name]
+            broken = pending & self.relaxation.broken(name, activations[name])
             for neurons in chunks(np.flatnonzero(broken)):
                 rows, constant = self._express(name, neurons)
                 lower, upper = box.lower[neurons] - constant, box.upper[neurons] - constant
@@ -181,9 +181,8 @@ class ReducedLP:
     def _run(self) -> dict[str, Array]:
         """Solve, and return every layer's value at the optimum."""
         statuses = highspy.HighsModelStatus
-        # A new cost leaves the last basis feasible, which suits primal simplex. If that stalls
-        # or finds no point, a cold dual simplex has the last word.
-        for strategy in (_PRIMAL_SIMPLEX, _DUAL_SIMPLEX):
+        # The first attempt starts from the last basis, and the others from scratch.
+        for strategy in (_DUAL_SIMPLEX, _DUAL_SIMPLEX, _PRIMAL_SIMPLEX):
             self._highs.setOptionValue("simplex_strategy", strategy)
             try:
                 self._highs.run()

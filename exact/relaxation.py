@@ -17,6 +17,8 @@ Mask = NDArray[np.bool_]
 _THIN = 1e-4
 # A ReLU that is barely on still carries the rounding error of its source.
 _LEAST_RELU_UNIT = 1e-3
+# A box counts as broken past this share of its neuron's unit.
+_BOX_TOLERANCE = 1e-12
 
 
 @dataclass(frozen=True, eq=False)
@@ -129,8 +131,13 @@ class Relaxation:
         return self.enforced(name) & (shortest < _THIN * unit)
 
     def boxed(self, name: str) -> Mask:
-        """The neurons of a boxed layer that get the rows l ≤ z ≤ u in the full LP."""
+        """The neurons of a boxed layer that get the rows l ≤ z ≤ u."""
         return (self.box_rows & ~self.enforced(name)) | self.thin(name)
+
+    def broken(self, name: str, z: Array) -> Mask:
+        """Those of `boxed` whose rows the point z violates."""
+        outside = np.maximum(self.boxes[name].lower - z, z - self.boxes[name].upper)
+        return self.boxed(name) & (outside > _BOX_TOLERANCE * self.row_unit(name))
 
     def objective(self, c: ArrayLike) -> Array:
         return as_vector(c, "the objective c", self.network.sizes[self.network.output])
