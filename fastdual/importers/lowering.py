@@ -25,6 +25,10 @@ def reshape(x: Value, shape: Sequence[int]) -> Value:
     return replace(x, shape=tuple(torch.empty(x.shape, device="meta").reshape(*[shape]).shape))
 
 
+def reshape_operand(x: Operand, shape: Sequence[int]) -> Operand:
+    return reshape(x, shape) if isinstance(x, Value) else derive(lambda w: w.reshape(shape), x)
+
+
 def permute(x: Value, order: Sequence[int]) -> Value:
     order = tuple(axis % len(x.shape) for axis in order)
     shape = tuple(x.shape[axis] for axis in order)
@@ -62,8 +66,7 @@ def select(
     if len(sources) == 1:
         joined = as_value(builder, sources[0])
     else:
-        filled = [as_value(builder, x) for x in sources if 0 not in x.shape]
-        joined = concat([reshape(x, (1, -1)) for x in filled], 1)
+        joined = concat([reshape_operand(x, (1, -1)) for x in sources if 0 not in x.shape], 1)
     positions = derive(moved, *indices) if indices else literal(moved())
     index = derive(torch.flatten, positions) if indices else literal(positions.example.flatten())
     return builder.add("gather", [joined], positions.shape, {"index": index})

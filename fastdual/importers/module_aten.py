@@ -135,13 +135,7 @@ def _pad(x: Value, amounts: Sequence[int], mode: str = "constant", fill: Any = N
 def _stack(operands: Sequence[Operand], axis: int = 0) -> Value:
     shape = list(operands[0].shape)
     shape.insert(axis % (len(shape) + 1), 1)
-    return lowering.concat([_reshaped(x, shape) for x in operands], axis)
-
-
-def _reshaped(x: Operand, shape: Sequence[int]) -> Operand:
-    if isinstance(x, Value):
-        return lowering.reshape(x, shape)
-    return derive(lambda w: w.reshape(shape), x)
+    return lowering.concat([lowering.reshape_operand(x, shape) for x in operands], axis)
 
 
 def _copy(destination: Operand, source: Operand, non_blocking: bool = False) -> Operand:

@@ -96,6 +96,7 @@ def tied():
 
 def repeated():
     layer, relu = nn.Linear(4, 4), nn.ReLU()
+    layer.weight.detach().mul_(4)  # or the second call's ReLUs are all off
     return nn.Sequential(layer, relu, layer, relu)
 
 

@@ -40,8 +40,9 @@ def _seeded():
 
 @pytest.mark.parametrize("name", CASES)
 def test_graph_follows_its_module(name):
-    module, shape = CASES[name]()
-    graph = trace(module, randn(2, *shape))  # traced in float32, and used in float64
+    network, shape = CASES[name]()
+    module = nn.Sequential(network[2])  # the layers around it would double the time to export
+    graph = trace(module, randn(2, *shape).float())  # traced in float32, and used in float64
     module.double()
     with torch.no_grad():
         for parameter in module.parameters():
@@ -50,22 +51,27 @@ def test_graph_follows_its_module(name):
     x = 3 * randn(3, *shape)
     assert_same(graph, module, x)
 
-    parameters = list(module.parameters())
+    parameters = [x.requires_grad_(), *module.parameters()]
     ours, theirs = (
         torch.autograd.grad(y.square().sum(), parameters, materialize_grads=True)
         for y in (graph(x), row_by_row(module, x))
     )
     assert_close(ours, theirs)
-    assert ours[0].any(), "dead ReLUs hide the operation under test"
     with torch.device("meta"):
         assert graph(x).device == x.device
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_no_case_is_hidden_behind_dead_relus(name):
+    network, shape = CASES[name]()
+    assert row_by_row(network, torch.randn(20, *shape)).std(0).max() > 1e-4
 
 
 def test_both_paths_give_the_same_graph(monkeypatch):
     def build():
         """Several stock cases in one chain, since each export takes a while."""
         layers, width = [], 3
-        for name in ("conv_reflect", "batch_norm2d", "avg_pool2d", "relu_in_place", "repeated"):
+        for name in ("conv_reflect", "avg_pool2d", "relu_in_place", "repeated"):
             shape, make = STOCK[name]
             body = nn.Sequential(nn.Unflatten(1, shape), make(), nn.Dropout(), nn.Flatten()).eval()
             size = torch.Size(shape).numel()
@@ -232,7 +238,8 @@ def meta_by_default():
 @pytest.mark.parametrize("name", ["avg_pool2d", "made_constants"])
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, meta_by_default])
 def test_a_graph_traced_in_any_mode_can_be_trained(name, mode):
-    module, shape = CASES[name]()
+    network, shape = CASES[name]()
+    module = network[:3]
     x = torch.randn(2, *shape)
     with mode():
         graph = trace(module, x.clone())

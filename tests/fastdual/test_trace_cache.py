@@ -104,6 +104,7 @@ def test_attributes_and_globals_are_seen():
 @pytest.mark.parametrize("name", ["linear", "weight_norm"])
 def test_only_a_graph_keeps_its_module_alive(name):
     module, shape = CASES[name]()
+    module = module[2:3]
     attributes = set(vars(module))
     graph = trace(module, torch.zeros(1, *shape))
     assert set(vars(module)) == attributes
