@@ -38,7 +38,7 @@ Step = Callable[[str, Tensor], tuple[Sequence[Tensor], Tensor | None]]
 def walk(graph: Graph, duals: dict[str, Tensor], step: Step) -> dict[str, Tensor]:
     """Pass `duals` back through the graph, emptying it, and return each node's h."""
     terms = {}
-    for name in reversed(graph.nodes.keys()):
+    for name in reversed(list(graph.nodes)):
         if name in duals:
             handed, term = step(name, duals.pop(name))
             if term is not None:

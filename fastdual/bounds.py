@@ -61,7 +61,9 @@ def bound(
     problem = Problem.of(model, region, C, layers)
     policy = Policy.of(alpha, problem.layers, problem.like)
     method = replace(
-        _box_method(problem, policy, intermediate), all_boxes=all_boxes, with_intervals=with_intervals
+        _box_method(problem, policy, intermediate),
+        all_boxes=all_boxes,
+        with_intervals=with_intervals,
     )
     multipliers = _multipliers(problem, beta or {})
     budget = Budget(memory, problem.like)
@@ -94,7 +96,9 @@ def interval_bound(
             if isinstance(layer, Elementwise)
         }
         network = DualNetwork(part.graph, part.layers, {**part.supports, **ranges}, boxes)
-        parts.append(Bounds(*_ends(part, network, {}, {}, True, budget, sweep.overflowed), boxes, {}))
+        parts.append(
+            Bounds(*_ends(part, network, {}, {}, True, budget, sweep.overflowed), boxes, {})
+        )
     return _join(parts)
 
 
@@ -131,7 +135,9 @@ def _multipliers(problem: Problem, beta: Mapping[str, Tensor]) -> dict[str, Tens
     multipliers = {}
     for name, given in beta.items():
         label = f"beta['{name}']"
-        multipliers[name] = with_row_axis(given, problem.shape_of(name, "beta"), problem.like, label)
+        multipliers[name] = with_row_axis(
+            given, problem.shape_of(name, "beta"), problem.like, label
+        )
         require_finite(multipliers[name], label)
     return multipliers
 
@@ -157,7 +163,7 @@ def _ends(
     for name, tensor in (*alpha.items(), *beta.items()):
         if tensor.shape[1] not in (1, problem.objectives):
             raise ValueError(
-                f"α or β of '{name}' is for {tensor.shape[1]} objectives; C has {problem.objectives}"
+                f"α or β of '{name}' has {tensor.shape[1]} objectives; C has {problem.objectives}"
             )
     for name in beta.keys() - network.boxes.keys():
         raise ValueError(f"beta names '{name}', which has no box; use {', '.join(network.boxes)}")
@@ -168,7 +174,9 @@ def _ends(
         for examples in slices(len(problem.like), max(1, capacity // problem.objectives)):
             part, rows_of = network[examples], problem[examples].rows
             passes = [
-                part.run(sign * rows_of(rows), *(_pick(t, examples, rows) for t in (alpha, beta)))
+                part.run(
+                    sign * rows_of(rows), _pick(alpha, examples, rows), _pick(beta, examples, rows)
+                )
                 for rows in slices(problem.objectives, capacity)
             ]
             blocks.append(torch.cat([torch.stack([p.objective, p.scale]) for p in passes], 2))
@@ -196,7 +204,9 @@ def _join(parts: list[Bounds]) -> Bounds:
         torch.cat([part.lower for part in parts]),
         None if first.upper is None else torch.cat([p.upper for p in parts if p.upper is not None]),
         {
-            name: Interval(*map(torch.cat, zip(*(p.intermediate[name] for p in parts), strict=True)))
+            name: Interval(
+                *map(torch.cat, zip(*(p.intermediate[name] for p in parts), strict=True))
+            )
             for name in first.intermediate
         },
         {name: torch.cat([part.alpha[name] for part in parts]) for name in first.alpha},

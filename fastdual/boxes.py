@@ -80,13 +80,13 @@ class BoxSweep:
         return self.boxes
 
     def _advance(self, name: str) -> Interval | None:
-        """Screen a node. A nonlinearity also returns its range, if all boxes are asked for."""
+        """Screen a node. A nonlinearity whose box is only for show also returns its range."""
         layer = self.layers.get(name)
         if isinstance(layer, Affine):
             self._advance_affine(layer)
         elif isinstance(layer, Elementwise):
             self._advance_elementwise(layer)
-            if self.method.all_boxes:
+            if self.method.all_boxes and name not in self.readers:
                 return Interval(*layer.interval(*self.boxes[layer.node.inputs[0]]))
         return None
 

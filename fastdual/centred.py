@@ -82,10 +82,10 @@ class CentredNetwork:
     def ancestors(self, target: str) -> list[str]:
         """The nodes that `target` depends on, and itself, last to first."""
         reached = {target}
-        for name in reversed(self.graph.nodes.keys()):
+        for name in reversed(list(self.graph.nodes)):
             if name in reached:
                 reached.update(self.graph.nodes[name].inputs)
-        return [name for name in reversed(self.graph.nodes.keys()) if name in reached]
+        return [name for name in reversed(list(self.graph.nodes)) if name in reached]
 
 
 class DenseRows:

@@ -43,6 +43,7 @@ class Graph:
 
     `nodes` is in topological order. `original` runs the module or ONNX file itself, not the graph,
     on a batch: it takes tensors of any float dtype and answers in the model's own.
+    `dtype` is that of an ONNX file's first input.
     """
 
     nodes: Mapping[str, Node]
@@ -50,6 +51,7 @@ class Graph:
     output: str
     lookup: Lookup
     original: Callable[..., Tensor]
+    dtype: torch.dtype = torch.float32
 
     @property
     def input_shapes(self) -> tuple[Shape, ...]:

@@ -76,7 +76,9 @@ class Problem:
 
     def __getitem__(self, examples: slice) -> Problem:
         supports = {name: support[examples] for name, support in self.supports.items()}
-        return Problem(self.graph, self.layers, supports, None if self.c is None else self.c[examples])
+        return Problem(
+            self.graph, self.layers, supports, None if self.c is None else self.c[examples]
+        )
 
     def rows(self, chosen: slice) -> Tensor:
         """Some rows of C. The identity is only ever built in such parts."""
@@ -97,7 +99,9 @@ class Problem:
             shape = (len(self.like), *self.shape_of(name, "intermediate"))
             lower, upper = (_like(end, self.like) for end in ends)
             if not (broadcasts(lower, shape) and broadcasts(upper, shape)):
-                raise ValueError(f"the box of '{name}' has shape {tuple(lower.shape)}; give {shape}")
+                raise ValueError(
+                    f"the box of '{name}' has shape {tuple(lower.shape)}; give {shape}"
+                )
             if not (lower <= upper).all():
                 # Boxes from an earlier bound may cross by rounding.
                 slack = torch.finfo(lower.dtype).eps ** 0.5 * (1 + upper.abs())

@@ -30,6 +30,9 @@ class Box:
     def __iter__(self) -> Iterator[Tensor]:
         return iter((self.lower, self.upper))
 
+    def __getitem__(self, examples: slice | Tensor) -> Box:
+        return Box(self.lower[examples], self.upper[examples])
+
     def to(self, dtype: torch.dtype) -> Box:
         return Box(self.lower.to(dtype), self.upper.to(dtype))
 
@@ -62,6 +65,11 @@ class Ball:
                 "the input x lies outside clip",
                 "scale the data to that range, or change clip",
             )
+
+    def __getitem__(self, examples: slice | Tensor) -> Ball:
+        low, high = (end.expand_as(self.x)[examples] if end.dim() else end for end in self.limits())
+        clip = None if self.clip is None else (low, high)
+        return Ball(self.x[examples], self.radius()[examples], self.p, clip)
 
     def to(self, dtype: torch.dtype) -> Ball:
         return Ball(self.x.to(dtype), self.eps, self.p, self.clip)

@@ -196,7 +196,7 @@ class WindowRows:
         return self._tables[id(tensor), window][1]
 
     def places(self, window: Window, extent: tuple[int, ...]) -> Tensor:
-        """The flat cell under each entry of each position's window; over padding, one past the last."""
+        """The flat cell under each entry of each position's window; one past the last if none."""
         if (window, extent) not in self._places:
             rank, device = len(extent), self.like.device
             cells = torch.zeros((), dtype=torch.long, device=device)
@@ -228,7 +228,9 @@ class _Sites:
         table = self.rows.table(tensor, window)
         cells = self._cells(window, tensor.shape[2:]).flatten(1)
         index = (cells + self.examples[:, None] * table.shape[1]).flatten()
-        return table.flatten(0, 1).index_select(0, index).reshape(len(cells), 1, *window.lengths, -1)
+        return (
+            table.flatten(0, 1).index_select(0, index).reshape(len(cells), 1, *window.lengths, -1)
+        )
 
     def inside(self, window: Window, extent: tuple[int, ...]) -> Tensor:
         return (self._cells(window, extent) < math.prod(extent)).unsqueeze(1)

@@ -81,7 +81,7 @@ def _lower(model: onnx.ModelProto, inputs: Sequence[Input], file_batch: int = 1)
     original = Original(model, inputs, per_example(output.shape), file_batch)
     graph = builder.finish(output, _no_parameter, original)
     _check_weights(graph)
-    return graph
+    return replace(graph, dtype=getattr(torch, inputs[0].dtype.__name__))
 
 
 def _no_parameter(name: str) -> Tensor:

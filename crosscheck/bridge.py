@@ -1,0 +1,114 @@
+"""Hands a graph to `exact`, by probing forward functions. No transpose or relaxation crosses."""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+import scipy.sparse as sp
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+import exact
+import fastdual
+from fastdual.budget import slices
+from fastdual.graph import one_hot
+from fastdual.layers import Affine
+from fastdual.regions import Region
+
+Array = NDArray[np.float64]
+
+# f(t·e) − f(0) over t is a column of W to the last bit: a power of two this large drowns the bias.
+PROBE_SCALE = 2.0**400
+PROBE_ELEMENTS = 1 << 22
+
+
+def to_numpy(tensor: Tensor) -> Array:
+    return tensor.detach().cpu().double().numpy()
+
+
+def count_variables(graph: fastdual.Graph) -> int:
+    """The size of the graph's LP. Raises `exact.TooLarge` before anything is built."""
+    variables = sum(node.size for node in graph.nodes.values())
+    exact.check_size(variables, nonzeros=variables)
+    return variables
+
+
+@torch.no_grad()
+def to_network(graph: fastdual.Graph) -> exact.Network:
+    """One layer for each node, under the same name."""
+    variables = count_variables(graph)
+    like = torch.zeros((), dtype=torch.float64, device="cpu")
+    bound = graph.bind(like)
+    layers: dict[str, exact.Layer] = {}
+    nonzeros = 0
+    for name, node in graph.nodes.items():
+        layer = bound.get(name)
+        if layer is None:
+            layers[name] = exact.Input(node.size)
+        elif isinstance(layer, Affine):
+            layers[name] = affine = _probe(layer, like, variables, nonzeros)
+            nonzeros += sum(matrix.nnz for matrix in affine.terms.values())
+        elif node.op == "relu":
+            layers[name] = exact.Relu(node.inputs[0])
+        else:
+            raise fastdual.UnsupportedError(f"the LP has no rows for {node.op} ({node.source})")
+    return exact.Network(layers, graph.output)
+
+
+def _probe(layer: Affine, like: Tensor, variables: int, nonzeros: int) -> exact.Affine:
+    node = layer.node
+
+    def forward(count: int, position: int = -1, value: Tensor = like) -> Tensor:
+        """The layer's output with `value` at one input and zeros at the others."""
+        inputs = [
+            value.reshape(count, *shape) if i == position else like.new_zeros(count, *shape)
+            for i, shape in enumerate(node.input_shapes)
+        ]
+        return layer.forward(*inputs).reshape(count, -1)
+
+    bias = forward(1)
+    terms: dict[str, sp.csr_array] = {}
+    for position, (source, shape) in enumerate(zip(node.inputs, node.input_shapes, strict=True)):
+        size, blocks = math.prod(shape), []
+        for part in slices(size, max(1, PROBE_ELEMENTS // max(size, node.size))):
+            units = one_hot(torch.arange(part.start, part.stop, device="cpu"), size, like)
+            columns = (forward(len(units), position, units * PROBE_SCALE) - bias) / PROBE_SCALE
+            blocks.append(sp.csr_array(columns.numpy()))
+            nonzeros += blocks[-1].nnz
+            exact.check_size(variables, nonzeros)
+        matrix = sp.vstack(blocks).T
+        terms[source] = terms[source] + matrix if source in terms else matrix
+    return exact.Affine(terms, bias[0].numpy())
+
+
+def to_region(region: Region, example: int) -> exact.Region:
+    """One example's region, from the user's own numbers."""
+    if isinstance(region, fastdual.Box):
+        return exact.Box(*(to_numpy(end[example]).ravel() for end in region))
+    x, eps, low, high = (
+        to_numpy(tensor.expand_as(region.x)[example]).ravel()
+        for tensor in (region.x, region.radius(), *region.limits())
+    )
+    if region.p == math.inf:
+        return exact.Box(np.maximum(x - eps, low), np.minimum(x + eps, high))
+    return exact.Ball(x, eps[0], region.p, None if region.clip is None else (low, high))
+
+
+def to_boxes(boxes: Mapping[str, fastdual.Interval], example: int) -> dict[str, exact.Box]:
+    return {
+        name: exact.Box(*(to_numpy(end[example]).ravel() for end in box))
+        for name, box in boxes.items()
+    }
+
+
+def from_vectors(
+    graph: fastdual.Graph, rows: list[dict[str, Array]], like: Tensor
+) -> dict[str, Tensor]:
+    """Flat vectors by layer name, one set for each row, as (rows, *shape) tensors."""
+    return {
+        name: like.new_tensor(np.stack([row[name] for row in rows])).unflatten(
+            1, graph.nodes[name].shape
+        )
+        for name in rows[0]
+    }

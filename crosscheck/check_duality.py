@@ -1,0 +1,164 @@
+"""Checks 3 to 5, for one example: KKT, weak duality and tightness."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from torch import Tensor
+
+import exact
+import fastdual
+from crosscheck.bridge import Array, from_vectors, to_numpy
+from crosscheck.case import Case
+from crosscheck.ledger import Ledger
+from crosscheck.report import CONDITIONS, Finding
+from fastdual.policies import Alpha
+
+Recovery = Literal["A", "B", "paper"]
+
+# Residuals gather the solver's error from many rows, so they get more room than values do.
+RESIDUAL_ROOM = 10
+MISSES = {
+    "A": "",
+    "B": "; Rule B can miss if the boxes are not implied, Rule A cannot",
+    "paper": "; the paper's ratio can miss at a triangle's corner, Rule A cannot",
+}
+
+
+@dataclass(frozen=True)
+class _Reading:
+    """One row of a backward pass, read as multipliers of the LP."""
+
+    value: float  # J
+    residuals: exact.Residuals
+    layer: str  # the layer that departs most from the LP's rows
+    error: float
+
+
+class DualityCheck:
+    def __init__(
+        self,
+        case: Case,
+        boxes: Mapping[str, fastdual.Interval],
+        relaxation: exact.Relaxation,
+        ledger: Ledger,
+    ) -> None:
+        self.case, self.boxes, self.relaxation, self.ledger = case, boxes, relaxation, ledger
+        self.objectives = to_numpy(case.c[0])
+
+    def run(self, policies: Mapping[str, Alpha], recovery: Recovery) -> None:
+        try:
+            lp = exact.FullLP(self.relaxation)
+            solutions = [lp.solve(c) for c in self.objectives]
+            recovered = [exact.recover(self.relaxation, s, recovery) for s in solutions]
+        except exact.SolverError as error:
+            output = self.case.graph.output
+            self.ledger.fail(Finding("kkt", output, math.inf, self.case.first, str(error)))
+            return
+        for objective, solution in enumerate(solutions):
+            self._check_solution(objective, solution)
+        for name, policy in policies.items():
+            for objective, reading in enumerate(self._read(name, solutions, policy, None)):
+                self._store_residuals(name, objective, reading.residuals)
+        alpha, beta = (
+            {k: t[None] for k, t in from_vectors(self.case.graph, rows, self.case.like).items()}
+            for rows in ([r.alpha for r in recovered], [r.beta for r in recovered])
+        )
+        for objective, reading in enumerate(self._read("lp", solutions, alpha, beta)):
+            optimum = solutions[objective].value
+            message = (
+                f"the dual at the LP's multipliers is {reading.value:.9g} "
+                f"and the LP {optimum:.9g}{MISSES[recovery]}"
+            )
+            gap = abs(reading.value - optimum) / (1 + abs(optimum))
+            self._judge("tightness", reading.layer, gap, objective, message)
+
+    def _check_solution(self, objective: int, solution: exact.Solution) -> None:
+        network, c, where = self.case.network, solution.c, (self.case.first, objective)
+        self.ledger.lp[where] = solution.value
+        self.ledger.replayed[where] = c @ network.forward(solution.input)[network.output]
+        residuals = exact.kkt_residuals(
+            self.relaxation, c, solution.activations, solution.multipliers
+        )
+        self._store_residuals("lp", objective, residuals)
+        for condition in CONDITIONS:
+            residual = getattr(residuals, condition)
+            message = f"the LP's solution breaks the {condition} condition"
+            self._judge("kkt", residual.layer, residual.size, objective, message, RESIDUAL_ROOM)
+
+    def _read(
+        self,
+        name: str,
+        solutions: list[exact.Solution],
+        alpha: Alpha,
+        beta: Mapping[str, Tensor] | None,
+    ) -> list[_Reading]:
+        """Run the dual. Whatever α is, it must stay below the LP and follow the LP's rows."""
+        case = self.case
+        bounds = case.bound(alpha=alpha, beta=beta, intermediate=self.boxes, upper=False)
+        laid_open = fastdual.dual_pass(
+            case.graph, case.regions, case.c, bounds, beta=beta, layers=case.layers
+        )
+        readings = []
+        for objective, solution in enumerate(solutions):
+            reading = self._read_row(objective, solution, bounds, laid_open, beta or {})
+            readings.append(reading)
+            self.ledger.dual[name][case.first, objective] = reading.value
+            message = f"the backward pass ({name}) does not follow the LP's rows"
+            self._judge("kkt", reading.layer, reading.error, objective, message, RESIDUAL_ROOM)
+            excess = (reading.value - solution.value) / (1 + abs(solution.value))
+            message = (
+                f"the dual ({name}) is {reading.value:.9g}, above the LP's {solution.value:.9g}"
+            )
+            self._judge("weak duality", reading.layer, excess, objective, message)
+        return readings
+
+    def _read_row(
+        self,
+        objective: int,
+        solution: exact.Solution,
+        bounds: fastdual.Bounds,
+        laid_open: fastdual.DualPass,
+        beta: Mapping[str, Tensor],
+    ) -> _Reading:
+        def row(tensors: Mapping[str, Tensor]) -> dict[str, Array]:
+            rows = {
+                k: to_numpy(t).reshape(-1, self.case.network.sizes[k]) for k, t in tensors.items()
+            }
+            return {k: r[objective if len(r) > 1 else 0] for k, r in rows.items()}
+
+        relaxation = self.relaxation
+        multipliers = exact.backward_multipliers(
+            relaxation, row(laid_open.v), row(bounds.alpha), row(beta)
+        )
+        residuals = exact.kkt_residuals(relaxation, solution.c, solution.activations, multipliers)
+        terms = exact.dual_terms(relaxation, multipliers)
+        scale = 1 + sum(map(abs, terms.values()))
+        errors = [
+            (abs(h[0, objective].item() + terms[layer]) / scale, layer)
+            for layer, h in laid_open.h.items()
+        ]
+        errors.append((residuals.dual.size, residuals.dual.layer))
+        errors.append((residuals.stationarity.size, self._consumers(residuals.stationarity.layer)))
+        error, layer = max(errors, key=lambda pair: np.nan_to_num(pair[0], nan=math.inf))
+        if error <= self.case.tolerance:
+            # Every layer did as the LP would, so any gap comes from the choice of α.
+            layer = residuals.complementarity.layer
+        return _Reading(bounds.lower[0, objective].item(), residuals, layer, error)
+
+    def _consumers(self, name: str) -> str:
+        """A wrong dual at a layer was handed to it by one of these."""
+        nodes = self.case.graph.nodes.values()
+        return " or ".join(node.name for node in nodes if name in node.inputs) or name
+
+    def _store_residuals(self, name: str, objective: int, residuals: exact.Residuals) -> None:
+        for condition, sizes in self.ledger.kkt[name].items():
+            sizes[self.case.first, objective] = getattr(residuals, condition).size
+
+    def _judge(
+        self, check: str, layer: str, size: float, objective: int, message: str, room: float = 1
+    ) -> None:
+        finding = Finding(check, layer, size, self.case.first, message, objective)
+        self.ledger.judge(finding, room * self.case.tolerance)

@@ -1,0 +1,150 @@
+"""The `dualcheck` command: its arguments and exit status. The work is in `commands`."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from enum import StrEnum
+from importlib.metadata import version
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from crosscheck.request import Request
+
+FAILED, BAD_INPUT = 1, 2
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+
+class Norm(StrEnum):
+    INF = "inf"
+    TWO = "2"
+    ONE = "1"
+
+
+class Split(StrEnum):
+    TEST = "test"
+    TRAIN = "train"
+
+
+class Method(StrEnum):
+    WONG_KOLTER = "wong-kolter"
+    CROWN = "crown"
+    ZERO = "zero"
+    ONE = "one"
+    INTERVAL = "interval"
+
+
+BoxMethod = StrEnum("BoxMethod", {**{m.name: m.value for m in Method}, "LP": "lp"})  # type: ignore[misc]
+
+
+class Recovery(StrEnum):
+    A = "A"
+    B = "B"
+    PAPER = "paper"
+
+
+Network = Annotated[Path, typer.Argument(metavar="NET.onnx", help="The network.")]
+Data = Annotated[Path, typer.Option(help="An .npz with x and y, or a folder of MNIST IDX files.")]
+Eps = Annotated[float, typer.Option(help="The radius of the ball around each example.")]
+NormOption = Annotated[Norm, typer.Option("--norm", help="The ball's norm.")]
+Clip = Annotated[
+    tuple[float, float] | None, typer.Option(metavar="LO HI", help="Keep inputs in this range.")
+]
+Select = Annotated[
+    str | None, typer.Option(metavar="A:B", help="Examples A to B - 1.  [default: all]")
+]
+SplitOption = Annotated[Split, typer.Option("--split", help="Which files of an IDX folder.")]
+PixelScale = Annotated[
+    float | None, typer.Option(help="Divide the data by this.  [default: 255 for bytes, else 1]")
+]
+Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+
+
+@app.callback(invoke_without_command=True)
+def overview(
+    show_version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
+) -> None:
+    """Fast dual bounds on neural networks, cross-checked against the full relaxed LP.
+
+    Exit status: 0 done, 1 a check failed, 2 bad input.
+    """
+    if show_version:
+        print(f"dualcheck {version('dualcheck')}")
+        raise typer.Exit
+
+
+@app.command()
+def demo(as_json: Json = False) -> None:
+    """Cross-check a small MNIST network that comes with the package."""
+    folder = Path(__file__).parent / "demo_data"
+    network, data = folder / "mnist-small.onnx", folder / "digits.npz"
+    check(network, data, eps=0.05, clip=(0, 1), select="0:5", as_json=as_json)
+
+
+@app.command()
+def check(
+    network: Network,
+    data: Data,
+    eps: Eps,
+    norm: NormOption = Norm.INF,
+    clip: Clip = None,
+    select: Select = None,
+    intermediate: Annotated[
+        BoxMethod, typer.Option(help="How the boxes of both sides are found.")
+    ] = BoxMethod["WONG_KOLTER"],
+    recovery: Annotated[
+        Recovery, typer.Option(help="How alpha is read from the LP's multipliers.")
+    ] = Recovery.A,
+    split: SplitOption = Split.TEST,
+    pixel_scale: PixelScale = None,
+    as_json: Json = False,
+) -> None:
+    """Check the dual's bounds on the margins against the LP."""
+    from crosscheck.commands import run_check
+
+    request = Request(network, data, eps, float(norm), clip, select, split, pixel_scale)
+    with _exit_status():
+        passed = run_check(request, intermediate.value, recovery.value, as_json)
+    if not passed:
+        raise typer.Exit(FAILED)
+
+
+@app.command()
+def certify(
+    network: Network,
+    data: Data,
+    eps: Eps,
+    norm: NormOption = Norm.INF,
+    clip: Clip = None,
+    select: Select = None,
+    method: Annotated[Method, typer.Option(help="The policy for alpha.")] = Method.CROWN,
+    split: SplitOption = Split.TEST,
+    pixel_scale: PixelScale = None,
+    as_json: Json = False,
+) -> None:
+    """Count the examples of a data set that the dual proves robust."""
+    from crosscheck.commands import run_certify
+
+    request = Request(network, data, eps, float(norm), clip, select, split, pixel_scale)
+    with _exit_status():
+        run_certify(request, method.value, as_json)
+
+
+@contextmanager
+def _exit_status() -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, ArithmeticError) as error:
+        print("error:", *str(error).split(), file=sys.stderr)
+        raise typer.Exit(BAD_INPUT if isinstance(error, ValueError) else FAILED) from None
+
+
+def main() -> None:
+    app()

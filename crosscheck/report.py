@@ -1,0 +1,156 @@
+"""The result of a cross-check, and its two renderings: a table and JSON."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[np.float64]
+
+FORMAT_VERSION = 1
+CHECKS = ("import", "boxes", "kkt", "weak duality", "tightness")
+CONDITIONS = ("primal", "dual", "stationarity", "complementarity")
+FINDINGS_SHOWN = 3  # for each check; JSON has them all
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One failure or assumption. `witness` is, by input name, a point that shows it."""
+
+    check: str
+    layer: str
+    size: float
+    example: int
+    message: str
+    objective: int | None = None
+    witness: Mapping[str, Array] | None = field(default=None, compare=False, repr=False)
+
+    def __str__(self) -> str:
+        objective = "" if self.objective is None else f", objective {self.objective}"
+        return (
+            f"{self.check}: layer {self.layer!r}, error {self.size:.3g} "
+            f"(example {self.example}{objective}): {self.message}"
+        )
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Report:
+    """Arrays are (examples, objectives), with NaN where a failure left no value.
+
+    lp: the optimum of the LP with every box.
+    dual: J over the same boxes, by policy. "lp" is J at the parameters recovered from the LP.
+    replayed: the objective's real value at the LP's minimiser; the true minimum is at most this.
+    kkt: the four residuals at the LP's minimiser, for the LP's multipliers ("lp") and for each
+        policy's backward pass. A loose α breaks complementarity and nothing else.
+    worst: the largest error of each check that ran, passed or not.
+    assumptions: supplied boxes that were neither proved nor refuted.
+    """
+
+    examples: Sequence[int]
+    lp: Array
+    dual: Mapping[str, Array]
+    replayed: Array
+    kkt: Mapping[str, Mapping[str, Array]]
+    worst: Mapping[str, float]
+    failures: tuple[Finding, ...]
+    assumptions: tuple[Finding, ...]
+
+    @property
+    def ok(self) -> bool:
+        """Whether all five checks ran and passed."""
+        return not self.failures and all(check in self.worst for check in CHECKS)
+
+    @property
+    def certified(self) -> NDArray[np.bool_]:
+        """For each example, whether every objective is proved positive, with nothing assumed."""
+        assumed = np.isin(self.examples, [finding.example for finding in self.assumptions])
+        return self.ok & ~assumed & (self.lp > 0).all(1)
+
+    def to_json(self) -> str:
+        """Strict JSON, with null for NaN and infinity."""
+        keys = ("ok", "examples", "certified", "lp", "dual", "replayed", "kkt")
+        checks = {c: {"status": self._status(c), "worst": self.worst.get(c)} for c in CHECKS}
+        document = {
+            "format": "dualcheck-report",
+            "version": FORMAT_VERSION,
+            **{key: getattr(self, key) for key in keys},
+            "checks": checks,
+            "failures": [vars(finding) for finding in self.failures],
+            "assumptions": [vars(finding) for finding in self.assumptions],
+        }
+        return json.dumps(_plain(document), allow_nan=False)
+
+    def __str__(self) -> str:
+        checks = [
+            [check, self._status(check), f"{self.worst[check]:.1e}" if check in self.worst else "-"]
+            for check in CHECKS
+        ]
+        blocks = [
+            "Least objective of each example:\n" + self._bounds_table(),
+            table(["check", "result", "worst error"], checks),
+            _listed("Failures", self.failures),
+            _listed("Assumptions, which certify nothing", self.assumptions),
+            "All five checks passed." if self.ok else "The cross-check FAILED.",
+        ]
+        return "\n\n".join(filter(None, blocks))
+
+    def __repr__(self) -> str:
+        return f"Report(ok={self.ok}, failures={list(map(str, self.failures[:FINDINGS_SHOWN]))})"
+
+    def _status(self, check: str) -> str:
+        if any(finding.check == check for finding in self.failures):
+            return "failed"
+        if any(finding.check == check for finding in self.assumptions):
+            return "assumed"
+        return "passed" if check in self.worst else "not run"
+
+    def _bounds_table(self) -> str:
+        policies = {k: v for k, v in self.dual.items() if k not in ("zero", "one", "random", "lp")}
+        columns = {
+            **policies,
+            "dual at LP": self.dual["lp"],
+            "LP": self.lp,
+            "replayed": self.replayed,
+        }
+        violated = self.ok & (self.replayed < 0).any(1)
+        verdicts = np.select([self.certified, violated], ["certified", "violated"], "unknown")
+        rows = [
+            [str(example), *(f"{values[i].min():.5g}" for values in columns.values()), verdicts[i]]
+            for i, example in enumerate(self.examples)
+        ]
+        return table(["example", *columns, "verdict"], rows)
+
+
+def table(header: list[str], rows: list[list[str]]) -> str:
+    """Plain text, with the first column to the left and the others to the right."""
+    first, *widths = (max(map(len, column)) for column in zip(header, *rows, strict=True))
+    return "\n".join(
+        "  ".join([line[0].ljust(first), *map(str.rjust, line[1:], widths)])
+        for line in (header, *rows)
+    )
+
+
+def _listed(title: str, findings: tuple[Finding, ...]) -> str:
+    lines = []
+    for check in CHECKS:
+        own = sorted((f for f in findings if f.check == check), key=lambda f: -f.size)
+        lines += [f"  {finding}" for finding in own[:FINDINGS_SHOWN]]
+        if len(own) > FINDINGS_SHOWN:
+            lines.append(f"  {check}: and {len(own) - FINDINGS_SHOWN} more")
+    return "\n".join([f"{title}:", *lines]) if lines else ""
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.ndarray | np.generic):
+        return _plain(value.tolist())
+    if isinstance(value, Mapping):
+        return {key: _plain(entry) for key, entry in value.items()}
+    if isinstance(value, list | tuple | range):
+        return [_plain(entry) for entry in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,145 @@
+"""Each bug that is planted in the dual has to be caught, and its layer named."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from torch import nn
+
+import crosscheck
+import fastdual
+from fastdual import boxes, windows
+from fastdual.layers import LAYERS
+from tests.networks import interval, linear, mlp
+
+Relu, Linear = LAYERS["relu"], LAYERS["linear"]
+RELUS, LINEARS = {"1", "3"}, {"0", "2", "4"}
+
+
+class ChordTooLow(Relu):
+    def lines(self, lower, upper, alpha):
+        lines = super().lines(lower, upper, alpha)
+        return replace(lines, upper_offset=0.98 * lines.upper_offset)
+
+
+class ChordTooHigh(Relu):
+    def lines(self, lower, upper, alpha):
+        lines = super().lines(lower, upper, alpha)
+        return replace(lines, upper_offset=1.02 * lines.upper_offset)
+
+
+class PapersRelu(Relu):
+    """Section 4.5 of the paper: the upper line, whatever the sign of the dual."""
+
+    def lines(self, lower, upper, alpha):
+        lines = super().lines(lower, upper, alpha)
+        return replace(lines, lower_slope=lines.upper_slope, lower_offset=lines.upper_offset)
+
+
+class WrongTranspose(Linear):
+    def transpose(self, v):
+        weight = self.weights["weight"]
+        return (v @ (weight.T if weight.shape[0] == weight.shape[1] else weight),)
+
+
+class DroppedBias(Linear):
+    def bias(self, like):
+        return torch.zeros_like(super().bias(like))
+
+
+class DroppedBiasInForward(Linear):
+    def forward(self, z):
+        return z @ self.weights["weight"].T
+
+
+class NaNChord(Relu):
+    def lines(self, lower, upper, alpha):
+        lines = super().lines(lower, upper, alpha)
+        return replace(lines, upper_offset=lines.upper_offset * torch.nan)
+
+
+def small_case(seed):
+    torch.manual_seed(seed)
+    return mlp(4, 8, 8, 3), fastdual.Ball(torch.rand(1, 4), 0.6)
+
+
+def blamed(report, check):
+    return {finding.layer for finding in report.failures if finding.check == check}
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_the_true_layers_pass(seed):
+    assert crosscheck.check(*small_case(seed)).ok
+
+
+@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize(
+    ("op", "bug", "check", "layers"),
+    [
+        ("relu", ChordTooLow, "tightness", RELUS),
+        ("relu", ChordTooHigh, "tightness", RELUS),
+        ("relu", PapersRelu, "tightness", RELUS),
+        ("linear", WrongTranspose, "tightness", {"2"}),
+        ("linear", DroppedBias, "tightness", LINEARS),
+        ("linear", DroppedBiasInForward, "import", LINEARS),
+    ],
+)
+def test_a_wrong_layer_is_caught_and_named(op, bug, check, layers, seed):
+    # Boxes from the LP, so that the bug cannot stop the run before the later checks see it.
+    report = crosscheck.check(*small_case(seed), intermediate="lp", layers={op: bug})
+    assert not report.ok
+    assert not report.certified.any()
+    assert blamed(report, check)
+    assert blamed(report, check) <= layers
+    assert not crosscheck.check(*small_case(seed), layers={op: bug}).ok
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_box_too_small_is_caught(monkeypatch, seed):
+    find_box = boxes.BoxSweep._find_box
+
+    def shrunk(sweep, name):
+        lower, upper = find_box(sweep, name)
+        return fastdual.Interval(lower, upper - 0.01 * (upper - lower))
+
+    monkeypatch.setattr(boxes.BoxSweep, "_find_box", shrunk)
+    model, region = small_case(seed)
+    report = crosscheck.check(model, region)
+    finding = report.failures[0]
+    assert (finding.check, finding.layer) == ("boxes", "0")
+    # The first layer's box is exact, so a corner of the region refutes it.
+    weight = model[0].weight.double()
+    assert finding.size == pytest.approx(0.01 * 1.2 * weight.abs().sum(1).max().item())
+    assert (torch.tensor(finding.witness["input"]) - region.x).abs().max() <= 0.6 + 1e-12
+
+
+def test_a_bug_in_the_windowed_path_alone_is_caught(monkeypatch):
+    reach = windows.WindowRows.reach
+    monkeypatch.setattr(windows.WindowRows, "reach", lambda *arguments: 0.5 * reach(*arguments))
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Conv1d(1, 2, 3), nn.ReLU(), nn.Conv1d(2, 2, 3), nn.ReLU())
+    report = crosscheck.check(model, fastdual.Ball(torch.rand(1, 1, 8), 2.0))
+    assert blamed(report, "boxes") == {"2"}
+
+
+def test_the_papers_relu_gives_a_false_proof():
+    # Truly r(x) − x/2 − 1/4 is −1/4 at x = 0. The paper's layer makes it the constant +1/4.
+    model = nn.Sequential(
+        linear([[1.0], [1.0]], [0.0, 2.0]), nn.ReLU(), linear([[1.0, -0.5]], [0.75])
+    )
+    report = crosscheck.check(model, interval(-1, 1), layers={"relu": PapersRelu})
+    assert report.lp.item() == pytest.approx(-0.25)
+    assert report.dual["wong-kolter"].item() == pytest.approx(0.25)
+    assert blamed(report, "weak duality") == {"1"}
+
+
+def test_nan_in_a_layer_fails():
+    report = crosscheck.check(*small_case(0), layers={"relu": NaNChord})
+    assert not report.ok
+
+
+def test_a_graph_that_differs_from_its_model_fails_the_import_check():
+    model, region = small_case(0)
+    graph = fastdual.trace(model, region.x)
+    report = crosscheck.check(replace(graph, original=lambda x: graph.original(x) + 1e-3), region)
+    assert blamed(report, "import") == {"4"}

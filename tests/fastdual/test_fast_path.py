@@ -1,0 +1,196 @@
+"""Screening, windows, ragged rows and chunks change nothing but the time."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+from hypothesis import assume, given
+from hypothesis import strategies as st
+from torch import nn
+from torch.testing import assert_close
+
+import fastdual
+from fastdual import centred, windows
+from fastdual.ragged import map_rows
+from tests.fastdual.module_cases import CASES
+from tests.fastdual.plain_dual import plain_boxes
+from tests.networks import FAMILIES, Lambda, mlp, random_network, random_region
+
+
+def assert_equals_plain_dual(model, shape, policy, batch=2, eps=0.15):
+    x = torch.rand(batch, *shape, dtype=torch.float64)
+    region, graph = fastdual.Ball(x, eps, clip=(0, 1)), fastdual.trace(model, x)
+    fast = fastdual.bound(graph, region, alpha=policy)
+    full = fastdual.bound(graph, region, alpha=policy, all_boxes=True)
+    plain = plain_boxes(graph, *(end[-1:] for end in region.hull()), policy)
+    for bounds in (fast, full):
+        assert_close((bounds.lower[-1], bounds.upper[-1]), plain[graph.output], atol=1e-10, rtol=0)
+    for name, box in fast.intermediate.items():
+        l, u = plain[name]
+        assert_close(
+            [end[-1].flatten() for end in full.intermediate[name]], [l, u], atol=1e-10, rtol=0
+        )
+        lower, upper = (end[-1].flatten() for end in box)
+        unstable = (l < -1e-10) & (u > 1e-10)
+        assert_close((lower[unstable], upper[unstable]), (l[unstable], u[unstable]))
+        assert ((lower <= l + 1e-10) & (upper >= u - 1e-10)).all()
+
+
+@pytest.mark.parametrize("policy", fastdual.POLICIES)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_random_networks(family, policy):
+    for depth in range(1, 6):
+        assert_equals_plain_dual(*random_network(family, depth, seed=depth), policy)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_every_layer_under_every_policy_at_batch_1_and_3(name):
+    torch.manual_seed(0)
+    model, shape = CASES[name]()
+    model = model.double().eval()
+    for policy in fastdual.POLICIES:
+        for batch in (1, 3):
+            assert_equals_plain_dual(model, shape, policy, batch)
+
+
+@st.composite
+def convolution_stacks(draw):
+    rank = draw(st.integers(1, 2))
+    lengths = lambda low, high: draw(st.tuples(*[st.integers(low, high)] * rank))  # noqa: E731
+    conv, norm = ((nn.Conv1d, nn.BatchNorm1d), (nn.Conv2d, nn.BatchNorm2d))[rank - 1]
+    torch.manual_seed(draw(st.integers(0, 99)))
+    layers = []
+    for _ in range(draw(st.integers(2, 3))):
+        geometry = lengths(1, 3), lengths(1, 2), lengths(0, 2), lengths(1, 2)
+        layers.append(conv(2, 2, *geometry, groups=draw(st.integers(1, 2))))
+        if draw(st.booleans()):
+            layers.append(norm(2))
+            nn.init.normal_(layers[-1].weight)
+        if draw(st.integers(0, 3)):
+            layers.append(nn.ReLU())
+    return nn.Sequential(*layers, nn.ReLU()).double().eval(), (2, *lengths(7, 10))
+
+
+@given(convolution_stacks(), st.sampled_from(["wong-kolter", "crown"]), st.booleans())
+def test_windows_of_any_geometry(stack, policy, as_matrix):
+    model, shape = stack
+    try:
+        model(torch.zeros(1, *shape, dtype=torch.float64))
+    except RuntimeError:
+        assume(False)  # the map has shrunk below a kernel
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(windows, "MATRIX_LIMIT", 10**9 if as_matrix else 0)
+        assert_equals_plain_dual(model, shape, policy)
+
+
+def conv(kernel=3, stride=1, padding=1):
+    return nn.Conv2d(2, 2, kernel, stride, padding)
+
+
+BRANCHING = {
+    "identity skip": lambda: Lambda(
+        lambda x, a, b, c, d: d((c(b(h := a(x).relu()).relu()) + h).relu()).relu(),
+        *(conv() for _ in range(4)),
+    ),
+    "strided skip": lambda: Lambda(
+        lambda x, a, b, c, d: (c(b(h := a(x).relu()).relu()) + d(h)).relu(),
+        *(conv(), conv(3, 2), conv(), conv(1, 2, 0)),
+    ),
+    "branches with different strides": lambda: Lambda(
+        lambda x, a, b, c: (b(h := a(x).relu()) + c(h)).relu(), conv(), conv(3, 2), conv(6, 1, 0)
+    ),
+    "a dense layer first": lambda: Lambda(
+        lambda x, a, b, c: c(b(a(x).relu()).relu()).relu(), nn.Linear(10, 10), conv(), conv()
+    ),
+    "a tensor added to itself": lambda: Lambda(
+        lambda x, a, b: ((h := b(a(x).relu())) + h).relu(), conv(), conv()
+    ),
+    "a ReLU on a ReLU": lambda: nn.Sequential(conv(), nn.ReLU(), conv(), nn.ReLU(), nn.ReLU()),
+    "pooling": lambda: nn.Sequential(conv(), nn.ReLU(), nn.AvgPool2d(3, 2, 1), conv(), nn.ReLU()),
+}
+
+
+@pytest.mark.parametrize("name", BRANCHING)
+def test_windows_through_branches(name, monkeypatch):
+    torch.manual_seed(0)
+    model, calls, reach = BRANCHING[name]().double(), [], windows.WindowRows.reach
+    monkeypatch.setattr(windows.WindowRows, "reach", lambda *a: calls.append(a) or reach(*a))
+    for policy in ("wong-kolter", "crown"):
+        assert_equals_plain_dual(model, (2, 10, 10), policy)
+    assert calls
+
+
+@pytest.mark.parametrize("kind", ["l1", "l2", "clipped l1", "clipped l2"])
+def test_windows_over_balls_equal_full_rows(kind, monkeypatch):
+    torch.manual_seed(0)
+    model = nn.Sequential(conv(), nn.ReLU(), conv(3, 2), nn.ReLU()).double()
+    region = random_region((2, 8, 8), 0, batch=2, kinds=[kind])
+    windowed = fastdual.bound(model, region, all_boxes=True)
+    monkeypatch.setattr(windows.WindowRows, "applies", False)
+    assert_close(windowed.intermediate, fastdual.bound(model, region, all_boxes=True).intermediate)
+
+
+def test_only_neurons_that_the_screen_leaves_open_get_rows(monkeypatch):
+    torch.manual_seed(0)
+    rows, reach = [], centred.DenseRows.reach
+    monkeypatch.setattr(centred.DenseRows, "reach", lambda *a: rows.append(a[2]) or reach(*a))
+    b = fastdual.bound(mlp(10, 50, 50, 2), fastdual.Ball(torch.rand(1, 10), 0.01))
+    lower, upper = b.intermediate["2"]
+    assert 0 < ((lower < 0) & (upper > 0)).sum() <= sum(r.numel() for r in rows) < 25
+
+
+@pytest.mark.parametrize("memory", [1, 20_000, 300_000])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_any_memory_budget_gives_the_same_result(family, memory):
+    model, shape = random_network(family, 3, seed=3)
+    region, c = random_region(shape, 2, batch=5), torch.randn(5, 4, 3)
+    whole = fastdual.bound(model, region, c)
+    assert_close(vars(fastdual.bound(model, region, c, memory=memory)), vars(whole))
+    alpha = {name: torch.rand(5, 4, *a.shape[1:]) for name, a in whole.alpha.items()}
+    beta = {
+        name: torch.randn(5, 4, *box.lower.shape[1:]) for name, box in whole.intermediate.items()
+    }
+    options = {"alpha": alpha, "beta": beta, "intermediate": whole.intermediate}
+    assert_close(
+        vars(fastdual.bound(model, region, c, memory=memory, **options)),
+        vars(fastdual.bound(model, region, c, **options)),
+    )
+
+
+@given(st.integers(0, 999), st.integers(1, 30), st.floats(0.05, 1))
+def test_ragged_rows_are_each_computed_once(seed, capacity, density):
+    torch.manual_seed(seed)
+    wanted, table = torch.rand(7, 9) < density, torch.randn(7, 9, requires_grad=True)
+    assume(wanted.any())
+
+    def look_up(groups, columns):
+        assert columns.numel() <= capacity
+        return table[groups[:, None], columns][None]
+
+    groups, columns, values = map_rows(wanted, capacity, look_up)
+    assert torch.equal(values[0], table[groups, columns])
+    assert torch.equal(torch.autograd.grad(values.sum(), table)[0], wanted.float())
+
+
+WIDE_CONVOLUTIONS = """
+import resource, torch, fastdual
+from torch import nn
+torch.manual_seed(0)
+model = nn.Sequential(
+    nn.Conv2d(3, 64, 3, padding=1), nn.ReLU(), nn.Conv2d(64, 64, 3, padding=1), nn.ReLU(),
+    nn.Flatten(), nn.Linear(64 * 32 * 32, 10),
+).requires_grad_(False)
+x = torch.rand(1, 3, 32, 32)
+fastdual.bound(model, fastdual.Ball(x, 0.0))
+before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+b = fastdual.bound(model, fastdual.Ball(x, 0.03), all_boxes=True, memory=64 << 20)
+assert (b.lower < model(x)).all() and (model(x) < b.upper).all()
+print((resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) >> 10)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="ru_maxrss has other units elsewhere")
+def test_wide_convolutions_stay_within_the_budget():
+    """A dense identity on one of these layers would take 16 GiB."""
+    assert int(subprocess.check_output([sys.executable, "-c", WIDE_CONVOLUTIONS])) <= 64
