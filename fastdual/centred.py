@@ -11,14 +11,23 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from fastdual.backward import transpose_rows, walk
 from fastdual.graph import Graph, one_hot, row_dot
-from fastdual.layers import Affine, Layer, Lines
+from fastdual.layers import Affine, Elementwise, Layer, Lines
+from fastdual.layers.convolution import Conv
+from fastdual.layers.dense import Linear
+from fastdual.layers.structure import Reshape
 from fastdual.support import Support, Take
+
+# Copying a row of W costs as much as multiplying it with this many duals.
+PRUNE_OVERHEAD = 30
+# In a narrower W the copies of the duals cost more than the products that are saved.
+PRUNE_FROM_WIDTH = 256
 
 
 @dataclass(frozen=True)
@@ -29,12 +38,18 @@ class Band:
     skew: Tensor | None
     gap: Tensor
 
-    def backward(self, v: Tensor, take: Take) -> tuple[Sequence[Tensor], Tensor]:
-        size = v.abs()
-        handed = v * take(self.slope)
+    def backward(self, v: Tensor, take: Take, overwrite: bool) -> tuple[Sequence[Tensor], Tensor]:
+        size, slope = v.abs(), take(self.slope)
+        handed = v.mul_(slope) if overwrite else v * slope
         if self.skew is not None:
             handed = handed.addcmul_(size, take(self.skew))
         return (handed,), row_dot(size, take(self.gap))
+
+    @cached_property
+    def live(self) -> tuple[Tensor, Tensor]:
+        """Each example's neurons with those that hand anything back first, and how many do."""
+        live = self.slope != 0 if self.skew is None else (self.slope != 0) | (self.skew != 0)
+        return live.argsort(dim=1, descending=True, stable=True), live.sum(1)
 
 
 @dataclass
@@ -71,13 +86,28 @@ class CentredNetwork:
         self.bands[layer.node.name] = Band(slope, skew, gap)
 
     def step(self, name: str, v: Tensor, take: Take) -> tuple[Sequence[Tensor], Tensor | None]:
+        overwrite = name in self._unshared and not v.requires_grad
         if name in self.supports:
-            return (), self.supports[name](v, take)
+            return (), self.supports[name](v, take, overwrite)
         if name in self.bands:
-            return self.bands[name].backward(v, take)
+            return self.bands[name].backward(v, take, overwrite)
         layer = self.layers[name]
         assert isinstance(layer, Affine)
         return transpose_rows(layer, v), None
+
+    @cached_property
+    def _unshared(self) -> set[str]:
+        """The nodes whose dual is always a new tensor, so that working in place harms nothing."""
+        unshared: set[str] = set()
+        for name in reversed(list(self.graph.nodes)):
+            if all(
+                type(layer) in (Linear, Conv)
+                or isinstance(layer, Elementwise)
+                or (type(layer) is Reshape and layer.node.name in unshared)
+                for layer in (self.layers[j] for j in self.graph.consumers[name])
+            ):
+                unshared.add(name)
+        return unshared
 
     def ancestors(self, target: str) -> list[str]:
         """The nodes that `target` depends on, and itself, last to first."""
@@ -118,7 +148,37 @@ class DenseRows:
         def take(tensor: Tensor) -> Tensor:
             return tensor.index_select(0, groups).unsqueeze(1)
 
-        return total(walk(network.graph, duals, lambda node, v: network.step(node, v, take)))
+        def step(name: str, v: Tensor) -> tuple[Sequence[Tensor], Tensor | None]:
+            if name in self._prunable and (handed := self._prune(name, v, groups)) is not None:
+                return (handed,), None
+            return network.step(name, v, take)
+
+        return total(walk(network.graph, duals, step))
+
+    @cached_property
+    def _prunable(self) -> dict[str, Band]:
+        """The wide linear layers that only a nonlinearity reads, each with that one's band."""
+        graph, bands = self.network.graph, self.network.bands
+        return {
+            name: bands[graph.consumers[name][0]]
+            for name, layer in self.network.layers.items()
+            if type(layer) is Linear
+            and len(layer.node.shape) == len(graph.consumers[name]) == 1
+            and graph.consumers[name][0] in bands
+            and layer.node.input_shapes[0][0] >= PRUNE_FROM_WIDTH
+            and layer.weights["weight"].is_cpu
+        }
+
+    def _prune(self, name: str, v: Tensor, groups: Tensor) -> Tensor | None:
+        """vW without the rows of W whose neurons are off in that example, where that pays."""
+        order, counts = self._prunable[name].live
+        live, (rows, neurons) = int(counts[groups].max()), v.shape[1:]
+        if (rows + PRUNE_OVERHEAD) * live >= rows * neurons:
+            return None
+        kept = order[groups, :live]
+        weight = self.network.layers[name].weights["weight"].index_select(0, kept.flatten())
+        v = v.gather(2, kept.unsqueeze(1).expand(-1, rows, -1))
+        return torch.bmm(v, weight.unflatten(0, kept.shape))
 
 
 def signed(seeds: Tensor, both_signs: bool) -> Tensor:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -61,6 +62,15 @@ class Graph:
     def output_size(self) -> int:
         return self.nodes[self.output].size
 
+    @cached_property
+    def consumers(self) -> Mapping[str, list[str]]:
+        """For each node the nodes that read it, once for each time that they do."""
+        consumers: dict[str, list[str]] = {name: [] for name in self.nodes}
+        for node in self.nodes.values():
+            for source in node.inputs:
+                consumers[source].append(node.name)
+        return consumers
+
     def bind(
         self, like: Tensor, overrides: Mapping[str, type[Layer]] | None = None
     ) -> dict[str, Layer]:
@@ -112,10 +122,10 @@ def one_hot(indices: Tensor, size: int, like: Tensor) -> Tensor:
 
 def row_dot(rows: Tensor, vectors: Tensor) -> Tensor:
     """Inner products of (groups, rows, *shape) with what broadcasts to it: (groups, rows)."""
-    shared = vectors.dim() < rows.dim() or vectors.shape[1] == 1
-    vectors = vectors.expand(len(rows), 1 if shared else -1, *rows.shape[2:]).flatten(2)
-    rows = rows.flatten(2)
-    if shared:
-        # One matrix product with no temporary; this operand order is the faster one on a CPU.
-        return torch.bmm(vectors, rows.mT).squeeze(1)
-    return (rows * vectors).sum(-1)
+    if vectors.dim() == 0:
+        return rows.flatten(2).sum(2) * vectors
+    if vectors.dim() == rows.dim() and vectors.shape[1] > 1:
+        return (rows * vectors).flatten(2).sum(2)
+    # One product with no temporary. On a CPU it is much slower the other way round, or on a view.
+    vectors = vectors.expand(len(rows), 1, *rows.shape[2:]).flatten(2).contiguous()
+    return torch.bmm(vectors, rows.flatten(2).mT).squeeze(1)

@@ -23,8 +23,8 @@ class BoxSupport:
 
     symmetric = True
 
-    def __call__(self, v: Tensor, take: Take) -> Tensor:
-        return row_dot(v.abs(), take(self.radius))
+    def __call__(self, v: Tensor, take: Take, overwrite: bool = False) -> Tensor:
+        return row_dot(v.abs_() if overwrite else v.abs(), take(self.radius))
 
     def __getitem__(self, examples: slice) -> BoxSupport:
         return BoxSupport(self.centre[examples], self.radius[examples])
@@ -45,7 +45,7 @@ class BallSupport:
     p: float
     symmetric: bool
 
-    def __call__(self, v: Tensor, take: Take) -> Tensor:
+    def __call__(self, v: Tensor, take: Take, overwrite: bool = False) -> Tensor:
         v = v.flatten(2)
         eps = take(self.eps).flatten(2)
         if self.symmetric:

@@ -65,6 +65,8 @@ class WindowRows:
         self.network, self.node = network, network.graph.nodes[target]
         self.positions = self.node.shape[1:]
         self.like = network.middle[target]
+        rank = len(self.positions)
+        self._unit = Window((1,) * rank, (0,) * rank, (1,) * rank)
         self.windows = self._plan()
         self.width = max(map(self._width, self.windows))
         self._matrices: dict[str, Tensor] = {}
@@ -86,16 +88,21 @@ class WindowRows:
     def reach(self, groups: Tensor, columns: Tensor, both_signs: bool) -> Tensor:
         area = math.prod(self.positions)
         sites = _Sites(self, groups // area, groups % area)
-        units = signed(one_hot(columns, self.node.shape[0], self.like), both_signs)
-        seeds = units.reshape(*units.shape[:2], *[1] * len(self.positions), -1)
-        return total(walk(self.network.graph, {self.node.name: seeds}, partial(self._step, sites)))
+        name, layer = self.node.name, self.network.layers[self.node.name]
+        if isinstance(layer, Conv) and (matrix := self._matrix(layer)) is not None:
+            # A unit row through the target's own convolution is just that channel's kernel.
+            (source,), window = self.node.inputs, self._unit.through(layer)
+            kernels = matrix.index_select(0, columns.flatten()).unflatten(0, columns.shape)
+            kernels = signed(kernels, both_signs).unflatten(2, self._handed_shape(layer))
+            duals = {source: self._refit(sites, kernels, window, source)}
+        else:
+            units = signed(one_hot(columns, self.node.shape[0], self.like), both_signs)
+            duals = {name: units.unflatten(2, (*self._unit.lengths, -1))}
+        return total(walk(self.network.graph, duals, partial(self._step, sites)))
 
     def _plan(self) -> dict[str, Window | None]:
         """The window in which each node gets its dual, or None for the full size."""
-        rank = len(self.positions)
-        windows: dict[str, Window | None] = {
-            self.node.name: Window((1,) * rank, (0,) * rank, (1,) * rank)
-        }
+        windows: dict[str, Window | None] = {self.node.name: self._unit}
         for name in self.network.ancestors(self.node.name):
             node, window = self.network.graph.nodes[name], windows[name]
             if window and not (
@@ -122,8 +129,9 @@ class WindowRows:
         node, window = self.network.graph.nodes[name], self.windows[name]
         if window is None:
             return node.size
-        channels = max(shape[0] for shape in (node.shape, *node.input_shapes))
-        return channels * math.prod(self._handed(name, window).lengths)
+        handed = math.prod(self._handed(name, window).lengths)
+        sizes = [shape[0] * handed for shape in node.input_shapes]
+        return max([node.shape[0] * math.prod(window.lengths), *sizes])
 
     def _step(self, sites: _Sites, name: str, v: Tensor) -> tuple[Sequence[Tensor], Tensor | None]:
         window, layer = self.windows[name], self.network.layers.get(name)
@@ -149,15 +157,12 @@ class WindowRows:
 
         Those stand for no neuron. A nonlinearity clears them, as its windows are zero there.
         """
-        consumers = (j for j, w in self.windows.items() if w and name in self._inputs(j))
+        consumers = (j for j in self.network.graph.consumers[name] if self.windows.get(j))
         return any(
             isinstance(self.network.layers[j], Conv)
             or (j not in self.network.bands and self._needs_mask(j))
             for j in consumers
         )
-
-    def _inputs(self, name: str) -> tuple[str, ...]:
-        return self.network.graph.nodes[name].inputs
 
     def _scale(self, layer: ScaleShift) -> Tensor:
         name = layer.node.name
@@ -166,18 +171,33 @@ class WindowRows:
         return self._matrices[name]
 
     def _convolve_back(self, conv: Conv, v: Tensor) -> Tensor:
-        def spread(rows: Tensor) -> Tensor:
-            return conv.spread(rows.movedim(-1, 1), conv.weights["weight"]).movedim(1, -1)
+        matrix, shape = self._matrix(conv), self._handed_shape(conv)
+        if matrix is None:
+            return self._spread(conv, v.flatten(0, 1)).contiguous().unflatten(0, v.shape[:2])
+        return (v.flatten(2) @ matrix).unflatten(2, shape)
 
-        name, size, window = conv.node.name, v.shape[2:].numel(), self.windows[conv.node.name]
+    def _matrix(self, conv: Conv) -> Tensor | None:
+        """The map from a convolution's window to its input's, unless it is too large."""
+        name, window = conv.node.name, self.windows[conv.node.name]
         assert window is not None
-        shape = (*window.through(conv).lengths, conv.node.input_shapes[0][0])
-        if size * math.prod(shape) > MATRIX_LIMIT:
-            return spread(v.flatten(0, 1)).unflatten(0, v.shape[:2])
-        if name not in self._matrices:
-            identity = torch.eye(size, dtype=v.dtype, device=v.device)
-            self._matrices[name] = spread(identity.unflatten(1, v.shape[2:])).flatten(1)
-        return (v.flatten(2) @ self._matrices[name]).unflatten(2, shape)
+        shape = (*window.lengths, conv.node.shape[0])
+        size = math.prod(shape)
+        if (
+            name not in self._matrices
+            and size * math.prod(self._handed_shape(conv)) <= MATRIX_LIMIT
+        ):
+            identity = torch.eye(size, dtype=self.like.dtype, device=self.like.device)
+            self._matrices[name] = self._spread(conv, identity.unflatten(1, shape)).flatten(1)
+        return self._matrices.get(name)
+
+    def _handed_shape(self, conv: Conv) -> tuple[int, ...]:
+        window = self.windows[conv.node.name]
+        assert window is not None
+        return (*window.through(conv).lengths, conv.node.input_shapes[0][0])
+
+    def _spread(self, conv: Conv, rows: Tensor) -> Tensor:
+        lengths = self._handed_shape(conv)[:-1]
+        return conv.spread(rows.movedim(-1, 1), [0] * len(lengths), lengths).movedim(1, -1)
 
     def _refit(self, sites: _Sites, v: Tensor, window: Window, name: str) -> Tensor:
         """Move a dual from `window` to the form in which the node `name` takes it."""

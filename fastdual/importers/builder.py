@@ -29,7 +29,8 @@ class Value:
 
 
 def per_example(shape: Shape) -> Shape:
-    return shape[1:] if len(shape) > 1 and shape[0] == 1 else shape
+    """A node's shape: without the traced batch axis, but with at least one axis."""
+    return shape[1:] if len(shape) > 1 and shape[0] == 1 else shape or (1,)
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,15 @@
 """Convolutions in one to three dimensions. Nodes have the shape (*leading, channels, *spatial)."""
 
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import cached_property
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from fastdual.layers.base import Affine
+from fastdual.layers.subpixel import phase_kernel, spread_by_phases
 
 CONVOLVE: dict[int, Callable[..., Tensor]] = {1: F.conv1d, 2: F.conv2d, 3: F.conv3d}
 CONVOLVE_TRANSPOSED: dict[int, Callable[..., Tensor]] = {
@@ -44,25 +47,27 @@ class Convolution(Affine):
     def _gather(self, z: Tensor, weight: Tensor) -> Tensor:
         """Pad, then convolve."""
         options = self.node.options
-        padding = [before for before, _ in options["padding"]]
+        padding = self._starts
         if any(before != after or before < 0 for before, after in options["padding"]):
             z, padding = pad_axes(z, options["padding"]), [0] * self.rank
         return CONVOLVE[self.rank](
             z, weight, None, options["stride"], padding, options["dilation"], options["groups"]
         )
 
-    def spread(self, v: Tensor, weight: Tensor) -> Tensor:
-        """The transpose of the convolution with no padding: every entry that a kernel touches."""
+    def _scatter(
+        self, v: Tensor, weight: Tensor, starts: Sequence[int], lengths: Sequence[int]
+    ) -> Tensor:
+        """The part of the unpadded transposed convolution that has these starts and lengths."""
         options = self.node.options
-        return CONVOLVE_TRANSPOSED[self.rank](
+        full = CONVOLVE_TRANSPOSED[self.rank](
             v, weight, None, options["stride"], 0, 0, options["groups"], options["dilation"]
         )
+        edges = zip(starts, lengths, full.shape[2:], strict=True)
+        return pad_axes(full, [(-start, start + want - got) for start, want, got in edges])
 
-    def _scatter(self, v: Tensor, weight: Tensor, shape: tuple[int, ...]) -> Tensor:
-        """The transpose of `_gather`, onto maps whose last axes are those of `shape`."""
-        full = self.spread(v, weight)
-        edges = zip(self.node.options["padding"], shape[-self.rank :], full.shape[2:], strict=True)
-        return pad_axes(full, [(-before, want + before - got) for (before, _), want, got in edges])
+    @property
+    def _starts(self) -> list[int]:
+        return [before for before, _ in self.node.options["padding"]]
 
 
 class Conv(Convolution):
@@ -71,14 +76,30 @@ class Conv(Convolution):
 
     def transpose(self, v: Tensor) -> tuple[Tensor, ...]:
         (shape,) = self.node.input_shapes
-        return (self._scatter(self._maps(v), self.weights["weight"], shape).reshape(-1, *shape),)
+        handed = self.spread(self._maps(v), self._starts, shape[-self.rank :])
+        return (handed.reshape(-1, *shape).contiguous(),)
+
+    def spread(self, v: Tensor, starts: Sequence[int], lengths: Sequence[int]) -> Tensor:
+        """Wᵀv on maps of any size, cut to these starts and lengths of the padded input."""
+        if self._phase_kernel is None:
+            return self._scatter(v, self.weights["weight"], starts, lengths)
+        return spread_by_phases(v, self._phase_kernel, self.node.options["stride"], starts, lengths)
+
+    @cached_property
+    def _phase_kernel(self) -> Tensor | None:
+        options, weight = self.node.options, self.weights["weight"]
+        plain = options["dilation"] == (1, 1) and options["groups"] == 1 and min(self._starts) >= 0
+        faster = weight.dtype == torch.float32 or options["stride"] != (1, 1)
+        if plain and faster and weight.is_cpu:
+            return phase_kernel(weight, options["stride"])
+        return None
 
 
 class ConvTranspose(Convolution):
     """`padding` is what is cropped from the full output; a negative value adds zeros."""
 
     def _apply(self, z: Tensor, weight: Tensor) -> Tensor:
-        return self._scatter(z, weight, self.node.shape)
+        return self._scatter(z, weight, self._starts, self.node.shape[-self.rank :])
 
     def transpose(self, v: Tensor) -> tuple[Tensor, ...]:
         (shape,) = self.node.input_shapes
@@ -92,5 +113,6 @@ def pad_axes(z: Tensor, padding: list[tuple[int, int]]) -> Tensor:
     if any(amount > 0 for amount in amounts):
         z = F.pad(z, [max(amount, 0) for amount in amounts])
     for axis, (before, after) in enumerate(padding, z.dim() - len(padding)):
-        z = z.narrow(axis, max(-before, 0), z.shape[axis] + min(before, 0) + min(after, 0))
+        if before < 0 or after < 0:
+            z = z.narrow(axis, max(-before, 0), z.shape[axis] + min(before, 0) + min(after, 0))
     return z

@@ -131,6 +131,33 @@ def test_windows_over_balls_equal_full_rows(kind, monkeypatch):
     assert_close(windowed.intermediate, fastdual.bound(model, region, all_boxes=True).intermediate)
 
 
+@given(
+    *[
+        st.tuples(st.integers(low, high), st.integers(low, high))
+        for low, high in [(1, 4), (1, 4), (0, 3), (4, 9)]
+    ],
+    st.sampled_from([1, 8]),
+)
+def test_the_transpose_by_phases_equals_autograd(kernel, stride, padding, size, channels):
+    torch.manual_seed(0)
+    x = torch.randn(2, channels, *size, requires_grad=True)
+    model = nn.Conv2d(channels, 3, kernel, stride, padding)
+    (layer,) = fastdual.trace(nn.Sequential(model), x).bind(x).values()
+    v = torch.randn_like(model(x))
+    assert_close(layer.transpose(v), torch.autograd.grad(model(x), x, v))
+
+
+@pytest.mark.parametrize("policy", fastdual.POLICIES)
+def test_dropping_inactive_neurons(policy, monkeypatch):
+    monkeypatch.setattr(centred, "PRUNE_FROM_WIDTH", 0)
+    monkeypatch.setattr(centred, "PRUNE_OVERHEAD", 0)
+    torch.manual_seed(0)
+    model = mlp(6, 12, 12, 12, 12, 2).double()
+    assert_equals_plain_dual(model, (6,), policy, batch=3)
+    model[2].bias.data -= 100  # no neuron of this layer is left
+    assert_equals_plain_dual(model, (6,), policy, batch=3)
+
+
 def test_only_neurons_that_the_screen_leaves_open_get_rows(monkeypatch):
     torch.manual_seed(0)
     rows, reach = [], centred.DenseRows.reach

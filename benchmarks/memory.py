@@ -1,0 +1,37 @@
+"""Peak memory and wall time of `dualcheck certify` on all 10,000 MNIST test images (Linux)."""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from networks import data_folder
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--eps", default="0.1")
+    parser.add_argument("--select", default=":")
+    arguments = parser.parse_args()
+    data = data_folder()
+    print("| Network | Examples | Certified | Seconds | Peak memory (MB) |\n|---|--:|--:|--:|--:|")
+    for network in sorted((data / "lp-barrier").glob("*.onnx")):
+        command = [Path(sys.executable).with_name("dualcheck"), "certify", network, "--json"]
+        command += ["--data", data / "mnist", "--eps", arguments.eps, "--clip", "0", "1"]
+        command += ["--method", "wong-kolter", "--select", arguments.select]
+        start = time.perf_counter()
+        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as run:
+            counts = json.load(run.stdout)
+            peak = os.wait4(run.pid, 0)[2].ru_maxrss / 1024
+        print(
+            f"| {network.stem} | {counts['examples']} | {counts['certified']} "
+            f"| {time.perf_counter() - start:.0f} | {peak:.0f} |",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,120 @@
+"""Time the margins' lower bounds beside convex_adversarial and auto_LiRPA, in one run.
+
+Every tool gets the same module and images in float32, must give the same bounds, and is timed at
+its own best batch size. auto_LiRPA and convex_adversarial have to be importable.
+"""
+
+import argparse
+import platform
+import statistics
+import time
+import warnings
+from collections.abc import Callable
+
+import torch
+from auto_LiRPA import BoundedModule, BoundedTensor, PerturbationLpNorm
+from convex_adversarial import DualNetwork
+from networks import as_sequential, data_folder, mnist
+from torch import Tensor, nn
+
+import fastdual
+
+CASES = {
+    "adv-mlp-b-0.03": ("lp-barrier/adv-mlp-b-0.03.onnx", 0.03, 1000),
+    "mlp-9x100-adv": ("lp-barrier/mlp-9x100-adv.onnx", 0.02, 100),
+    "mnist-cnn": ("wong-kolter/mnist-cnn.onnx", 0.1, 50),
+    "cnn-small-adv": ("lp-barrier/cnn-small-adv.onnx", 0.08, 50),
+}  # file, ε, images timed
+BATCH_SIZES = (1, 2, 5, 10, 25, 50, 100, 250, 500, 1000)
+ROUNDS = 5
+
+Tool = Callable[[Tensor, Tensor], Tensor]  # images and C to lower bounds
+
+
+def ours(model: nn.Sequential, eps: float, policy: str) -> Tool:
+    return lambda x, c: (
+        fastdual.bound(model, fastdual.Ball(x, eps, clip=(0, 1)), c, policy, upper=False).lower
+    )
+
+
+def convex_adversarial(model: nn.Sequential, eps: float) -> Tool:
+    return lambda x, c: DualNetwork(model, x, eps, bounded_input=True)(c)
+
+
+def auto_lirpa(model: nn.Sequential, eps: float, policy: str, sparse: bool) -> Tool:
+    # By default (sparse) it skips neurons that intervals call stable, which moves its bounds a bit.
+    options = {
+        "activation_bound_option": "same-slope" if policy == "wong-kolter" else "adaptive",
+        "sparse_intermediate_bounds": sparse,
+    }
+    bounded = BoundedModule(model, torch.zeros(1, 1, 28, 28), bound_opts=options)
+
+    def run(x: Tensor, c: Tensor) -> Tensor:
+        box = PerturbationLpNorm(x_L=(x - eps).clamp(min=0), x_U=(x + eps).clamp(max=1))
+        given = (BoundedTensor(x, box),)
+        return bounded.compute_bounds(x=given, C=c, method="CROWN", bound_upper=False)[0]
+
+    return run
+
+
+def timed(tool: Tool, x: Tensor, c: Tensor, batch: int) -> tuple[float, Tensor]:
+    """Milliseconds per image, and the bounds."""
+    start = time.perf_counter()
+    lower = torch.cat([tool(*part) for part in zip(x.split(batch), c.split(batch), strict=True)])
+    return (time.perf_counter() - start) * 1000 / len(x), lower
+
+
+def best_batch(tool: Tool, x: Tensor, c: Tensor) -> int:
+    """Try growing sizes, until they have become clearly slower than the best."""
+    times: dict[int, float] = {}
+    for batch in (size for size in BATCH_SIZES if size <= len(x)):
+        count = batch * max(1, len(x) // 10 // batch)
+        times[batch] = min(timed(tool, x[:count], c[:count], batch)[0] for _ in range(3))
+        if times[batch] > 1.6 * min(times.values()):
+            break
+    return min(times, key=times.__getitem__)
+
+
+def compare(name: str, policy: str) -> None:
+    file, eps, count = CASES[name]
+    graph = fastdual.load_onnx(data_folder() / file)
+    x, labels = mnist(count)
+    c = fastdual.margins(labels, 10)
+    tools = {"dualcheck": ours(as_sequential(graph), eps, policy)}
+    if policy == "wong-kolter":
+        tools["convex_adversarial"] = convex_adversarial(as_sequential(graph), eps)
+    for label, sparse in (("auto_LiRPA", True), ("auto_LiRPA, not sparse", False)):
+        tools[label] = auto_lirpa(as_sequential(graph), eps, policy, sparse)
+    batches = {label: best_batch(tool, x, c) for label, tool in tools.items()}
+    # Taking turns spreads the machine's changes of pace over all the tools.
+    rounds = [
+        {label: timed(tool, x, c, batches[label]) for label, tool in tools.items()}
+        for _ in range(ROUNDS)
+    ]
+    times = {label: statistics.median(run[label][0] for run in rounds) for label in tools}
+    for label in tools:
+        difference = rounds[0][label][1] - rounds[0]["dualcheck"][1]
+        print(
+            f"| {name} | {policy} | {label} | {batches[label]} | {times[label]:.3g} "
+            f"| {times[label] / times['dualcheck']:.1f} | {difference.abs().max():.0e} |",
+            flush=True,
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--networks", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--policies", nargs="+", default=["wong-kolter", "crown"])
+    arguments = parser.parse_args()
+    warnings.simplefilter("ignore")
+    print(f"{platform.machine()}, {torch.get_num_threads()} threads, torch {torch.__version__}\n")
+    print("| Network | Policy | Tool | Batch | ms per image | Time ratio | Largest difference |")
+    print("|---|---|---|--:|--:|--:|--:|")
+    with torch.no_grad():
+        for name in arguments.networks:
+            for policy in arguments.policies:
+                compare(name, policy)
+
+
+if __name__ == "__main__":
+    main()
