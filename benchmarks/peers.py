@@ -22,10 +22,11 @@ import fastdual
 CASES = {
     "adv-mlp-b-0.03": ("lp-barrier/adv-mlp-b-0.03.onnx", 0.03, 1000),
     "mlp-9x100-adv": ("lp-barrier/mlp-9x100-adv.onnx", 0.02, 100),
-    "mnist-cnn": ("wong-kolter/mnist-cnn.onnx", 0.1, 50),
-    "cnn-small-adv": ("lp-barrier/cnn-small-adv.onnx", 0.08, 50),
+    "mnist-cnn": ("wong-kolter/mnist-cnn.onnx", 0.1, 25),
+    "cnn-small-adv": ("lp-barrier/cnn-small-adv.onnx", 0.08, 25),
 }  # file, ε, images timed
 BATCH_SIZES = (1, 2, 5, 10, 25, 50, 100, 250, 500, 1000)
+FINALISTS = 3
 ROUNDS = 5
 
 Tool = Callable[[Tensor, Tensor], Tensor]  # images and C to lower bounds
@@ -64,15 +65,15 @@ def timed(tool: Tool, x: Tensor, c: Tensor, batch: int) -> tuple[float, Tensor]:
     return (time.perf_counter() - start) * 1000 / len(x), lower
 
 
-def best_batch(tool: Tool, x: Tensor, c: Tensor) -> int:
-    """Try growing sizes, until they have become clearly slower than the best."""
+def promising_batches(tool: Tool, x: Tensor, c: Tensor) -> list[int]:
+    """The fastest few sizes in a short trial, which ends once they have become clearly slower."""
     times: dict[int, float] = {}
     for batch in (size for size in BATCH_SIZES if size <= len(x)):
         count = batch * max(1, len(x) // 10 // batch)
-        times[batch] = min(timed(tool, x[:count], c[:count], batch)[0] for _ in range(3))
-        if times[batch] > 1.6 * min(times.values()):
+        times[batch] = min(timed(tool, x[:count], c[:count], batch)[0] for _ in range(2))
+        if times[batch] > 2 * min(times.values()):
             break
-    return min(times, key=times.__getitem__)
+    return sorted(times, key=times.__getitem__)[:FINALISTS]
 
 
 def compare(name: str, policy: str) -> None:
@@ -85,18 +86,16 @@ def compare(name: str, policy: str) -> None:
         tools["convex_adversarial"] = convex_adversarial(as_sequential(graph), eps)
     for label, sparse in (("auto_LiRPA", True), ("auto_LiRPA, not sparse", False)):
         tools[label] = auto_lirpa(as_sequential(graph), eps, policy, sparse)
-    batches = {label: best_batch(tool, x, c) for label, tool in tools.items()}
+    entries = [(k, batch) for k, tool in tools.items() for batch in promising_batches(tool, x, c)]
     # Taking turns spreads the machine's changes of pace over all the tools.
-    rounds = [
-        {label: timed(tool, x, c, batches[label]) for label, tool in tools.items()}
-        for _ in range(ROUNDS)
-    ]
-    times = {label: statistics.median(run[label][0] for run in rounds) for label in tools}
-    for label in tools:
-        difference = rounds[0][label][1] - rounds[0]["dualcheck"][1]
+    rounds = [{(k, batch): timed(tools[k], x, c, batch) for k, batch in entries} for _ in range(ROUNDS)]
+    times = {entry: statistics.median(run[entry][0] for run in rounds) for entry in entries}
+    best = {k: min((e for e in entries if e[0] == k), key=times.__getitem__) for k in tools}
+    for label, entry in best.items():
+        difference = rounds[0][entry][1] - rounds[0][best["dualcheck"]][1]
         print(
-            f"| {name} | {policy} | {label} | {batches[label]} | {times[label]:.3g} "
-            f"| {times[label] / times['dualcheck']:.1f} | {difference.abs().max():.0e} |",
+            f"| {name} | {policy} | {label} | {entry[1]} | {times[entry]:.3g} "
+            f"| {times[entry] / times[best['dualcheck']]:.1f} | {difference.abs().max():.0e} |",
             flush=True,
         )
 

@@ -1,0 +1,48 @@
+"""The samples in the README and the docs run, and their links lead somewhere."""
+
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from typer.testing import CliRunner
+
+from crosscheck import cli
+
+ROOT = Path(__file__).parent.parent
+PAGES = {
+    str(path.relative_to(ROOT)): path.read_text(encoding="utf-8")
+    for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+}
+
+
+@pytest.mark.parametrize("page", [page for page, text in PAGES.items() if "```python" in text])
+def test_python_samples_run(page):
+    samples = re.findall(r"^```python\n(.*?)^```", PAGES[page], re.DOTALL | re.MULTILINE)
+    assert len(samples) == PAGES[page].count("```python")
+    torch.manual_seed(0)
+    namespace = {"__name__": "__main__"}
+    for sample in samples:
+        exec(compile(sample, page, "exec"), namespace)
+
+
+@pytest.mark.parametrize("line", re.findall(r"^dualcheck +(\w+ +net.*)", PAGES["README.md"], re.M))
+def test_the_readmes_commands_run(line, tmp_path, monkeypatch):
+    demo = ROOT / "crosscheck/demo_data"
+    shutil.copy(demo / "mnist-small.onnx", tmp_path / "net.onnx")
+    shutil.copy(demo / "digits.npz", tmp_path)
+    monkeypatch.chdir(tmp_path)
+    result = CliRunner().invoke(cli.app, shlex.split(line))
+    assert result.exit_code == 0, result.output
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", PAGES[page]):
+        target = (ROOT / page).parent / file if file else ROOT / page
+        assert target.exists(), file
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
