@@ -84,7 +84,7 @@ class Report:
             "failures": [vars(finding) for finding in self.failures],
             "assumptions": [vars(finding) for finding in self.assumptions],
         }
-        return json.dumps(_plain(document), allow_nan=False)
+        return json.dumps(plain(document), allow_nan=False)
 
     def __str__(self) -> str:
         checks = [
@@ -146,11 +146,11 @@ def _listed(title: str, findings: tuple[Finding, ...]) -> str:
     return "\n".join([f"{title}:", *lines]) if lines else ""
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
     if isinstance(value, np.ndarray | np.generic):
-        return _plain(value.tolist())
+        return plain(value.tolist())
     if isinstance(value, Mapping):
-        return {key: _plain(entry) for key, entry in value.items()}
+        return {key: plain(entry) for key, entry in value.items()}
     if isinstance(value, list | tuple | range):
-        return [_plain(entry) for entry in value]
+        return [plain(entry) for entry in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value
