@@ -1,16 +1,11 @@
 """The work behind each command. Results go to standard output, and all else to standard error."""
 
 import json
-import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import cast
-
-from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress
 
 import fastdual
 from crosscheck.certification import certify
+from crosscheck.progress import progress
 from crosscheck.report import table
 from crosscheck.request import Request, Task
 
@@ -25,7 +20,7 @@ def run_check(request: Request, intermediate: str, recovery: str, as_json: bool)
 
     task = request.load()
     count_variables(task.graph)
-    with _progress("Checking", task) as advance:
+    with progress("Checking", len(task.indices), task.notes) as advance:
         report = run_checks(
             task.graph,
             task.ball,
@@ -42,7 +37,7 @@ def run_check(request: Request, intermediate: str, recovery: str, as_json: bool)
 
 def run_certify(request: Request, method: str, as_json: bool) -> None:
     task = request.load()
-    with _progress("Certifying", task) as advance:
+    with progress("Certifying", len(task.indices), task.notes) as advance:
         result = certify(task.graph, task.ball, task.labels, method, advance)
     total, verdicts = len(task.indices), result.certified.tolist()
     counts = {
@@ -75,24 +70,3 @@ def _heading(request: Request, task: Task) -> str:
         f"{request.network.name}: the margins of {len(task.indices)} example(s), "
         f"eps {request.eps:g} in the l-{request.p:g} norm{clip}"
     )
-
-
-@contextmanager
-def _progress(verb: str, task: Task) -> Iterator[Callable[[int], None]]:
-    """A bar that shows from its first call, even with 0, so that a refusal stays a single line."""
-    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    bar = Progress(*columns, console=Console(stderr=True))
-    handle = bar.add_task(verb, total=len(task.indices))
-
-    def advance(count: int) -> None:
-        if not bar.live.is_started:
-            for note in task.notes:
-                print(f"note: {note}", file=sys.stderr)
-            bar.start()
-        bar.advance(handle, count)
-
-    try:
-        yield advance
-    finally:
-        if bar.live.is_started:
-            bar.stop()
