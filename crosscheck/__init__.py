@@ -8,11 +8,21 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from crosscheck.checker import check
+    from crosscheck.html_check import write_html
     from crosscheck.report import Finding, Report
+    from crosscheck.study_result import Study
+    from crosscheck.study_run import study
 
-__all__ = ["Finding", "Report", "check"]
+__all__ = ["Finding", "Report", "Study", "check", "study", "write_html"]
 
-_HOMES = {"Finding": "report", "Report": "report", "check": "checker"}
+_HOMES = {
+    "Finding": "report",
+    "Report": "report",
+    "Study": "study_result",
+    "check": "checker",
+    "study": "study_run",
+    "write_html": "html_check",
+}
 
 
 def __getattr__(name: str) -> Any:

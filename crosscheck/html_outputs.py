@@ -1,0 +1,79 @@
+"""The output sets of a network with two outputs: the LP's polygon, and points really reached."""
+
+from collections import deque
+from dataclasses import dataclass
+
+import numpy as np
+
+import exact
+from crosscheck.report import Array
+from exact.reduced import minimiser
+from exact.support import pull_inside
+
+# An ℓ2 ball has no last vertex, and a region of many dimensions has thousands.
+MOST_LPS = 300
+# A point is a new vertex if it lies beyond an edge by this share of the polygon's extent.
+FLATNESS = 1e-7
+SAMPLES = 2000
+
+
+@dataclass(frozen=True, eq=False)
+class Polygon:
+    """The outputs that the LP allows. Unless `complete`, there are more beyond the edges."""
+
+    vertices: Array  # (count, 2), anticlockwise
+    inputs: dict[str, Array]  # (count, size): where the LP reaches each vertex
+    complete: bool
+
+
+def lp_polygon(relaxation: exact.Relaxation) -> Polygon:
+    """Push each edge outwards by an LP, until none moves."""
+    minimise, output = minimiser(relaxation), relaxation.network.output
+    found: dict[float, dict[str, Array]] = {}  # points of the LP, by the angle they support
+
+    def support(direction: Array) -> float:
+        angle = float(np.arctan2(direction[1], direction[0]))
+        point = minimise(-direction).activations
+        found[angle] = {name: point[name] for name in (output, *relaxation.regions)}
+        return angle
+
+    first = [support(np.array(axis)) for axis in ((0.0, -1.0), (1.0, 0.0), (0.0, 1.0), (-1.0, 0.0))]
+    corners = np.array([found[angle][output] for angle in first])
+    # The second term keeps rounding from passing for vertices when the polygon is a point.
+    flat = FLATNESS * np.ptp(corners, axis=0).max() + 1e-12 * np.abs(corners).max()
+    edges, kept = deque(zip(first, np.roll(first, -1), strict=True)), set(first)
+    while edges and len(found) < MOST_LPS:
+        start, end = edges.popleft()
+        origin = found[start][output]
+        dx, dy = found[end][output] - origin
+        if (length := np.hypot(dx, dy)) > flat:
+            outwards = np.array([dy, -dx]) / length
+            middle = support(outwards)
+            if outwards @ (found[middle][output] - origin) > flat:
+                kept.add(middle)
+                edges += [(start, middle), (middle, end)]
+    points = [found[angle] for angle in sorted(kept)]
+    vertices = np.array([point[output] for point in points])
+    distinct = np.hypot(*(vertices - np.roll(vertices, 1, axis=0)).T) > flat
+    distinct[0] |= not distinct.any()
+    inputs = {k: np.array([point[k] for point in points])[distinct] for k in relaxation.regions}
+    return Polygon(vertices[distinct], inputs, complete=not edges)
+
+
+def sampled_outputs(relaxation: exact.Relaxation, polygon: Polygon) -> Array:
+    """The real network's outputs at points of the region, as (count, 2).
+
+    In many dimensions uniform points all land near the centre's output, so half of the points
+    are mixtures of the inputs behind the polygon's vertices.
+    """
+    rng, network, half = np.random.default_rng(0), relaxation.network, SAMPLES // 2
+    one, other = rng.integers(len(polygon.vertices), size=(2, half))
+    weight = rng.random((half, 1))
+    points = {}
+    for name, region in relaxation.regions.items():
+        extreme = polygon.inputs[name]
+        uniform = rng.uniform(region.lower, region.upper, (half, region.lower.size))
+        mixed = weight * extreme[one] + (1 - weight) * extreme[other]
+        points[name] = pull_inside(region, np.concatenate([uniform, mixed, extreme]))
+    inputs = (dict(zip(points, row, strict=True)) for row in zip(*points.values(), strict=True))
+    return np.array([network.forward(x)[network.output] for x in inputs])
