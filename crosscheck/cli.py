@@ -10,9 +10,9 @@ from typing import Annotated
 
 import typer
 
-from crosscheck.request import Request
+from crosscheck.request import Request, Workers
 
-FAILED, BAD_INPUT = 1, 2
+FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
 
 app = typer.Typer(
     add_completion=False,
@@ -39,9 +39,19 @@ class Method(StrEnum):
     ZERO = "zero"
     ONE = "one"
     INTERVAL = "interval"
+    OPTIMIZED = "optimized"
+    LP_LAST = "lp-last"
+    LP_ALL = "lp-all"
 
 
-BoxMethod = StrEnum("BoxMethod", {**{m.name: m.value for m in Method}, "LP": "lp"})  # type: ignore[misc]
+class BoxMethod(StrEnum):
+    WONG_KOLTER = "wong-kolter"
+    CROWN = "crown"
+    ZERO = "zero"
+    ONE = "one"
+    INTERVAL = "interval"
+    OPTIMIZED = "optimized"
+    LP = "lp"
 
 
 class Recovery(StrEnum):
@@ -65,6 +75,17 @@ PixelScale = Annotated[
     float | None, typer.Option(help="Divide the data by this.  [default: 255 for bytes, else 1]")
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+MethodOption = Annotated[
+    Method, typer.Option("--method", help="A policy for alpha, intervals, or an LP.")
+]
+Jobs = Annotated[int, typer.Option(metavar="N", help="Work in this many local processes.")]
+Scheduler = Annotated[
+    str | None, typer.Option(metavar="ADDRESS", help="Work on the Dask cluster at this address.")
+]
+ChunkSize = Annotated[
+    int | None,
+    typer.Option(metavar="N", help="Examples in one piece of work.  [default: 16 to 200]"),
+]
 
 
 @app.callback(invoke_without_command=True)
@@ -73,7 +94,7 @@ def overview(
 ) -> None:
     """Fast dual bounds on neural networks, cross-checked against the full relaxed LP.
 
-    Exit status: 0 done, 1 a check failed, 2 bad input.
+    Exit status: 0 done, 1 a check or a worker failed, 2 bad input, 130 interrupted.
     """
     if show_version:
         print(f"dualcheck {version('dualcheck')}")
@@ -98,7 +119,7 @@ def check(
     select: Select = None,
     intermediate: Annotated[
         BoxMethod, typer.Option(help="How the boxes of both sides are found.")
-    ] = BoxMethod["WONG_KOLTER"],
+    ] = BoxMethod.WONG_KOLTER,
     recovery: Annotated[
         Recovery, typer.Option(help="How alpha is read from the LP's multipliers.")
     ] = Recovery.A,
@@ -124,26 +145,69 @@ def certify(
     norm: NormOption = Norm.INF,
     clip: Clip = None,
     select: Select = None,
-    method: Annotated[Method, typer.Option(help="The policy for alpha.")] = Method.CROWN,
+    method: MethodOption = Method.CROWN,
+    records: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE", help="Write a line for each example here, and resume from it."
+        ),
+    ] = None,
+    jobs: Jobs = 1,
+    scheduler: Scheduler = None,
+    chunk_size: ChunkSize = None,
     split: SplitOption = Split.TEST,
     pixel_scale: PixelScale = None,
     as_json: Json = False,
 ) -> None:
-    """Count the examples of a data set that the dual proves robust."""
-    from crosscheck.commands import run_certify
-
+    """Count the examples of a data set that a method proves robust."""
     request = Request(network, data, eps, float(norm), clip, select, split, pixel_scale)
+    resuming = (
+        "with --records FILE, a run can be resumed"
+        if records is None
+        else f"run the same command again to resume from {records}"
+    )
+    with _exit_status(f"interrupted; {resuming}"):
+        from crosscheck.commands import run_certify
+
+        run_certify(request, method.value, Workers(jobs, scheduler, chunk_size), records, as_json)
+
+
+@app.command()
+def radius(
+    network: Network,
+    data: Data,
+    norm: NormOption = Norm.INF,
+    clip: Clip = None,
+    select: Select = None,
+    method: MethodOption = Method.CROWN,
+    tolerance: Annotated[float, typer.Option(help="Bisect until this close.")] = 1e-5,
+    max_eps: Annotated[float, typer.Option(help="The largest radius to try.")] = 100.0,
+    jobs: Jobs = 1,
+    scheduler: Scheduler = None,
+    chunk_size: ChunkSize = None,
+    split: SplitOption = Split.TEST,
+    pixel_scale: PixelScale = None,
+    as_json: Json = False,
+) -> None:
+    """Find a certified radius for each example, by bisection."""
+    request = Request(network, data, 0.0, float(norm), clip, select, split, pixel_scale)
     with _exit_status():
-        run_certify(request, method.value, as_json)
+        from crosscheck.commands import run_radius
+
+        workers = Workers(jobs, scheduler, chunk_size)
+        run_radius(request, method.value, tolerance, max_eps, workers, as_json)
 
 
 @contextmanager
-def _exit_status() -> Iterator[None]:
+def _exit_status(interrupted: str = "interrupted") -> Iterator[None]:
     try:
         yield
-    except (ValueError, ArithmeticError) as error:
+    except (ValueError, ArithmeticError, ChildProcessError) as error:
         print("error:", *str(error).split(), file=sys.stderr)
         raise typer.Exit(BAD_INPUT if isinstance(error, ValueError) else FAILED) from None
+    except KeyboardInterrupt:
+        print(interrupted, file=sys.stderr)
+        raise typer.Exit(INTERRUPTED) from None
 
 
 def main() -> None:

@@ -1,15 +1,20 @@
 """The work behind each command. Results go to standard output, and all else to standard error."""
 
 import json
+import math
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
 from typing import cast
 
 import fastdual
-from crosscheck.certification import certify
+from crosscheck.cascade import Decision, decide
 from crosscheck.progress import progress
-from crosscheck.report import table
-from crosscheck.request import Request, Task
-
-CERTIFY_FORMAT_VERSION = 1
+from crosscheck.radius import Radius, find_radii
+from crosscheck.records import open_records, settings_of
+from crosscheck.request import Request, Task, Workers
+from crosscheck.summaries import certify_document, certify_tables, radius_document, radius_table
+from crosscheck.workers import spread
 
 
 def run_check(request: Request, intermediate: str, recovery: str, as_json: bool) -> bool:
@@ -35,38 +40,65 @@ def run_check(request: Request, intermediate: str, recovery: str, as_json: bool)
     return report.ok
 
 
-def run_certify(request: Request, method: str, as_json: bool) -> None:
+def run_certify(
+    request: Request, method: str, workers: Workers, record_file: Path | None, as_json: bool
+) -> None:
     task = request.load()
-    with progress("Certifying", len(task.indices), task.notes) as advance:
-        result = certify(task.graph, task.ball, task.labels, method, advance)
-    total, verdicts = len(task.indices), result.certified.tolist()
-    counts = {
-        "examples": total,
-        "misclassified": int(result.misclassified.sum()),
-        "certified": sum(verdicts),
-    }
-    if as_json:
-        document = {
-            "format": "dualcheck-certify",
-            "version": CERTIFY_FORMAT_VERSION,
-            "method": method,
-            **counts,
-            "certified_examples": [i for i, ok in zip(task.indices, verdicts, strict=True) if ok],
-        }
-        print(json.dumps(document))
-        return
-    shown = {
-        "certified": counts["certified"],
-        "misclassified (clean error)": counts["misclassified"],
-        "not certified (certified error)": total - counts["certified"],
-    }
-    rows = [[label, str(count), f"{count / total:.2%}"] for label, count in shown.items()]
-    print(f"{_heading(request, task)}\n\n{table([method, 'examples', 'share'], rows)}")
+    decisions: dict[int, Decision] = {}
+    notes, records = list(task.notes), None
+    with ExitStack() as stack:
+        if record_file is not None:
+            settings = settings_of(request, task, method)
+            records = stack.enter_context(open_records(record_file, settings))
+            decisions |= records.finished
+        if decisions:
+            notes.append(f"resuming: {record_file} already holds {len(decisions)} example(s)")
+        work = partial(decide, method=method)
+        results = stack.enter_context(spread(work, request, task, workers, decisions))
+        advance = stack.enter_context(progress("Certifying", len(task.indices), notes))
+        advance(len(decisions))
+        for decided in results:
+            if records is not None:
+                records.append(decided)
+            decisions |= decided
+            advance(len(decided))
+    document = certify_document(method, decisions)
+    text = f"{_heading(request, task)}\n\n{certify_tables(document)}"
+    print(json.dumps(document) if as_json else text)
+
+
+def run_radius(
+    request: Request, method: str, tolerance: float, max_eps: float, workers: Workers, as_json: bool
+) -> None:
+    for option, value in {"--tolerance": tolerance, "--max-eps": max_eps}.items():
+        if not 0 < value < math.inf:
+            raise ValueError(f"{option} is {value:g}; give a positive, finite number")
+    task = request.load()
+    radii: dict[int, Radius] = {}
+    work = partial(find_radii, method=method, tolerance=tolerance, max_eps=max_eps)
+    with (
+        spread(work, request, task, workers) as results,
+        progress("Bisecting", len(task.indices), task.notes) as advance,
+    ):
+        advance(0)
+        for found in results:
+            radii |= found
+            advance(len(found))
+    document = radius_document(method, tolerance, max_eps, radii)
+    heading = (
+        f"{request.network.name}: the certified radii of {len(radii)} example(s), "
+        f"to {tolerance:g} {_ball_words(request)}"
+    )
+    print(json.dumps(document) if as_json else f"{heading}\n\n{radius_table(document)}")
 
 
 def _heading(request: Request, task: Task) -> str:
-    clip = "" if request.clip is None else ", clipped to [{:g}, {:g}]".format(*request.clip)
     return (
         f"{request.network.name}: the margins of {len(task.indices)} example(s), "
-        f"eps {request.eps:g} in the l-{request.p:g} norm{clip}"
+        f"eps {request.eps:g} {_ball_words(request)}"
     )
+
+
+def _ball_words(request: Request) -> str:
+    clip = "" if request.clip is None else ", clipped to [{:g}, {:g}]".format(*request.clip)
+    return f"in the l-{request.p:g} norm{clip}"

@@ -1,4 +1,4 @@
-"""What the commands share: a network, some examples, and a ball around each."""
+"""What the commands share: a network, some examples, a ball around each, and the workers."""
 
 from __future__ import annotations
 
@@ -61,3 +61,25 @@ class Request:
         ball = fastdual.Ball(x, self.eps, self.p, self.clip)
         labels = torch.from_numpy(examples.y)
         return Task(graph, ball, labels, examples.indices.tolist(), examples.notes)
+
+    def whole_network(self) -> bytes:
+        """The network as one ONNX file, with the weights of its side files."""
+        from fastdual.importers.onnx_model import read_model
+
+        return read_model(self.network).SerializeToString(deterministic=True)
+
+
+@dataclass(frozen=True)
+class Workers:
+    jobs: int = 1
+    scheduler: str | None = None
+    chunk_size: int | None = None
+
+    def __post_init__(self) -> None:
+        for option, count in {"--jobs": self.jobs, "--chunk-size": self.chunk_size}.items():
+            if count is not None and count < 1:
+                raise ValueError(f"{option} is {count}; give 1 or more")
+        if self.scheduler == "":
+            raise ValueError("--scheduler is empty; give an address, as tcp://HOST:PORT")
+        if self.scheduler is not None and self.jobs > 1:
+            raise ValueError("--jobs and --scheduler exclude each other; give one of them")

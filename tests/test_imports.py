@@ -36,7 +36,6 @@ def test_no_file_imports_the_other_side(package, forbidden):
     [
         ("exact", {"torch", *SOLVERS}),
         ("crosscheck.cli", {"torch", "onnx", *SOLVERS}),
-        ("crosscheck.commands", {"exact", "onnx", *SOLVERS}),
     ],
 )
 def test_importing_loads_nothing_heavy(module, absent):
@@ -44,3 +43,15 @@ def test_importing_loads_nothing_heavy(module, absent):
     loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
     assert module in loaded
     assert not absent & set(loaded)
+
+
+def test_certifying_with_a_fixed_method_loads_no_solver_and_no_cluster():
+    program = (
+        "import sys, crosscheck.cli; crosscheck.cli.app(standalone_mode=False); print(*sys.modules)"
+    )
+    arguments = ["certify", "mnist-small.onnx", "--data", "digits.npz", "--eps", "0.05"]
+    loaded = subprocess.check_output(
+        [sys.executable, "-c", program, *arguments], text=True, cwd=ROOT / "crosscheck/demo_data"
+    ).split()
+    assert "crosscheck.cascade" in loaded
+    assert not {"exact", "distributed", "matplotlib", *SOLVERS} & set(loaded)

@@ -20,6 +20,7 @@ from fastdual.layers import LAYERS
 DEMO = Path(crosscheck.__file__).parent / "demo_data"
 NETWORK, DIGITS = DEMO / "mnist-small.onnx", DEMO / "digits.npz"
 X, Y = np.load(DIGITS)["x"].reshape(-1, 1, 28, 28), np.load(DIGITS)["y"]
+FIXED_METHODS = ["wong-kolter", "crown", "zero", "one", "interval"]
 
 
 def run(*arguments):
@@ -67,7 +68,7 @@ def test_a_failed_check_exits_with_1_and_names_the_layer(monkeypatch):
     assert "tightness: layer 'fc" in result.stdout
 
 
-@pytest.mark.parametrize("method", [method.value for method in cli.Method])
+@pytest.mark.parametrize("method", FIXED_METHODS)
 def test_certify_counts_what_float64_proves(method, tmp_path):
     labels = np.array([0, *Y[1:]])
     counts = result_of("certify", "--method", method, data=saved(tmp_path, y=labels))
@@ -90,7 +91,9 @@ def test_certify_prints_a_table_and_keeps_progress_off_standard_output():
 
 
 def test_the_command_offers_every_policy():
-    assert {method.value for method in cli.Method} == {*fastdual.POLICIES, "interval"}
+    shared = {*fastdual.POLICIES, "interval", "optimized"}
+    assert set(cli.Method) == {*shared, "lp-last", "lp-all"}
+    assert set(cli.BoxMethod) == {*shared, "lp"}
 
 
 def test_data_saved_in_other_ways_gives_the_same_bounds(tmp_path):
