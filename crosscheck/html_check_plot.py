@@ -21,12 +21,10 @@ MARGIN = 0.12
 def output_picture(relaxation: exact.Relaxation, C: Array, duals: Mapping[str, Array]) -> Figure:
     """C is (objectives, 2), and `duals` holds each objective's J by policy, as in a report."""
     polygon = lp_polygon(relaxation)
-    figure, (axes,) = panels(1, 4.0)
-    figure.set_figwidth(8)
+    figure, (axes,) = panels(1, 4.8)
     handles: dict[str, Any] = {}
-    handles["reachable (sampled)"] = axes.scatter(
-        *sampled_outputs(relaxation, polygon).T, s=4, c="#444444", lw=0, zorder=3, rasterized=True
-    )
+    x, y = sampled_outputs(relaxation, polygon).T
+    handles["reachable (sampled)"] = axes.scatter(x, y, 4, "0.25", lw=0, zorder=3, rasterized=True)
     label = "LP polytope" if polygon.complete else "LP set (from inside)"
     (handles[label],) = axes.fill(*polygon.vertices.T, facecolor="#dfe6ee", edgecolor="#5a6b7d")
 

@@ -41,8 +41,11 @@ def literal(text: str) -> str:
 
 
 def legend(figure: Figure, handles: Mapping[str, Any]) -> None:
+    # As many columns as fit across the figure, at about eleven characters an inch.
+    columns = max(1, int(11 * figure.get_figwidth() / (max(map(len, handles)) + 6)))
+    blanks = ["-"] * len(handles)
     box = figure.legend(
-        handles.values(), ["-"] * len(handles), loc="outside right upper", frameon=False
+        handles.values(), blanks, loc="outside lower center", ncols=columns, frameon=False
     )
     # Set afterwards, since a legend drops the labels that start with an underscore.
     for text, label in zip(box.get_texts(), handles, strict=True):

@@ -2,6 +2,7 @@
 
 from collections import deque
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
@@ -29,35 +30,32 @@ class Polygon:
 def lp_polygon(relaxation: exact.Relaxation) -> Polygon:
     """Push each edge outwards by an LP, until none moves."""
     minimise, output = minimiser(relaxation), relaxation.network.output
-    found: dict[float, dict[str, Array]] = {}  # points of the LP, by the angle they support
+    points: list[dict[str, Array]] = []
 
-    def support(direction: Array) -> float:
-        angle = float(np.arctan2(direction[1], direction[0]))
+    def support(direction: Array) -> Array:
         point = minimise(-direction).activations
-        found[angle] = {name: point[name] for name in (output, *relaxation.regions)}
-        return angle
+        points.append({name: point[name] for name in (output, *relaxation.regions)})
+        return point[output]
 
-    first = [support(np.array(axis)) for axis in ((0.0, -1.0), (1.0, 0.0), (0.0, 1.0), (-1.0, 0.0))]
-    corners = np.array([found[angle][output] for angle in first])
+    corners = np.array([support(axis) for axis in np.vstack([np.eye(2), -np.eye(2)])])
     # The second term keeps rounding from passing for vertices when the polygon is a point.
     flat = FLATNESS * np.ptp(corners, axis=0).max() + 1e-12 * np.abs(corners).max()
-    edges, kept = deque(zip(first, np.roll(first, -1), strict=True)), set(first)
-    while edges and len(found) < MOST_LPS:
+    ring = [0, 1, 2, 3]  # positions in `points`, anticlockwise
+    edges = deque(pairwise([*ring, 0]))
+    while edges and len(points) < MOST_LPS:
         start, end = edges.popleft()
-        origin = found[start][output]
-        dx, dy = found[end][output] - origin
+        origin = points[start][output]
+        dx, dy = points[end][output] - origin
         if (length := np.hypot(dx, dy)) > flat:
-            outwards = np.array([dy, -dx]) / length
-            middle = support(outwards)
-            if outwards @ (found[middle][output] - origin) > flat:
-                kept.add(middle)
-                edges += [(start, middle), (middle, end)]
-    points = [found[angle] for angle in sorted(kept)]
-    vertices = np.array([point[output] for point in points])
-    distinct = np.hypot(*(vertices - np.roll(vertices, 1, axis=0)).T) > flat
+            outwards, new = np.array([dy, -dx]) / length, len(points)
+            if outwards @ (support(outwards) - origin) > flat:
+                ring.insert(ring.index(start) + 1, new)
+                edges += [(start, new), (new, end)]
+    around = {name: np.array([points[i][name] for i in ring]) for name in points[0]}
+    distinct = np.hypot(*(around[output] - np.roll(around[output], 1, axis=0)).T) > flat
     distinct[0] |= not distinct.any()
-    inputs = {k: np.array([point[k] for point in points])[distinct] for k in relaxation.regions}
-    return Polygon(vertices[distinct], inputs, complete=not edges)
+    inputs = {name: around[name][distinct] for name in relaxation.regions}
+    return Polygon(around[output][distinct], inputs, complete=not edges)
 
 
 def sampled_outputs(relaxation: exact.Relaxation, polygon: Polygon) -> Array:

@@ -27,45 +27,48 @@ def gap_by_policy(study: Study) -> Figure:
                 axes.plot([low, high], [row, row], color=colour(row), lw=9, solid_capstyle="butt")
                 axes.plot(median, row, "o", color="white", markeredgecolor="black", markersize=5)
         axes.set_xlabel("LP − J")
-    _log_scale(grid[0], "x")
+    _log_scale(grid, "x")
     return figure
 
 
 def gap_against_eps(study: Study) -> Figure:
     trials = sorted(study.trials, key=lambda trial: trial.eps or 0)
     eps = [trial.eps or 0 for trial in trials]
-    figure, (gap, certified) = panels(2)
+    figure, (gap, log_gap, certified) = panels(3, 3.4)
     handles = {}
     for position, name in enumerate(study.policies):
         outcomes, style = [trial.policies[name] for trial in trials], line_style(position)
         means = np.array([one.statistics["mean"] for one in outcomes])
-        (handles[name],) = gap.plot(eps, _floored(means), **style)
+        (handles[name],) = gap.plot(eps, means, **style)
+        log_gap.plot(eps, _floored(means), **style)
         certified.plot(eps, [one.certified.mean() for one in outcomes], **style)
     shares = [trial.lp_certified.mean() for trial in trials]
     (handles["LP"],) = certified.plot(eps, shares, "k--", marker="x")
     gap.set(xlabel="ε", ylabel="mean of LP − J")
-    _log_scale(gap, "y")
+    log_gap.set(xlabel="ε", ylabel="the same, logarithmic")
+    _log_scale([log_gap], "y")
     certified.set(xlabel="ε", ylabel="certified", ylim=(-0.04, 1.04))
     certified.yaxis.set_major_formatter(PercentFormatter(1))
-    for axes in gap, certified:
-        axes.xaxis.set_major_locator(MaxNLocator(5))
+    for axes in gap, log_gap, certified:
+        axes.xaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10]))
     legend(figure, handles)
     return figure
 
 
 def convergence(study: Study) -> Figure:
-    figure, grid = panels(len(study.trials), sharey=True)
+    figure, grid = panels(len(study.trials), 3.2, sharey=True)
     handles = {}
     for axes, trial in zip(grid, study.trials, strict=True):
         for position, (name, outcome) in enumerate(trial.policies.items()):
             if (curve := outcome.convergence) is not None:
-                style = line_style(position) | {"markevery": [-1]}
+                style = line_style(position)
+                style["markevery"] = [-1]
                 (handles[name],) = axes.plot(curve.steps, _floored(curve.below), **style)
                 axes.plot(curve.steps, _floored(curve.above), linestyle=":", **style)
         axes.set(title=_title(trial), xlabel="step")
         axes.xaxis.set_major_locator(MaxNLocator(4, integer=True))
     grid[0].set_ylabel("mean distance from the LP")
-    _log_scale(grid[0], "y")
+    _log_scale(grid, "y")
     handles["dual bound, below"] = Line2D([], [], color="grey")
     handles["feasible point, above"] = Line2D([], [], color="grey", linestyle=":")
     legend(figure, handles)
@@ -109,7 +112,7 @@ def optimal_alpha(study: Study) -> Figure:
 def _policy_panels(study: Study, sharex: bool = True) -> tuple[Figure, list[Axes]]:
     """One panel for each ε, with one row for each policy."""
     count = len(study.policies)
-    figure, grid = panels(len(study.trials), 1.1 + 0.3 * count, sharex=sharex, sharey=True)
+    figure, grid = panels(len(study.trials), 1.3 + 0.3 * count, sharex=sharex, sharey=True)
     for axes, trial in zip(grid, study.trials, strict=True):
         axes.set_title(_title(trial))
         axes.tick_params(labelbottom=True)
@@ -126,7 +129,8 @@ def _floored(gaps: Array) -> Array:
     return np.where(gaps == math.inf, math.nan, np.maximum(gaps, LEAST_GAP))
 
 
-def _log_scale(axes: Axes, axis: str) -> None:
-    """Always from `LEAST_GAP`, which also gives a range to a plot that has no finite value."""
-    axes.update_datalim([(LEAST_GAP, LEAST_GAP)], updatex=axis == "x", updatey=axis == "y")
-    axes.set(**{f"{axis}scale": "log"})
+def _log_scale(grid: list[Axes], axis: str) -> None:
+    """For axes that share it. If every LP failed there is nothing to take the logarithm of."""
+    values = (getattr(line, f"get_{axis}data")() for axes in grid for line in axes.lines)
+    if any(np.isfinite(one).any() for one in values):
+        grid[0].set(**{f"{axis}scale": "log"})

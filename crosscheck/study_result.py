@@ -20,6 +20,7 @@ Mask = NDArray[np.bool_]
 
 FORMAT_VERSION = 1
 NEURONS_IN_JSON = 20
+ROUNDING = 1e-12  # a neuron with less of the gap than this is not to blame
 # Most optimal α are 0 or 1, so each end has a bin to itself, as wide as a solver's error.
 ALPHA_EDGES = (0.0, 1e-4, *(tenths / 10 for tenths in range(1, 10)), 1 - 1e-4, 1.0)
 
@@ -78,7 +79,7 @@ class Outcome:
             Neuron(layer, int(position), float(parts[position]))
             for layer, parts in self.by_neuron.items()
             for position in np.argsort(-parts)[:count]
-            if parts[position] > 0
+            if parts[position] > ROUNDING
         )
         return heapq.nlargest(count, candidates, key=lambda neuron: neuron.gap)
 
