@@ -75,6 +75,9 @@ PixelScale = Annotated[
     float | None, typer.Option(help="Divide the data by this.  [default: 255 for bytes, else 1]")
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+Html = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="Also write a self-contained HTML report.")
+]
 MethodOption = Annotated[
     Method, typer.Option("--method", help="A policy for alpha, intervals, or an LP.")
 ]
@@ -123,16 +126,17 @@ def check(
     recovery: Annotated[
         Recovery, typer.Option(help="How alpha is read from the LP's multipliers.")
     ] = Recovery.A,
+    html: Html = None,
     split: SplitOption = Split.TEST,
     pixel_scale: PixelScale = None,
     as_json: Json = False,
 ) -> None:
     """Check the dual's bounds on the margins against the LP."""
-    from crosscheck.commands import run_check
-
     request = Request(network, data, eps, float(norm), clip, select, split, pixel_scale)
     with _exit_status():
-        passed = run_check(request, intermediate.value, recovery.value, as_json)
+        from crosscheck.commands import run_check
+
+        passed = run_check(request, intermediate.value, recovery.value, html, as_json)
     if not passed:
         raise typer.Exit(FAILED)
 
@@ -196,6 +200,38 @@ def radius(
 
         workers = Workers(jobs, scheduler, chunk_size)
         run_radius(request, method.value, tolerance, max_eps, workers, as_json)
+
+
+@app.command()
+def alpha(
+    network: Network,
+    data: Data,
+    eps: Annotated[list[float], typer.Option(help="A radius of the balls. Repeat it for several.")],
+    norm: NormOption = Norm.INF,
+    clip: Clip = None,
+    select: Annotated[str, typer.Option(metavar="A:B", help="Examples A to B - 1.")] = "0:10",
+    policy: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="POLICY",
+            help="A built-in name, module:function or file.py:function. Repeat it for several. "
+            "If no built-in policy is named, all of them run.",
+        ),
+    ] = None,
+    intermediate: Annotated[
+        BoxMethod, typer.Option(help="How the boxes of the policies and the LP are found.")
+    ] = BoxMethod.WONG_KOLTER,
+    html: Html = None,
+    split: SplitOption = Split.TEST,
+    pixel_scale: PixelScale = None,
+    as_json: Json = False,
+) -> None:
+    """Compare policies for alpha by their gap to the LP."""
+    request = Request(network, data, max(eps), float(norm), clip, select, split, pixel_scale)
+    with _exit_status():
+        from crosscheck.study_command import run_alpha
+
+        run_alpha(request, eps, policy or [], intermediate.value, html, as_json)
 
 
 @contextmanager

@@ -17,26 +17,36 @@ from crosscheck.summaries import certify_document, certify_tables, radius_docume
 from crosscheck.workers import spread
 
 
-def run_check(request: Request, intermediate: str, recovery: str, as_json: bool) -> bool:
+def run_check(
+    request: Request, intermediate: str, recovery: str, html: Path | None, as_json: bool
+) -> bool:
     # Only this command needs a solver.
     from crosscheck.bridge import count_variables
     from crosscheck.check_duality import Recovery
     from crosscheck.checker import run_checks
+    from crosscheck.html_check import write_check_html
+    from crosscheck.html_page import require_writable
 
+    if html is not None:
+        require_writable(html)
     task = request.load()
     count_variables(task.graph)
+    C = fastdual.margins(task.labels, task.graph.output_size)
     with progress("Checking", len(task.indices), task.notes) as advance:
         report = run_checks(
             task.graph,
             task.ball,
-            fastdual.margins(task.labels, task.graph.output_size),
+            C,
             intermediate,
             policies={},
             recovery=cast(Recovery, recovery),
             examples=task.indices,
             advance=advance,
         )
-    print(report.to_json() if as_json else f"{_heading(request, task)}\n\n{report}")
+    title = _heading(request, task)
+    print(report.to_json() if as_json else f"{title}\n\n{report}")
+    if html is not None:
+        write_check_html(html, report, task.graph, task.ball, C, intermediate, title)
     return report.ok
 
 

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from distributed import Client
 
 CONNECT_SECONDS = 5
+IDLE_SECONDS = 10  # after which the processes of a killed run end by themselves
 _WORKER_DIED = "a worker died, perhaps out of memory; try fewer workers or a smaller --chunk-size"
 
 Results = Iterator[dict[int, Any]]
@@ -48,6 +49,7 @@ def _in_processes(
             return_as="generator_unordered",
             batch_size=1,
             max_nbytes=None,
+            idle_worker_timeout=IDLE_SECONDS,
             # Ctrl-C reaches the whole process group. This process answers it, and ends the others.
             initializer=signal.signal,
             initargs=(signal.SIGINT, signal.SIG_IGN),

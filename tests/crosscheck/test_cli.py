@@ -56,8 +56,10 @@ def test_demo_runs_as_an_installed_command(tmp_path):
     assert "divided by 255" in done.stderr
 
 
-def test_check_numbers_examples_as_the_data_set_does():
-    report = result_of("check", "--select", "6:7", "--norm", "1", "--intermediate", "crown")
+def test_check_numbers_examples_as_the_data_set_does_and_writes_a_page(tmp_path):
+    options = "--select", "6:7", "--norm", "1", "--intermediate", "crown"
+    report = result_of("check", *options, "--html", tmp_path / "check.html")
+    assert "All five checks passed." in (tmp_path / "check.html").read_text(encoding="utf-8")
     assert (report["ok"], report["examples"], np.shape(report["lp"])) == (True, [6], (1, 9))
 
 
@@ -88,6 +90,16 @@ def test_certify_prints_a_table_and_keeps_progress_off_standard_output():
     result = run("certify", NETWORK, "--data", DIGITS, "--eps", 0.01)
     assert result.stdout.splitlines()[3].split() == ["certified", "8", "100.00%"]
     assert "8/8" in result.stderr
+
+
+def test_alpha_takes_several_radii_and_policies(monkeypatch):
+    calls = []
+    monkeypatch.setattr("crosscheck.study_command.run_alpha", lambda *given: calls.append(given))
+    options = "--eps 0.2 --eps 0.1 --policy zero --policy my.py:rule --intermediate lp --html a"
+    assert run("alpha", NETWORK, "--data", DIGITS, *options.split()).exit_code == 0
+    ((request, *rest),) = calls
+    assert (request.eps, request.select) == (0.2, "0:10")
+    assert rest == [[0.2, 0.1], ["zero", "my.py:rule"], "lp", Path("a"), False]
 
 
 def test_the_command_offers_every_policy():
@@ -148,6 +160,12 @@ def test_bad_input_gets_one_line_and_status_2(command, cause, tmp_path):
     result = run(command, network, "--data", data, "--eps", 0.1, *options)
     assert_refused(result, cause)
     assert "; " in result.stderr, "the remedy follows the cause"
+
+
+@pytest.mark.parametrize("command", ["check", "alpha"])
+def test_a_page_that_cannot_be_written_is_refused_before_the_work(command, tmp_path):
+    options = "--eps", 0.1, "--html", tmp_path / "none" / "page.html"
+    assert_refused(run(command, NETWORK, "--data", DIGITS, *options), "page.html")
 
 
 def test_a_network_too_large_for_the_lp_is_refused(tmp_path):

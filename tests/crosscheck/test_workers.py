@@ -83,6 +83,13 @@ def kill_after_the_first_chunk(process, monkeypatch):
     monkeypatch.setattr(Records, "append", killing)
 
 
+class NotInstalled:
+    """Unpickles as the work does on a machine without the package."""
+
+    def __reduce__(self):
+        return __import__, ("a_package_that_is_not_installed",)
+
+
 def test_local_processes_stop_at_ctrl_c_and_agree_with_the_serial_run(serial, start):
     process = start(f"dualcheck {CERTIFY} local --jobs 2", stderr=subprocess.PIPE)
     wait_until(lambda: Path("local").exists() and len(lines_of("local")) > 1)
@@ -115,6 +122,12 @@ def test_a_cluster_survives_a_worker_and_reports_a_lost_scheduler(serial, start,
 
     radius = "radius", NETWORK, "--data", DIGITS, "--tolerance", 0.01, "--chunk-size", 4
     assert run(*radius, "--scheduler", address).stdout == run(*radius).stdout
+
+    with monkeypatch.context() as patch:
+        patch.setattr(workers, "PortableWork", lambda *arguments: NotInstalled())
+        result = certify("missing", "--scheduler", address)
+    assert result.exit_code == 2
+    assert "install the same version on every worker" in result.stderr
 
     kill_after_the_first_chunk(scheduler, monkeypatch)
     monkeypatch.setattr(workers, "CONNECT_SECONDS", 2)
