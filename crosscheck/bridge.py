@@ -102,6 +102,14 @@ def to_boxes(boxes: Mapping[str, fastdual.Interval], example: int) -> dict[str, 
     }
 
 
+def from_boxes(
+    graph: fastdual.Graph, examples: list[dict[str, exact.Box]], like: Tensor
+) -> dict[str, fastdual.Interval]:
+    lower = from_vectors(graph, [{k: b.lower for k, b in e.items()} for e in examples], like)
+    upper = from_vectors(graph, [{k: b.upper for k, b in e.items()} for e in examples], like)
+    return {name: fastdual.Interval(lower[name], upper[name]) for name in lower}
+
+
 def from_vectors(
     graph: fastdual.Graph, rows: list[dict[str, Array]], like: Tensor
 ) -> dict[str, Tensor]:

@@ -7,13 +7,11 @@ import torch
 from torch import Tensor
 
 import fastdual
+from crosscheck.rounding import rounding_slack
 from fastdual.budget import slices
-from fastdual.layers import Affine
 
 EXAMPLES_AT_ONCE = 500
 ELEMENTS_AT_ONCE = 1 << 23
-# Rounding errors that each layer is allowed, each the size of one on its largest possible sum.
-ROUNDINGS_PER_LAYER = 16
 
 
 @dataclass(frozen=True)
@@ -46,37 +44,18 @@ def certify(
         outputs = graph(part.x).flatten(1)
         wrong = (outputs.argmax(1) != labels[chunk]) | outputs.isnan().any(1)
         clean = (c @ outputs[..., None]).amin((1, 2))
-        slack = (c.abs() @ rounding_slack(graph, part)[..., None]).amax((1, 2))
+        slack = rounding_slack(graph, part, c)
         # Where float32 could not be believed even at the clean margin, it is not tried.
-        quick = ~wrong & (slack < clean)
+        quick = ~wrong & (slack.float32 < clean)
         least = _least_margin(graph, part, c, method, quick, torch.float32)
-        settled = quick & least.isfinite() & (least.abs() > slack)
+        settled = quick & least.isfinite() & (least.abs() > slack.float32)
         precise = _least_margin(graph, part, c, method, ~wrong & ~settled, torch.float64)
-        misclassified[chunk], margin[chunk] = wrong, least.where(settled, precise)
+        misclassified[chunk] = wrong
+        margin[chunk] = least.where(
+            settled, (precise - slack.float64).nan_to_num(-torch.inf, neginf=-torch.inf)
+        )
         advance(len(c))
     return Certification(misclassified, margin)
-
-
-def rounding_slack(graph: fastdual.Graph, ball: fastdual.Ball) -> Tensor:
-    """A generous estimate of how far float32 can move a bound on each output: (batch, outputs).
-
-    It follows |W| and |b|, so it sees terms that cancel, as in (x + 2²⁴) − 2²⁴. It is huge if
-    anything could leave float32's range.
-    """
-    limits = torch.finfo(torch.float32)
-    sizes = {graph.inputs[0]: ball.x.abs() + ball.radius()}
-    for name, layer in graph.bind(ball.x).items():
-        inputs = [sizes[source] for source in layer.node.inputs]
-        if not isinstance(layer, Affine):
-            sizes[name] = inputs[0]
-            continue
-        # What underflows is lost whole, which is as if a number of this size had been rounded.
-        floor = (1 + torch.cat([z.flatten(1) for z in inputs], 1).sum(1)) * limits.tiny / limits.eps
-        size = layer.magnitude(*inputs) + layer.bias(ball.x).abs()
-        sizes[name] = size + floor.reshape(-1, *[1] * len(layer.node.shape))
-    slack = ROUNDINGS_PER_LAYER * len(sizes) * limits.eps * sizes[graph.output].flatten(1)
-    largest = torch.stack([size.flatten(1).amax(1) for size in sizes.values()]).amax(0)
-    return slack.where(largest[:, None] < limits.max, limits.max)
 
 
 def _least_margin(

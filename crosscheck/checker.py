@@ -9,7 +9,7 @@ from torch import Tensor
 
 import exact
 import fastdual
-from crosscheck.bridge import to_network
+from crosscheck.bridge import from_boxes, to_network
 from crosscheck.case import Case
 from crosscheck.check_boxes import check_boxes, find_boxes
 from crosscheck.check_duality import DualityCheck, Recovery
@@ -24,6 +24,9 @@ from fastdual.regions import Regions, as_regions
 
 LP_TOLERANCE = 1e-7
 CONIC_TOLERANCE = 1e-6
+FLOAT32_TOLERANCE = 3e-4  # for the audit of boxes that the caller computed in float32
+# Parallel lines and skew ones take different paths to their boxes, so both are always audited.
+AUDITED = ("wong-kolter", "crown")
 # Boxes are found for several examples at once, since batching is part of what is checked.
 EXAMPLES_AT_ONCE = 8
 
@@ -67,6 +70,8 @@ def run_checks(
     """`check`, with the examples' numbers and a progress callback for the command line."""
     if recovery not in get_args(Recovery):
         raise ValueError(f"recovery is {recovery!r}; choose 'A', 'B' or 'paper'")
+    if not isinstance(policies, Mapping):
+        raise ValueError("policies must name each policy; give a dict such as {'mine': rule}")
     for taken in policies.keys() & {*fastdual.POLICIES, "random", "lp"}:
         raise ValueError(f"the policy name {taken!r} is taken; choose another")
     regions = tuple(entry.to(torch.float64) for entry in as_regions(region))
@@ -82,28 +87,46 @@ def run_checks(
     case = Case(graph, network, regions, c, layers, CONIC_TOLERANCE if conic else LP_TOLERANCE)
     ledger = Ledger(examples or range(len(case)), c.shape[1], [*rules, "random", "lp"])
     generator = torch.Generator().manual_seed(seed)
+    tolerance = FLOAT32_TOLERANCE if _in_float32(intermediate) else case.tolerance
     advance(0)
 
     for chunk in slices(len(case), EXAMPLES_AT_ONCE):
         several = case[chunk]
         check_import(several, ledger, generator)
-        try:
-            boxes = find_boxes(several, intermediate if given is None else boxes_of(given, chunk))
-        except (fastdual.CrossedBoundsError, exact.SolverError) as error:
-            layer, size = getattr(error, "layer", graph.output), getattr(error, "excess", math.inf)
-            ledger.fail(Finding("boxes", layer, size, several.first, f"no valid boxes: {error}"))
-            advance(len(several))
-            continue
+        boxes = _boxes(several, intermediate if given is None else boxes_of(given, chunk), ledger)
+        others = {name: _boxes(several, name, ledger) for name in AUDITED if name != intermediate}
         for index in range(len(several)):
-            one, own = several[index : index + 1], boxes_of(boxes, slice(index, index + 1))
-            claims = check_boxes(one, own, given or (), ledger)
-            if claims is not None:
+            example = slice(index, index + 1)
+            one, valid = several[example], None
+            if boxes is not None:
+                valid = check_boxes(one, boxes_of(boxes, example), given or (), ledger, tolerance)
+            for name, own in others.items():
+                if own is not None:
+                    check_boxes(one, boxes_of(own, example), (), ledger, one.tolerance, f"{name} ")
+            if valid is not None:
                 alphas = {k: rule[one.first : one.first + 1].rule for k, rule in rules.items()}
                 alphas["random"] = _random_alpha(one, generator)
-                relaxation = exact.Relaxation(network, one.exact_regions(0), claims)
-                DualityCheck(one, own, relaxation, ledger).run(alphas, recovery)
+                relaxation = exact.Relaxation(network, one.exact_regions(0), valid)
+                shared = from_boxes(graph, [valid], one.like)
+                DualityCheck(one, shared, relaxation, ledger).run(alphas, recovery)
             advance(1)
     return ledger.report()
+
+
+def _boxes(
+    case: Case, intermediate: Alpha | Boxes, ledger: Ledger
+) -> dict[str, fastdual.Interval] | None:
+    try:
+        return find_boxes(case, intermediate)
+    except (fastdual.CrossedBoundsError, exact.SolverError) as error:
+        layer, size = getattr(error, "layer", case.graph.output), getattr(error, "excess", math.inf)
+        ledger.fail(Finding("boxes", layer, size, case.first, f"no valid boxes: {error}"))
+        return None
+
+
+def _in_float32(intermediate: Alpha | Boxes) -> bool:
+    boxes = intermediate.values() if isinstance(intermediate, Mapping) else ()
+    return any(getattr(end, "dtype", None) == torch.float32 for box in boxes for end in box)
 
 
 def _random_alpha(case: Case, generator: torch.Generator) -> dict[str, Tensor]:

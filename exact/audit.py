@@ -28,19 +28,21 @@ class BoxAudit:
     """The verdict on one box.
 
     `excess` is how far the provable range leaves the box at `neuron`, and 0 if it stays inside.
-    For a refuted box it is how far the real network does, at the input `witness`.
+    For a refuted box it is how far the real network does, at the input `witness`. `box` is the claim,
+    widened to what was proved wherever that is more than rounding: valid whatever the status.
     """
 
     status: Literal["proved", "refuted", "unproved"]
     excess: float
     neuron: int
+    box: Box
     witness: Point | None = None
 
 
 def audit_boxes(
     network: Network, region: Regions, boxes: Mapping[str, Box], tolerance: float = 1e-7
 ) -> dict[str, BoxAudit]:
-    """Audit each box in graph order, to tolerance·(1 + |bound|).
+    """Audit each box in graph order, to tolerance·(1 + |bound|), or less for a tiny neuron.
 
     Each bound is tried by intervals, then by closed forms, then by LP. Later layers rest on a
     claim only as far as it was proved, so an error within the tolerance cannot grow unseen.
@@ -59,7 +61,7 @@ def audit_boxes(
             earlier = relax_up_to(network, regions, relaxed_over, name)
             audit = _LayerAudit(earlier, claims[name], tightest[name], tolerance)
             audits[name] = audit.run()
-            relaxed_over[name], tightest[name] = audit.valid_claim(), box_from_sides(audit.proved)
+            relaxed_over[name], tightest[name] = audits[name].box, box_from_sides(audit.proved)
     return audits
 
 
@@ -71,10 +73,9 @@ class _LayerAudit:
         self.size = claim.lower.size
         self.claimed, self.proved = sides_of(claim), sides_of(known)
         unit = np.tile(relaxation.units[self.network.output], 2)
-        self.allowed = tolerance * (1 + np.abs(self.claimed))
+        # Later weights may magnify a tiny neuron, so it is judged on its own scale.
+        self.allowed = tolerance * (np.minimum(unit, 1) + np.abs(self.claimed))
         self.rounding = np.minimum(_ROUNDING * unit, self.allowed)
-        # A tiny neuron is inside the tolerance at once, but later weights may magnify it.
-        self.worth_an_lp = tolerance * (np.minimum(unit, 1) + np.abs(self.claimed))
 
     def run(self) -> BoxAudit:
         slopes = LOWER_SLOPES
@@ -84,7 +85,7 @@ class _LayerAudit:
             sides = np.flatnonzero(self.proved - self.claimed > self.rounding)
             bounds = side_bounds(self.relaxation, sides, slope)
             self.proved[sides] = np.fmin(self.proved[sides], bounds)
-        sides = self._worst_first(self.proved - self.claimed > self.worth_an_lp)
+        sides = self._worst_first(self.proved - self.claimed > self.allowed)
         if sides.size > 0:
             for slope in slopes:
                 if refuted := self._replay(side_corners(self.relaxation, sides[:_CORNERS], slope)):
@@ -95,10 +96,9 @@ class _LayerAudit:
         failed = excess > self.allowed
         side = int((excess * failed if failed.any() else excess).argmax())
         status: Literal["proved", "unproved"] = "unproved" if failed.any() else "proved"
-        return BoxAudit(status, float(excess[side]), side % self.size)
+        return BoxAudit(status, float(excess[side]), side % self.size, self._valid_claim())
 
-    def valid_claim(self) -> Box:
-        """The claim, widened to what was proved wherever that is more than rounding."""
+    def _valid_claim(self) -> Box:
         holds = self.proved - self.claimed <= self.rounding
         return box_from_sides(np.where(holds, self.claimed, self.proved))
 
@@ -138,4 +138,5 @@ class _LayerAudit:
         if excess[row, side] == 0:
             return None
         witness = self.network.point({name: value[row] for name, value in batch.items()})
-        return BoxAudit("refuted", float(excess[row, side]), int(side) % self.size, witness)
+        size, neuron = float(excess[row, side]), int(side) % self.size
+        return BoxAudit("refuted", size, neuron, self._valid_claim(), witness)

@@ -13,7 +13,7 @@ from fastdual.backward import DualNetwork, DualPass, Interval
 from fastdual.boxes import BoxMethod, BoxSweep, refuse_crossed
 from fastdual.budget import DEFAULT_MEMORY, Budget, slices
 from fastdual.layers import Elementwise
-from fastdual.policies import DEFAULT_POLICY, Alpha, Policy, with_row_axis
+from fastdual.policies import DEFAULT_POLICY, POLICIES, Alpha, Policy, describe, with_row_axis
 from fastdual.problem import Boxes, Model, Overrides, Problem
 from fastdual.regions import Regions, require_finite
 from fastdual.support import box_support
@@ -128,6 +128,11 @@ def _box_method(problem: Problem, policy: Policy, intermediate: Alpha | Boxes | 
         return BoxMethod(default, problem.given_boxes(intermediate))
     if intermediate == "interval":
         return BoxMethod(None, {})
+    if intermediate not in POLICIES and not callable(intermediate):
+        raise ValueError(
+            f"intermediate is {describe(intermediate)}; give one of {', '.join(POLICIES)}, "
+            "interval, an α rule, or an earlier result's intermediate"
+        )
     return BoxMethod(Policy.of(intermediate, problem.layers, problem.like), {})
 
 
@@ -185,6 +190,8 @@ def _ends(
         return sign * value.masked_fill(~value.isfinite() | overflowed[:, None], -math.inf), scale
 
     lower, scale = side(1, beta)
+    if lower.isinf().any():
+        problem.require_finite_weights()
     if not upper:
         return lower, None
     ends = Interval(lower, side(-1, {})[0])

@@ -90,6 +90,8 @@ class Graph:
         if len(inputs) != len(self.inputs):
             raise ValueError(f"the model takes {len(self.inputs)} input(s), not {len(inputs)}")
         for name, shape, x in zip(self.inputs, self.input_shapes, inputs, strict=True):
+            if not isinstance(x, Tensor):
+                raise ValueError(f"input '{name}' is a {type(x).__name__}; give a torch tensor")
             if x.dim() == 0 or x.shape[1:] != shape or len(x) != len(inputs[0]):
                 expected = ", ".join(map(str, ("batch", *shape)))
                 raise ValueError(

@@ -37,7 +37,7 @@ class Policy:
             )
         if not (alpha in POLICIES if isinstance(alpha, str) else _is_rule(alpha)):
             raise ValueError(
-                f"{alpha!r} is no α policy; give one of {', '.join(POLICIES)}, a number, "
+                f"{describe(alpha)} is no α policy; give one of {', '.join(POLICIES)}, a number, "
                 "a function of (lower, upper), or an earlier result's alpha"
             )
         return Policy(alpha)
@@ -90,6 +90,10 @@ def with_row_axis(given: Tensor | float, shape: tuple[int, ...], like: Tensor, n
         f"{name} has shape {tuple(tensor.shape)}; give {(len(like), *shape)}, "
         "or that with an axis of objectives after the batch"
     )
+
+
+def describe(argument: object) -> str:
+    return repr(argument) if isinstance(argument, str) else f"a {type(argument).__name__}"
 
 
 def _is_rule(alpha: object) -> bool:

@@ -87,6 +87,11 @@ class Problem:
         outputs = torch.arange(chosen.start, chosen.stop, device=self.like.device)
         return one_hot(outputs, self.graph.output_size, self.like).expand(len(self.like), -1, -1)
 
+    def require_finite_weights(self) -> None:
+        for name, layer in self.layers.items():
+            for key, weight in layer.weights.items():
+                require_finite(weight, f"the {key} of layer '{name}'")
+
     def shape_of(self, name: str, argument: str) -> tuple[int, ...]:
         if name not in self.graph.nodes:
             names = ", ".join(self.graph.nodes)
@@ -97,8 +102,14 @@ class Problem:
         given = {}
         for name, ends in boxes.items():
             shape = (len(self.like), *self.shape_of(name, "intermediate"))
+            if isinstance(ends, Tensor):
+                raise ValueError(f"the box of '{name}' is one tensor; give a pair (lower, upper)")
             lower, upper = (_like(end, self.like) for end in ends)
-            if not (broadcasts(lower, shape) and broadcasts(upper, shape)):
+            # The box of one example is not valid for others, so a batch axis never broadcasts.
+            if not all(
+                broadcasts(end, shape) and (end.dim() < len(shape) or len(end) == shape[0])
+                for end in (lower, upper)
+            ):
                 raise ValueError(
                     f"the box of '{name}' has shape {tuple(lower.shape)}; give {shape}"
                 )

@@ -59,9 +59,8 @@ class Ball:
         if self.clip is not None:
             low, high = self.limits()
             require(low <= high, "clip is reversed or NaN", "give (low, high) with low ≤ high")
-            reach = eps if self.p == math.inf else 0
             require(
-                (self.x + reach >= low) & (self.x - reach <= high),
+                (self.x + self._reach() >= low) & (self.x - self._reach() <= high),
                 "the input x lies outside clip",
                 "scale the data to that range, or change clip",
             )
@@ -72,7 +71,14 @@ class Ball:
         return Ball(self.x[examples], self.radius()[examples], self.p, clip)
 
     def to(self, dtype: torch.dtype) -> Ball:
-        return Ball(self.x.to(dtype), self.eps, self.p, self.clip)
+        ball = Ball(self.x.to(dtype), self.eps, self.p)
+        if self.clip is None:
+            return ball
+        # An x on the clip's edge in one dtype can be a rounding outside it in another.
+        low, high = map(ball._like_x, self.clip)
+        if not ((ball.x + ball._reach() >= low) & (ball.x - ball._reach() <= high)).all():
+            low, high = low.minimum(ball.x + ball._reach()), high.maximum(ball.x - ball._reach())
+        return Ball(ball.x, self.eps, self.p, (low, high))
 
     def radius(self) -> Tensor:
         """eps as a tensor of x's rank, with a full batch axis."""
@@ -90,7 +96,7 @@ class Ball:
 
     def limits(self) -> tuple[Tensor, Tensor]:
         """The two ends of clip as tensors; infinite if there is none."""
-        low, high = map(self._like_x, self.clip or (-math.inf, math.inf))
+        low, high = map(self._like_x, (-math.inf, math.inf) if self.clip is None else self.clip)
         if not (broadcasts(low, self.x.shape) and broadcasts(high, self.x.shape)):
             raise ValueError(f"clip does not broadcast to the input's shape {tuple(self.x.shape)}")
         return low, high
@@ -103,7 +109,15 @@ class Ball:
         low, high = self.limits()
         return (self.x - eps).clamp(min=low), (self.x + eps).clamp(max=high)
 
+    def _reach(self) -> Tensor | float:
+        """How far x may lie outside clip: for other norms, no ball around a new centre is equal."""
+        return self.radius() if self.p == math.inf else 0.0
+
     def _like_x(self, value: float | Tensor) -> Tensor:
+        if value is None or isinstance(value, str):
+            raise ValueError(
+                f"eps or an end of clip is {value!r}; give a number, math.inf for no end"
+            )
         return torch.as_tensor(value, dtype=self.x.dtype, device=self.x.device)
 
 

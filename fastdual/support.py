@@ -49,8 +49,7 @@ class BallSupport:
         v = v.flatten(2)
         eps = take(self.eps).flatten(2)
         if self.symmetric:
-            dual_norm = torch.linalg.vector_norm(v * eps.sign(), 2 if self.p == 2 else math.inf, -1)
-            return eps.amax(-1) * dual_norm
+            return eps.amax(-1) * _dual_norm(v * eps.sign(), self.p)
         room = torch.where(v > 0, take(self.above).flatten(2), take(self.below).flatten(2))
         clipped = _clipped_l2 if self.p == 2 else _clipped_l1
         return clipped(v.abs(), room, eps.amax(-1, keepdim=True))
@@ -83,6 +82,14 @@ def box_support(lower: Tensor, upper: Tensor) -> BoxSupport:
     return BoxSupport(lower + radius, radius)
 
 
+def _dual_norm(v: Tensor, p: float) -> Tensor:
+    largest = v.abs().amax(-1, keepdim=True)
+    if p == 1:
+        return largest.squeeze(-1)
+    scale = largest.detach().clamp(min=torch.finfo(v.dtype).tiny)  # keeps the squares in range
+    return scale.squeeze(-1) * torch.linalg.vector_norm(v / scale, dim=-1)
+
+
 def _clipped_l1(gain: Tensor, room: Tensor, eps: Tensor) -> Tensor:
     """max gain·δ over 0 ≤ δ ≤ room, Σδ ≤ ε, as min over t ≥ 0 of tε + room·[gain − t]₊.
 
@@ -101,9 +108,11 @@ def _clipped_l2(gain: Tensor, room: Tensor, eps: Tensor) -> Tensor:
     There δ = min(room, gain/t), and every t gives a valid bound. Supposing that the first k entries
     by gain/room are at their limit gives a t that is never too small, so the best is the least.
     """
+    tiny = torch.finfo(gain.dtype).tiny
+    unit = eps.detach().clamp(min=tiny)  # this and `scale` keep the squares in range
+    room, eps = room / unit, eps / unit
     with torch.no_grad():
-        tiny = torch.finfo(gain.dtype).tiny
-        scale = gain.amax(-1, keepdim=True).clamp(min=tiny)  # keeps the squares in range
+        scale = gain.amax(-1, keepdim=True).clamp(min=tiny)
         order = (room / gain.clamp(min=tiny)).argsort()
         rooms, gains = room.gather(-1, order) ** 2, (gain / scale).gather(-1, order) ** 2
         left = eps**2 - torch.nn.functional.pad(rooms.cumsum(-1), (1, 0))
@@ -113,4 +122,4 @@ def _clipped_l2(gain: Tensor, room: Tensor, eps: Tensor) -> Tensor:
         unclipped = gain / t.clamp(min=tiny)
     step = torch.where(unclipped < room, unclipped, room)
     slack = eps**2 - (step**2).sum(-1, keepdim=True)
-    return (gain * step).sum(-1) + (t * slack / 2).squeeze(-1)
+    return (unit * ((gain * step).sum(-1, keepdim=True) + t * slack / 2)).squeeze(-1)

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, is_dataclass, replace
+import logging
+from dataclasses import dataclass, field, replace
 from functools import partial
-from types import SimpleNamespace
+from types import ModuleType
 from typing import Any, NoReturn
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import torch
+import numpy as np
 from torch import Tensor, nn
 
 from fastdual.graph import Graph, Shape
@@ -96,8 +98,10 @@ def fingerprint(module: nn.Module) -> object:
                 ]
             if isinstance(value, tuple | list | set):
                 return [summary(item, depth + 1) for item in value]
-            if isinstance(value, SimpleNamespace) or is_dataclass(value):
-                return summary(getattr(value, "__dict__", id(value)), depth + 1)
+            if isinstance(value, np.ndarray | np.generic):
+                return value.shape, hash(value.tobytes())
+            if not isinstance(value, ModuleType | logging.Logger) and hasattr(value, "__dict__"):
+                return id(value), summary(dict(vars(value)), depth + 1)  # a configuration, say
         return id(value)  # not the object, which may refer back to the module
 
     def attributes(submodule: nn.Module) -> object:
@@ -110,7 +114,12 @@ def fingerprint(module: nn.Module) -> object:
             if not isinstance(value, dict | set) or value  # most are empty tables of hooks
         ]
 
-    return module_state.global_hooks(), [(id(type(m)), attributes(m)) for m in submodules]
+    def class_attributes(kind: type) -> object:
+        own = (vars(base) for base in kind.__mro__ if not base.__module__.startswith("torch."))
+        return [(k, summary(v, 0)) for table in own for k, v in table.items() if k[:2] != "__"]
+
+    kinds = [class_attributes(kind) for kind in dict.fromkeys(map(type, submodules))]
+    return module_state.global_hooks(), kinds, [(id(type(m)), attributes(m)) for m in submodules]
 
 
 def _no_module(*_: object) -> NoReturn:

@@ -20,6 +20,7 @@ DROPOUTS = (
     *(nn.AlphaDropout, nn.FeatureAlphaDropout),
 )
 SPREADS = (0.1, 2.0, 0.0, 0.5, 1.0)  # of the probes around the example, relative to its size
+WIDE_SPREADS = (10.0, 1000.0)  # to wake ReLUs that are off near the example
 ROUNDING_MARGIN = 64
 
 
@@ -114,7 +115,7 @@ def compare(module: nn.Module, trace: Trace, examples: tuple[Tensor, ...]) -> bo
 
 
 def still_agrees(graph: Graph, trace: Trace, examples: tuple[Tensor, ...]) -> bool:
-    probes = _probes(examples, SPREADS[:2])
+    probes = _probes(examples, SPREADS + WIDE_SPREADS)
     try:
         return _agrees(graph, probes, graph.original(*probes), trace.precision)
     except Exception:

@@ -73,6 +73,20 @@ def test_every_layer_passes_all_five_checks(name):
     assert report.ok, str(report)
 
 
+def test_boxes_computed_in_float32_are_accepted():
+    torch.manual_seed(0)
+    model, region = mlp(300, 20, 20, 2), fastdual.Ball(100 * torch.rand(1, 300), 1.0)
+    report = crosscheck.check(model, region, None, fastdual.bound(model, region).intermediate)
+    assert report.ok
+    assert not report.assumptions
+
+
+@pytest.mark.parametrize(("p", "eps"), [(1, 0.1), (np.inf, 0.0)])
+def test_data_on_a_clip_edge_that_float32_rounds(p, eps):
+    region = fastdual.Ball(torch.tensor([[0.3, 0.1]]), eps, p, clip=np.array([0.1, 0.3]))
+    assert crosscheck.check(mlp(2, 3, 1), region).ok
+
+
 def test_several_inputs():
     class Joined(nn.Module):
         def forward(self, a, b):

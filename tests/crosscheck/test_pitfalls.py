@@ -1,5 +1,6 @@
 """Faults that other verifiers have had, each as a tiny case with its right answer."""
 
+import argparse
 import math
 from dataclasses import replace
 
@@ -148,6 +149,53 @@ def test_certify_does_not_believe_float32_when_terms_cancel():
     ball = fastdual.Ball(x.double(), 0.25)
     result = certify(fastdual.trace(model, x), ball, labels, "crown")
     assert result.margin.item() == pytest.approx(-0.15)
+
+
+def certified(model, x, eps, p=math.inf):
+    ball, labels = fastdual.Ball(x.double(), eps, p), torch.zeros(len(x), dtype=torch.long)
+    return certify(fastdual.trace(model, x), ball, labels, "crown").certified.any()
+
+
+def test_certify_does_not_believe_float32_over_a_long_sum():
+    x, weight = torch.ones(32, 3072), torch.full((64, 3072), 0.99 * 2**-24)
+    weight[:, [0, -1]], x[:, -1] = 1, 0
+    highest = (weight[0].double() @ (x[0].double() + 1e-4)).item()
+    last = [[-1] + [0] * 63, [0] * 64]
+    model = relu_net(weight.tolist(), [2.1e-5 - highest] * 64, last, [2e-5, 0], torch.float32)
+    assert not certified(model, x, 1e-4)
+
+
+def test_certify_does_not_believe_float64_when_terms_cancel():
+    layers = [linear([[1]], [sign * 2.0**60]) for sign in (1, -1)]
+    model = nn.Sequential(*layers, nn.ReLU(), linear([[-1], [0]], [1, 0]))
+    assert not certified(model, torch.tensor([[3.0]]), 0.0)
+
+
+@pytest.mark.parametrize("clip", [None, (-9, 9)])
+@pytest.mark.parametrize(("weight", "eps"), [(1e-24, 1.0), (1.0, 1e-24)])
+def test_an_l2_norm_does_not_underflow(weight, eps, clip):
+    model = relu_net([[weight] * 2], None, [[-1e25]], [1], torch.float32)
+    lower = fastdual.bound(model, fastdual.Ball(torch.zeros(1, 2), eps, 2, clip)).lower
+    assert lower.item() == pytest.approx(1 - 10 * math.sqrt(2), rel=1e-5)
+
+
+def test_an_edited_configuration_is_seen():
+    class Configured(nn.Module):
+        gain = 1.0
+
+        def forward(self, x):
+            return -self.gain * self.args.k * (x - 1e6).relu()
+
+    model, region = Configured(), interval(0, 1e6 + 1)
+    model.args = argparse.Namespace(k=1.0)
+    for expected in (-1, -10, -20):
+        assert fastdual.bound(model, region).lower.item() == pytest.approx(expected)
+        Configured.gain, model.args.k = 2.0 if model.args.k == 10 else 1.0, 10.0
+
+
+def test_a_nan_weight_is_named():
+    with pytest.raises(ValueError, match="weight of layer '2' is NaN"):
+        fastdual.bound(relu_net([[1]], None, [[math.nan]]), interval(0, 1))
 
 
 @pytest.mark.parametrize("policy", fastdual.POLICIES)

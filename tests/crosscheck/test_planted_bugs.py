@@ -8,7 +8,7 @@ from torch import nn
 
 import crosscheck
 import fastdual
-from fastdual import boxes, windows
+from fastdual import boxes, centred, windows
 from fastdual.layers import LAYERS
 from tests.networks import interval, linear, mlp
 
@@ -120,6 +120,30 @@ def test_a_bug_in_the_windowed_path_alone_is_caught(monkeypatch):
     model = nn.Sequential(nn.Conv1d(1, 2, 3), nn.ReLU(), nn.Conv1d(2, 2, 3), nn.ReLU())
     report = crosscheck.check(model, fastdual.Ball(torch.rand(1, 1, 8), 2.0))
     assert blamed(report, "boxes") == {"2"}
+
+
+def test_a_bug_in_crowns_boxes_alone_is_caught_by_default(monkeypatch):
+    backward = centred.Band.backward
+
+    def without_gap(band, *arguments):
+        handed, term = backward(band, *arguments)
+        return handed, term if band.skew is None else 0 * term
+
+    monkeypatch.setattr(centred.Band, "backward", without_gap)
+    assert blamed(crosscheck.check(*small_case(0)), "boxes") == {"2"}
+
+
+def test_a_tiny_box_is_judged_on_its_own_scale():
+    model = nn.Sequential(linear([[5e-8]]), nn.ReLU(), linear([[-1e9]], [1.0]))
+    assert blamed(crosscheck.check(model, interval(-1, 1), None, {"0": (-5e-8, 0)}), "boxes") == {
+        "0"
+    }
+
+
+def test_an_error_within_the_audits_tolerance_cannot_be_magnified_into_a_proof():
+    model = nn.Sequential(linear([[1]], [-1 + 5e-8]), nn.ReLU(), linear([[-1e9]], [1.0]))
+    report = crosscheck.check(model, interval(-1, 1), None, {"0": (-2, 0)})
+    assert report.lp.item() == pytest.approx(-49, abs=1e-3)
 
 
 def test_the_papers_relu_gives_a_false_proof():

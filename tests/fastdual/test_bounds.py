@@ -287,6 +287,13 @@ BALL = fastdual.Ball(X, 1.0)
         (lambda m: fastdual.bound(m, BALL, intermediate={"0": (1, 0)}), "reversed or NaN"),
         (lambda m: fastdual.bound(m, BALL, intermediate={"0": (math.nan, 0)}), "reversed or NaN"),
         (lambda m: fastdual.bound(m, BALL, intermediate={"0": (X, X)}), "has shape"),
+        (
+            lambda m: fastdual.bound(m, BALL, intermediate={"0": [torch.ones(1, 4)] * 2}),
+            "has shape",
+        ),
+        (lambda m: fastdual.bound(m, BALL, intermediate={"0": X}), "give a pair"),
+        (lambda m: fastdual.bound(m, BALL, intermediate="intervals"), "one, interval"),
+        (lambda m: fastdual.Ball(X, 1.0, clip=(0, None)), "math.inf for no end"),
         (lambda m: fastdual.bound(m, BALL, beta={"2": 1.0}), "has no box"),
         (lambda m: fastdual.bound(m, BALL, layers={"gelu": Affine}), "no op 'gelu'"),
         (lambda m: fastdual.bound(m, BALL, memory=0), "memory"),
