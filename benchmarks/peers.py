@@ -88,7 +88,9 @@ def compare(name: str, policy: str) -> None:
         tools[label] = auto_lirpa(as_sequential(graph), eps, policy, sparse)
     entries = [(k, batch) for k, tool in tools.items() for batch in promising_batches(tool, x, c)]
     # Taking turns spreads the machine's changes of pace over all the tools.
-    rounds = [{(k, batch): timed(tools[k], x, c, batch) for k, batch in entries} for _ in range(ROUNDS)]
+    rounds = [
+        {(k, batch): timed(tools[k], x, c, batch) for k, batch in entries} for _ in range(ROUNDS)
+    ]
     times = {entry: statistics.median(run[entry][0] for run in rounds) for entry in entries}
     best = {k: min((e for e in entries if e[0] == k), key=times.__getitem__) for k in tools}
     for label, entry in best.items():

@@ -1,14 +1,31 @@
-"""Decide a batch of examples, each by the cheapest stage that can."""
+"""Decide a batch of examples, each by the cheapest stage that can.
 
+An LP method's answer is the LP's. "Certified" rests on a dual bound, and "not certified" on a
+point that is feasible for that LP and has a margin of at most 0.
+"""
+
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
+import torch
 from torch import Tensor
 
 import fastdual
-from crosscheck.certification import certify
+from crosscheck.attack import attacked
+from crosscheck.certification import least_margins
+from crosscheck.rounding import rounding_slack
+from fastdual.budget import slices
 
 Verdict = Literal["misclassified", "attacked", "certified", "not certified", "undecided"]
+
+OPTIMIZING = ("optimized", "lp-last", "lp-all")
+# Steps for each box and for the margins. Most examples are clear after very few.
+EFFORTS = ((0, 20), (20, 60), (100, 300), (500, 2000))
+TOLERANCE = 1e-5
+EXAMPLES_AT_ONCE = 500
+ELEMENTS_AT_ONCE = 1 << 23
 
 
 @dataclass(frozen=True)
@@ -20,14 +37,98 @@ class Decision:
     margin: float
 
 
+@torch.no_grad()
 def decide(
     graph: fastdual.Graph, ball: fastdual.Ball, labels: Tensor, method: str, attack: bool = True
 ) -> list[Decision]:
-    """`ball` is in float64."""
-    result = certify(graph, ball, labels, method)
-    return [
-        Decision("misclassified", "clean", margin)
-        if wrong
-        else Decision("certified" if margin > 0 else "not certified", method, margin)
-        for wrong, margin in zip(result.misclassified.tolist(), result.margin.tolist(), strict=True)
-    ]
+    """`ball` is in float64. `method` is a fixed policy, "interval", or one of `OPTIMIZING`."""
+    size = sum(node.size for node in graph.nodes.values()) + graph.output_size**2
+    decisions = []
+    for chunk in slices(len(labels), max(1, min(EXAMPLES_AT_ONCE, ELEMENTS_AT_ONCE // size))):
+        decisions += _Cascade(graph, ball[chunk], labels[chunk], method).run(attack)
+    return decisions
+
+
+# A stage gets the open examples. It returns lower bounds on their least margins, and where it has
+# shown that the method fails; either may be None.
+Stage = Callable[[Tensor], tuple[Tensor | None, Tensor | None]]
+
+
+class _Cascade:
+    def __init__(
+        self, graph: fastdual.Graph, ball: fastdual.Ball, labels: Tensor, method: str
+    ) -> None:
+        self.graph, self.ball, self.labels, self.method = graph, ball, labels, method
+        self.c = fastdual.margins(labels, graph.output_size).double()
+        self.slack = rounding_slack(graph, ball, self.c)
+        self.margin = torch.full_like(labels, -torch.inf, dtype=torch.float64)
+        self.decided: dict[int, tuple[Verdict, str]] = {}
+
+    def run(self, attack: bool) -> list[Decision]:
+        self._apply("clean", self._clean, "misclassified")
+        if self.method not in OPTIMIZING:
+            return self._finish(self.method, self._fixed, "not certified")
+        if attack:
+            self._apply("attack", self._attack, "attacked")
+        self._apply("crown", self._fixed, "not certified")
+        for effort in EFFORTS[:-1]:
+            self._apply("optimized", partial(self._optimize, *effort), "not certified")
+        last = partial(self._optimize, *EFFORTS[-1])
+        if self.method == "optimized":
+            return self._finish("optimized", last, "not certified")
+        self._apply("optimized", last, "not certified")
+        return self._finish("highs", self._solve, "undecided")
+
+    def _apply(self, name: str, stage: Stage, failure: Verdict) -> None:
+        still_open = [i for i in range(len(self.labels)) if i not in self.decided]
+        if not still_open:
+            return
+        examples = self.labels.new_tensor(still_open)
+        lower, failed = stage(examples)
+        if failed is not None:
+            self.decided.update(dict.fromkeys(examples[failed].tolist(), (failure, name)))
+        if lower is not None:
+            self.margin[examples] = self.margin[examples].fmax(lower - self.slack.float64[examples])
+            for index in examples[self.margin[examples] > 0].tolist():
+                self.decided.setdefault(index, ("certified", name))
+
+    def _finish(self, name: str, stage: Stage, otherwise: Verdict) -> list[Decision]:
+        self._apply(name, stage, "not certified")
+        margins = enumerate(self.margin.tolist())
+        return [Decision(*self.decided.get(i, (otherwise, name)), margin) for i, margin in margins]
+
+    def _clean(self, examples: Tensor) -> tuple[None, Tensor]:
+        outputs = self.graph(self.ball.x[examples]).flatten(1)
+        return None, (outputs.argmax(1) != self.labels[examples]) | outputs.isnan().any(1)
+
+    def _attack(self, examples: Tensor) -> tuple[None, Tensor]:
+        return None, attacked(self.graph, self.ball[examples], self.labels[examples])
+
+    def _fixed(self, examples: Tensor) -> tuple[Tensor, None]:
+        policy = "crown" if self.method in OPTIMIZING else self.method
+        boxes = "wong-kolter" if self.method == "lp-last" else None
+        ball, c, slack = self.ball[examples], self.c[examples], self.slack.float32[examples]
+        return least_margins(self.graph, ball, c, policy, boxes, slack), None
+
+    def _optimize(self, box_steps: int, steps: int, examples: Tensor) -> tuple[Tensor, Tensor]:
+        boxes = fastdual.Optimizer(steps=box_steps, tolerance=TOLERANCE)
+        bounds = fastdual.bound(
+            self.graph,
+            self.ball[examples],
+            self.c[examples],
+            fastdual.Optimizer(steps=steps, tolerance=TOLERANCE, decide=True),
+            intermediate="wong-kolter" if self.method == "lp-last" else boxes,
+            upper=False,
+        )
+        history = bounds.convergence
+        assert history is not None
+        feasible = history.upper[-1] if history.ceiling is None else history.ceiling
+        return bounds.lower.amin(1), feasible.amin(1) <= 0
+
+    def _solve(self, examples: Tensor) -> tuple[Tensor, Tensor]:
+        # Only this stage needs a solver, and most runs never get here.
+        from crosscheck.lp_margins import solve_margins
+
+        boxes = "wong-kolter" if self.method == "lp-last" else "lp"
+        lower, feasible = solve_margins(self.graph, self.ball[examples], self.c[examples], boxes)
+        return lower, feasible <= 0

@@ -51,6 +51,8 @@ def load_dataset(
     if pixel_scale is not None and not 0 < pixel_scale < math.inf:
         raise ValueError(f"--pixel-scale is {pixel_scale:g}; give a positive number, such as 255")
     path = Path(path)
+    if split != "test" and path.is_file():
+        raise ValueError(f"{path}: an .npz file has no splits; leave out --split")
     try:
         x, y = _read_idx_folder(path, split) if path.is_dir() else _read_npz(path)
         x, y = _paired(x, y, tuple(shape))

@@ -57,8 +57,9 @@ class Request:
             select=self.select,
         )
         # The ball is around the example as the network receives it, however it was saved.
-        x = torch.from_numpy(examples.x).to(graph.dtype).double()
-        ball = fastdual.Ball(x, self.eps, self.p, self.clip)
+        x = torch.from_numpy(examples.x).to(graph.dtype)
+        x = x if x.dtype == torch.float64 else x.float()
+        ball = fastdual.Ball(x, self.eps, self.p, self.clip).to(torch.float64)
         labels = torch.from_numpy(examples.y)
         return Task(graph, ball, labels, examples.indices.tolist(), examples.notes)
 

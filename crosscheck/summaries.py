@@ -6,12 +6,11 @@ from decimal import ROUND_FLOOR, Context, Decimal
 from statistics import fmean
 from typing import Any, get_args
 
-from crosscheck.cascade import Decision, Verdict
+from crosscheck.cascade import OPTIMIZING, Decision, Verdict
 from crosscheck.radius import Radius
 from crosscheck.report import table
 
 FORMAT_VERSION = 1
-ATTACKING_METHODS = ("optimized", "lp-last", "lp-all")
 RADIUS_REMARKS = {
     "misclassified": "misclassified",
     "capped": "reached --max-eps",
@@ -31,7 +30,7 @@ def certify_document(method: str, decisions: Mapping[int, Decision]) -> dict[str
         "examples": total,
         **counts,
         "clean_error": counts["misclassified"] / total,
-        "attack_error": broken / total if method in ATTACKING_METHODS else None,
+        "attack_error": broken / total if method in OPTIMIZING else None,
         "certified_error": (total - counts["certified"]) / total,
         "stages": [
             {"stage": stage, "verdict": verdict, "examples": count}

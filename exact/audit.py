@@ -28,8 +28,8 @@ class BoxAudit:
     """The verdict on one box.
 
     `excess` is how far the provable range leaves the box at `neuron`, and 0 if it stays inside.
-    For a refuted box it is how far the real network does, at the input `witness`. `box` is the claim,
-    widened to what was proved wherever that is more than rounding: valid whatever the status.
+    For a refuted box it is how far the real network does, at the input `witness`.
+    `box` is the claim widened to what was proved, so it is valid whatever the status.
     """
 
     status: Literal["proved", "refuted", "unproved"]

@@ -1,24 +1,28 @@
 """Bounds on a network's outputs by one backward pass through the dual of its relaxed LP."""
 
 from fastdual.backward import DualPass, Interval
-from fastdual.bounds import Bounds, bound, dual_pass, interval_bound
+from fastdual.bounds import bound, dual_pass, interval_bound
 from fastdual.errors import CrossedBoundsError, UnsupportedError
 from fastdual.graph import Graph
 from fastdual.importers.module import trace
 from fastdual.importers.onnx_file import load_onnx
+from fastdual.optimize.settings import Optimizer
 from fastdual.policies import POLICIES
 from fastdual.problem import margins
 from fastdual.regions import Ball, Box
+from fastdual.results import Bounds, Convergence
 
 __all__ = [
     "POLICIES",
     "Ball",
     "Bounds",
     "Box",
+    "Convergence",
     "CrossedBoundsError",
     "DualPass",
     "Graph",
     "Interval",
+    "Optimizer",
     "UnsupportedError",
     "bound",
     "dual_pass",

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fastdual.graph import Graph, row_dot
+from fastdual.graph import Graph, Node, one_hot, row_dot
 from fastdual.layers import Affine, Elementwise, Layer
 from fastdual.support import Support
 
@@ -27,7 +27,7 @@ class Interval(NamedTuple):
     upper: Tensor
 
 
-def boxes_of(boxes: Mapping[str, Interval], examples: slice) -> dict[str, Interval]:
+def boxes_of(boxes: Mapping[str, Interval], examples: slice | Tensor) -> dict[str, Interval]:
     return {name: Interval(box.lower[examples], box.upper[examples]) for name, box in boxes.items()}
 
 
@@ -53,6 +53,20 @@ def transpose_rows(layer: Affine, v: Tensor) -> list[Tensor]:
     return [w.unflatten(0, v.shape[:2]) for w in layer.transpose(v.flatten(0, 1))]
 
 
+def unit_duals(node: Node, layer: Layer | None, neurons: Tensor, like: Tensor) -> dict[str, Tensor]:
+    """Where to start a walk for single neurons (groups, rows) of a node.
+
+    An affine node is already passed, without its bias: its rows of W need no product.
+    """
+    if not isinstance(layer, Affine):
+        return {node.name: one_hot(neurons, node.size, like).unflatten(2, node.shape)}
+    duals: dict[str, Tensor] = {}
+    for source, rows in zip(node.inputs, layer.rows(neurons.flatten(), like), strict=True):
+        rows = rows.unflatten(0, neurons.shape)
+        duals[source] = duals[source] + rows if source in duals else rows
+    return duals
+
+
 @dataclass(frozen=True)
 class DualPass:
     """One backward pass, laid open. Tensors start with the axes (batch, objectives)."""
@@ -73,9 +87,23 @@ class DualNetwork:
     boxes: Mapping[str, Interval]
     _biases: dict[str, Tensor] = field(default_factory=dict)
 
-    def __getitem__(self, examples: slice) -> DualNetwork:
+    def __getitem__(self, examples: slice | Tensor) -> DualNetwork:
         supports = {name: support[examples] for name, support in self.supports.items()}
         return replace(self, supports=supports, boxes=boxes_of(self.boxes, examples))
+
+    @property
+    def overflowed(self) -> Tensor:
+        """(batch, 1): the examples with an infinite box. Such a box is infinite in every entry."""
+        corners = [box.lower.flatten(1)[:, :1] for box in self.boxes.values()]
+        centre = next(iter(self.supports.values())).centre.flatten(1)[:, :1]
+        return torch.cat([centre, *corners], 1).isinf().any(1, keepdim=True)
+
+    def affine_step(self, name: str, v: Tensor) -> tuple[Sequence[Tensor], Tensor]:
+        layer = self.layers[name]
+        assert isinstance(layer, Affine)
+        if name not in self._biases:
+            self._biases[name] = layer.bias(v).flatten()
+        return transpose_rows(layer, v), v.flatten(2) @ self._biases[name]
 
     def run(
         self, c: Tensor, alpha: Mapping[str, Tensor], beta: Mapping[str, Tensor], keep: bool = False
@@ -93,10 +121,7 @@ class DualNetwork:
             if isinstance(layer, Elementwise):
                 lower, upper = map(_per_row, self.boxes[layer.node.inputs[0]])
                 return layer.lines(lower, upper, alpha[name]).backward(v)
-            assert isinstance(layer, Affine)
-            if name not in self._biases:
-                self._biases[name] = layer.bias(v).flatten()
-            return transpose_rows(layer, v), v.flatten(2) @ self._biases[name]
+            return self.affine_step(name, v)
 
         output = self.graph.nodes[self.graph.output]
         duals = {output.name: -c.reshape(*c.shape[:2], *output.shape)}

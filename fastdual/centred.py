@@ -16,8 +16,8 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from fastdual.backward import transpose_rows, walk
-from fastdual.graph import Graph, one_hot, row_dot
+from fastdual.backward import transpose_rows, unit_duals, walk
+from fastdual.graph import Graph, row_dot
 from fastdual.layers import Affine, Elementwise, Layer, Lines
 from fastdual.layers.convolution import Conv
 from fastdual.layers.dense import Linear
@@ -134,16 +134,8 @@ class DenseRows:
     def reach(self, groups: Tensor, columns: Tensor, both_signs: bool) -> Tensor:
         """H(e) for each row, followed by H(−e) for each if `both_signs`."""
         network, name = self.network, self.node.name
-        layer, like = network.layers.get(name), network.middle[name]
-        duals: dict[str, Tensor] = {}
-        if isinstance(layer, Affine):
-            seeds = zip(self.node.inputs, layer.rows(columns.flatten(), like), strict=True)
-            for source, rows in seeds:
-                rows = signed(rows.unflatten(0, columns.shape), both_signs)
-                duals[source] = duals[source] + rows if source in duals else rows
-        else:
-            units = one_hot(columns, self.node.size, like).unflatten(2, self.node.shape)
-            duals[name] = signed(units, both_signs)
+        seeds = unit_duals(self.node, network.layers.get(name), columns, network.middle[name])
+        duals = {node: signed(rows, both_signs) for node, rows in seeds.items()}
 
         def take(tensor: Tensor) -> Tensor:
             return tensor.index_select(0, groups).unsqueeze(1)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,7 +25,7 @@ class Policy:
     rule: Alpha
 
     @staticmethod
-    def of(alpha: Alpha, layers: Mapping[str, Layer], like: Tensor) -> Policy:
+    def of(alpha: Any, layers: Mapping[str, Layer], like: Tensor) -> Policy:
         if isinstance(alpha, Mapping):
             relaxed = {k: v for k, v in layers.items() if isinstance(v, Elementwise)}
             if set(alpha) != set(relaxed):
@@ -35,10 +36,10 @@ class Policy:
                     for name, layer in relaxed.items()
                 }
             )
-        if not (alpha in POLICIES if isinstance(alpha, str) else _is_rule(alpha)):
+        if not (alpha in POLICIES if isinstance(alpha, str) else is_rule(alpha)):
             raise ValueError(
-                f"{describe(alpha)} is no α policy; give one of {', '.join(POLICIES)}, a number, "
-                "a function of (lower, upper), or an earlier result's alpha"
+                f"{describe(alpha)} is no α policy; give one of {', '.join(POLICIES)}, "
+                "optimized, a number, a function of (lower, upper), or an earlier result's alpha"
             )
         return Policy(alpha)
 
@@ -46,7 +47,7 @@ class Policy:
     def per_objective(self) -> bool:
         return isinstance(self.rule, Mapping) and any(a.shape[1] > 1 for a in self.rule.values())
 
-    def __getitem__(self, examples: slice) -> Policy:
+    def __getitem__(self, examples: slice | Tensor) -> Policy:
         if isinstance(self.rule, Mapping):
             return Policy({name: alpha[examples] for name, alpha in self.rule.items()})
         return self
@@ -96,5 +97,5 @@ def describe(argument: object) -> str:
     return repr(argument) if isinstance(argument, str) else f"a {type(argument).__name__}"
 
 
-def _is_rule(alpha: object) -> bool:
+def is_rule(alpha: object) -> bool:
     return isinstance(alpha, int | float) or callable(alpha)

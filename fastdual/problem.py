@@ -74,7 +74,7 @@ class Problem:
     def objectives(self) -> int:
         return self.graph.output_size if self.c is None else self.c.shape[1]
 
-    def __getitem__(self, examples: slice) -> Problem:
+    def __getitem__(self, examples: slice | Tensor) -> Problem:
         supports = {name: support[examples] for name, support in self.supports.items()}
         return Problem(
             self.graph, self.layers, supports, None if self.c is None else self.c[examples]

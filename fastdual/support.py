@@ -26,7 +26,7 @@ class BoxSupport:
     def __call__(self, v: Tensor, take: Take, overwrite: bool = False) -> Tensor:
         return row_dot(v.abs_() if overwrite else v.abs(), take(self.radius))
 
-    def __getitem__(self, examples: slice) -> BoxSupport:
+    def __getitem__(self, examples: slice | Tensor) -> BoxSupport:
         return BoxSupport(self.centre[examples], self.radius[examples])
 
     def enclosure(self) -> tuple[Tensor, Tensor]:
@@ -54,7 +54,7 @@ class BallSupport:
         clipped = _clipped_l2 if self.p == 2 else _clipped_l1
         return clipped(v.abs(), room, eps.amax(-1, keepdim=True))
 
-    def __getitem__(self, examples: slice) -> BallSupport:
+    def __getitem__(self, examples: slice | Tensor) -> BallSupport:
         tensors = (self.centre, self.below, self.above, self.eps)
         centre, below, above, eps = (tensor[examples] for tensor in tensors)
         return BallSupport(centre, below, above, eps, self.p, self.symmetric)

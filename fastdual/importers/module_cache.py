@@ -9,8 +9,8 @@ from types import ModuleType
 from typing import Any, NoReturn
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
-import torch
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from fastdual.graph import Graph, Shape

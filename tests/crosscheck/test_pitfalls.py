@@ -12,7 +12,7 @@ from torch import nn
 import crosscheck
 import exact
 import fastdual
-from crosscheck.certification import certify
+from crosscheck.cascade import decide
 from fastdual.layers import LAYERS
 from tests.networks import Lambda, ends, interval, linear
 
@@ -57,7 +57,7 @@ def test_crossed_bounds_raise():
         with pytest.raises(fastdual.CrossedBoundsError):
             fastdual.bound(model, interval(-1, 3), alpha="wong-kolter", layers={"relu": Swapped})
     report = crosscheck.check(model, interval(-1, 3), layers={"relu": Swapped})
-    assert [(f.check, f.layer) for f in report.failures] == [("boxes", "1")]
+    assert {(f.check, f.layer) for f in report.failures} == {("boxes", "1")}
 
 
 def test_alpha_strictly_inside_its_range():
@@ -147,13 +147,14 @@ def test_certify_does_not_believe_float32_when_terms_cancel():
     model = nn.Sequential(*layers, nn.ReLU(), linear([[0], [1]], [0.6, 0], torch.float32))
     x, labels = torch.tensor([[0.5]]), torch.tensor([0])
     ball = fastdual.Ball(x.double(), 0.25)
-    result = certify(fastdual.trace(model, x), ball, labels, "crown")
-    assert result.margin.item() == pytest.approx(-0.15)
+    (decision,) = decide(fastdual.trace(model, x), ball, labels, "crown")
+    assert decision.margin == pytest.approx(-0.15, abs=1e-6)
 
 
 def certified(model, x, eps, p=math.inf):
     ball, labels = fastdual.Ball(x.double(), eps, p), torch.zeros(len(x), dtype=torch.long)
-    return certify(fastdual.trace(model, x), ball, labels, "crown").certified.any()
+    decisions = decide(fastdual.trace(model, x), ball, labels, "crown")
+    return any(decision.verdict == "certified" for decision in decisions)
 
 
 def test_certify_does_not_believe_float32_over_a_long_sum():

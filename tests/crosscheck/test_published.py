@@ -2,13 +2,14 @@
 
 import csv
 import json
+from collections import Counter
 
 import numpy as np
 import pytest
 
 import crosscheck
 import fastdual
-from crosscheck.certification import certify
+from crosscheck.cascade import decide
 from crosscheck.request import Request
 
 
@@ -30,6 +31,6 @@ def test_reference_margins(data, line):
 def test_published_certified_error(data, line):
     row = list(csv.DictReader((data / "lp-barrier/table1.csv").read_text().splitlines()))[line]
     task = load(data, f"lp-barrier/{row['network']}.onnx", float(row["eps"]))
-    result = certify(task.graph, task.ball, task.labels, "wong-kolter")
-    assert abs((~result.certified).sum() - round(100 * float(row["greedy"]))) <= 2
-    assert abs(result.misclassified.sum() - round(100 * float(row["clean"]))) <= 2
+    verdicts = Counter(d.verdict for d in decide(task.graph, task.ball, task.labels, "wong-kolter"))
+    assert abs(10_000 - verdicts["certified"] - round(100 * float(row["greedy"]))) <= 2
+    assert abs(verdicts["misclassified"] - round(100 * float(row["clean"]))) <= 2

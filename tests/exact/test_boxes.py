@@ -118,10 +118,10 @@ def test_a_valid_box_beyond_the_lp_is_unproved_and_nothing_rests_on_it():
     assert audits["affine2"].witness is None
 
 
-def test_an_error_inside_the_tolerance_cannot_be_magnified():
+def test_a_tiny_neuron_is_judged_on_its_own_scale():
     network = mlp(([[1e-10]], [0]), ([[1e10]], [0]))
     audits = exact.audit_boxes(network, UNIT, {"affine1": Box([0], [0]), "affine2": Box([0], [0])})
-    assert statuses(audits) == ["proved", "refuted"]
+    assert statuses(audits) == ["refuted", "refuted"]
 
 
 def test_an_lp_minimiser_refutes_what_the_corners_miss():

@@ -292,7 +292,7 @@ BALL = fastdual.Ball(X, 1.0)
             "has shape",
         ),
         (lambda m: fastdual.bound(m, BALL, intermediate={"0": X}), "give a pair"),
-        (lambda m: fastdual.bound(m, BALL, intermediate="intervals"), "one, interval"),
+        (lambda m: fastdual.bound(m, BALL, intermediate="intervals"), "optimized, interval"),
         (lambda m: fastdual.Ball(X, 1.0, clip=(0, None)), "math.inf for no end"),
         (lambda m: fastdual.bound(m, BALL, beta={"2": 1.0}), "has no box"),
         (lambda m: fastdual.bound(m, BALL, layers={"gelu": Affine}), "no op 'gelu'"),

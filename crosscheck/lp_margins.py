@@ -1,0 +1,36 @@
+"""The cascade's last stage: HiGHS on each margin of each example."""
+
+import math
+from contextlib import suppress
+
+import torch
+from torch import Tensor
+
+import exact
+import fastdual
+from crosscheck.bridge import to_boxes, to_network, to_numpy
+from crosscheck.case import Case
+from crosscheck.check_boxes import find_boxes
+from exact.reduced import minimiser
+
+
+def solve_margins(
+    graph: fastdual.Graph, ball: fastdual.Ball, c: Tensor, intermediate: str
+) -> tuple[Tensor, Tensor]:
+    """The LP's least margin from below and from above, for each example.
+
+    A solver's failure, a box that has overflowed or an LP that is too large leaves them infinite.
+    """
+    lower, upper = (torch.full_like(c[:, :, 0], end) for end in (-math.inf, math.inf))
+    with suppress(exact.TooLarge):
+        case = Case(graph, to_network(graph), (ball,), c, layers=None, tolerance=0.0)
+        for index in range(len(case)):
+            one = case[index : index + 1]
+            with suppress(exact.SolverError, ValueError):
+                boxes = to_boxes(find_boxes(one, intermediate), 0)
+                minimise = minimiser(exact.Relaxation(case.network, one.exact_regions(0), boxes))
+                for objective, row in enumerate(to_numpy(c[index])):
+                    solution = minimise(row)
+                    lower[index, objective] = solution.value
+                    upper[index, objective] = solution.primal_value
+    return lower.amin(1), upper.amin(1)

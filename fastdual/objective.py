@@ -1,0 +1,86 @@
+"""J for a problem's objectives, in chunks that keep to the memory budget."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from fastdual.backward import DualNetwork, Interval
+from fastdual.boxes import refuse_crossed
+from fastdual.budget import Budget, slices
+from fastdual.layers import Elementwise
+from fastdual.policies import Policy
+from fastdual.problem import Problem
+
+
+@dataclass(frozen=True)
+class Parameters:
+    """α by nonlinear layer and β by boxed layer, each (examples, 1 or objectives, *shape)."""
+
+    alpha: Mapping[str, Tensor]
+    beta: Mapping[str, Tensor] = field(default_factory=dict)
+
+    @staticmethod
+    def choose(network: DualNetwork, policy: Policy, beta: Mapping[str, Tensor]) -> Parameters:
+        for name in beta.keys() - network.boxes.keys():
+            raise ValueError(
+                f"beta names '{name}', which has no box; use {', '.join(network.boxes)}"
+            )
+        alpha = {
+            name: policy.choose(layer, *network.boxes[layer.node.inputs[0]])
+            for name, layer in network.layers.items()
+            if isinstance(layer, Elementwise)
+        }
+        return Parameters(alpha, beta)
+
+    def pick(self, examples: slice | Tensor, rows: slice) -> Parameters:
+        alpha, beta = (
+            {k: t[examples, rows] if t.shape[1] > 1 else t[examples] for k, t in tensors.items()}
+            for tensors in (self.alpha, self.beta)
+        )
+        return Parameters(alpha, beta)
+
+    def require_rows(self, objectives: int) -> None:
+        for name, tensor in (*self.alpha.items(), *self.beta.items()):
+            if tensor.shape[1] not in (1, objectives):
+                raise ValueError(
+                    f"α or β of '{name}' has {tensor.shape[1]} objectives; C has {objectives}"
+                )
+
+
+def evaluate(
+    problem: Problem,
+    network: DualNetwork,
+    for_lower: Parameters,
+    for_upper: Parameters | None,
+    budget: Budget,
+) -> tuple[Tensor, Tensor | None]:
+    """J for C, and −J for −C if there are parameters for it."""
+    capacity = budget.rows(max(node.size for node in problem.graph.nodes.values()))
+    overflowed = network.overflowed
+
+    def side(sign: int, parameters: Parameters) -> tuple[Tensor, Tensor]:
+        parameters.require_rows(problem.objectives)
+        blocks = []
+        for examples in slices(len(problem.like), max(1, capacity // problem.objectives)):
+            part, rows_of, passes = network[examples], problem[examples].rows, []
+            for rows in slices(problem.objectives, capacity):
+                own = parameters.pick(examples, rows)
+                passes.append(part.run(sign * rows_of(rows), own.alpha, own.beta))
+            blocks.append(torch.cat([torch.stack([p.objective, p.scale]) for p in passes], 2))
+        value, scale = torch.cat(blocks, 1)
+        # An overflow can have either sign, so +∞ proves no more than NaN.
+        return sign * value.masked_fill(~value.isfinite() | overflowed, -math.inf), scale
+
+    lower, scale = side(1, for_lower)
+    if lower.isinf().any():
+        problem.require_finite_weights()
+    if for_upper is None:
+        return lower, None
+    ends = Interval(lower, side(-1, for_upper)[0])
+    refuse_crossed(problem.graph.output, ends, scale)
+    return ends

@@ -1,0 +1,68 @@
+"""Improve a fixed policy's bounds. The dual network itself evaluates what the optimiser finds."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import torch
+
+from fastdual.backward import DualNetwork
+from fastdual.budget import Budget
+from fastdual.objective import Parameters, evaluate
+from fastdual.optimize.clock import Clock
+from fastdual.optimize.run import Run, similar_examples
+from fastdual.optimize.settings import Optimizer
+from fastdual.policies import Policy
+from fastdual.problem import Problem
+from fastdual.results import Bounds, join
+
+
+@dataclass(frozen=True)
+class Optimization:
+    """What to optimise in one call: the objectives, the boxes, or both."""
+
+    objectives: Optimizer | None
+    boxes: Optimizer | None
+    objective_clock: Clock
+    box_clock: Clock
+
+    @staticmethod
+    def of(objectives: Optimizer | None, boxes: Optimizer | None, examples: int) -> Optimization:
+        if objectives is not None and objectives is boxes:
+            shared = Clock(objectives.seconds, 2 * examples)
+            return Optimization(objectives, boxes, shared, shared)
+        first, second = (Clock(s.seconds if s else None, examples) for s in (objectives, boxes))
+        return Optimization(objectives, boxes, first, second)
+
+    def improve(
+        self, problem: Problem, network: DualNetwork, policy: Policy, start: Bounds, budget: Budget
+    ) -> Bounds:
+        """`start` is `policy`'s result over the network's boxes, with a row axis in α and β."""
+        groups = similar_examples(network, problem.objectives, self.boxes is not None, budget)
+        parts = []
+        for examples in groups:
+            part, beta = problem[examples], {k: b[examples] for k, b in start.beta.items()}
+            with torch.no_grad():
+                run = Run(network[examples], budget, self.boxes, self.box_clock)
+            dual = replace(run.network, boxes=run.boxes)
+            for_lower = Parameters.choose(dual, policy[examples], beta)
+            for_upper = None if start.upper is None else Parameters(for_lower.alpha)
+            convergence = None
+            if self.objectives is not None:
+                options, share = (self.objectives, self.objective_clock), 1 / (1 + bool(for_upper))
+                with torch.no_grad():
+                    for_lower, convergence = run.objectives(part, 1, for_lower, share, *options)
+                    if for_upper is not None:
+                        for_upper = run.objectives(part, -1, for_upper, share, *options)[0]
+            ends = evaluate(part, dual, for_lower, for_upper, budget)
+            parts.append(Bounds(*ends, run.boxes, for_lower.alpha, for_lower.beta, convergence))
+        result = join(parts, order=torch.cat(groups).argsort())
+        if self.objectives is None:
+            return result
+        # Tighter boxes can mislead a policy, and few steps may not have made up for it.
+        upper = (
+            None
+            if result.upper is None or start.upper is None
+            else result.upper.minimum(start.upper)
+        )
+        return replace(result, lower=result.lower.maximum(start.lower), upper=upper)

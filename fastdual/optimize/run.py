@@ -1,0 +1,183 @@
+"""Optimise the boxes, first layer to last, and then the objectives."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+
+from fastdual.backward import DualNetwork, Interval
+from fastdual.budget import Budget, slices
+from fastdual.errors import UnsupportedError
+from fastdual.layers import Elementwise
+from fastdual.layers.relu import Relu
+from fastdual.objective import Parameters
+from fastdual.optimize.clock import Clock
+from fastdual.optimize.condensed import Rows
+from fastdual.optimize.condenser import Condenser, Neurons, unstable
+from fastdual.optimize.settings import Optimizer
+from fastdual.optimize.solve import Progress, solve
+from fastdual.problem import Problem
+from fastdual.results import Convergence, join
+
+MAX_UNSTABLE = 5000
+# On a CPU, the bytes of the matrices and iterates that one step passes over.
+CACHE_BYTES = 24 << 20
+COPIES_PER_ROW = 6
+# Setting up and evaluating hold this many times more, much of it in float64.
+PEAK_FACTOR = 8
+
+
+def relus_of(network: DualNetwork) -> list[Relu]:
+    nonlinear = [layer for layer in network.layers.values() if isinstance(layer, Elementwise)]
+    for layer in nonlinear:
+        if not isinstance(layer, Relu):
+            raise UnsupportedError(
+                f"the optimiser takes only ReLUs, and layer '{layer.node.name}' is a "
+                f"{type(layer).__name__}; use a fixed policy"
+            )
+    return [layer for layer in nonlinear if isinstance(layer, Relu)]
+
+
+def similar_examples(
+    network: DualNetwork, rows: int, with_boxes: bool, budget: Budget
+) -> list[Tensor]:
+    """Groups of examples with about as many unstable neurons, each small enough to run at once."""
+    like = next(iter(network.supports.values())).centre
+    layers = [unstable(network.boxes[relu.node.inputs[0]]).sum(1) for relu in relus_of(network)]
+    counts = torch.stack([like.new_zeros(len(like), dtype=torch.long), *layers])
+    totals, order = counts.sum(0).sort(descending=True, stable=True)
+    if totals[0] > MAX_UNSTABLE:
+        raise ValueError(
+            f"an example has {int(totals[0]):,} unstable neurons and the optimiser takes "
+            f"{MAX_UNSTABLE:,}; use a smaller eps or a fixed policy"
+        )
+    inputs = sum(support.centre[0].numel() for support in network.supports.values())
+    # The first layer's box needs no steps, and each later one has two rows for each neuron.
+    box_rows = 2 * counts[2:].amax(0) if with_boxes and len(counts) > 2 else counts[0]
+    most = box_rows[order].clamp(min=rows)
+    sizes = (4 * (inputs + 2 * totals) * (totals + COPIES_PER_ROW * most)).tolist()
+    groups, start = [], 0
+    while start < len(order):
+        groups.append(order[start : (start := start + max(1, _room(budget) // sizes[start]))])
+    return groups
+
+
+def _room(budget: Budget) -> int:
+    room = int(budget.memory) // PEAK_FACTOR
+    return min(room, CACHE_BYTES) if budget.like.is_cpu else room
+
+
+class Run:
+    """One group of examples."""
+
+    def __init__(
+        self, network: DualNetwork, budget: Budget, settings: Optimizer | None, clock: Clock
+    ) -> None:
+        """Condense the network, and optimise each box on the way if there are `settings`."""
+        self.network, self.budget = network, budget
+        self.condenser = Condenser(network, budget, with_inner=settings is not None)
+        self.boxes = dict(network.boxes)
+        relus = relus_of(network)
+        for relu in relus:
+            source = network.graph.nodes[relu.node.inputs[0]]
+            candidates = Neurons.where(unstable(self.boxes[source.name]))
+            rows, inner = self.condenser.rows_of(source, candidates), None
+            if settings is not None:
+                inner = self._tighten(
+                    source.name, candidates, rows, settings, clock, 1 / len(relus)
+                )
+            self.condenser.add_relu(relu.node, self.boxes[source.name], candidates, rows, inner)
+
+    def _tighten(
+        self,
+        name: str,
+        neurons: Neurons,
+        rows: Rows,
+        settings: Optimizer,
+        clock: Clock,
+        share: float,
+    ) -> Interval:
+        """Improve a layer's box. Returns values that the neurons attain, as their inner box."""
+        lp, old, (examples, count) = self.condenser.lp, self.boxes[name], neurons.index.shape
+        known = neurons.read_box(old)
+        # Before the first ReLU the dual's boxes are exact, so they are their own inner boxes.
+        if count == 0 or not lp.blocks:
+            return known
+        crown, parts = (lp.box.upper > -lp.box.lower).to(rows.t.dtype), []
+        for chunk in self._row_chunks(count, 2):
+            c = Rows(*(part[:, chunk] for part in rows)).both_signs()
+            with clock.share(share * examples * (chunk.stop - chunk.start) / count) as deadline:
+                best = solve(lp, c, lp.backward_pass(c, crown), settings, deadline, _stable)
+            parts.append(torch.stack([*best.lower.chunk(2, 1), *best.inner.chunk(2, 1)]))
+        lower, negated_upper, least, negated_most = torch.cat(parts, 2)
+        lower, upper = lower.maximum(known.lower), (-negated_upper).minimum(known.upper)
+        self.boxes[name] = Interval(
+            neurons.write(old.lower[:, None], lower[:, None])[:, 0],
+            neurons.write(old.upper[:, None], upper[:, None])[:, 0],
+        )
+        return Interval(least, -negated_most)
+
+    def objectives(
+        self,
+        problem: Problem,
+        sign: int,
+        start: Parameters,
+        share: float,
+        settings: Optimizer,
+        clock: Clock,
+    ) -> tuple[Parameters, Convergence]:
+        """Maximise J for each row of sign·C, in this share of the examples' time."""
+        parameters, histories = [], []
+        for rows in self._row_chunks(problem.objectives, 1):
+            c = sign * problem.rows(rows)
+            with clock.share(share * len(c) * c.shape[1] / problem.objectives) as deadline:
+                found, history = self._maximise(
+                    c, start.pick(slice(None), rows), settings, deadline
+                )
+            parameters.append(found)
+            histories.append(history)
+        return join(parameters, axis=1), join(histories, axis=1)
+
+    def _maximise(
+        self, c: Tensor, start: Parameters, settings: Optimizer, deadline: float
+    ) -> tuple[Parameters, Convergence]:
+        condenser, graph, count = self.condenser, self.network.graph, c.shape[1]
+        lp, rows = condenser.lp, condenser.express(graph.nodes[graph.output], c)
+        source = {name: graph.nodes[name].inputs[0] for name in condenser.neurons}
+        # Where two ReLUs read one layer, its β goes to the first.
+        first = {box: name for name, box in reversed(source.items())}
+        beta = condenser.gather({first[k]: b for k, b in start.beta.items() if k in first}, count)
+        nu = lp.backward_pass(rows, condenser.gather(start.alpha, count), beta)
+
+        def decided(best: Progress) -> Tensor:
+            refuted = ((best.upper if lp.inner is None else best.inner) <= 0).any(1, keepdim=True)
+            return (refuted | (best.lower > 0)) & settings.decide
+
+        best = solve(lp, rows, nu, settings, deadline, decided)
+        alphas, betas = map(condenser.scatter, lp.parameters(rows, best.nu))
+        by_box = {
+            box: torch.stack([betas[k] for k in source if source[k] == box]).sum(0) for box in first
+        }
+        steps, lower, upper = zip(*best.history, strict=True)
+        # The condensed LP says nothing about an example whose boxes have overflowed.
+        broken = self.network.overflowed
+        return Parameters(alphas, by_box), Convergence(
+            torch.tensor(steps, device=c.device),
+            torch.stack(lower).masked_fill(broken, -math.inf),
+            torch.stack(upper).masked_fill(broken, math.inf),
+            None if lp.inner is None else best.inner.masked_fill(broken, math.inf),
+        )
+
+    def _row_chunks(self, count: int, rows_each: int) -> list[slice]:
+        """Groups are sized to fit, so this splits only the rows of one very large example."""
+        lp = self.condenser.lp
+        each = 4 * COPIES_PER_ROW * rows_each * (lp.region.size + 2 * lp.neurons)
+        return slices(count, max(1, _room(self.budget) // each))
+
+
+def _stable(best: Progress) -> Tensor:
+    """Rows are each neuron's min z, then its min −z. One proved stable needs neither any more."""
+    proved = best.lower >= 0
+    return proved | proved.roll(proved.shape[1] // 2, 1)

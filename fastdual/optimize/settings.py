@@ -1,0 +1,49 @@
+"""What a user tells the optimiser."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from fastdual.policies import DEFAULT_POLICY, POLICIES, Alpha
+from fastdual.results import Bounds
+
+
+@dataclass(frozen=True)
+class Optimizer:
+    """Settings to pass as `alpha` or `intermediate`. "optimized" stands for the defaults.
+
+    steps: the most steps for any one objective.
+    seconds: a limit on the steps' time in the whole call. Setting up comes on top.
+    tolerance: an objective stops once it is proved within tolerance·(1 + |J|) of the LP.
+    start: a policy, or an earlier result whose α and β to go on from.
+    decide: stop an example once the sign of its least objective is known.
+    """
+
+    steps: int = 3000
+    seconds: float | None = None
+    tolerance: float = 8e-5
+    start: Alpha | Bounds = DEFAULT_POLICY
+    decide: bool = False
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.steps, int) or self.steps < 0:
+            raise ValueError(f"steps is {self.steps!r}; give a whole number, at least 0")
+        if isinstance(self.start, str) and self.start not in POLICIES:
+            raise ValueError(f"start is {self.start!r}; give one of {', '.join(POLICIES)}")
+        if not (self.tolerance >= 0 and (self.seconds is None or self.seconds >= 0)):
+            raise ValueError("tolerance or seconds is negative or NaN; give a number, at least 0")
+
+    def starting_point(self) -> tuple[Alpha, Mapping[str, Tensor]]:
+        """α and β. An earlier result's boxes are not taken: they may be for another region."""
+        if isinstance(self.start, Bounds):
+            return self.start.alpha, self.start.beta
+        return self.start, {}
+
+    @staticmethod
+    def of(argument: object) -> Optimizer | None:
+        if isinstance(argument, str):
+            return Optimizer() if argument == "optimized" else None
+        return argument if isinstance(argument, Optimizer) else None
