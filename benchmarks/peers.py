@@ -7,29 +7,26 @@ its own best batch size. auto_LiRPA and convex_adversarial have to be importable
 import argparse
 import platform
 import statistics
-import time
 import warnings
-from collections.abc import Callable
 
 import torch
 from auto_LiRPA import BoundedModule, BoundedTensor, PerturbationLpNorm
 from convex_adversarial import DualNetwork
 from networks import as_sequential, data_folder, mnist
+from timing import Tool, timed
 from torch import Tensor, nn
 
 import fastdual
 
 CASES = {
     "adv-mlp-b-0.03": ("lp-barrier/adv-mlp-b-0.03.onnx", 0.03, 1000),
-    "mlp-9x100-adv": ("lp-barrier/mlp-9x100-adv.onnx", 0.02, 100),
-    "mnist-cnn": ("wong-kolter/mnist-cnn.onnx", 0.1, 25),
-    "cnn-small-adv": ("lp-barrier/cnn-small-adv.onnx", 0.08, 25),
+    "mlp-9x100-adv": ("lp-barrier/mlp-9x100-adv.onnx", 0.02, 200),
+    "mnist-cnn": ("wong-kolter/mnist-cnn.onnx", 0.1, 100),
+    "cnn-small-adv": ("lp-barrier/cnn-small-adv.onnx", 0.08, 50),
 }  # file, ε, images timed
 BATCH_SIZES = (1, 2, 5, 10, 25, 50, 100, 250, 500, 1000)
-FINALISTS = 3
-ROUNDS = 5
-
-Tool = Callable[[Tensor, Tensor], Tensor]  # images and C to lower bounds
+FINALISTS = 2
+ROUNDS = 3
 
 
 def ours(model: nn.Sequential, eps: float, policy: str) -> Tool:
@@ -56,13 +53,6 @@ def auto_lirpa(model: nn.Sequential, eps: float, policy: str, sparse: bool) -> T
         return bounded.compute_bounds(x=given, C=c, method="CROWN", bound_upper=False)[0]
 
     return run
-
-
-def timed(tool: Tool, x: Tensor, c: Tensor, batch: int) -> tuple[float, Tensor]:
-    """Milliseconds per image, and the bounds."""
-    start = time.perf_counter()
-    lower = torch.cat([tool(*part) for part in zip(x.split(batch), c.split(batch), strict=True)])
-    return (time.perf_counter() - start) * 1000 / len(x), lower
 
 
 def promising_batches(tool: Tool, x: Tensor, c: Tensor) -> list[int]:

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 import exact
 import fastdual
-from crosscheck.bridge import to_region
-from fastdual.layers import Layer
-from fastdual.regions import Region, anchor
+from crosscheck.bridge import to_network, to_region
+from fastdual.problem import Overrides, Problem
+from fastdual.regions import Region, Regions, anchor, as_regions
+
+LP_TOLERANCE = 1e-7
+CONIC_TOLERANCE = 1e-6
 
 
 @dataclass(frozen=True)
@@ -21,9 +24,20 @@ class Case:
     network: exact.Network
     regions: tuple[Region, ...]  # in float64
     c: Tensor  # (examples, objectives, outputs)
-    layers: Mapping[str, type[Layer]] | None
+    layers: Overrides | None
     tolerance: float
     first: int = 0  # the position of its first example in the whole batch
+
+    @staticmethod
+    def of(
+        graph: fastdual.Graph, region: Regions, C: Tensor | None, layers: Overrides | None = None
+    ) -> Case:
+        regions = tuple(entry.to(torch.float64) for entry in as_regions(region))
+        problem = Problem.of(graph, regions, C, layers)
+        conic = any(isinstance(entry, fastdual.Ball) and entry.p == 2 for entry in regions)
+        tolerance = CONIC_TOLERANCE if conic else LP_TOLERANCE
+        c = problem.rows(slice(0, problem.objectives))
+        return Case(graph, to_network(graph), regions, c, layers, tolerance)
 
     def __len__(self) -> int:
         return len(self.c)
@@ -35,6 +49,10 @@ class Case:
     @property
     def like(self) -> Tensor:
         return anchor(self.regions[0])
+
+    @property
+    def problem(self) -> Problem:
+        return Problem.of(self.graph, self.regions, self.c, self.layers)
 
     def exact_regions(self, example: int) -> dict[str, exact.Region]:
         pairs = zip(self.graph.inputs, self.regions, strict=True)

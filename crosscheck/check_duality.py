@@ -48,7 +48,7 @@ class DualityCheck:
         self.case, self.boxes, self.relaxation, self.ledger = case, boxes, relaxation, ledger
         self.objectives = to_numpy(case.c[0])
 
-    def run(self, policies: Mapping[str, Alpha], recovery: Recovery) -> None:
+    def run(self, policies: Mapping[str, Alpha | fastdual.Optimizer], recovery: Recovery) -> None:
         try:
             lp = exact.FullLP(self.relaxation)
             solutions = [lp.solve(c) for c in self.objectives]
@@ -92,18 +92,16 @@ class DualityCheck:
         self,
         name: str,
         solutions: list[exact.Solution],
-        alpha: Alpha,
+        alpha: Alpha | fastdual.Optimizer,
         beta: Mapping[str, Tensor] | None,
     ) -> list[_Reading]:
         """Run the dual. Whatever α is, it must stay below the LP and follow the LP's rows."""
         case = self.case
         bounds = case.bound(alpha=alpha, beta=beta, intermediate=self.boxes, upper=False)
-        laid_open = fastdual.dual_pass(
-            case.graph, case.regions, case.c, bounds, beta=beta, layers=case.layers
-        )
+        laid_open = fastdual.dual_pass(case.graph, case.regions, case.c, bounds, layers=case.layers)
         readings = []
         for objective, solution in enumerate(solutions):
-            reading = self._read_row(objective, solution, bounds, laid_open, beta or {})
+            reading = self._read_row(objective, solution, bounds, laid_open)
             readings.append(reading)
             self.ledger.dual[name][case.first, objective] = reading.value
             message = f"the backward pass ({name}) does not follow the LP's rows"
@@ -121,7 +119,6 @@ class DualityCheck:
         solution: exact.Solution,
         bounds: fastdual.Bounds,
         laid_open: fastdual.DualPass,
-        beta: Mapping[str, Tensor],
     ) -> _Reading:
         def row(tensors: Mapping[str, Tensor]) -> dict[str, Array]:
             rows = {
@@ -131,7 +128,7 @@ class DualityCheck:
 
         relaxation = self.relaxation
         multipliers = exact.backward_multipliers(
-            relaxation, row(laid_open.v), row(bounds.alpha), row(beta)
+            relaxation, row(laid_open.v), row(bounds.alpha), row(bounds.beta)
         )
         residuals = exact.kkt_residuals(relaxation, solution.c, solution.activations, multipliers)
         terms = exact.dual_terms(relaxation, multipliers)

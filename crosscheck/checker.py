@@ -9,7 +9,7 @@ from torch import Tensor
 
 import exact
 import fastdual
-from crosscheck.bridge import from_boxes, to_network
+from crosscheck.bridge import from_boxes
 from crosscheck.case import Case
 from crosscheck.check_boxes import check_boxes, find_boxes
 from crosscheck.check_duality import DualityCheck, Recovery
@@ -18,12 +18,11 @@ from crosscheck.ledger import Ledger
 from crosscheck.report import Finding, Report
 from fastdual.backward import boxes_of
 from fastdual.budget import slices
+from fastdual.optimize.settings import Optimizer
 from fastdual.policies import Alpha, Policy
-from fastdual.problem import Boxes, Model, Overrides, Problem, graph_of
-from fastdual.regions import Regions, as_regions
+from fastdual.problem import Boxes, Model, Overrides, graph_of
+from fastdual.regions import Regions
 
-LP_TOLERANCE = 1e-7
-CONIC_TOLERANCE = 1e-6
 FLOAT32_TOLERANCE = 3e-4  # for the audit of boxes that the caller computed in float32
 # Parallel lines and skew ones take different paths to their boxes, so both are always audited.
 AUDITED = ("wong-kolter", "crown")
@@ -38,7 +37,7 @@ def check(
     C: Tensor | None = None,
     intermediate: Alpha | Boxes = "wong-kolter",
     *,
-    policies: Mapping[str, Alpha] | None = None,
+    policies: Mapping[str, Alpha | Optimizer] | None = None,
     recovery: Recovery = "A",
     layers: Overrides | None = None,
     seed: int = 0,
@@ -60,7 +59,7 @@ def run_checks(
     region: Regions,
     C: Tensor | None,
     intermediate: Alpha | Boxes,
-    policies: Mapping[str, Alpha],
+    policies: Mapping[str, Alpha | Optimizer],
     recovery: Recovery,
     layers: Overrides | None = None,
     seed: int = 0,
@@ -74,18 +73,14 @@ def run_checks(
         raise ValueError("policies must name each policy; give a dict such as {'mine': rule}")
     for taken in policies.keys() & {*fastdual.POLICIES, "random", "lp"}:
         raise ValueError(f"the policy name {taken!r} is taken; choose another")
-    regions = tuple(entry.to(torch.float64) for entry in as_regions(region))
-    problem = Problem.of(graph, regions, C, layers)
+    case = Case.of(graph, region, C, layers)
+    problem = case.problem
     rules = {
-        name: Policy.of(rule, problem.layers, problem.like)
+        name: Optimizer.of(rule) or Policy.of(rule, problem.layers, problem.like)
         for name, rule in {**{name: name for name in fastdual.POLICIES}, **policies}.items()
     }
     given = problem.given_boxes(intermediate) if isinstance(intermediate, Mapping) else None
-    conic = any(isinstance(entry, fastdual.Ball) and entry.p == 2 for entry in regions)
-    network = to_network(graph)
-    c = problem.rows(slice(0, problem.objectives))
-    case = Case(graph, network, regions, c, layers, CONIC_TOLERANCE if conic else LP_TOLERANCE)
-    ledger = Ledger(examples or range(len(case)), c.shape[1], [*rules, "random", "lp"])
+    ledger = Ledger(examples or range(len(case)), problem.objectives, [*rules, "random", "lp"])
     generator = torch.Generator().manual_seed(seed)
     tolerance = FLOAT32_TOLERANCE if _in_float32(intermediate) else case.tolerance
     advance(0)
@@ -104,9 +99,9 @@ def run_checks(
                 if own is not None:
                     check_boxes(one, boxes_of(own, example), (), ledger, one.tolerance, f"{name} ")
             if valid is not None:
-                alphas = {k: rule[one.first : one.first + 1].rule for k, rule in rules.items()}
+                alphas = {name: _of_example(rule, one.first) for name, rule in rules.items()}
                 alphas["random"] = _random_alpha(one, generator)
-                relaxation = exact.Relaxation(network, one.exact_regions(0), valid)
+                relaxation = exact.Relaxation(case.network, one.exact_regions(0), valid)
                 shared = from_boxes(graph, [valid], one.like)
                 DualityCheck(one, shared, relaxation, ledger).run(alphas, recovery)
             advance(1)
@@ -122,6 +117,10 @@ def _boxes(
         layer, size = getattr(error, "layer", case.graph.output), getattr(error, "excess", math.inf)
         ledger.fail(Finding("boxes", layer, size, case.first, f"no valid boxes: {error}"))
         return None
+
+
+def _of_example(rule: Policy | Optimizer, example: int) -> Alpha | Optimizer:
+    return rule if isinstance(rule, Optimizer) else rule[example : example + 1].rule
 
 
 def _in_float32(intermediate: Alpha | Boxes) -> bool:

@@ -97,7 +97,7 @@ def run_radius(
     document = radius_document(method, tolerance, max_eps, radii)
     heading = (
         f"{request.network.name}: the certified radii of {len(radii)} example(s), "
-        f"to {tolerance:g} {_ball_words(request)}"
+        f"to {tolerance:g} {request.ball_words()}"
     )
     print(json.dumps(document) if as_json else f"{heading}\n\n{radius_table(document)}")
 
@@ -105,10 +105,5 @@ def run_radius(
 def _heading(request: Request, task: Task) -> str:
     return (
         f"{request.network.name}: the margins of {len(task.indices)} example(s), "
-        f"eps {request.eps:g} {_ball_words(request)}"
+        f"eps {request.eps:g} {request.ball_words()}"
     )
-
-
-def _ball_words(request: Request) -> str:
-    clip = "" if request.clip is None else ", clipped to [{:g}, {:g}]".format(*request.clip)
-    return f"in the l-{request.p:g} norm{clip}"

@@ -1,6 +1,5 @@
 """A cross-check's report as one page."""
 
-import json
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -13,8 +12,8 @@ import fastdual
 from crosscheck.bridge import to_numpy
 from crosscheck.case import Case
 from crosscheck.html_page import banner, bullets, heading, html_table, image, paragraph, write_page
-from crosscheck.report import CONDITIONS, Array, Finding, Report
-from crosscheck.study_case import boxes_for, case_of, relaxation_of
+from crosscheck.report import CONDITIONS, Array, Finding, Report, checks_table
+from crosscheck.study_case import boxes_for, relaxation_of
 from fastdual.policies import Alpha
 from fastdual.problem import Boxes, Model, Overrides, graph_of
 from fastdual.regions import Regions
@@ -54,24 +53,16 @@ def write_check_html(
 ) -> None:
     parts = [
         banner("All five checks passed." if report.ok else "The cross-check FAILED.", report.ok),
-        *_checks(report),
+        heading("The five checks"),
+        html_table(*checks_table(report)),
         *_findings("Failures", report.failures),
         *_findings("Assumptions, which certify nothing", report.assumptions),
         *_bounds(report),
         *_residuals(report),
     ]
     if graph.output_size == 2:
-        parts += _pictures(report, case_of(graph, region, C, layers), intermediate)
+        parts += _pictures(report, Case.of(graph, region, C, layers), intermediate)
     write_page(path, title, parts)
-
-
-def _checks(report: Report) -> Iterator[str]:
-    rows = [
-        [check, entry["status"], f"{report.worst[check]:.1e}" if check in report.worst else "-"]
-        for check, entry in json.loads(report.to_json())["checks"].items()
-    ]
-    yield heading("The five checks")
-    yield html_table(["check", "result", "worst error"], rows)
 
 
 def _findings(title: str, findings: tuple[Finding, ...]) -> Iterator[str]:
@@ -85,8 +76,7 @@ def _findings(title: str, findings: tuple[Finding, ...]) -> Iterator[str]:
 def _bounds(report: Report) -> Iterator[str]:
     columns = [("dual at LP" if k == "lp" else k, values) for k, values in report.dual.items()]
     columns += [("LP", report.lp), ("replayed", report.replayed)]
-    violated = report.ok & (report.replayed < 0).any(1)
-    verdicts = np.where(report.certified, "certified", np.where(violated, "violated", "unknown"))
+    verdicts = report.verdicts
     rows = [
         [str(example), *(_number(values[i].min(), ".5g") for _, values in columns), verdicts[i]]
         for i, example in enumerate(report.examples)

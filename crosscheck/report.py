@@ -72,10 +72,15 @@ class Report:
         assumed = np.isin(self.examples, [finding.example for finding in self.assumptions])
         return self.ok & ~assumed & (self.lp > 0).all(1)
 
+    @property
+    def verdicts(self) -> list[str]:
+        violated = self.ok & (self.replayed < 0).any(1)
+        return np.select([self.certified, violated], ["certified", "violated"], "unknown").tolist()
+
     def to_json(self) -> str:
         """Strict JSON, with null for NaN and infinity."""
         keys = ("ok", "examples", "certified", "lp", "dual", "replayed", "kkt")
-        checks = {c: {"status": self._status(c), "worst": self.worst.get(c)} for c in CHECKS}
+        checks = {c: {"status": self.status(c), "worst": self.worst.get(c)} for c in CHECKS}
         document = {
             "format": "dualcheck-report",
             "version": FORMAT_VERSION,
@@ -87,13 +92,9 @@ class Report:
         return json.dumps(plain(document), allow_nan=False)
 
     def __str__(self) -> str:
-        checks = [
-            [check, self._status(check), f"{self.worst[check]:.1e}" if check in self.worst else "-"]
-            for check in CHECKS
-        ]
         blocks = [
             "Least objective of each example:\n" + self._bounds_table(),
-            table(["check", "result", "worst error"], checks),
+            table(*checks_table(self)),
             _listed("Failures", self.failures),
             _listed("Assumptions, which certify nothing", self.assumptions),
             "All five checks passed." if self.ok else "The cross-check FAILED.",
@@ -103,7 +104,8 @@ class Report:
     def __repr__(self) -> str:
         return f"Report(ok={self.ok}, failures={list(map(str, self.failures[:FINDINGS_SHOWN]))})"
 
-    def _status(self, check: str) -> str:
+    def status(self, check: str) -> str:
+        """One of "passed", "failed", "assumed" or "not run"."""
         if any(finding.check == check for finding in self.failures):
             return "failed"
         if any(finding.check == check for finding in self.assumptions):
@@ -118,13 +120,18 @@ class Report:
             "LP": self.lp,
             "replayed": self.replayed,
         }
-        violated = self.ok & (self.replayed < 0).any(1)
-        verdicts = np.select([self.certified, violated], ["certified", "violated"], "unknown")
+        verdicts = self.verdicts
         rows = [
             [str(example), *(f"{values[i].min():.5g}" for values in columns.values()), verdicts[i]]
             for i, example in enumerate(self.examples)
         ]
         return table(["example", *columns, "verdict"], rows)
+
+
+def checks_table(report: Report) -> tuple[list[str], list[list[str]]]:
+    worst = {check: f"{size:.1e}" for check, size in report.worst.items()}
+    rows = [[check, report.status(check), worst.get(check, "-")] for check in CHECKS]
+    return ["check", "result", "worst error"], rows
 
 
 def table(header: list[str], rows: list[list[str]]) -> str:

@@ -63,6 +63,10 @@ class Request:
         labels = torch.from_numpy(examples.y)
         return Task(graph, ball, labels, examples.indices.tolist(), examples.notes)
 
+    def ball_words(self) -> str:
+        clip = "" if self.clip is None else ", clipped to [{:g}, {:g}]".format(*self.clip)
+        return f"in the l-{self.p:g} norm{clip}"
+
     def whole_network(self) -> bytes:
         """The network as one ONNX file, with the weights of its side files."""
         from fastdual.importers.onnx_model import read_model

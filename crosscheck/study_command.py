@@ -37,11 +37,8 @@ def run_alpha(
             result = run_study(
                 task.graph, task.ball, C, eps_values, rules, intermediate, task.indices, advance
             )
-    clip = "" if request.clip is None else ", clipped to [{:g}, {:g}]".format(*request.clip)
-    title = (
-        f"{request.network.name}: the margins of {len(task.indices)} example(s), "
-        f"in the l-{request.p:g} norm{clip}"
-    )
+    examples = f"the margins of {len(task.indices)} example(s)"
+    title = f"{request.network.name}: {examples}, {request.ball_words()}"
     print(result.to_json() if as_json else f"{title}\n\n{result}")
     if html is not None:
         result.to_html(html, title)

@@ -10,7 +10,6 @@ from torch import Tensor
 
 import fastdual
 from crosscheck.case import Case
-from crosscheck.study_case import case_of
 from crosscheck.study_result import Study
 from crosscheck.study_tables import alerts
 from crosscheck.study_trial import TrialRun
@@ -65,7 +64,7 @@ def run_study(
     """`study`, with the examples' numbers and a progress callback for the command line."""
     if eps is not None and isinstance(intermediate, Mapping):
         raise ValueError("supplied boxes hold for one region only; leave out eps, or name a policy")
-    case = case_of(graph, region, C)
+    case = Case.of(graph, region, C)
     cases = [case] if eps is None else _resized(case, eps)
     advance(0)
     trials = (TrialRun(one, policies, intermediate).run(_radius(one), advance) for one in cases)

@@ -13,7 +13,7 @@ import fastdual
 from crosscheck.bridge import to_numpy
 from crosscheck.case import Case
 from crosscheck.report import Array
-from crosscheck.study_case import boxes_for, problem_of, relaxation_of
+from crosscheck.study_case import boxes_for, relaxation_of
 from crosscheck.study_result import ALPHA_EDGES, Curve, Trial
 from crosscheck.study_shares import count_optimal_alpha, gap_shares
 from crosscheck.study_tally import Tally
@@ -78,7 +78,7 @@ class TrialRun:
     def _run_policy(self, name: str, chunk: slice, boxes: Mapping[str, fastdual.Interval]) -> _Pass:
         several, tally, rule = self.case[chunk], self.tallies[name], self.policies[name]
         if isinstance(rule, Mapping):
-            problem = problem_of(self.case)
+            problem = self.case.problem
             rule = Policy.of(rule, problem.layers, problem.like)[chunk].rule
         start = perf_counter()
         try:
@@ -88,7 +88,7 @@ class TrialRun:
         tally.lower[chunk] = to_numpy(bounds.lower)
         tally.seconds += perf_counter() - start
         arguments = several.graph, several.regions, several.c, bounds
-        return _Pass(bounds, fastdual.dual_pass(*arguments, beta=bounds.beta).v)
+        return _Pass(bounds, fastdual.dual_pass(*arguments).v)
 
     def _compare(
         self,

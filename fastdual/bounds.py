@@ -115,7 +115,6 @@ def dual_pass(
     C: Tensor | None,
     bounds: Bounds,
     *,
-    beta: Mapping[str, Tensor] | None = None,
     layers: Overrides | None = None,
 ) -> DualPass:
     """The backward pass behind `bounds.lower`, with the dual and the term of every layer."""
@@ -123,7 +122,7 @@ def dual_pass(
     boxes = problem.given_boxes(bounds.intermediate)
     network = DualNetwork(problem.graph, problem.layers, problem.supports, boxes)
     policy = Policy.of(bounds.alpha, problem.layers, problem.like)
-    multipliers = _multipliers(problem, bounds.beta if beta is None else beta)
+    multipliers = _multipliers(problem, bounds.beta)
     chosen = Parameters.choose(network, policy, multipliers)
     rows = problem.rows(slice(0, problem.objectives))
     return network.run(rows, chosen.alpha, chosen.beta, keep=True)

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -21,41 +20,10 @@ from fastdual.graph import one_hot
 from fastdual.layers.convolution import Conv, pad_axes
 from fastdual.layers.dense import ScaleShift
 from fastdual.layers.structure import Add
+from fastdual.window_geometry import Grid, Sites, Window
 
 # Up to this many entries, a window's map through a convolution is faster as one dense matrix.
 MATRIX_LIMIT = 1 << 17
-
-
-@dataclass(frozen=True)
-class Window:
-    """Along each axis, the row at position i covers [i·step + start, i·step + start + length)."""
-
-    steps: tuple[int, ...]
-    starts: tuple[int, ...]
-    lengths: tuple[int, ...]
-
-    def through(self, conv: Conv) -> Window:
-        options, kernel = conv.node.options, conv.weights["weight"].shape[2:]
-        axes = [
-            (
-                self.steps[i] * stride,
-                self.starts[i] * stride - options["padding"][i][0],
-                (self.lengths[i] - 1) * stride + options["dilation"][i] * (kernel[i] - 1) + 1,
-            )
-            for i, stride in enumerate(options["stride"])
-        ]
-        return Window(*zip(*axes, strict=True))
-
-    def union(self, other: Window | None) -> Window | None:
-        if other is None or other.steps != self.steps:
-            return None
-        starts = tuple(map(min, self.starts, other.starts))
-        ends = map(max, self.ends, other.ends)
-        return Window(self.steps, starts, tuple(e - s for s, e in zip(starts, ends, strict=True)))
-
-    @property
-    def ends(self) -> tuple[int, ...]:
-        return tuple(s + n for s, n in zip(self.starts, self.lengths, strict=True))
 
 
 class WindowRows:
@@ -70,8 +38,7 @@ class WindowRows:
         self.windows = self._plan()
         self.width = max(map(self._width, self.windows))
         self._matrices: dict[str, Tensor] = {}
-        self._tables: dict[tuple[int, Window], tuple[Tensor, Tensor]] = {}
-        self._places: dict[tuple[Window, tuple[int, ...]], Tensor] = {}
+        self._grid = Grid(self.positions, self.like.device)
 
     @property
     def applies(self) -> bool:
@@ -87,7 +54,7 @@ class WindowRows:
 
     def reach(self, groups: Tensor, columns: Tensor, both_signs: bool) -> Tensor:
         area = math.prod(self.positions)
-        sites = _Sites(self, groups // area, groups % area)
+        sites = Sites(self._grid, groups // area, groups % area)
         name, layer = self.node.name, self.network.layers[self.node.name]
         if isinstance(layer, Conv) and (matrix := self._matrix(layer)) is not None:
             # A unit row through the target's own convolution is just that channel's kernel.
@@ -133,7 +100,7 @@ class WindowRows:
         sizes = [shape[0] * handed for shape in node.input_shapes]
         return max([node.shape[0] * math.prod(window.lengths), *sizes])
 
-    def _step(self, sites: _Sites, name: str, v: Tensor) -> tuple[Sequence[Tensor], Tensor | None]:
+    def _step(self, sites: Sites, name: str, v: Tensor) -> tuple[Sequence[Tensor], Tensor | None]:
         window, layer = self.windows[name], self.network.layers.get(name)
         if window is None:
             return self.network.step(name, v, sites.whole)
@@ -199,7 +166,7 @@ class WindowRows:
         lengths = self._handed_shape(conv)[:-1]
         return conv.spread(rows.movedim(-1, 1), [0] * len(lengths), lengths).movedim(1, -1)
 
-    def _refit(self, sites: _Sites, v: Tensor, window: Window, name: str) -> Tensor:
+    def _refit(self, sites: Sites, v: Tensor, window: Window, name: str) -> Tensor:
         """Move a dual from `window` to the form in which the node `name` takes it."""
         wanted = self.windows[name]
         if wanted is None:
@@ -207,60 +174,3 @@ class WindowRows:
         before = (have - want for have, want in zip(window.starts, wanted.starts, strict=True))
         after = (want - have for have, want in zip(window.ends, wanted.ends, strict=True))
         return pad_axes(v, [*zip(before, after, strict=True), (0, 0)])
-
-    def table(self, tensor: Tensor, window: Window) -> Tensor:
-        """(batch, channels, *map) as (batch, cells + 1, channels), with zeros in the last cell."""
-        if (id(tensor), window) not in self._tables:
-            table = pad_axes(tensor.flatten(2).mT, [(0, 1), (0, 0)]).contiguous()
-            self._tables[id(tensor), window] = tensor, table  # holding it keeps its id unique
-        return self._tables[id(tensor), window][1]
-
-    def places(self, window: Window, extent: tuple[int, ...]) -> Tensor:
-        """The flat cell under each entry of each position's window; one past the last if none."""
-        if (window, extent) not in self._places:
-            rank, device = len(extent), self.like.device
-            cells = torch.zeros((), dtype=torch.long, device=device)
-            inside = torch.ones((), dtype=torch.bool, device=device)
-            for axis, length in enumerate(extent):
-                origins = torch.arange(self.positions[axis], device=device) * window.steps[axis]
-                index = origins[:, None] + torch.arange(window.lengths[axis], device=device)
-                view = [1] * 2 * rank
-                view[axis], view[rank + axis] = index.shape
-                index = index.reshape(view) + window.starts[axis]
-                cells, inside = cells * length + index, inside & (index >= 0) & (index < length)
-            cells = torch.where(inside, cells, math.prod(extent))
-            self._places[window, extent] = cells.flatten(0, rank - 1)
-        return self._places[window, extent]
-
-
-@dataclass(frozen=True)
-class _Sites:
-    """Where each group of one chunk sits: its example and its position in the target."""
-
-    rows: WindowRows
-    examples: Tensor
-    positions: Tensor
-
-    def whole(self, tensor: Tensor) -> Tensor:
-        return tensor.index_select(0, self.examples).unsqueeze(1)
-
-    def window(self, window: Window, tensor: Tensor) -> Tensor:
-        table = self.rows.table(tensor, window)
-        cells = self._cells(window, tensor.shape[2:]).flatten(1)
-        index = (cells + self.examples[:, None] * table.shape[1]).flatten()
-        return (
-            table.flatten(0, 1).index_select(0, index).reshape(len(cells), 1, *window.lengths, -1)
-        )
-
-    def inside(self, window: Window, extent: tuple[int, ...]) -> Tensor:
-        return (self._cells(window, extent) < math.prod(extent)).unsqueeze(1)
-
-    def scatter(self, v: Tensor, window: Window, shape: tuple[int, ...]) -> Tensor:
-        """A windowed dual at the full size (groups, rows, *shape)."""
-        v = v.movedim(-1, 2).flatten(3)
-        cells = self._cells(window, shape[1:]).flatten(1)[:, None, None].expand_as(v)
-        full = v.new_zeros(*v.shape[:3], math.prod(shape[1:]) + 1).scatter_add_(3, cells, v)
-        return full[..., :-1].unflatten(3, shape[1:])
-
-    def _cells(self, window: Window, extent: tuple[int, ...]) -> Tensor:
-        return self.rows.places(window, tuple(extent)).index_select(0, self.positions)

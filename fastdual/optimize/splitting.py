@@ -17,7 +17,7 @@ from fastdual.optimize.condensed import CondensedLP, Rows
 
 RESTART_EVERY = 40
 # These two were tuned on the MNIST networks. Three times more or less costs up to twice the steps.
-NEURON_SCALE = 0.4
+NEURON_SCALE = 0.28
 FIRST_STEP = 2.0
 LEAST_SHARE = 0.1  # of the mean, for a neuron's weight in the objectives
 
@@ -36,7 +36,7 @@ class Splitting:
         inverse = torch.linalg.solve_triangular(factor, identity.double(), upper=False)
 
         self.region, self.since_restart = lp.region, 0
-        self.q_matrix = inverse.to(dtype) @ equations.to(dtype)
+        self.q_matrix = (inverse @ equations).to(dtype)
         self.q = ((lp.z.constant[:, None] / sigma).double() @ inverse.mT).to(dtype)
         self.to_nu = (inverse / sigma).to(dtype)
         self.sigma = sigma.to(dtype)
