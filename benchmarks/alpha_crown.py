@@ -17,10 +17,10 @@ import fastdual
 
 CASES = {
     "nor-mlp-b": (0.03, 50, (10, 25, 50)),
-    "mlp-9x100-adv": (0.02, 20, (5, 10, 20)),
-    "cnn-small-adv": (0.08, 6, (1, 2, 6)),
+    "mlp-9x100-adv": (0.02, 20, (10, 20)),
+    "cnn-small-adv": (0.08, 6, (2, 6)),
 }  # ε, images, batch sizes tried
-BOX_STEPS = (0, 10, 20, 30, 40, 60, 80, 120, 200, 400)  # the margins get twice as many, and 20 more
+BOX_STEPS = (5, 10, 20, 40, 80, 160)  # the margins get twice as many
 EQUAL_WITHIN = 1e-4
 
 
@@ -38,7 +38,7 @@ def alpha_crown(model: nn.Sequential, eps: float) -> Tool:
 
 
 def ours(model: nn.Sequential, eps: float, box_steps: int) -> Tool:
-    margins, boxes = fastdual.Optimizer(2 * box_steps + 20), fastdual.Optimizer(box_steps)
+    margins, boxes = fastdual.Optimizer(2 * box_steps), fastdual.Optimizer(box_steps)
 
     def run(x: Tensor, c: Tensor) -> Tensor:
         ball = fastdual.Ball(x, eps, clip=(0, 1))
@@ -66,7 +66,7 @@ def compare(name: str) -> None:
         on_average = True
         time = statistics.median(timed(tool, x, c, count)[0] for _ in range(3))
         print(
-            f"| | {steps} and {2 * steps + 20} steps | {lower.mean():.4f} | {share:.1%} "
+            f"| | {steps} and {2 * steps} steps | {lower.mean():.4f} | {share:.1%} "
             f"| {time:.0f} | {peer_time / time:.1f} |",
             flush=True,
         )

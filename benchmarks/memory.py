@@ -1,11 +1,10 @@
-"""Peak memory and wall time of `dualcheck certify` on all 10,000 MNIST test images (Linux)."""
+"""Peak memory of `dualcheck certify` on each lp-barrier network (Linux)."""
 
 import argparse
 import json
 import os
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 from networks import data_folder
@@ -15,20 +14,19 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--eps", default="0.1")
     parser.add_argument("--select", default=":")
+    parser.add_argument("--networks", default="*", help="a pattern for their names")
     arguments = parser.parse_args()
     data = data_folder()
-    print("| Network | Examples | Certified | Seconds | Peak memory (MB) |\n|---|--:|--:|--:|--:|")
-    for network in sorted((data / "lp-barrier").glob("*.onnx")):
+    print("| Network | Examples | Certified | Peak memory (MB) |\n|---|--:|--:|--:|")
+    for network in sorted((data / "lp-barrier").glob(f"{arguments.networks}.onnx")):
         command = [Path(sys.executable).with_name("dualcheck"), "certify", network, "--json"]
         command += ["--data", data / "mnist", "--eps", arguments.eps, "--clip", "0", "1"]
         command += ["--method", "wong-kolter", "--select", arguments.select]
-        start = time.perf_counter()
         with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as run:
             counts = json.load(run.stdout)
             peak = os.wait4(run.pid, 0)[2].ru_maxrss / 1024
         print(
-            f"| {network.stem} | {counts['examples']} | {counts['certified']} "
-            f"| {time.perf_counter() - start:.0f} | {peak:.0f} |",
+            f"| {network.stem} | {counts['examples']} | {counts['certified']} | {peak:.0f} |",
             flush=True,
         )
 

@@ -22,7 +22,7 @@ Verdict = Literal["misclassified", "attacked", "certified", "not certified", "un
 
 OPTIMIZING = ("optimized", "lp-last", "lp-all")
 # Steps for each box and for the margins. Most examples are clear after very few.
-EFFORTS = ((0, 20), (20, 60), (100, 300), (500, 2000))
+EFFORTS = ((0, 10), (20, 30), (100, 300), (500, 2000))
 TOLERANCE = 1e-5
 EXAMPLES_AT_ONCE = 500
 ELEMENTS_AT_ONCE = 1 << 23

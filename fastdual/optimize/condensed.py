@@ -14,7 +14,7 @@ Tensors are (examples, rows, ...). An example with fewer neurons has rows of zer
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -78,6 +78,10 @@ class CondensedLP:
         inner = self.inner and Interval(*(end[examples] for end in self.inner))
         return CondensedLP(self.region[examples], z, box, inner, self.blocks)
 
+    def float(self) -> CondensedLP:
+        box = Interval(self.box.lower.float(), self.box.upper.float())
+        return replace(self, z=Rows(*(part.float() for part in self.z)), box=box, inner=None)
+
     def with_block(self, rows: Rows, box: Interval, inner: Interval | None) -> CondensedLP:
         """One more layer, whose boxes have the shape (examples, its neurons)."""
 
@@ -104,16 +108,18 @@ class CondensedLP:
         offsets = nu * self.z.constant[:, None]
         return c.constant + self.region.least(of_t) + (corners + offsets).sum(2)
 
-    def backward_pass(self, c: Rows, alpha: Tensor, beta: Tensor | None = None) -> Tensor:
-        """The ν of the dual network with these parameters."""
+    def backward_pass(
+        self, c: Rows, alpha: Tensor, beta: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """The ν and a of the dual network with these parameters."""
         nu, a = torch.zeros_like(c.y), c.y.clone()
         for block in reversed(self.blocks):
             nu[..., block] = _handed(a[..., block], self.slope[..., block], alpha[..., block])
             if beta is not None:
                 nu[..., block] -= beta[..., block]
-            earlier = slice(block.start)
-            a[..., earlier] += nu[..., block] @ self.z.y[:, block, earlier]
-        return nu
+            if block.start > 0:
+                a[..., : block.start] += nu[..., block] @ self.z.y[:, block, : block.start]
+        return nu, a
 
     def parameters(self, c: Rows, nu: Tensor) -> tuple[Tensor, Tensor]:
         """The α and β with which the dual network gives G(ν): Rule A."""
@@ -155,4 +161,4 @@ class CondensedLP:
 
 
 def _handed(a: Tensor, slope: Tensor, alpha: Tensor) -> Tensor:
-    return slope * a.clamp(max=0) + alpha * a.relu()
+    return (slope * a).addcmul_(alpha - slope, a.relu())

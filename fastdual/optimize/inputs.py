@@ -54,7 +54,7 @@ class UnitRegion:
     def minimiser(self, cost: Tensor) -> Tensor:
         """A t that attains `least`: the slope of that function."""
         if not self.balls:
-            return -cost.sign()
+            return cost.sign().neg_()
         return self.project_(torch.func.grad(lambda c: self.least(c).sum())(cost))
 
     def project_(self, t: Tensor) -> Tensor:

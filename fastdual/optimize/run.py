@@ -109,7 +109,7 @@ class Run:
         for chunk in self._row_chunks(count, 2):
             c = Rows(*(part[:, chunk] for part in rows)).both_signs()
             with clock.share(share * examples * (chunk.stop - chunk.start) / count) as deadline:
-                best = solve(lp, c, lp.backward_pass(c, crown), settings, deadline, _stable)
+                best = solve(lp, c, lp.backward_pass(c, crown)[0], settings, deadline, _stable)
             parts.append(torch.stack([*best.lower.chunk(2, 1), *best.inner.chunk(2, 1)]))
         lower, negated_upper, least, negated_most = torch.cat(parts, 2)
         lower, upper = lower.maximum(known.lower), (-negated_upper).minimum(known.upper)
@@ -149,7 +149,7 @@ class Run:
         # Where two ReLUs read one layer, its β goes to the first.
         first = {box: name for name, box in reversed(source.items())}
         beta = condenser.gather({first[k]: b for k, b in start.beta.items() if k in first}, count)
-        nu = lp.backward_pass(rows, condenser.gather(start.alpha, count), beta)
+        nu = lp.backward_pass(rows, condenser.gather(start.alpha, count), beta)[0]
 
         def decided(best: Progress) -> Tensor:
             refuted = ((best.upper if lp.inner is None else best.inner) <= 0).any(1, keepdim=True)

@@ -10,11 +10,13 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from fastdual.optimize.ascent import Ascent
 from fastdual.optimize.condensed import CondensedLP, Rows
 from fastdual.optimize.settings import Optimizer
 from fastdual.optimize.splitting import Splitting
 
 EVALUATE_EVERY = 10
+ASCENT_STEPS = 40  # a multiple of that
 # Below this tolerance the steps, too, run in the problem's dtype rather than in float32.
 FLOAT32_REACH = 1e-5
 # Streaming an example's matrix costs about as much as this many of its rows.
@@ -51,7 +53,8 @@ def solve(
     t, y = lp.region.minimiser(of_t), torch.where(a < 0, math.inf, 0.0).to(a.dtype)
     _offer_dual(best, (examples[:, None], rows), lp, c, nu)
     point: tuple[Tensor, ...] = (t, *_offer_primal(best, (examples[:, None], rows), lp, c, t, y))
-    splitting, step = None, 0
+    method: Ascent | Splitting | None = None
+    step = 0
     while True:
         best.history.append((step, best.lower.clone(), best.upper.clone()))
         closed = best.upper - best.lower <= settings.tolerance * (1 + best.lower.abs())
@@ -64,26 +67,27 @@ def solve(
             chosen, columns = kept
             lp, c = lp if len(chosen) == len(examples) else lp[chosen], c.pick(*kept)
             examples, rows = examples[chosen], rows[chosen[:, None], columns]
-            if splitting is None:
-                point = tuple(part[chosen[:, None], columns] for part in point)
-            else:
-                splitting.keep(*kept)
+            point = tuple(part[chosen[:, None], columns] for part in point)
+            if method is not None:
+                method.keep(*kept)
         where = (examples[:, None], rows)
-        if splitting is None:
+        if method is None:
+            method = Ascent(lp, c, best.nu[where])
+        elif step == ASCENT_STEPS:
             dtype = torch.float32 if settings.tolerance >= FLOAT32_REACH else nu.dtype
-            splitting = Splitting(lp, c, best.nu[where], point, dtype)
+            method = Splitting(lp, c, best.nu[where], point, dtype)
         # Later on, evaluating this often would cost more than the steps that it can save.
         interval = EVALUATE_EVERY * (1 + min(step // 100, 3))
         for _ in range(min(interval, settings.steps - step)):
-            splitting.step()
+            method.step()
             step += 1
-        hint, t, y = (part.to(nu.dtype) for part in splitting.hints())
+        hint, t, y = (part.to(nu.dtype) for part in method.hints())
         _offer_dual(best, where, lp, c, hint)
-        # Far from the optimum, the dual network at the hint's α is usually the better of the two.
-        _offer_dual(best, where, lp, c, lp.backward_pass(c, lp.parameters(c, hint)[0]))
-        _offer_primal(
-            best, where, lp, c, lp.region.project_(t.clone()) if lp.region.balls else t, y
-        )
+        if isinstance(method, Splitting):
+            # Far from the optimum, the dual network at the hint's α is usually the better of the two.
+            _offer_dual(best, where, lp, c, lp.backward_pass(c, lp.parameters(c, hint)[0])[0])
+        t = lp.region.project_(t.clone())
+        point = (t, *_offer_primal(best, where, lp, c, t, y))
 
 
 def _offer_dual(

@@ -16,7 +16,7 @@ import fastdual
 from crosscheck.bridge import to_boxes, to_network, to_region
 from exact.reduced import minimiser
 from fastdual import Optimizer
-from fastdual.optimize import run, splitting
+from fastdual.optimize import ascent, run, splitting
 from fastdual.problem import graph_of
 from tests.networks import FAMILIES, Lambda, ends, interval, linear, random_network, random_region
 
@@ -99,8 +99,10 @@ def test_a_wild_step_never_ends_below_the_start(rate, monkeypatch):
     assert fastdual.bound(model, interval(-1, 2), alpha="optimized").lower > -1e-4
     monkeypatch.setattr(splitting, "FIRST_STEP", rate)
     monkeypatch.setattr(splitting, "NEURON_SCALE", rate)
-    b = fastdual.bound(model, interval(-1, 2), alpha=Optimizer(steps=1, start="wong-kolter"))
-    assert -1 / 6 - 1e-12 <= b.lower.item() <= 1e-12
+    monkeypatch.setattr(ascent, "FIRST_RATE", rate)
+    for steps in (1, 60):
+        b = fastdual.bound(model, interval(-1, 2), alpha=Optimizer(steps, start="wong-kolter"))
+        assert -1 / 6 - 1e-12 <= b.lower.item() <= 1e-12
 
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
