@@ -84,7 +84,7 @@ def solve(
         hint, t, y = (part.to(nu.dtype) for part in method.hints())
         _offer_dual(best, where, lp, c, hint)
         if isinstance(method, Splitting):
-            # Far from the optimum, the dual network at the hint's α is usually the better of the two.
+            # Far from the optimum, the dual network at the hint's α is usually better.
             _offer_dual(best, where, lp, c, lp.backward_pass(c, lp.parameters(c, hint)[0])[0])
         t = lp.region.project_(t.clone())
         point = (t, *_offer_primal(best, where, lp, c, t, y))
