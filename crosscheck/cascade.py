@@ -17,6 +17,7 @@ from crosscheck.attack import attacked
 from crosscheck.certification import least_margins
 from crosscheck.rounding import rounding_slack
 from fastdual.budget import slices
+from fastdual.errors import TooManyUnstableError
 
 Verdict = Literal["misclassified", "attacked", "certified", "not certified", "undecided"]
 
@@ -111,6 +112,18 @@ class _Cascade:
         return least_margins(self.graph, ball, c, policy, boxes, slack), None
 
     def _optimize(self, box_steps: int, steps: int, examples: Tensor) -> tuple[Tensor, Tensor]:
+        """Examples past the optimiser's limit are singled out, and left to the next stage."""
+        try:
+            return self._optimize_all(box_steps, steps, examples)
+        except TooManyUnstableError:
+            if len(examples) == 1:
+                return self.margin[examples], torch.zeros_like(examples, dtype=torch.bool)
+            lower, failed = zip(
+                *(self._optimize(box_steps, steps, half) for half in examples.chunk(2)), strict=True
+            )
+            return torch.cat(lower), torch.cat(failed)
+
+    def _optimize_all(self, box_steps: int, steps: int, examples: Tensor) -> tuple[Tensor, Tensor]:
         boxes = fastdual.Optimizer(steps=box_steps, tolerance=TOLERANCE)
         bounds = fastdual.bound(
             self.graph,

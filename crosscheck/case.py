@@ -36,8 +36,9 @@ class Case:
         problem = Problem.of(graph, regions, C, layers)
         conic = any(isinstance(entry, fastdual.Ball) and entry.p == 2 for entry in regions)
         tolerance = CONIC_TOLERANCE if conic else LP_TOLERANCE
+        network = to_network(graph)  # first, since it refuses what is too large
         c = problem.rows(slice(0, problem.objectives))
-        return Case(graph, to_network(graph), regions, c, layers, tolerance)
+        return Case(graph, network, regions, c, layers, tolerance)
 
     def __len__(self) -> int:
         return len(self.c)

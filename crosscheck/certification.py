@@ -32,4 +32,4 @@ def least_margins(
     quick = slack < clean / 2
     least = bound(quick, torch.float32)
     settled = quick & least.isfinite() & (least.abs() > slack)
-    return least.where(settled, bound(~settled, torch.float64))
+    return (least - slack).where(settled, bound(~settled, torch.float64))

@@ -49,11 +49,14 @@ class Optimization:
             for_upper = None if start.upper is None else Parameters(for_lower.alpha)
             convergence = None
             if self.objectives is not None:
-                options, share = (self.objectives, self.objective_clock), 1 / (1 + bool(for_upper))
+                clock, share = self.objective_clock, 1 / (1 + bool(for_upper))
+                undecided = replace(self.objectives, decide=False)
                 with torch.no_grad():
-                    for_lower, convergence = run.objectives(part, 1, for_lower, share, *options)
+                    for_lower, convergence = run.objectives(
+                        part, 1, for_lower, share, self.objectives, clock
+                    )
                     if for_upper is not None:
-                        for_upper = run.objectives(part, -1, for_upper, share, *options)[0]
+                        for_upper = run.objectives(part, -1, for_upper, share, undecided, clock)[0]
             ends = evaluate(part, dual, for_lower, for_upper, budget)
             parts.append(Bounds(*ends, run.boxes, for_lower.alpha, for_lower.beta, convergence))
         result = join(parts, order=torch.cat(groups).argsort())

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fastdual.backward import DualNetwork, Interval
 from fastdual.budget import Budget, slices
-from fastdual.errors import UnsupportedError
+from fastdual.errors import TooManyUnstableError, UnsupportedError
 from fastdual.layers import Elementwise
 from fastdual.layers.relu import Relu
 from fastdual.objective import Parameters
@@ -49,7 +49,7 @@ def similar_examples(
     counts = torch.stack([like.new_zeros(len(like), dtype=torch.long), *layers])
     totals, order = counts.sum(0).sort(descending=True, stable=True)
     if totals[0] > MAX_UNSTABLE:
-        raise ValueError(
+        raise TooManyUnstableError(
             f"an example has {int(totals[0]):,} unstable neurons and the optimiser takes "
             f"{MAX_UNSTABLE:,}; use a smaller eps or a fixed policy"
         )
@@ -104,7 +104,8 @@ class Run:
         known = neurons.read_box(old)
         # Before the first ReLU the dual's boxes are exact, so they are their own inner boxes.
         if count == 0 or not lp.blocks:
-            return known
+            with clock.share(share * examples):  # leaves this layer's time to the others
+                return known
         crown, parts = (lp.box.upper > -lp.box.lower).to(rows.t.dtype), []
         for chunk in self._row_chunks(count, 2):
             c = Rows(*(part[:, chunk] for part in rows)).both_signs()

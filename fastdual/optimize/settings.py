@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from fastdual.policies import DEFAULT_POLICY, POLICIES, Alpha
+from fastdual.policies import DEFAULT_POLICY, POLICIES, Alpha, describe, is_rule
 from fastdual.results import Bounds
 
 
@@ -31,8 +31,12 @@ class Optimizer:
     def __post_init__(self) -> None:
         if not isinstance(self.steps, int) or self.steps < 0:
             raise ValueError(f"steps is {self.steps!r}; give a whole number, at least 0")
-        if isinstance(self.start, str) and self.start not in POLICIES:
-            raise ValueError(f"start is {self.start!r}; give one of {', '.join(POLICIES)}")
+        start = self.start
+        if not (isinstance(start, Bounds | Mapping) or is_rule(start) or start in POLICIES):
+            raise ValueError(
+                f"start is {describe(start)}; give one of {', '.join(POLICIES)}, "
+                "an α rule, or an earlier result"
+            )
         if not (self.tolerance >= 0 and (self.seconds is None or self.seconds >= 0)):
             raise ValueError("tolerance or seconds is negative or NaN; give a number, at least 0")
 

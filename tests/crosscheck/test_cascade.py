@@ -52,7 +52,7 @@ def test_the_last_stage_equals_the_full_lp(task, least_lp):
 def test_verdicts_are_the_lps(task, least_lp, method, attack):
     decisions = decide(*task, method, attack)
     assert certified(decisions) == (least_lp[method] > 0).tolist()
-    assert all(d.margin <= lp + 1e-5 for d, lp in zip(decisions, least_lp[method], strict=True))
+    assert all(d.margin <= lp + 1e-9 for d, lp in zip(decisions, least_lp[method], strict=True))
     outcomes = {(d.stage, d.verdict) for d in decisions}
     assert outcomes >= {("crown", "certified"), ("optimized", "not certified")}
     assert (("attack", "attacked") in outcomes) == attack
@@ -78,6 +78,13 @@ def test_highs_settles_what_the_optimiser_leaves(task, least_lp, method, monkeyp
 
     monkeypatch.setattr(highspy.Highs, "run", broken)
     assert [d.verdict == "undecided" for d in decide(*task, method)] == by_highs
+
+
+def test_examples_past_the_optimisers_limit_go_on_to_highs(task, least_lp, monkeypatch):
+    monkeypatch.setattr("fastdual.optimize.run.MAX_UNSTABLE", 0)
+    decisions = decide(*task, "lp-last")
+    assert certified(decisions) == (least_lp["lp-last"] > 0).tolist()
+    assert "highs" in {d.stage for d in decisions}
 
 
 @pytest.mark.parametrize("clip", [None, (-9, 9)])

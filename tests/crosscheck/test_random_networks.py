@@ -1,4 +1,6 @@
-"""The dual against the LP on 324 seeded networks."""
+"""The dual against the LP on seeded networks: 36 of them, or 324 under `make sweep`."""
+
+import os
 
 import numpy as np
 import pytest
@@ -8,7 +10,7 @@ import crosscheck
 import fastdual
 from tests.networks import FAMILIES, random_network, random_region
 
-SEEDS_PER_CASE = 18
+SEEDS_PER_CASE = int(os.environ.get("DUALCHECK_SEEDS", "2"))
 C = torch.tensor([[1.0, -1.0, 0.0], [-0.5, 0.0, 1.0]])
 
 

@@ -70,6 +70,8 @@ def assert_agrees_with_onnxruntime(path, tolerance=2e-5):
     expected = torch.from_numpy(np.stack(answers))
     limits = {"rtol": 0, "atol": tolerance * (1 + expected.abs().max().item())}
     doubles = [x.double() for x in inputs]
+    if expected.dim() == 1:  # a graph gives each example at least one axis
+        expected = expected[:, None]
     torch.testing.assert_close(graph(*inputs), expected, **limits)
     torch.testing.assert_close(graph(*doubles), expected.double(), **limits)
     torch.testing.assert_close(graph.original(*doubles), expected, **limits)

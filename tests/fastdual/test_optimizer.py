@@ -143,6 +143,20 @@ def test_budgets(case, monkeypatch):
     assert 0 < last_step(seconds=10) <= 50
 
 
+def test_layers_that_need_no_steps_leave_their_time_to_the_rest(monkeypatch):
+    model, shape = random_network("dense", 1, seed=1)
+    deadlines, solve = [], run.solve
+    monkeypatch.setattr("time.monotonic", lambda: 0)
+    monkeypatch.setattr(run, "solve", lambda *a: deadlines.append(a[4]) or solve(*a))
+    fastdual.bound(model, random_region(shape, 0), alpha=Optimizer(seconds=8), upper=False)
+    assert deadlines == [8]
+
+
+def test_decide_leaves_the_upper_bound_alone(case):
+    quick, full = (fastdual.bound(*case, alpha=Optimizer(decide=d)) for d in (True, False))
+    assert_close(quick.upper, full.upper)
+
+
 def test_decide_stops_once_the_sign_is_known():
     # r(x) − x/2 + shift has the LP minimum `shift`, and the CROWN bound shift − 1/2.
     for shift in (0.1, -0.1):
