@@ -22,6 +22,7 @@ def main() -> None:
         command = [Path(sys.executable).with_name("dualcheck"), "certify", network, "--json"]
         command += ["--data", data / "mnist", "--eps", arguments.eps, "--clip", "0", "1"]
         command += ["--method", "wong-kolter", "--select", arguments.select]
+        command += ["--chunk-size", "200"]  # what a whole data set gets
         with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as run:
             counts = json.load(run.stdout)
             peak = os.wait4(run.pid, 0)[2].ru_maxrss / 1024
