@@ -1,11 +1,12 @@
 """Bounds on a network's outputs by one backward pass through the dual of its relaxed LP."""
 
-from fastdual.backward import DualPass, Interval
+from fastdual.backward import DualPass
 from fastdual.bounds import bound, dual_pass, interval_bound
 from fastdual.errors import CrossedBoundsError, UnsupportedError
 from fastdual.graph import Graph
 from fastdual.importers.module import trace
 from fastdual.importers.onnx_file import load_onnx
+from fastdual.interval import Interval
 from fastdual.optimize.settings import Optimizer
 from fastdual.policies import POLICIES
 from fastdual.problem import margins

@@ -10,21 +10,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from fastdual.graph import Graph, Node, one_hot, row_dot
+from fastdual.interval import Interval
 from fastdual.layers import Affine, Elementwise, Layer
 from fastdual.support import Support
-
-
-class Interval(NamedTuple):
-    """The box of one layer: two tensors of shape (batch, *shape)."""
-
-    lower: Tensor
-    upper: Tensor
 
 
 def boxes_of(boxes: Mapping[str, Interval], examples: slice | Tensor) -> dict[str, Interval]:

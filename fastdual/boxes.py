@@ -13,11 +13,12 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from fastdual.backward import Interval, boxes_of
+from fastdual.backward import boxes_of
 from fastdual.budget import Budget
 from fastdual.centred import CentredNetwork, DenseRows
 from fastdual.errors import CrossedBoundsError
 from fastdual.graph import Graph
+from fastdual.interval import Interval
 from fastdual.layers import Affine, Elementwise, Layer
 from fastdual.layers.dense import ScaleShift
 from fastdual.layers.structure import Reshape

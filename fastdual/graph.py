@@ -75,7 +75,7 @@ class Graph:
         self, like: Tensor, overrides: Mapping[str, type[Layer]] | None = None
     ) -> dict[str, Layer]:
         """A layer for each node but the inputs, with today's weights in `like`'s dtype."""
-        from fastdual.layers import layer_types
+        from fastdual.layers.registry import layer_types
 
         types = layer_types(overrides)
         evaluate = Evaluator(self.lookup, like.dtype, like.device)

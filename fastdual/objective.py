@@ -9,9 +9,10 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from fastdual.backward import DualNetwork, Interval
+from fastdual.backward import DualNetwork
 from fastdual.boxes import refuse_crossed
 from fastdual.budget import Budget, slices
+from fastdual.interval import Interval
 from fastdual.layers import Elementwise
 from fastdual.policies import Policy
 from fastdual.problem import Problem

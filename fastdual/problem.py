@@ -8,9 +8,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from fastdual.backward import Interval
 from fastdual.graph import Graph, one_hot
 from fastdual.importers.module import trace
+from fastdual.interval import Interval
 from fastdual.layers import Layer
 from fastdual.regions import Regions, anchor, as_regions, broadcasts, require, require_finite
 from fastdual.support import Support, support_of

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from fastdual.backward import Interval
+from fastdual.interval import Interval
 
 T = TypeVar("T")
 

@@ -114,17 +114,17 @@ def mean_over(x: Value, axes: Sequence[int], keepdim: bool) -> Value:
 def scale_shift(x: Value, scale: Constant | None = None, shift: Constant | None = None) -> Value:
     """scale∘x + shift, with broadcasting."""
     weights = {key: w for key, w in (("scale", scale), ("shift", shift)) if w is not None}
-    shape = _broadcast(x.shape, *(w.shape for w in weights.values()))
+    shape = broadcast(x.shape, *(w.shape for w in weights.values()))
     rank = len(per_example(shape))
-    fitted = {key: _at_most_rank(weight, rank) for key, weight in weights.items()}
+    fitted = {key: at_most_rank(weight, rank) for key, weight in weights.items()}
     return x.builder.add("scale_shift", [expand(x, shape)], shape, fitted)
 
 
 def add(a: Operand, b: Operand) -> Value:
     if isinstance(a, Value) and isinstance(b, Value):
-        shape = _broadcast(a.shape, b.shape)
+        shape = broadcast(a.shape, b.shape)
         return a.builder.add("add", [expand(a, shape), expand(b, shape)], shape)
-    x, constant = _value_and_constant(a, b, "a sum")
+    x, constant = value_and_constant(a, b)
     return scale_shift(x, shift=constant)
 
 
@@ -137,13 +137,24 @@ def subtract(a: Operand, b: Operand) -> Value:
 
 
 def multiply(a: Operand, b: Operand) -> Value:
-    x, constant = _value_and_constant(a, b, "a product")
+    if isinstance(a, Value) and isinstance(b, Value):
+        return _product(a, b)
+    x, constant = value_and_constant(a, b)
     return scale_shift(x, scale=constant)
+
+
+def _product(a: Value, b: Value) -> Value:
+    shape = broadcast(a.shape, b.shape)
+    if a == b:
+        return a.builder.add("square", [a], shape)
+    full = (1, *per_example(shape))
+    factors = [reshape(x, (*[1] * (len(full) - len(x.shape)), *x.shape)) for x in (a, b)]
+    return reshape(a.builder.add("product", factors, full), shape)
 
 
 def divide(a: Operand, b: Operand) -> Value:
     if isinstance(b, Value):
-        raise UnsupportedError("division by an activation")
+        return multiply(a, b.builder.add("reciprocal", [b], b.shape))
     return multiply(a, derive(torch.reciprocal, floating(b)))
 
 
@@ -160,8 +171,10 @@ def linear(x: Value, weight: Constant, bias: Constant | None = None) -> Value:
 
 
 def matmul(a: Operand, b: Operand) -> Value:
-    x, weight = _value_and_constant(a, b, "a matrix product")
     shape = (torch.empty(a.shape, device="meta") @ torch.empty(b.shape, device="meta")).shape
+    if isinstance(a, Value) and isinstance(b, Value):
+        return reshape(_matrix_product(a, b), shape)
+    x, weight = value_and_constant(a, b)
     if len(weight.shape) == 1:
         rows = x if x is a or len(x.shape) == 1 else _swap_last_axes(x)
         return reshape(linear(rows, derive(lambda w: w[None], weight)), shape)
@@ -173,11 +186,20 @@ def matmul(a: Operand, b: Operand) -> Value:
     if math.prod(weight.shape[:-2]) == 1:
         return reshape(linear(x, derive(lambda w: w.reshape(w.shape[-2:]).T, weight)), shape)
     rows = x if len(x.shape) > 1 else reshape(x, (1, -1))
-    stack = _broadcast(rows.shape[:-2], weight.shape[:-2])
+    stack = broadcast(rows.shape[:-2], weight.shape[:-2])
     full = (*stack, rows.shape[-2], weight.shape[-1])
-    weights = {"weight": _at_most_rank(weight, len(per_example(full)))}
+    weights = {"weight": at_most_rank(weight, len(per_example(full)))}
     rows = expand(rows, (*stack, *rows.shape[-2:]))
     return reshape(x.builder.add("batched_matmul", [rows], full, weights), shape)
+
+
+def _matrix_product(a: Value, b: Value) -> Value:
+    a = a if len(a.shape) > 1 else reshape(a, (1, -1))
+    b = b if len(b.shape) > 1 else reshape(b, (-1, 1))
+    stack = broadcast(a.shape[:-2], b.shape[:-2])
+    stack = stack if stack[:1] == (1,) else (1, *stack)
+    factors = [expand(x, (*stack, *x.shape[-2:])) for x in (a, b)]
+    return a.builder.add("matmul", factors, (*stack, a.shape[-2], b.shape[-1]))
 
 
 def batch_norm(
@@ -195,7 +217,7 @@ def batch_norm(
     return scale_shift(x, *(derive(lambda w: w.reshape(per_channel), w) for w in (scale, shift)))
 
 
-def _broadcast(*shapes: Shape) -> Shape:
+def broadcast(*shapes: Shape) -> Shape:
     # Not torch.broadcast_shapes, whose first call spends half a second importing sympy.
     empties = (torch.empty((), device="cpu").expand(shape) for shape in shapes)
     return tuple(torch.broadcast_tensors(*empties)[0].shape)
@@ -205,19 +227,19 @@ def _swap_last_axes(x: Value) -> Value:
     return permute(x, (*range(len(x.shape) - 2), -1, -2))
 
 
-def _value_and_constant(a: Operand, b: Operand, what: str) -> tuple[Value, Constant]:
+def value_and_constant(a: Operand, b: Operand) -> tuple[Value, Constant]:
     if isinstance(a, Value) and isinstance(b, Constant):
         return a, floating(b)
-    if isinstance(a, Constant) and isinstance(b, Value):
-        return b, floating(a)
-    raise UnsupportedError(f"{what} of two activations")
+    assert isinstance(a, Constant)
+    assert isinstance(b, Value)
+    return b, floating(a)
 
 
 def floating(constant: Constant) -> Constant:
     return constant if constant.example.is_floating_point() else derive(Tensor.double, constant)
 
 
-def _at_most_rank(constant: Constant, rank: int) -> Constant:
+def at_most_rank(constant: Constant, rank: int) -> Constant:
     """Drop the traced batch axis, which the node does not have."""
     if len(constant.shape) <= rank:
         return constant

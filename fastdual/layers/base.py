@@ -1,4 +1,4 @@
-"""The kinds of dual layer. A layer lives for one call and keeps nothing between passes.
+"""Dual layers, and the affine kind. A layer lives for one call and keeps nothing between passes.
 
 Duals have the shape (groups, rows, *node.shape): each group belongs to one example, and each row
 to one objective. For y = f(z) and the dual v̂ arriving at y, a layer hands back v and a term h with
@@ -10,13 +10,13 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import ClassVar
 
 import torch
 from torch import Tensor
 
-from fastdual.graph import Node, one_hot, row_dot
+from fastdual.graph import Node, one_hot
+from fastdual.interval import Interval
 
 PROBE_ELEMENTS = 1 << 20
 
@@ -69,60 +69,9 @@ class Affine(Layer):
         """b, as (1, *node.shape)."""
         return self.forward(*(like.new_zeros(1, *shape) for shape in self.node.input_shapes))
 
+    def ends(self, *boxes: Interval) -> Interval | None:
+        """The image of boxes, where the layer can give it end by end.
 
-@dataclass(frozen=True)
-class Lines:
-    """lower_slope·z + lower_offset ≤ f(z) ≤ upper_slope·z + upper_offset on the box of z.
-
-    Each field is a tensor that broadcasts against the box.
-    """
-
-    lower_slope: Tensor
-    lower_offset: Tensor
-    upper_slope: Tensor
-    upper_offset: Tensor
-
-    def at(self, z: Tensor) -> tuple[Tensor, Tensor]:
-        """The heights of the lower and the upper line."""
-        return (
-            torch.addcmul(self.lower_offset, self.lower_slope, z),
-            torch.addcmul(self.upper_offset, self.upper_slope, z),
-        )
-
-    def range(self, lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor]:
-        """The least height of the lower line and the greatest of the upper one, on a box."""
-        left, right = self.at(lower), self.at(upper)
-        return torch.minimum(left[0], right[0]), torch.maximum(left[1], right[1])
-
-    def are_parallel(self) -> bool:
-        return torch.equal(self.lower_slope, self.upper_slope)
-
-    def backward(self, v: Tensor) -> tuple[tuple[Tensor, ...], Tensor]:
-        """v = [v̂]₊aᵁ − [v̂]₋aᴸ and h = [v̂]₊bᵁ − [v̂]₋bᴸ, with −[v̂]₋ written as v̂ − [v̂]₊.
-
-        Two clamped halves would give a false gradient at v̂ = 0.
+        A centre and a radius lose a small end beside a large one, and with it a variance's sign.
         """
-        positive = v.relu()
-        handed = (v * self.lower_slope).addcmul_(positive, self.upper_slope - self.lower_slope)
-        h = row_dot(v, self.lower_offset) + row_dot(positive, self.upper_offset - self.lower_offset)
-        return (handed,), h
-
-
-class Elementwise(Layer):
-    """y = f(z) entry by entry. An author gives the two bounding lines and what α means."""
-
-    @abstractmethod
-    def lines(self, lower: Tensor, upper: Tensor, alpha: Tensor) -> Lines:
-        """Lines that enclose f on [lower, upper], for any α in [0, 1]. The arguments broadcast."""
-
-    @abstractmethod
-    def alpha(self, policy: str, lower: Tensor, upper: Tensor) -> Tensor:
-        """α under the policy "wong-kolter" (parallel lines) or "crown" (least area)."""
-
-    @abstractmethod
-    def interval(self, lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor]:
-        """The range of f on [lower, upper]."""
-
-    def is_relaxed(self, lower: Tensor, upper: Tensor) -> Tensor:
-        """False where f is affine on the box: there α is unused and a tighter box gains nothing."""
-        return lower != upper
+        return None

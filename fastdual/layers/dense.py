@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fastdual.interval import Interval
 from fastdual.layers.base import Affine
 
 
@@ -49,3 +50,7 @@ class ScaleShift(Affine):
 
     def magnitude(self, *radii: Tensor) -> Tensor:
         return torch.abs(self.transpose(radii[0])[0])
+
+    def ends(self, *boxes: Interval) -> Interval:
+        left, right = map(self.forward, boxes[0])
+        return Interval(left.minimum(right), left.maximum(right))

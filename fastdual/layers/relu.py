@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from fastdual.layers.base import Elementwise, Lines
+from fastdual.layers.elementwise import Elementwise, Lines
 
 
 class Relu(Elementwise):

@@ -6,12 +6,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fastdual.interval import Interval
 from fastdual.layers.base import Affine
 
 
 class Unweighted(Affine):
     def magnitude(self, *radii: Tensor) -> Tensor:
         return self.forward(*radii)
+
+    def ends(self, *boxes: Interval) -> Interval:
+        return Interval(*(self.forward(*end) for end in zip(*boxes, strict=True)))
 
     def _as_output(self, y: Tensor) -> Tensor:
         return y.reshape(len(y), *self.node.shape)

@@ -8,9 +8,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fastdual.backward import DualNetwork, Interval, unit_duals, walk
+from fastdual.backward import DualNetwork, unit_duals, walk
 from fastdual.budget import Budget, slices
 from fastdual.graph import Node, row_dot
+from fastdual.interval import Interval
 from fastdual.layers import Affine
 from fastdual.optimize.condensed import CondensedLP, Rows
 from fastdual.optimize.inputs import UnitRegion, scale_of

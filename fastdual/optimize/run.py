@@ -7,9 +7,10 @@ import math
 import torch
 from torch import Tensor
 
-from fastdual.backward import DualNetwork, Interval
+from fastdual.backward import DualNetwork
 from fastdual.budget import Budget, slices
 from fastdual.errors import TooManyUnstableError, UnsupportedError
+from fastdual.interval import Interval
 from fastdual.layers import Elementwise
 from fastdual.layers.relu import Relu
 from fastdual.objective import Parameters

@@ -1,0 +1,108 @@
+"""The nonlinear operations that both importers call, in terms of the graph's ops.
+
+They follow the conventions of `lowering`.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from fastdual.constants import Constant, derive, literal
+from fastdual.errors import UnsupportedError
+from fastdual.importers import lowering
+from fastdual.importers.builder import Value, per_example
+from fastdual.importers.lowering import Operand, at_most_rank, broadcast, reshape
+
+
+def elementwise(
+    op: str, x: Value, weights: dict[str, Constant] | None = None, **options: Any
+) -> Value:
+    """A function of each entry, whose `weights` broadcast against x."""
+    weights = weights or {}
+    shape = broadcast(x.shape, *(w.shape for w in weights.values()))
+    rank = len(per_example(shape))
+    fitted = {key: at_most_rank(lowering.floating(w), rank) for key, w in weights.items()}
+    return x.builder.add(op, [lowering.expand(x, shape)], shape, fitted, **options)
+
+
+def clamp(x: Value, low: Constant | None, high: Constant | None) -> Value:
+    limits = {key: w for key, w in (("low", low), ("high", high)) if w is not None}
+    return elementwise("clamp", x, limits) if limits else x
+
+
+def maximum(a: Operand, b: Operand) -> Value:
+    """Of two activations it is b + relu(a − b), whose box knows how the two move together."""
+    if isinstance(a, Value) and isinstance(b, Value):
+        return lowering.add(b, lowering.relu(lowering.subtract(a, b)))
+    x, limit = lowering.value_and_constant(a, b)
+    return clamp(x, limit, None)
+
+
+def minimum(a: Operand, b: Operand) -> Value:
+    if isinstance(a, Value) and isinstance(b, Value):
+        return lowering.subtract(a, lowering.relu(lowering.subtract(a, b)))
+    x, limit = lowering.value_and_constant(a, b)
+    return clamp(x, None, limit)
+
+
+def max_over(x: Value, axes: Sequence[int], keepdim: bool) -> Value:
+    axes = sorted({axis % len(x.shape) for axis in axes})
+    others = [axis for axis in range(len(x.shape)) if axis not in axes]
+    shape = [1 if i in axes else n for i, n in enumerate(x.shape) if keepdim or i in others]
+    count = math.prod(shape)
+    vectors = reshape(lowering.permute(x, [*others, *axes]), (1, count, -1))
+    if vectors.shape[-1] > 1:
+        vectors = x.builder.add("max", [vectors], (1, count))
+    return reshape(vectors, shape)
+
+
+def min_over(x: Value, axes: Sequence[int], keepdim: bool) -> Value:
+    minus = literal(-1.0)
+    return lowering.scale_shift(max_over(lowering.scale_shift(x, minus), axes, keepdim), minus)
+
+
+def softmax(x: Value, axis: int, keep: Constant | None = None) -> Value:
+    """`keep` holds booleans that broadcast to x. Where it is false the result is 0."""
+    shape, rank = x.shape, len(x.shape)
+    order = list(range(rank))
+    order[axis], order[-1] = order[-1], order[axis]
+    if keep is not None:
+        keep = derive(lambda k: k.expand(shape).permute(order), keep)
+        keep = at_most_rank(keep, len(per_example(keep.shape)))
+    scores, weights = lowering.permute(x, order), {"keep": keep}
+    if scores.shape == (1,):
+        scores = reshape(scores, (1, 1))
+    d = x.builder.add("differences", [scores], (*scores.shape, scores.shape[-1]), weights)
+    p = x.builder.add("softmax", [d], scores.shape, weights)
+    return lowering.permute(reshape(p, [shape[i] for i in order]), order)
+
+
+def layer_norm(
+    x: Value,
+    axes: int,
+    weight: Constant | None,
+    bias: Constant | None,
+    eps: float,
+    centred: bool = True,
+) -> Value:
+    """Normalise over the last `axes` axes. Without `centred` it is RMSNorm."""
+    if not eps > 0:
+        raise UnsupportedError(f"a normalisation with eps={eps}, which can divide by zero")
+    n = math.prod(x.shape[len(x.shape) - axes :])
+    d = x if axes == 1 and len(x.shape) > 1 and x.shape[0] == 1 else reshape(x, (1, -1, n))
+    if centred:
+        d = x.builder.add("centre", [d], d.shape)
+    squares = lowering.sum_over(elementwise("square", d), [-1], keepdim=True)
+    scale = elementwise("rsqrt", lowering.scale_shift(squares, literal(1 / n), literal(eps)))
+    y = x.builder.add("normalise", [d, scale], d.shape, limit=math.sqrt(n - centred))
+    y = reshape(y, x.shape)
+    return y if weight is None and bias is None else lowering.scale_shift(y, weight, bias)
+
+
+def fourier(x: Value, axes: Sequence[int], part: str, scale: float) -> Value:
+    """`scale` times the "real" or the "imag" part of the unnormalised DFT over `axes`."""
+    rank = len(x.shape)
+    moving = tuple(sorted(axis % rank - rank for axis in axes if x.shape[axis] > 1))
+    if not moving:
+        return lowering.scale_shift(x, literal(scale if part == "real" else 0.0))
+    return x.builder.add("fourier", [x], x.shape, axes=moving, part=part, scale=scale)

@@ -1,0 +1,195 @@
+"""Products of two activations, between McCormick's four planes.
+
+With x = x₀ + δx and y = y₀ + δy in boxes of radii r and s, and any t in [−1, 1],
+
+    t(s·δx + r·δy) − rs  ≤  δx·δy  ≤  t(r·δy − s·δx) + rs
+
+The planes are those at t = −1 and t = 1. α holds their weights, the lower side's first. Every
+mixture encloses the same volume, and "crown" and "wong-kolter" take the parallel one, t = 0.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastdual.graph import Shape
+from fastdual.interval import Interval
+from fastdual.layers.nonlinear import Family, Nonlinear, Planes, Take
+from fastdual.layers.planar import simplex_weights, weights_at
+
+
+class Product(Nonlinear):
+    """x∘y. The inputs have the node's rank, and their axes of length 1 broadcast."""
+
+    planes_per_side = 2
+
+    @property
+    def term_shape(self) -> Shape:
+        """One entry for each product of two numbers."""
+        return self.node.shape
+
+    def as_terms(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        """The two inputs, laid out to broadcast to the terms."""
+        return x, y
+
+    def total(self, terms: Tensor) -> Tensor:
+        return terms
+
+    def pull(self, v: Tensor, slope: Tensor, position: int) -> Tensor:
+        """The dual of one input, from the slopes of the terms in it."""
+        return (v * slope).sum_to_size(*v.shape[:2], *self.node.input_shapes[position])
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        return inputs[0] * inputs[1]
+
+    def image(self, *boxes: Interval) -> Interval:
+        corners = torch.stack([x * y for x in boxes[0] for y in boxes[1]])
+        return Interval(corners.amin(0), corners.amax(0))
+
+    def over(self, *boxes: Interval) -> Family:
+        x, y = boxes
+        return McCormick(
+            self, *self.as_terms(x.centre, y.centre), *self.as_terms(x.radius, y.radius)
+        )
+
+    def plane_counts(self, like: Tensor) -> tuple[int, int]:
+        return self.planes_per_side, self.planes_per_side
+
+    def alpha_shape(self, like: Tensor) -> Shape:
+        return (2 * self.planes_per_side, *self.term_shape)
+
+
+class Matmul(Product):
+    """x @ y for (*stack, m, k) and (*stack, k, n). The terms are (*stack, m, k, n)."""
+
+    @property
+    def term_shape(self) -> Shape:
+        return (*self.node.input_shapes[0], self.node.shape[-1])
+
+    def as_terms(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        return x.unsqueeze(-1), y.unsqueeze(-3)
+
+    def total(self, terms: Tensor) -> Tensor:
+        return terms.sum(-2)
+
+    def pull(self, v: Tensor, slope: Tensor, position: int) -> Tensor:
+        return torch.einsum(f"...mn,...mkn->...{('mk', 'kn')[position]}", v, slope)
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        return inputs[0] @ inputs[1]
+
+    def image(self, *boxes: Interval) -> Interval:
+        """Exact for each term unless both of its factors can change sign, and it needs no terms."""
+        (x, r), (y, s) = ((box.centre, box.radius) for box in boxes)
+        x_part, y_part = x.clamp(-r, r), y.clamp(-s, s)
+        centre = x @ y + x_part @ y_part
+        radius = (
+            (x.abs() - x_part.abs()) @ s + x_part.abs() @ (s - y_part.abs()) + r @ (y.abs() + s)
+        )
+        return Interval(centre - radius, centre + radius)
+
+
+class Normalise(Product):
+    """The last step of a normalisation, x∘(1/σ), which never exceeds the option `limit` in size.
+
+    Each side has a third, level plane at that limit.
+    """
+
+    planes_per_side = 3
+
+    def image(self, *boxes: Interval) -> Interval:
+        limit = self.node.options["limit"]
+        return Interval(*(end.clamp(-limit, limit) for end in super().image(*boxes)))
+
+
+class Side(NamedTuple):
+    """The terms' slopes in x and in y."""
+
+    x: Tensor
+    y: Tensor
+
+
+@dataclass(frozen=True)
+class McCormick(Family):
+    layer: Product
+    x: Tensor
+    y: Tensor
+    r: Tensor
+    s: Tensor
+
+    @property
+    def axis(self) -> int:
+        return -1 - len(self.layer.term_shape)
+
+    def choose(self, policy: str | float) -> Tensor:
+        count = self.layer.planes_per_side
+        like = self.x.new_zeros(*self.x.shape[: self.axis + 1], *[1] * -self.axis)
+        positions: list[Tensor | float] = [0.5, 0.5]
+        if not isinstance(policy, str):
+            positions = [policy * (count - 1)] * 2
+        elif isinstance(self.layer, Normalise):
+            middle, gap = (
+                (self.x * self.y).unsqueeze(self.axis),
+                (self.r * self.s).unsqueeze(self.axis),
+            )
+            beyond = [gap + sign * middle > self.layer.node.options["limit"] for sign in (-1, 1)]
+            if policy == "wong-kolter":
+                beyond = [gap > self.layer.node.options["limit"]] * 2
+            positions = [0.5 + 1.5 * level.to(like.dtype) for level in beyond]
+        return torch.cat([weights_at(p, count, like, self.axis) for p in positions], self.axis)
+
+    def relax(self, alpha: Tensor) -> Planes:
+        x, y, r, s = self.x, self.y, self.r, self.s
+        sides, offsets = [], []
+        weights = simplex_weights(alpha, self.layer.plane_counts(alpha), self.axis)
+        for sign, (first, second, *level) in zip((-1, 1), weights, strict=True):
+            t, share = second - first, first + second
+            side = Side(share * y - sign * t * s, share * x + t * r)
+            offset = share * (sign * r * s + x * y) - side.x * x - side.y * y
+            if level:
+                offset = offset + sign * level[0] * self.layer.node.options["limit"]
+            sides.append(side)
+            offsets.append(self.layer.total(offset))
+        return ProductPlanes(self.layer, sides[0], offsets[0], sides[1], offsets[1])
+
+
+@dataclass(frozen=True)
+class ProductPlanes(Planes):
+    layer: Product
+    lower: Side
+    lower_offset: Tensor
+    upper: Side
+    upper_offset: Tensor
+
+    def at(self, *inputs: Tensor) -> tuple[Tensor, Tensor]:
+        x, y = self.layer.as_terms(*inputs)
+        below, above = (self.layer.total(a.x * x + a.y * y) for a in (self.lower, self.upper))
+        return below + self.lower_offset, above + self.upper_offset
+
+    def are_parallel(self) -> bool:
+        return all(map(torch.equal, self.lower, self.upper))
+
+    @cached_property
+    def _excess(self) -> Side | None:
+        if (
+            not self.lower.x.requires_grad
+            and not self.lower.y.requires_grad
+            and self.are_parallel()
+        ):
+            return None
+        return Side(self.upper.x - self.lower.x, self.upper.y - self.lower.y)
+
+    def hand_back(self, v: Tensor, take: Take) -> Sequence[Tensor]:
+        pull = self.layer.pull
+        handed = [pull(v, take(slope), position) for position, slope in enumerate(self.lower)]
+        if self._excess is not None:
+            positive = v.relu()
+            for position, slope in enumerate(self._excess):
+                handed[position] = handed[position] + pull(positive, take(slope), position)
+        return handed

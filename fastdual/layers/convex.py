@@ -1,0 +1,175 @@
+"""Convex and concave functions: tangents on one side, and the chord on the other."""
+
+import math
+from abc import abstractmethod
+
+import torch
+from torch import Tensor
+
+from fastdual.layers.planar import Curve, Plane, Sides
+
+# Below this width, three terms of a series are exact to the last bit of a float64.
+SERIES_BELOW = 1e-5
+
+
+class Convex(Curve):
+    """The lower lines touch at l, where f′ is the chord's slope, at a middle point, and at u."""
+
+    parallel = (1, 0)
+
+    @abstractmethod
+    def derivative(self, z: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def chord(self, lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor]:
+        """Its slope, computed without cancellation, and the point at which f has that slope."""
+
+    def middle(self, lower: Tensor, upper: Tensor) -> Tensor:
+        return lower + (upper - lower) / 2
+
+    def planes(self, lower: Tensor, upper: Tensor) -> Sides:
+        def through(z: Tensor, slope: Tensor | None = None) -> Plane:
+            slope = self.derivative(z) if slope is None else slope
+            return slope, self.forward(z) - slope * z
+
+        slope, touch = self.chord(lower, upper)
+        middle = self.middle(lower, upper)
+        tangents = [through(lower), through(touch, slope), through(middle), through(upper)]
+        return tangents, [through(lower, slope)]
+
+
+class Exp(Convex):
+    def forward(self, *inputs: Tensor) -> Tensor:
+        return inputs[0].exp()
+
+    def derivative(self, z: Tensor) -> Tensor:
+        return z.exp()
+
+    def chord(self, lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor]:
+        share = exp_chord_share(upper - lower)
+        return upper.exp() * share, upper + share.log()
+
+    def interval(self, lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor]:
+        return lower.exp(), upper.exp()
+
+
+def exp_chord_share(width: Tensor) -> Tensor:
+    """(1 − e⁻ʷ)/w: the slope of exp's chord, as a share of its slope at the upper end."""
+    narrow = width < SERIES_BELOW
+    small, large = width.where(narrow, 0.0), width.where(~narrow, 1.0)
+    return torch.where(narrow, 1 - small / 2 + small**2 / 6, -torch.expm1(-large) / large)
+
+
+class Square(Convex):
+    def forward(self, *inputs: Tensor) -> Tensor:
+        return inputs[0].square()
+
+    def derivative(self, z: Tensor) -> Tensor:
+        return 2 * z
+
+    def chord(self, lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor]:
+        return lower + upper, (lower + upper) / 2
+
+    def middle(self, lower: Tensor, upper: Tensor) -> Tensor:
+        """The chord's parallel already touches at the midpoint, so this one keeps y ≥ 0."""
+        return lower.relu() - (-upper).relu()
+
+    def interval(self, lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor]:
+        return self.middle(lower, upper).square(), torch.maximum(-lower, upper).square()
+
+
+class Restricted(Convex):
+    """A function that is undefined somewhere. A box that reaches there bounds nothing."""
+
+    @abstractmethod
+    def is_defined(self, lower: Tensor, upper: Tensor) -> Tensor: ...
+
+    def planes(self, lower: Tensor, upper: Tensor) -> Sides:
+        defined = self.is_defined(lower, upper)
+        sides = self.planes_inside(lower.where(defined, 1.0), upper.where(defined, 1.0))
+        below, above = (
+            [(slope, offset.where(defined, far)) for slope, offset in side]
+            for side, far in zip(sides, (-math.inf, math.inf), strict=True)
+        )
+        return below, above
+
+    def planes_inside(self, lower: Tensor, upper: Tensor) -> Sides:
+        return super().planes(lower, upper)
+
+    def interval(self, lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor]:
+        defined = self.is_defined(lower, upper)
+        left, right = (self.forward(end.where(defined, 1.0)) for end in (lower, upper))
+        return (
+            left.minimum(right).where(defined, -math.inf),
+            left.maximum(right).where(defined, math.inf),
+        )
+
+
+class Reciprocal(Restricted):
+    """1/z on either side of 0. Below 0 it is concave, and the two sides change places."""
+
+    parallel = (1, 1)
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        return inputs[0].reciprocal()
+
+    def is_defined(self, lower: Tensor, upper: Tensor) -> Tensor:
+        return (lower > 0) | (upper < 0)
+
+    def derivative(self, z: Tensor) -> Tensor:
+        return -z.reciprocal().square()
+
+    def chord(self, lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor]:
+        return -1 / lower / upper, lower.sign() * lower.abs().sqrt() * upper.abs().sqrt()
+
+    def planes_inside(self, lower: Tensor, upper: Tensor) -> Sides:
+        tangents, ((slope, offset),) = super().planes_inside(lower, upper)
+        below, above = (
+            [(a.where(touches, slope), b.where(touches, offset)) for a, b in tangents]
+            for touches in (lower > 0, lower < 0)
+        )
+        return below, above
+
+
+class Rsqrt(Restricted):
+    def forward(self, *inputs: Tensor) -> Tensor:
+        return inputs[0].rsqrt()
+
+    def is_defined(self, lower: Tensor, upper: Tensor) -> Tensor:
+        return lower > 0
+
+    def derivative(self, z: Tensor) -> Tensor:
+        return -0.5 * z.rsqrt() / z
+
+    def chord(self, lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor]:
+        left, right = lower.sqrt(), upper.sqrt()
+        run = left * right * (left + right)
+        return -1 / run, (run / 2) ** (2 / 3)
+
+
+class Sqrt(Restricted):
+    """Concave, so the tangents lie above. The one at 0 would be upright."""
+
+    parallel = (0, 1)
+    # The first tangent touches no nearer to 0 than this share of u.
+    NEAREST = 1e-4
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        # Written so that a box that ends at 0 has a finite gradient.
+        z = inputs[0]
+        return z.where(z != 0, 1.0).sqrt() * (z != 0)
+
+    def is_defined(self, lower: Tensor, upper: Tensor) -> Tensor:
+        return lower >= 0
+
+    def derivative(self, z: Tensor) -> Tensor:
+        return 0.5 * z.where(z != 0, 1.0).rsqrt() * (z != 0)
+
+    def chord(self, lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor]:
+        touch = ((self.forward(lower) + self.forward(upper)) / 2).square()
+        return self.derivative(touch), touch
+
+    def planes_inside(self, lower: Tensor, upper: Tensor) -> Sides:
+        (_, *others), chord = super().planes_inside(lower, upper)
+        first = lower.maximum(self.NEAREST * upper)
+        return chord, [(self.derivative(first), self.forward(first) / 2), *others]

@@ -1,0 +1,91 @@
+"""Functions of one number, with one α for each neuron."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fastdual.graph import Shape
+from fastdual.interval import Interval
+from fastdual.layers.nonlinear import Family, Nonlinear, Planes, Take
+
+
+@dataclass(frozen=True)
+class Lines(Planes):
+    """lower_slope·z + lower_offset ≤ f(z) ≤ upper_slope·z + upper_offset on the box of z.
+
+    Each field is a tensor that broadcasts against the box.
+    """
+
+    lower_slope: Tensor
+    lower_offset: Tensor
+    upper_slope: Tensor
+    upper_offset: Tensor
+
+    def at(self, *inputs: Tensor) -> tuple[Tensor, Tensor]:
+        return (
+            torch.addcmul(self.lower_offset, self.lower_slope, inputs[0]),
+            torch.addcmul(self.upper_offset, self.upper_slope, inputs[0]),
+        )
+
+    def range(self, lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor]:
+        """The least height of the lower line and the greatest of the upper one, on a box."""
+        left, right = self.at(lower), self.at(upper)
+        return torch.minimum(left[0], right[0]), torch.maximum(left[1], right[1])
+
+    def are_parallel(self) -> bool:
+        return torch.equal(self.lower_slope, self.upper_slope)
+
+    def hand_back(self, v: Tensor, take: Take) -> Sequence[Tensor]:
+        below, above = take(self.lower_slope), take(self.upper_slope)
+        return ((v * below).addcmul_(v.relu(), above - below),)
+
+
+class Elementwise(Nonlinear):
+    """y = f(z) entry by entry. An author gives the two bounding lines and what α means.
+
+    The LP has the lines at α = 0 and at α = 1, so those between must be mixtures of them.
+    """
+
+    @abstractmethod
+    def lines(self, lower: Tensor, upper: Tensor, alpha: Tensor) -> Lines:
+        """Lines that enclose f on [lower, upper], for any α in [0, 1]. The arguments broadcast."""
+
+    @abstractmethod
+    def alpha(self, policy: str, lower: Tensor, upper: Tensor) -> Tensor:
+        """α under the policy "wong-kolter" (parallel lines) or "crown" (least area)."""
+
+    @abstractmethod
+    def interval(self, lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor]:
+        """The range of f on [lower, upper]."""
+
+    def is_relaxed(self, lower: Tensor, upper: Tensor) -> Tensor:
+        """False where f is affine on the box: there α is unused and a tighter box gains nothing."""
+        return lower != upper
+
+    def image(self, *boxes: Interval) -> Interval:
+        return Interval(*self.interval(*boxes[0]))
+
+    def over(self, *boxes: Interval) -> Family:
+        return _Sliding(self, boxes[0])
+
+    def alpha_shape(self, like: Tensor) -> Shape:
+        return self.node.shape
+
+
+@dataclass(frozen=True)
+class _Sliding(Family):
+    layer: Elementwise
+    box: Interval
+
+    def choose(self, policy: str | float) -> Tensor:
+        if isinstance(policy, str):
+            return self.layer.alpha(policy, *self.box)
+        return torch.full_like(self.box.lower, policy)
+
+    def relax(self, alpha: Tensor) -> Lines:
+        return self.layer.lines(*self.box, alpha)

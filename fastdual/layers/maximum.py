@@ -1,0 +1,42 @@
+"""The largest entry of a vector: a max-pool, once its windows are gathered."""
+
+import torch
+from torch import Tensor
+
+from fastdual.graph import one_hot
+from fastdual.interval import Interval
+from fastdual.layers.planar import Plane, Sides, Vector
+from fastdual.layers.sampled import secant
+
+
+class Max(Vector):
+    """z_j ≤ y ≤ θ + Σ_j [u_j − θ]₊/(u_j − l_j)·(z_j − l_j), with θ = max l or some u_j above it.
+
+    These planes are the convex hull. A parallel pair stands second on each side.
+    """
+
+    parallel = (1, 1)
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        return inputs[0].amax(-1)
+
+    def interval(self, lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor]:
+        return lower.amax(-1), upper.amax(-1)
+
+    def plane_counts(self, like: Tensor) -> tuple[int, int]:
+        size = self.node.input_shapes[0][-1]
+        return size + 1, size + 2
+
+    def planes(self, lower: Tensor, upper: Tensor) -> Sides:
+        def above_at(theta: Tensor) -> Plane:
+            slope = secant((upper - theta.unsqueeze(-1)).relu(), upper - lower)
+            return slope, theta - self.dot(slope, lower)
+
+        size, zero = lower.shape[-1], lower.new_zeros(())
+        floor, leader = lower.max(-1)
+        units = torch.eye(size, dtype=lower.dtype, device=lower.device)
+        below = [(unit, zero) for unit in units]
+        above = [above_at(floor), *(above_at(u.maximum(floor)) for u in upper.unbind(-1))]
+        leading = one_hot(leader, size, lower), zero
+        pair = self.parallel_pair(leading, above[0], Interval(lower, upper))
+        return [below[0], pair[0], *below[1:]], [above[0], pair[1], *above[1:]]

@@ -1,0 +1,182 @@
+"""Functions that bend both ways. Any slope serves once its offset is right.
+
+The slopes are read off sample points: those of the hull at both ends of the box, the chord's, the
+one at the middle, and 0. Each offset is the extreme of f(z) − slope·z over the box.
+"""
+
+from __future__ import annotations
+
+import math
+from abc import abstractmethod
+from typing import ClassVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fastdual.layers.planar import Curve, Sides
+
+GRID_STEPS = 32
+
+
+class Sampled(Curve):
+    """The lines are the hull's at l, the chord's parallel, the middle's, level, the hull's at u."""
+
+    parallel = (1, 1)
+
+    @abstractmethod
+    def samples(self, lower: Tensor, upper: Tensor) -> Tensor:
+        """Ascending points from l to u, along a new first axis."""
+
+    def offsets(self, slope: Tensor, z: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        """The least and the greatest f − slope·z on the box, given the samples y = f(z)."""
+        rest = torch.addcmul(y, z, slope, value=-1)
+        return rest.amin(0), rest.amax(0)
+
+    def middle_slope(self, z: Tensor, y: Tensor) -> Tensor:
+        left, right = len(z) // 2 - 1, (len(z) + 1) // 2
+        return secant(y[right] - y[left], z[right] - z[left])
+
+    def planes(self, lower: Tensor, upper: Tensor) -> Sides:
+        z = self.samples(lower, upper)
+        y = self.forward(z)
+        chord = secant(y[-1] - y[0], z[-1] - z[0])
+        from_left = secant(y[1:] - y[0], z[1:] - z[0], chord)
+        to_right = secant(y[-1] - y[:-1], z[-1] - z[:-1], chord)
+        shared = [
+            (slope, self.offsets(slope, z, y))
+            for slope in (chord, self.middle_slope(z, y), torch.zeros_like(chord))
+        ]
+        ends = (from_left.amin(0), to_right.amax(0)), (from_left.amax(0), to_right.amin(0))
+        below, above = (
+            [
+                (first, self.offsets(first, z, y)[side]),
+                *((slope, offsets[side]) for slope, offsets in shared),
+                (last, self.offsets(last, z, y)[side]),
+            ]
+            for side, (first, last) in enumerate(ends)
+        )
+        return below, above
+
+    def interval(self, lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor]:
+        z = self.samples(lower, upper)
+        return self.offsets(torch.zeros_like(lower), z, self.forward(z))
+
+
+def secant(rise: Tensor, run: Tensor, at_a_point: Tensor | float = 0.0) -> Tensor:
+    # Guard the denominator, not the quotient: 0/0 under a mask still poisons the gradient.
+    apart = run > torch.finfo(run.dtype).tiny ** 0.5
+    return torch.where(apart, rise / run.where(apart, 1.0), at_a_point)
+
+
+class PiecewiseLinear(Sampled):
+    """An author writes `forward` and `kinks`. With one or two kinks the lines are the hull."""
+
+    @abstractmethod
+    def kinks(self) -> list[Tensor | float]:
+        """Every point at which the slope changes, ascending."""
+
+    def samples(self, lower: Tensor, upper: Tensor) -> Tensor:
+        inside = [upper.clamp(max=lower.clamp(min=kink)) for kink in self.kinks()]
+        return torch.stack([lower, *inside, upper])
+
+    def is_relaxed(self, lower: Tensor, upper: Tensor) -> Tensor:
+        return torch.stack([(lower < kink) & (upper > kink) for kink in self.kinks()]).any(0)
+
+
+class LeakyRelu(PiecewiseLinear):
+    """The weight `slope` is that below 0. It may be any number, and differ between neurons."""
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        return torch.where(inputs[0] > 0, inputs[0], self.weights["slope"] * inputs[0])
+
+    def kinks(self) -> list[Tensor | float]:
+        return [0.0]
+
+
+class Abs(PiecewiseLinear):
+    def forward(self, *inputs: Tensor) -> Tensor:
+        return inputs[0].abs()
+
+    def kinks(self) -> list[Tensor | float]:
+        return [0.0]
+
+
+class Clamp(PiecewiseLinear):
+    """Between the weights `low` and `high`. One of them may be absent."""
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        return inputs[0].clamp(self.weights.get("low"), self.weights.get("high"))
+
+    def kinks(self) -> list[Tensor | float]:
+        return [self.weights[limit] for limit in ("low", "high") if limit in self.weights]
+
+
+class Smooth(Sampled):
+    """An author writes `forward` and states `curvature`, which is at least |f″| everywhere.
+
+    Between two points of a grid with step Δ, f then leaves its chord by at most curvature·Δ²/8.
+    """
+
+    curvature: ClassVar[float]
+    # Outside ±bends_within, f is a straight line to the last bit, and needs no grid.
+    bends_within: ClassVar[float] = math.inf
+
+    def samples(self, lower: Tensor, upper: Tensor) -> Tensor:
+        first = upper.minimum(lower.clamp(min=-self.bends_within))
+        last = lower.maximum(upper.clamp(max=self.bends_within))
+        steps = torch.linspace(0, 1, GRID_STEPS + 1, dtype=lower.dtype, device=lower.device)
+        grid = torch.lerp(first, last, steps.reshape(-1, *[1] * lower.dim()))
+        return torch.cat([lower[None], grid, upper[None]])
+
+    def offsets(self, slope: Tensor, z: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        least, most = super().offsets(slope, z, y)
+        between = self.curvature * ((z[-2] - z[1]) / GRID_STEPS).square() / 8
+        return least - between, most + between
+
+
+class Gelu(Smooth):
+    """The option `approximate` is "none" or "tanh". The two forms differ by up to 4.7e-4."""
+
+    curvature = 0.798
+    bends_within = 9.0
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        return F.gelu(inputs[0], approximate=self.node.options["approximate"])
+
+
+class Sigmoidal(Smooth):
+    """An increasing f with an even f′: f − slope·z is extreme at an end, or where f′ = slope."""
+
+    @abstractmethod
+    def where_slope_is(self, slope: Tensor) -> Tensor:
+        """The point z ≥ 0 with f′(z) = slope, or the nearest to that."""
+
+    def offsets(self, slope: Tensor, z: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        # At an extreme, moving the point changes nothing to first order.
+        turn = self.where_slope_is(slope.detach())
+        points = torch.stack([z[0], z[-1], *(t.clamp(z[0], z[-1]) for t in (turn, -turn))])
+        return Sampled.offsets(self, slope, points, self.forward(points))
+
+    def interval(self, lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor]:
+        return self.forward(lower), self.forward(upper)
+
+
+class Tanh(Sigmoidal):
+    bends_within = 4.0  # only the slopes come from the grid
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        return inputs[0].tanh()
+
+    def where_slope_is(self, slope: Tensor) -> Tensor:
+        return slope.clamp(0, 1).abs().rsqrt().acosh()
+
+
+class Sigmoid(Sigmoidal):
+    bends_within = 8.0
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        return inputs[0].sigmoid()
+
+    def where_slope_is(self, slope: Tensor) -> Tensor:
+        return 2 * (4 * slope).clamp(0, 1).abs().rsqrt().acosh()
