@@ -11,6 +11,7 @@ from fastdual.constants import Constant, derive, literal
 from fastdual.errors import UnsupportedError
 from fastdual.importers import lowering
 from fastdual.importers import onnx_ops_layout as layout
+from fastdual.importers import onnx_ops_nonlinear as nonlinear
 from fastdual.importers import onnx_ops_spatial as spatial
 from fastdual.importers.builder import Value
 from fastdual.importers.lowering import Operand
@@ -139,6 +140,7 @@ LOWERINGS: dict[str, Lowering] = {
     "Shape": _shape,
     "Size": lambda call: literal(torch.tensor(math.prod(call.x.shape))),
     "Slice": layout.take_slice,
+    "Softmax": nonlinear.softmax,
     "Split": layout.split,
     "Squeeze": layout.squeeze,
     "Sub": _binary(lowering.subtract),

@@ -92,6 +92,18 @@ class AveragePool(OpRun):
         return (window_sums(x, 0) / counts,)
 
 
+class Softmax(OpRun):
+    """onnx.reference gives every opset the meaning of opset 13."""
+
+    def _run(self, x: ndarray, axis: int) -> tuple[ndarray]:
+        axes: tuple[int, ...] = (axis,)
+        if self.run_params["opsets"][self.onnx_node.domain] < 13:
+            first = axis if self.onnx_node.attribute else 1
+            axes = tuple(range(x.ndim)[first:])
+        powers = np.exp(x - x.max(axes, keepdims=True))
+        return (powers / powers.sum(axes, keepdims=True),)
+
+
 def _geometry(attributes: dict[str, Any], rank: int) -> tuple[ndarray, ...]:
     """The stride, the dilation, and the padding before and after, of each axis."""
     stride, dilation = (np.array(attributes[key] or [1] * rank) for key in ("strides", "dilations"))
@@ -107,4 +119,4 @@ def _every(start: ndarray, step: ndarray, count: ndarray) -> Any:
     return ..., *map(slice, start, start + (count - 1) * step + 1, step)
 
 
-MENDED_OPS = [AveragePool, BatchNormalization, ConvTranspose, Squeeze, Unsqueeze]
+MENDED_OPS = [AveragePool, BatchNormalization, ConvTranspose, Softmax, Squeeze, Unsqueeze]
