@@ -85,6 +85,11 @@ class Builder:
         if result.node.name.startswith(f"{label}."):
             self._renamed[result.step] = label
 
+    def producer(self, value: Value) -> tuple[Node, list[Value]]:
+        """The node that holds the entries of `value`, and its inputs."""
+        draft = self._drafts[value.index]
+        return draft.node, [Value(self, i, (1, *self._drafts[i].node.shape)) for i in draft.inputs]
+
     def first_input(self) -> Value:
         return Value(self, 0, self._drafts[0].node.shape)
 

@@ -52,7 +52,8 @@ def select(
 ) -> Value:
     """`move(*sources, *indices)` copies entries from several sources, or where `indices` say.
 
-    The indices and masks are read again on each call, as weights are.
+    The indices and masks are read again on each call, as weights are. To fill by a mask, use
+    `where`.
     """
     builder = next(x.builder for x in sources if isinstance(x, Value))
     shapes = [x.shape for x in sources]
@@ -70,6 +71,16 @@ def select(
     positions = derive(moved, *indices) if indices else literal(moved())
     index = derive(torch.flatten, positions) if indices else literal(positions.example.flatten())
     return builder.add("gather", [joined], positions.shape, {"index": index})
+
+
+def where(mask: Constant, a: Operand, b: Operand) -> Value:
+    """`a` where `mask` is true, and `b` elsewhere. A softmax finds the keys that this hides."""
+    if isinstance(a, Value) and isinstance(b, Value):
+        return select(lambda a, b, mask: torch.where(mask, a, b), [a, b], [mask])
+    x, fill = value_and_constant(a, b)
+    kept = mask if x is a else derive(torch.logical_not, mask)
+    shift = derive(lambda k, w: w.where(~k, 0.0), kept, fill)
+    return scale_shift(x, derive(lambda k, w: k.to(w.dtype), kept, fill), shift)
 
 
 def expand(x: Value, shape: Sequence[int]) -> Value:

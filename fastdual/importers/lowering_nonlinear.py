@@ -7,11 +7,17 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from fastdual.constants import Constant, derive, literal
 from fastdual.errors import UnsupportedError
 from fastdual.importers import lowering
 from fastdual.importers.builder import Value, per_example
 from fastdual.importers.lowering import Operand, at_most_rank, broadcast, reshape
+from fastdual.importers.lowering_masks import unmasked
+
+HIGHEST_POWER = 16
+ROOTS = {0.5: "sqrt", -0.5: "rsqrt"}
 
 
 def elementwise(
@@ -28,6 +34,24 @@ def elementwise(
 def clamp(x: Value, low: Constant | None, high: Constant | None) -> Value:
     limits = {key: w for key, w in (("low", low), ("high", high)) if w is not None}
     return elementwise("clamp", x, limits) if limits else x
+
+
+def power(x: Value, exponent: float) -> Value:
+    if exponent in ROOTS:
+        return elementwise(ROOTS[exponent], x)
+    if not (abs(exponent) <= HIGHEST_POWER and exponent == int(exponent)):
+        raise UnsupportedError(
+            f"the exponent {exponent}; only ±0.5 and integers up to ±{HIGHEST_POWER} are covered"
+        )
+    if exponent < 0:
+        # The reciprocal comes first: the box of a product may reach 0 where that of x does not.
+        return power(elementwise("reciprocal", x), -exponent)
+    if exponent == 0:
+        return lowering.scale_shift(x, literal(0.0), literal(1.0))
+    if exponent == 1:
+        return x
+    even = elementwise("square", power(x, exponent // 2))
+    return lowering.multiply(even, x) if exponent % 2 else even
 
 
 def maximum(a: Operand, b: Operand) -> Value:
@@ -49,10 +73,10 @@ def max_over(x: Value, axes: Sequence[int], keepdim: bool) -> Value:
     axes = sorted({axis % len(x.shape) for axis in axes})
     others = [axis for axis in range(len(x.shape)) if axis not in axes]
     shape = [1 if i in axes else n for i, n in enumerate(x.shape) if keepdim or i in others]
-    count = math.prod(shape)
-    vectors = reshape(lowering.permute(x, [*others, *axes]), (1, count, -1))
+    outer = (1, *per_example(tuple(x.shape[axis] for axis in others)))
+    vectors = reshape(lowering.permute(x, [*others, *axes]), (*outer, -1))
     if vectors.shape[-1] > 1:
-        vectors = x.builder.add("max", [vectors], (1, count))
+        vectors = x.builder.add("max", [vectors], outer)
     return reshape(vectors, shape)
 
 
@@ -62,7 +86,13 @@ def min_over(x: Value, axes: Sequence[int], keepdim: bool) -> Value:
 
 
 def softmax(x: Value, axis: int, keep: Constant | None = None) -> Value:
-    """`keep` holds booleans that broadcast to x. Where it is false the result is 0."""
+    """`keep` holds booleans that broadcast to x. Where it is false the result is 0.
+
+    Keys that a −∞ hides, added or filled in, join those.
+    """
+    x, visible = unmasked(x, [axis])
+    if visible is not None:
+        keep = visible if keep is None else derive(torch.logical_and, keep, visible)
     shape, rank = x.shape, len(x.shape)
     order = list(range(rank))
     order[axis], order[-1] = order[-1], order[axis]

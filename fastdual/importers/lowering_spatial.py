@@ -7,7 +7,7 @@ import torch.nn.functional as F
 
 from fastdual.constants import Constant, derive, literal
 from fastdual.errors import UnsupportedError
-from fastdual.importers import lowering
+from fastdual.importers import lowering, lowering_nonlinear
 from fastdual.importers.builder import Value
 from fastdual.layers.convolution import CONVOLVE
 
@@ -95,6 +95,53 @@ def adaptive_average_pool(x: Value, lengths: Sequence[int]) -> Value:
         weight = F.adaptive_avg_pool1d(torch.eye(old, dtype=torch.float64, device="cpu"), new).T
         x = lowering.permute(lowering.linear(lowering.permute(x, order), literal(weight)), order)
     return x
+
+
+def max_pool(
+    x: Value,
+    kernel: Sequence[int],
+    stride: Sequence[int],
+    padding: Padding,
+    ceil_mode: bool = False,
+    dilation: Sequence[int] | None = None,
+) -> Value:
+    """The maximum of each window. Padding never counts."""
+    rank, windows = len(kernel), []
+    axes = zip(x.shape[-rank:], kernel, stride, padding, dilation or [1] * rank, strict=True)
+    for length, size, step, (before, after), gap in axes:
+        room = length + before + after - gap * (size - 1) - 1
+        if ceil_mode and room + -room % step < length + before:
+            room += -room % step
+        starts = range(-before, room - before + 1, step)
+        reaches = (range(start, start + gap * size, gap) for start in starts)
+        windows.append([[i for i in reach if 0 <= i < length] for reach in reaches])
+    return _max_of_windows(x, windows)
+
+
+def adaptive_max_pool(x: Value, lengths: Sequence[int]) -> Value:
+    pairs = zip(x.shape[-len(lengths) :], lengths, strict=True)
+    windows = [
+        [list(range(i * old // new, -(-(i + 1) * old // new))) for i in range(new)]
+        for old, new in pairs
+    ]
+    return _max_of_windows(x, windows)
+
+
+def _max_of_windows(x: Value, windows: list[list[list[int]]]) -> Value:
+    """For each of the last axes, the places in each window. A short one repeats its last place."""
+    if not all(axis and all(axis) for axis in windows):
+        raise UnsupportedError("a pooling window that holds nothing but padding")
+
+    def move(z: torch.Tensor) -> torch.Tensor:
+        first = z.dim() - len(windows)
+        for axis, places in enumerate(windows, first):
+            size = max(map(len, places))
+            table = z.new_tensor([p + p[-1:] * (size - len(p)) for p in places], dtype=torch.long)
+            z = z.index_select(axis, table.flatten()).unflatten(axis, table.shape)
+            z = z.movedim(axis + 1, -1)
+        return z.flatten(first + len(windows))
+
+    return lowering_nonlinear.max_over(lowering.rearrange(x, move), [-1], keepdim=False)
 
 
 def pad(x: Value, padding: Padding, mode: str = "constant", fill: Constant | None = None) -> Value:

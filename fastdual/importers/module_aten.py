@@ -153,8 +153,7 @@ def _transpose(x: Value, first: int = 0, second: int = -1) -> Value:
 
 
 def _where(mask: Constant, a: Number, b: Number) -> Value:
-    sources = [_operand(a), _operand(b)]
-    return lowering.select(lambda a, b, mask: torch.where(mask, a, b), sources, [mask])
+    return lowering.where(mask, _operand(a), _operand(b))
 
 
 # These take an activation as their first argument, and only there.
