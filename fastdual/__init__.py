@@ -7,6 +7,7 @@ from fastdual.graph import Graph
 from fastdual.importers.module import trace
 from fastdual.importers.onnx_file import load_onnx
 from fastdual.interval import Interval
+from fastdual.layers import register
 from fastdual.optimize.settings import Optimizer
 from fastdual.policies import POLICIES
 from fastdual.problem import margins
@@ -30,5 +31,6 @@ __all__ = [
     "interval_bound",
     "load_onnx",
     "margins",
+    "register",
     "trace",
 ]

@@ -4,19 +4,23 @@
     J = −Σ_j h_j + Σ_j min(β_j l_j, β_j u_j)
 
 An affine layer hands back Wᵀv with h = v·b, and an input has h = max of v·z over its region.
+A softmax first takes γ, the multiplier of Σp = 1, from its dual, and adds it to its h.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from fastdual.graph import Graph, Node, one_hot, row_dot
 from fastdual.interval import Interval
-from fastdual.layers import Affine, Elementwise, Layer
+from fastdual.layers import Affine, Layer
+from fastdual.layers.nonlinear import Family, Nonlinear
+from fastdual.layers.softmax import Softmax
 from fastdual.support import Support
 
 
@@ -68,6 +72,7 @@ class DualPass:
     v: Mapping[str, Tensor]  # the dual at each layer's output, β included
     h: Mapping[str, Tensor]  # each layer's term; β's own is not among them
     scale: Tensor  # Σ|terms|, which rounding errors in J are relative to
+    gamma: Mapping[str, Tensor] = field(default_factory=dict)  # each softmax's γ, given or picked
 
 
 @dataclass(frozen=True)
@@ -81,14 +86,47 @@ class DualNetwork:
     _biases: dict[str, Tensor] = field(default_factory=dict)
 
     def __getitem__(self, examples: slice | Tensor) -> DualNetwork:
+        if isinstance(examples, slice) and examples == slice(0, len(self.like)):
+            return self
         supports = {name: support[examples] for name, support in self.supports.items()}
         return replace(self, supports=supports, boxes=boxes_of(self.boxes, examples))
+
+    @property
+    def like(self) -> Tensor:
+        return next(iter(self.supports.values())).centre
+
+    @cached_property
+    def nonlinear(self) -> dict[str, Nonlinear]:
+        """The layers that the walk relaxes."""
+        layers = ((name, j) for name, j in self.layers.items() if name not in self.supports)
+        return {name: layer for name, layer in layers if isinstance(layer, Nonlinear)}
+
+    def boxes_before(self, name: str) -> list[Interval]:
+        return [self.boxes[source] for source in self.graph.nodes[name].inputs]
+
+    @cached_property
+    def families(self) -> dict[str, Family]:
+        return {
+            name: layer.over(*(box.per_row() for box in self.boxes_before(name)))
+            for name, layer in self.nonlinear.items()
+        }
+
+    @cached_property
+    def shares(self) -> dict[str, Tensor]:
+        return {
+            name: layer.shares(self.boxes_before(name)[0].per_row())
+            for name, layer in self.nonlinear.items()
+            if isinstance(layer, Softmax)
+        }
+
+    def default_gamma(self, name: str, v: Tensor) -> Tensor:
+        return (v * self.shares[name]).sum(-1, keepdim=True)
 
     @property
     def overflowed(self) -> Tensor:
         """(batch, 1): the examples with an infinite box. Such a box is infinite in every entry."""
         corners = [box.lower.flatten(1)[:, :1] for box in self.boxes.values()]
-        centre = next(iter(self.supports.values())).centre.flatten(1)[:, :1]
+        centre = self.like.flatten(1)[:, :1]
         return torch.cat([centre, *corners], 1).isinf().any(1, keepdim=True)
 
     def affine_step(self, name: str, v: Tensor) -> tuple[Sequence[Tensor], Tensor]:
@@ -99,10 +137,20 @@ class DualNetwork:
         return transpose_rows(layer, v), v.flatten(2) @ self._biases[name]
 
     def run(
-        self, c: Tensor, alpha: Mapping[str, Tensor], beta: Mapping[str, Tensor], keep: bool = False
+        self,
+        c: Tensor,
+        alpha: Mapping[str, Tensor],
+        beta: Mapping[str, Tensor],
+        gamma: Mapping[str, Tensor],
+        keep: bool = False,
+        nudge: bool = False,
     ) -> DualPass:
-        """J ≤ min c·output. c is (batch, rows, outputs); α and β are (batch, 1 or rows, *shape)."""
+        """J ≤ min c·output. c is (batch, rows, outputs); the others are (batch, 1 or rows, ...).
+
+        A softmax that is given no γ picks one. With `nudge`, a given γ is added to that.
+        """
         kept: dict[str, Tensor] = {}
+        used: dict[str, Tensor] = {}
 
         def step(name: str, v: Tensor) -> tuple[Sequence[Tensor], Tensor | None]:
             if keep:
@@ -110,11 +158,16 @@ class DualNetwork:
             if name in self.supports:
                 support = self.supports[name]
                 return (), row_dot(v, _per_row(support.centre)) + support(v, _per_row)
-            layer = self.layers[name]
-            if isinstance(layer, Elementwise):
-                lower, upper = map(_per_row, self.boxes[layer.node.inputs[0]])
-                return layer.lines(lower, upper, alpha[name]).backward(v)
-            return self.affine_step(name, v)
+            if name not in self.nonlinear:
+                return self.affine_step(name, v)
+            relaxation = self.families[name].relax(alpha[name])
+            if name not in self.shares:
+                return relaxation.backward(v)
+            used[name] = gamma.get(name, v.new_zeros(())).expand(*v.shape[:-1], 1)
+            if nudge or name not in gamma:
+                used[name] = used[name] + self.default_gamma(name, v)
+            handed, h = relaxation.backward(v - used[name])
+            return handed, h + used[name].flatten(2).sum(2)
 
         output = self.graph.nodes[self.graph.output]
         duals = {output.name: -c.reshape(*c.shape[:2], *output.shape)}
@@ -126,7 +179,7 @@ class DualNetwork:
             box_terms.append(-row_dot(multiplier, torch.where(multiplier > 0, lower, upper)))
         h = walk(self.graph, duals, step)
         terms = torch.stack([*h.values(), *box_terms])
-        return DualPass(-terms.sum(0), kept, h, terms.detach().abs().sum(0))
+        return DualPass(-terms.sum(0), kept, h, terms.detach().abs().sum(0), used)
 
 
 def _per_row(tensor: Tensor) -> Tensor:

@@ -10,7 +10,8 @@ from torch import Tensor
 from fastdual.backward import DualNetwork, DualPass
 from fastdual.boxes import BoxMethod, BoxSweep
 from fastdual.budget import DEFAULT_MEMORY, Budget, slices
-from fastdual.layers import Elementwise
+from fastdual.layers.nonlinear import Nonlinear
+from fastdual.layers.softmax import Softmax
 from fastdual.objective import Parameters, evaluate
 from fastdual.optimize.improve import Optimization
 from fastdual.optimize.settings import Optimizer
@@ -37,6 +38,7 @@ def bound(
     *,
     intermediate: Alpha | Optimizer | Boxes | None = None,
     beta: Mapping[str, Tensor] | None = None,
+    gamma: Mapping[str, Tensor] | None = None,
     upper: bool = True,
     all_boxes: bool = False,
     with_intervals: bool = False,
@@ -51,6 +53,7 @@ def bound(
     intermediate: how the boxes are found: a policy, "interval", or (lower, upper) by layer name,
         which are trusted. Otherwise they follow `alpha`, or "crown" if that is per objective.
     beta: box multipliers of the lower bound, by layer name.
+    gamma: its multipliers of Σp = 1, by softmax. One that is given none picks its own.
     all_boxes: give every layer the dual's own box, not only the neurons that need one.
     with_intervals: intersect each box with the interval bound from the boxes before it.
     memory: about the most bytes that temporaries take. Results and autograd's record come on top.
@@ -60,7 +63,7 @@ def bound(
     optimizer = Optimizer.of(alpha)
     box_optimizer = optimizer if intermediate is None else Optimizer.of(intermediate)
     optimization = Optimization.of(optimizer, box_optimizer, len(problem.like))
-    start, start_beta = optimizer.starting_point() if optimizer else (alpha, {})
+    start, start_beta, start_gamma = optimizer.starting_point() if optimizer else (alpha, {}, {})
     policy = Policy.of(start, problem.layers, problem.like)
     if box_optimizer and intermediate is not None:
         box_start = box_optimizer.starting_point()[0]
@@ -68,23 +71,30 @@ def bound(
     else:
         method = _box_method(problem, policy, intermediate)
     method = replace(method, all_boxes=all_boxes, with_intervals=with_intervals)
-    multipliers = _multipliers(problem, start_beta if beta is None else beta)
+    multipliers = _multipliers(
+        problem, start_beta if beta is None else beta, start_gamma if gamma is None else gamma
+    )
     budget = Budget(memory, problem.like)
     parts = []
     for examples in slices(len(problem.like), budget.examples(problem.graph)):
-        part, betas = problem[examples], {name: b[examples] for name, b in multipliers.items()}
+        part = problem[examples]
         boxes = BoxSweep(part.graph, part.layers, part.supports, method[examples], budget).run()
         network = DualNetwork(part.graph, part.layers, part.supports, boxes)
-        chosen = Parameters.choose(network, policy[examples], betas)
+        chosen = multipliers.pick(examples).with_alpha(network, policy[examples])
         ends = evaluate(part, network, chosen, Parameters(chosen.alpha) if upper else None, budget)
-        result = Bounds(*ends, boxes, chosen.alpha, betas)
+        result = Bounds(*ends, boxes, chosen.alpha, chosen.beta, gamma=chosen.gamma)
         if optimizer or box_optimizer:
             result = optimization.improve(part, network, policy[examples], result, budget)
         parts.append(result)
     result = join(parts)
+    alpha = {
+        name: result.alpha[name].expand(-1, -1, *layer.alpha_shape(problem.like))
+        for name, layer in network.nonlinear.items()
+    }
     if optimizer is None:
-        return replace(result, alpha=_shared(result.alpha), beta=_shared(result.beta))
-    return result
+        beta, gamma = _shared(result.beta), _shared(result.gamma)
+        return replace(result, alpha=_shared(alpha), beta=beta, gamma=gamma)
+    return replace(result, alpha=alpha)
 
 
 def interval_bound(
@@ -99,9 +109,9 @@ def interval_bound(
         sweep = BoxSweep(part.graph, part.layers, part.supports, BoxMethod(None, {}), budget)
         boxes = sweep.run()
         ranges = {
-            name: box_support(*layer.interval(*boxes[layer.node.inputs[0]]))
+            name: box_support(*layer.image(*(boxes[source] for source in layer.node.inputs)))
             for name, layer in part.layers.items()
-            if isinstance(layer, Elementwise)
+            if isinstance(layer, Nonlinear)
         }
         network = DualNetwork(part.graph, part.layers, {**part.supports, **ranges}, boxes)
         none = Parameters({})
@@ -122,10 +132,9 @@ def dual_pass(
     boxes = problem.given_boxes(bounds.intermediate)
     network = DualNetwork(problem.graph, problem.layers, problem.supports, boxes)
     policy = Policy.of(bounds.alpha, problem.layers, problem.like)
-    multipliers = _multipliers(problem, bounds.beta)
-    chosen = Parameters.choose(network, policy, multipliers)
+    chosen = _multipliers(problem, bounds.beta, bounds.gamma).with_alpha(network, policy)
     rows = problem.rows(slice(0, problem.objectives))
-    return network.run(rows, chosen.alpha, chosen.beta, keep=True)
+    return network.run(rows, chosen.alpha, chosen.beta, chosen.gamma, keep=True)
 
 
 def _box_method(problem: Problem, policy: Policy, intermediate: object) -> BoxMethod:
@@ -144,15 +153,24 @@ def _box_method(problem: Problem, policy: Policy, intermediate: object) -> BoxMe
     return BoxMethod(Policy.of(intermediate, problem.layers, problem.like), {})
 
 
-def _multipliers(problem: Problem, beta: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    multipliers = {}
-    for name, given in beta.items():
-        label = f"beta['{name}']"
-        multipliers[name] = with_row_axis(
-            given, problem.shape_of(name, "beta"), problem.like, label
-        )
-        require_finite(multipliers[name], label)
-    return multipliers
+def _multipliers(
+    problem: Problem, beta: Mapping[str, Tensor], gamma: Mapping[str, Tensor]
+) -> Parameters:
+    def checked(given: Tensor, shape: tuple[int, ...], label: str) -> Tensor:
+        require_finite(tensor := with_row_axis(given, shape, problem.like, label), label)
+        return tensor
+
+    for name in gamma:
+        if not isinstance(problem.layers.get(name), Softmax):
+            raise ValueError(f"gamma names the layer '{name}', which is no softmax")
+    return Parameters(
+        {},
+        {k: checked(b, problem.shape_of(k, "beta"), f"beta['{k}']") for k, b in beta.items()},
+        {
+            k: checked(g, (*problem.shape_of(k, "gamma")[:-1], 1), f"gamma['{k}']")
+            for k, g in gamma.items()
+        },
+    )
 
 
 def _shared(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

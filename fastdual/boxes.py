@@ -2,6 +2,7 @@
 
 A centre and a radius go forward through the relaxation itself. That encloses the box which the
 dual would give, so a neuron that it shows to be stable is stable, and needs no backward row.
+With any nonlinearity but the ReLU, intervals go forward instead, and every box is cut to them.
 """
 
 from __future__ import annotations
@@ -14,18 +15,24 @@ import torch
 from torch import Tensor
 
 from fastdual.backward import boxes_of
+from fastdual.box_plan import BoxPlan, only_relus
 from fastdual.budget import Budget
 from fastdual.centred import CentredNetwork, DenseRows
 from fastdual.errors import CrossedBoundsError
 from fastdual.graph import Graph
 from fastdual.interval import Interval
-from fastdual.layers import Affine, Elementwise, Layer
+from fastdual.layers import Affine, Fused, Layer, Lines
 from fastdual.layers.dense import ScaleShift
+from fastdual.layers.nonlinear import Nonlinear, Planes
+from fastdual.layers.softmax import Differences
 from fastdual.layers.structure import Reshape
 from fastdual.policies import Policy
 from fastdual.ragged import map_rows
 from fastdual.support import BoxSupport, Support, box_support
 from fastdual.windows import WindowRows
+
+# A row's end is a difference of two sums. This many roundings of them must not beat an interval.
+ROUNDINGS = 16
 
 
 @dataclass(frozen=True)
@@ -53,10 +60,10 @@ class BoxSweep:
     ) -> None:
         self.graph, self.layers, self.method, self.budget = graph, layers, method, budget
         self.centred = CentredNetwork(graph, layers, supports)
-        self.readers: dict[str, list[Elementwise]] = {}
-        for layer in layers.values():
-            if isinstance(layer, Elementwise):
-                self.readers.setdefault(layer.node.inputs[0], []).append(layer)
+        self.plan, self.only_relus = BoxPlan.of(layers), only_relus(layers)
+        self.with_intervals = method.with_intervals or method.policy is None or not self.only_relus
+        # Screens that are also known end by end, which keeps a small end beside a large one.
+        self.ends: dict[str, Interval] = {}
         self.screens = {name: BoxSupport(*s.enclosure()) for name, s in supports.items()}
         # Nodes whose entries range independently, and nodes whose screen is the dual's own box.
         self.independent = {name for name, s in supports.items() if isinstance(s, BoxSupport)}
@@ -67,7 +74,7 @@ class BoxSweep:
 
     def run(self) -> dict[str, Interval]:
         given = self.method.given
-        wanted = set(self.graph.nodes) if self.method.all_boxes else {*self.readers, *given}
+        wanted = set(self.graph.nodes) if self.method.all_boxes else {*self.plan.boxed, *given}
         missing = wanted - set(given)
         for name in self.graph.nodes:
             box = given.get(name)
@@ -85,17 +92,22 @@ class BoxSweep:
         layer = self.layers.get(name)
         if isinstance(layer, Affine):
             self._advance_affine(layer)
-        elif isinstance(layer, Elementwise):
-            self._advance_elementwise(layer)
-            if self.method.all_boxes and name not in self.readers:
-                return Interval(*layer.interval(*self.boxes[layer.node.inputs[0]]))
+        elif isinstance(layer, Nonlinear):
+            boxes = [self.boxes[source] for source in layer.node.inputs]
+            self._advance_nonlinear(layer, boxes)
+            if self.method.all_boxes and name not in self.plan.boxed:
+                return layer.image(*boxes)
         return None
 
     def _advance_affine(self, layer: Affine) -> None:
         name, sources = layer.node.name, layer.node.inputs
-        centres = [self.screens[j].centre for j in sources]
-        radius = layer.magnitude(*(self.screens[j].radius for j in sources))
-        self.screens[name] = BoxSupport(layer.forward(*centres), radius)
+        known = all(j in self.ends for j in sources)
+        if known and (ends := layer.ends(*(self.ends[j] for j in sources))) is not None:
+            self._screen_by(name, ends)
+        else:
+            centres = [self.screens[j].centre for j in sources]
+            radius = layer.magnitude(*(self.screens[j].radius for j in sources))
+            self.screens[name] = BoxSupport(layer.forward(*centres), radius)
         if self.method.policy is not None:
             if all(self.centred.middle[j] is self.screens[j].centre for j in sources):
                 self.centred.middle[name] = self.screens[name].centre
@@ -107,32 +119,42 @@ class BoxSweep:
             if layer.one_to_one and sources[0] in self.independent:
                 self.independent.add(name)
 
-    def _advance_elementwise(self, layer: Elementwise) -> None:
+    def _advance_nonlinear(self, layer: Nonlinear, boxes: list[Interval]) -> None:
         name, policy = layer.node.name, self.method.policy
-        lower, upper = self.boxes[layer.node.inputs[0]]
-        if policy is None or self.method.with_intervals:
-            self.screens[name] = box_support(*layer.interval(lower, upper))
-        if policy is not None:
-            lines = layer.lines(lower, upper, policy.choose(layer, lower, upper).squeeze(1))
-            parallel = policy.rule == "wong-kolter" and lines.are_parallel()
-            self.centred.add_lines(layer, lines, parallel)
-            if not self.method.with_intervals:
-                self.screens[name] = box_support(*lines.range(lower, upper))
+        if self.with_intervals:
+            self._screen_by(name, layer.image(*boxes))
+        if policy is None:
+            return
+        if isinstance(layer, Fused):
+            self.centred.add_fused(layer, boxes, self.ends[name])
+            return
+        family = layer.over(*(box.per_row() for box in boxes))
+        planes = family.relax(policy.choose(layer, family, boxes[0]))
+        assert isinstance(planes, Planes)
+        parallel = policy.rule == "wong-kolter" and planes.are_parallel()
+        self.centred.add_planes(layer, planes, boxes, parallel)
+        if not self.with_intervals:
+            assert isinstance(planes, Lines)
+            lower, upper = planes.range(*boxes[0].per_row())
+            self.screens[name] = box_support(lower.squeeze(1), upper.squeeze(1))
 
     def _find_box(self, name: str) -> Interval:
         screen = self.screens[name]
-        box = Interval(screen.centre - screen.radius, screen.centre + screen.radius)
-        if name in self.tight:
-            return box
-        if self.method.policy is None:
+        box = self.ends.get(name) or Interval(
+            screen.centre - screen.radius, screen.centre + screen.radius
+        )
+        if name in self.tight or name in self.plan.derived or self.method.policy is None:
             return box
         if self.method.all_boxes:
             self.tight.add(name)
-            return self._tighten(name, box, torch.ones_like(box.lower, dtype=torch.bool))
-        first, *others = (layer.is_relaxed(*box) for layer in self.readers[name])
-        for relaxed in others:
-            first = first | relaxed
-        return self._tighten(name, box, first) if first.any() else box
+            neurons = torch.ones_like(box.lower, dtype=torch.bool)
+        else:
+            neurons = self.plan.needs_rows(name, box)
+        if type(self.layers[name]) is not Differences:
+            return self._tighten(name, box, neurons) if neurons.any() else box
+        if (neurons := neurons.triu(1)).any():  # the others follow, as d_ji = −d_ij
+            box = self._tighten(name, box, neurons)
+        return box.intersect(Interval(-box.upper.mT, -box.lower.mT))
 
     def _tighten(self, name: str, box: Interval, neurons: Tensor) -> Interval:
         """Replace the screen's box by the dual's on these neurons."""
@@ -156,7 +178,16 @@ class BoxSweep:
             above, below = above.where(factor >= 0, -below), below.where(factor >= 0, -above)
         middle = self.centred.middle[name].flatten()[index]
         lower, upper = middle - below, middle + above
-        if self.method.with_intervals:
+        if not self.only_relus:
+            room = (
+                ROUNDINGS
+                * torch.finfo(middle.dtype).eps
+                * (middle.abs() + above.abs() + below.abs())
+            )
+            lost = ~room.isfinite()
+            lower = (lower - room).masked_fill(lost, -math.inf)
+            upper = (upper + room).masked_fill(lost, math.inf)
+        if self.with_intervals:
             floor, ceiling = box.lower.flatten()[index], box.upper.flatten()[index]
             lower, upper = lower.maximum(floor), upper.minimum(ceiling)
         return Interval(
@@ -181,12 +212,19 @@ class BoxSweep:
         if (self.overflowed.any() | (width.amin() < 0)).item():
             box = _unbounded_where(self.overflowed, box)
             refuse_crossed(name, box, box.lower.abs() + box.upper.abs())
+            if not self.only_relus:
+                box = Interval(torch.minimum(*box), torch.maximum(*box))
         self.boxes[name] = box
         if name in self.method.given:
             self.independent.discard(name)
             self.tight.discard(name)
         if name not in self.tight or self.method.all_boxes:
-            self.screens[name] = box_support(*box)
+            self._screen_by(name, box)
+
+    def _screen_by(self, name: str, box: Interval) -> None:
+        self.screens[name] = box_support(*box)
+        if not self.only_relus:
+            self.ends[name] = box
 
 
 def _unbounded_where(examples: Tensor, box: Interval) -> Interval:

@@ -10,46 +10,29 @@ With parallel lines and a symmetric region H(−e) = H(e), so one pass gives bot
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from fastdual.backward import transpose_rows, unit_duals, walk
-from fastdual.graph import Graph, row_dot
-from fastdual.layers import Affine, Elementwise, Layer, Lines
+from fastdual.bands import Band, Shifted, Slab
+from fastdual.graph import Graph
+from fastdual.interval import Interval
+from fastdual.layers import Affine, Curve, Elementwise, Fused, Layer, Lines
 from fastdual.layers.convolution import Conv
 from fastdual.layers.dense import Linear
+from fastdual.layers.nonlinear import Planes, Take
+from fastdual.layers.planar import VectorPlanes
+from fastdual.layers.softmax import Differences, PlanesInScores, Softmax
 from fastdual.layers.structure import Reshape
-from fastdual.support import Support, Take
+from fastdual.support import Support
 
 # Copying a row of W costs as much as multiplying it with this many duals.
 PRUNE_OVERHEAD = 30
 # In a narrower W the copies of the duals cost more than the products that are saved.
 PRUNE_FROM_WIDTH = 256
-
-
-@dataclass(frozen=True)
-class Band:
-    """Two lines as (slope·δ) ± (skew·δ + gap) in δ = z − m. Parallel lines have no skew."""
-
-    slope: Tensor
-    skew: Tensor | None
-    gap: Tensor
-
-    def backward(self, v: Tensor, take: Take, overwrite: bool) -> tuple[Sequence[Tensor], Tensor]:
-        size, slope = v.abs(), take(self.slope)
-        handed = v.mul_(slope) if overwrite else v * slope
-        if self.skew is not None:
-            handed = handed.addcmul_(size, take(self.skew))
-        return (handed,), row_dot(size, take(self.gap))
-
-    @cached_property
-    def live(self) -> tuple[Tensor, Tensor]:
-        """Each example's neurons with those that hand anything back first, and how many do."""
-        live = self.slope != 0 if self.skew is None else (self.slope != 0) | (self.skew != 0)
-        return live.argsort(dim=1, descending=True, stable=True), live.sum(1)
 
 
 @dataclass
@@ -60,30 +43,58 @@ class CentredNetwork:
     layers: Mapping[str, Layer]
     supports: Mapping[str, Support]
     middle: dict[str, Tensor] = field(init=False)
-    bands: dict[str, Band] = field(default_factory=dict)
+    bands: dict[str, Band] = field(default_factory=dict)  # of the entrywise layers
+    slabs: dict[str, Slab | Shifted] = field(default_factory=dict)  # of the other nonlinear ones
 
     def __post_init__(self) -> None:
         self.middle = {name: support.centre for name, support in self.supports.items()}
+        # Rows pass from a softmax straight to its scores.
+        shortcuts = {
+            name: replace(layer.node, inputs=source.node.inputs)
+            for name, layer in self.layers.items()
+            if isinstance(layer, Softmax)
+            and type(source := self.layers.get(layer.node.inputs[0])) is Differences
+        }
+        if shortcuts:
+            self.graph = replace(self.graph, nodes={**self.graph.nodes, **shortcuts})
 
     @property
     def symmetric(self) -> bool:
-        return all(band.skew is None for band in self.bands.values()) and all(
-            support.symmetric for support in self.supports.values()
-        )
+        parts = (*self.bands.values(), *self.slabs.values(), *self.supports.values())
+        return all(part.symmetric for part in parts)
 
     def add_affine(self, layer: Affine) -> None:
         self.middle[layer.node.name] = layer.forward(*(self.middle[j] for j in layer.node.inputs))
 
-    def add_lines(self, layer: Layer, lines: Lines, parallel: bool) -> None:
-        m = self.middle[layer.node.inputs[0]]
-        below, above = lines.at(m)
-        gap = (above - below) / 2
-        self.middle[layer.node.name] = below + gap
-        slope, skew = lines.upper_slope.expand_as(m), None
-        if not parallel:
-            skew = (slope - lines.lower_slope) / 2
-            slope = slope - skew
-        self.bands[layer.node.name] = Band(slope, skew, gap)
+    def add_planes(
+        self, layer: Layer, planes: Planes, boxes: Sequence[Interval], parallel: bool
+    ) -> None:
+        """`planes` have a row axis, and `boxes` none."""
+        name = layer.node.name
+        below, above = planes.at(*(self.middle[j].unsqueeze(1) for j in layer.node.inputs))
+        gap = (above - below).squeeze(1) / 2
+        self.middle[name] = middle = below.squeeze(1) + gap
+        if isinstance(planes, Lines):
+            slope, skew = planes.upper_slope.expand_as(below).squeeze(1), None
+            if not parallel:
+                skew = (slope - planes.lower_slope.expand_as(below).squeeze(1)) / 2
+                slope = slope - skew
+            self.bands[name] = Band(slope, skew, gap)
+            return
+        shares = None
+        if isinstance(layer, Softmax):
+            # γ = w·v̂ amounts to the affine map p − w(Σp − 1), which changes no true p.
+            shares = layer.shares(boxes[0])
+            self.middle[name] = middle - shares * (middle.sum(-1, keepdim=True) - 1)
+            if self.graph.nodes[name] is not layer.node:
+                assert isinstance(planes, VectorPlanes)
+                planes = PlanesInScores(planes)
+        self.slabs[name] = Slab(planes, gap, parallel, shares)
+
+    def add_fused(self, layer: Fused, boxes: Sequence[Interval], image: Interval) -> None:
+        self.middle[layer.node.name] = image.centre
+        inputs = [self.middle[j] for j in layer.node.inputs]
+        self.slabs[layer.node.name] = Shifted(layer, boxes, inputs, image.centre)
 
     def step(self, name: str, v: Tensor, take: Take) -> tuple[Sequence[Tensor], Tensor | None]:
         overwrite = name in self._unshared and not v.requires_grad
@@ -91,6 +102,8 @@ class CentredNetwork:
             return (), self.supports[name](v, take, overwrite)
         if name in self.bands:
             return self.bands[name].backward(v, take, overwrite)
+        if name in self.slabs:
+            return self.slabs[name].backward(v, take)
         layer = self.layers[name]
         assert isinstance(layer, Affine)
         return transpose_rows(layer, v), None
@@ -102,7 +115,7 @@ class CentredNetwork:
         for name in reversed(list(self.graph.nodes)):
             if all(
                 type(layer) in (Linear, Conv)
-                or isinstance(layer, Elementwise)
+                or isinstance(layer, Elementwise | Curve)
                 or (type(layer) is Reshape and layer.node.name in unshared)
                 for layer in (self.layers[j] for j in self.graph.consumers[name])
             ):
@@ -123,7 +136,8 @@ class DenseRows:
 
     def __init__(self, network: CentredNetwork, target: str) -> None:
         self.network, self.node = network, network.graph.nodes[target]
-        self.width = max(network.graph.nodes[name].size for name in network.ancestors(target))
+        passed = network.ancestors(target)[type(network.layers.get(target)) is Differences :]
+        self.width = max(network.graph.nodes[name].size for name in passed)
 
     def by_group(self, neurons: Tensor) -> Tensor:
         return neurons.flatten(1)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -13,40 +13,39 @@ from fastdual.backward import DualNetwork
 from fastdual.boxes import refuse_crossed
 from fastdual.budget import Budget, slices
 from fastdual.interval import Interval
-from fastdual.layers import Elementwise
 from fastdual.policies import Policy
 from fastdual.problem import Problem
 
 
 @dataclass(frozen=True)
 class Parameters:
-    """α by nonlinear layer and β by boxed layer, each (examples, 1 or objectives, *shape)."""
+    """α by nonlinear layer, β by boxed layer, γ by softmax: (examples, 1 or objectives, ...)."""
 
     alpha: Mapping[str, Tensor]
     beta: Mapping[str, Tensor] = field(default_factory=dict)
+    gamma: Mapping[str, Tensor] = field(default_factory=dict)
 
-    @staticmethod
-    def choose(network: DualNetwork, policy: Policy, beta: Mapping[str, Tensor]) -> Parameters:
-        for name in beta.keys() - network.boxes.keys():
+    def with_alpha(self, network: DualNetwork, policy: Policy) -> Parameters:
+        """These multipliers, and the policy's α."""
+        for name in self.beta.keys() - network.boxes.keys():
             raise ValueError(
                 f"beta names '{name}', which has no box; use {', '.join(network.boxes)}"
             )
         alpha = {
-            name: policy.choose(layer, *network.boxes[layer.node.inputs[0]])
-            for name, layer in network.layers.items()
-            if isinstance(layer, Elementwise)
+            name: policy.choose(layer, network.families[name], network.boxes_before(name)[0])
+            for name, layer in network.nonlinear.items()
         }
-        return Parameters(alpha, beta)
+        return replace(self, alpha=alpha)
 
-    def pick(self, examples: slice | Tensor, rows: slice) -> Parameters:
-        alpha, beta = (
+    def pick(self, examples: slice | Tensor, rows: slice = slice(None)) -> Parameters:
+        alpha, beta, gamma = (
             {k: t[examples, rows] if t.shape[1] > 1 else t[examples] for k, t in tensors.items()}
-            for tensors in (self.alpha, self.beta)
+            for tensors in (self.alpha, self.beta, self.gamma)
         )
-        return Parameters(alpha, beta)
+        return Parameters(alpha, beta, gamma)
 
     def require_rows(self, objectives: int) -> None:
-        for name, tensor in (*self.alpha.items(), *self.beta.items()):
+        for name, tensor in (*self.alpha.items(), *self.beta.items(), *self.gamma.items()):
             if tensor.shape[1] not in (1, objectives):
                 raise ValueError(
                     f"α or β of '{name}' has {tensor.shape[1]} objectives; C has {objectives}"
@@ -71,7 +70,7 @@ def evaluate(
             part, rows_of, passes = network[examples], problem[examples].rows, []
             for rows in slices(problem.objectives, capacity):
                 own = parameters.pick(examples, rows)
-                passes.append(part.run(sign * rows_of(rows), own.alpha, own.beta))
+                passes.append(part.run(sign * rows_of(rows), own.alpha, own.beta, own.gamma))
             blocks.append(torch.cat([torch.stack([p.objective, p.scale]) for p in passes], 2))
         value, scale = torch.cat(blocks, 1)
         # An overflow can have either sign, so +∞ proves no more than NaN.

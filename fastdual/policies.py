@@ -9,7 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastdual.interval import Interval
 from fastdual.layers import Elementwise, Layer
+from fastdual.layers.nonlinear import Family, Nonlinear
 from fastdual.regions import broadcasts, require
 
 POLICIES = ("wong-kolter", "crown", "zero", "one")
@@ -27,12 +29,14 @@ class Policy:
     @staticmethod
     def of(alpha: Any, layers: Mapping[str, Layer], like: Tensor) -> Policy:
         if isinstance(alpha, Mapping):
-            relaxed = {k: v for k, v in layers.items() if isinstance(v, Elementwise)}
+            relaxed = {k: v for k, v in layers.items() if isinstance(v, Nonlinear)}
             if set(alpha) != set(relaxed):
                 raise ValueError(f"alpha has the layers {list(alpha)}; it needs {list(relaxed)}")
             return Policy(
                 {
-                    name: with_row_axis(alpha[name], layer.node.shape, like, f"alpha['{name}']")
+                    name: with_row_axis(
+                        alpha[name], layer.alpha_shape(like), like, f"alpha['{name}']"
+                    )
                     for name, layer in relaxed.items()
                 }
             )
@@ -52,15 +56,20 @@ class Policy:
             return Policy({name: alpha[examples] for name, alpha in self.rule.items()})
         return self
 
-    def choose(self, layer: Elementwise, lower: Tensor, upper: Tensor) -> Tensor:
-        """α, as (batch, 1 or rows, *shape), for boxes of shape (batch, *shape)."""
-        name = layer.node.name
-        if self.rule in ("zero", "one"):
-            return torch.full_like(lower, float(self.rule == "one")).unsqueeze(1)
+    def choose(self, layer: Nonlinear, family: Family, box: Interval) -> Tensor:
+        """α, as (batch, 1 or rows, ...). `family` has a row axis; `box`, of the input, has none."""
+        name, (lower, upper) = layer.node.name, box
         if isinstance(self.rule, str):
-            return layer.alpha(self.rule, lower, upper).unsqueeze(1)
+            return family.choose({"zero": 0.0, "one": 1.0}.get(self.rule, self.rule))
         if isinstance(self.rule, Mapping):
             alpha = self.rule[name]
+        elif not isinstance(layer, Elementwise):
+            # A rule gives one number for each neuron, which is what a ReLU takes.
+            if callable(self.rule):
+                return family.choose(DEFAULT_POLICY)
+            if not 0 <= self.rule <= 1:
+                raise ValueError(f"α is {self.rule}; give a number in [0, 1]")
+            return family.choose(float(self.rule))
         else:
             # Copies, since a user's rule may well work in place.
             given = self.rule(lower.clone(), upper.clone()) if callable(self.rule) else self.rule
@@ -71,9 +80,11 @@ class Policy:
         if valid.all():
             return alpha
         # A rule such as u/(u − l) strays where α is unused, or where the box has overflowed.
-        used = layer.is_relaxed(lower, upper) & (upper - lower).isfinite()
+        excused = torch.zeros_like(valid)
+        if isinstance(layer, Elementwise):
+            excused = ~(layer.is_relaxed(lower, upper) & (upper - lower).isfinite()).unsqueeze(1)
         require(
-            valid | ~used.unsqueeze(1),
+            valid | excused,
             f"α of layer '{name}' is NaN or outside [0, 1]",
             "the bound would not be sound, so clamp it",
         )

@@ -35,8 +35,8 @@ class Convergence:
 class Bounds:
     """lower ≤ C·output ≤ upper over the region, each (batch, objectives). Never NaN.
 
-    `intermediate`, and the `alpha` and `beta` of the lower bound, are keyed by layer name and can
-    be passed to `bound` again.
+    `intermediate`, and the `alpha`, `beta` and `gamma` of the lower bound, are keyed by layer name
+    and can be passed to `bound` again.
     """
 
     lower: Tensor
@@ -45,6 +45,7 @@ class Bounds:
     alpha: Mapping[str, Tensor]
     beta: Mapping[str, Tensor] = field(default_factory=dict)
     convergence: Convergence | None = None
+    gamma: Mapping[str, Tensor] = field(default_factory=dict)
 
 
 def join(parts: Sequence[T], axis: int = 0, order: Tensor | None = None) -> T:

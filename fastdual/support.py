@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from fastdual.graph import row_dot
+from fastdual.layers.nonlinear import Take
 from fastdual.regions import Ball, Region
-
-# Picks, from a (batch, *shape) tensor, the part that each group of rows meets: (groups, 1, ...).
-Take = Callable[[Tensor], Tensor]
 
 
 @dataclass(frozen=True, eq=False)

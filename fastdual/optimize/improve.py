@@ -8,8 +8,11 @@ import torch
 
 from fastdual.backward import DualNetwork
 from fastdual.budget import Budget
+from fastdual.errors import UnsupportedError
+from fastdual.layers.relu import Relu
 from fastdual.objective import Parameters, evaluate
 from fastdual.optimize.clock import Clock
+from fastdual.optimize.gradient import ascend
 from fastdual.optimize.run import Run, similar_examples
 from fastdual.optimize.settings import Optimizer
 from fastdual.policies import Policy
@@ -38,6 +41,36 @@ class Optimization:
         self, problem: Problem, network: DualNetwork, policy: Policy, start: Bounds, budget: Budget
     ) -> Bounds:
         """`start` is `policy`'s result over the network's boxes, with a row axis in α and β."""
+        if all(isinstance(layer, Relu) for layer in network.nonlinear.values()):
+            return self._by_splitting(problem, network, policy, start, budget)
+        return self._by_gradients(problem, network, start, budget)
+
+    def _by_gradients(
+        self, problem: Problem, network: DualNetwork, start: Bounds, budget: Budget
+    ) -> Bounds:
+        if self.objectives is None or self.boxes not in (None, self.objectives):
+            raise UnsupportedError(
+                "boxes are optimised only where every nonlinearity is a ReLU; "
+                "give a fixed policy as intermediate"
+            )
+        clock, settings = self.objective_clock, self.objectives
+        # The boxes' part of a shared clock goes to the objectives.
+        share = (1 + (self.boxes is not None)) / (1 + (start.upper is not None))
+        for_lower, for_upper = Parameters(start.alpha, start.beta, start.gamma), None
+        with torch.no_grad():
+            # A copy, whose planes autograd does not record.
+            fixed = replace(network, _biases={})
+            for_lower = ascend(problem, fixed, 1, for_lower, settings, clock, share, budget)
+            if start.upper is not None:
+                undecided, first = replace(settings, decide=False), Parameters(start.alpha)
+                for_upper = ascend(problem, fixed, -1, first, undecided, clock, share, budget)
+        ends = evaluate(problem, network, for_lower, for_upper, budget)
+        found = Bounds(*ends, network.boxes, for_lower.alpha, for_lower.beta, gamma=for_lower.gamma)
+        return _no_worse(found, start)
+
+    def _by_splitting(
+        self, problem: Problem, network: DualNetwork, policy: Policy, start: Bounds, budget: Budget
+    ) -> Bounds:
         groups = similar_examples(network, problem.objectives, self.boxes is not None, budget)
         parts = []
         for examples in groups:
@@ -45,7 +78,7 @@ class Optimization:
             with torch.no_grad():
                 run = Run(network[examples], budget, self.boxes, self.box_clock)
             dual = replace(run.network, boxes=run.boxes)
-            for_lower = Parameters.choose(dual, policy[examples], beta)
+            for_lower = Parameters({}, beta).with_alpha(dual, policy[examples])
             for_upper = None if start.upper is None else Parameters(for_lower.alpha)
             convergence = None
             if self.objectives is not None:
@@ -60,12 +93,12 @@ class Optimization:
             ends = evaluate(part, dual, for_lower, for_upper, budget)
             parts.append(Bounds(*ends, run.boxes, for_lower.alpha, for_lower.beta, convergence))
         result = join(parts, order=torch.cat(groups).argsort())
-        if self.objectives is None:
-            return result
-        # Tighter boxes can mislead a policy, and few steps may not have made up for it.
-        upper = (
-            None
-            if result.upper is None or start.upper is None
-            else result.upper.minimum(start.upper)
-        )
-        return replace(result, lower=result.lower.maximum(start.lower), upper=upper)
+        return result if self.objectives is None else _no_worse(result, start)
+
+
+def _no_worse(result: Bounds, start: Bounds) -> Bounds:
+    """Tighter boxes can mislead a policy, and few steps may not have made up for it."""
+    upper = (
+        None if result.upper is None or start.upper is None else result.upper.minimum(start.upper)
+    )
+    return replace(result, lower=result.lower.maximum(start.lower), upper=upper)

@@ -9,9 +9,8 @@ from torch import Tensor
 
 from fastdual.backward import DualNetwork
 from fastdual.budget import Budget, slices
-from fastdual.errors import TooManyUnstableError, UnsupportedError
+from fastdual.errors import TooManyUnstableError
 from fastdual.interval import Interval
-from fastdual.layers import Elementwise
 from fastdual.layers.relu import Relu
 from fastdual.objective import Parameters
 from fastdual.optimize.clock import Clock
@@ -31,21 +30,14 @@ PEAK_FACTOR = 8
 
 
 def relus_of(network: DualNetwork) -> list[Relu]:
-    nonlinear = [layer for layer in network.layers.values() if isinstance(layer, Elementwise)]
-    for layer in nonlinear:
-        if not isinstance(layer, Relu):
-            raise UnsupportedError(
-                f"the optimiser takes only ReLUs, and layer '{layer.node.name}' is a "
-                f"{type(layer).__name__}; use a fixed policy"
-            )
-    return [layer for layer in nonlinear if isinstance(layer, Relu)]
+    return [layer for layer in network.nonlinear.values() if isinstance(layer, Relu)]
 
 
 def similar_examples(
     network: DualNetwork, rows: int, with_boxes: bool, budget: Budget
 ) -> list[Tensor]:
     """Groups of examples with about as many unstable neurons, each small enough to run at once."""
-    like = next(iter(network.supports.values())).centre
+    like = network.like
     layers = [unstable(network.boxes[relu.node.inputs[0]]).sum(1) for relu in relus_of(network)]
     counts = torch.stack([like.new_zeros(len(like), dtype=torch.long), *layers])
     totals, order = counts.sum(0).sort(descending=True, stable=True)

@@ -18,7 +18,7 @@ class Optimizer:
     steps: the most steps for any one objective.
     seconds: a limit on the steps' time in the whole call. Setting up comes on top.
     tolerance: an objective stops once it is proved within tolerance·(1 + |J|) of the LP.
-    start: a policy, or an earlier result whose α and β to go on from.
+    start: a policy, or an earlier result whose α, β and γ to go on from.
     decide: stop an example once the sign of its least objective is known.
     """
 
@@ -40,11 +40,11 @@ class Optimizer:
         if not (self.tolerance >= 0 and (self.seconds is None or self.seconds >= 0)):
             raise ValueError("tolerance or seconds is negative or NaN; give a number, at least 0")
 
-    def starting_point(self) -> tuple[Alpha, Mapping[str, Tensor]]:
-        """α and β. An earlier result's boxes are not taken: they may be for another region."""
+    def starting_point(self) -> tuple[Alpha, Mapping[str, Tensor], Mapping[str, Tensor]]:
+        """α, β and γ. An earlier result's boxes are not taken: they may be for another region."""
         if isinstance(self.start, Bounds):
-            return self.start.alpha, self.start.beta
-        return self.start, {}
+            return self.start.alpha, self.start.beta, self.start.gamma
+        return self.start, {}, {}
 
     @staticmethod
     def of(argument: object) -> Optimizer | None:
