@@ -26,7 +26,7 @@ from fastdual.layers.dense import Linear
 from fastdual.layers.nonlinear import Planes, Take
 from fastdual.layers.planar import VectorPlanes
 from fastdual.layers.softmax import Differences, PlanesInScores, Softmax
-from fastdual.layers.structure import Reshape
+from fastdual.layers.structure import Gather, Reshape
 from fastdual.support import Support
 
 # Copying a row of W costs as much as multiplying it with this many duals.
@@ -102,11 +102,19 @@ class CentredNetwork:
             return (), self.supports[name](v, take, overwrite)
         if name in self.bands:
             return self.bands[name].backward(v, take, overwrite)
+        if name in self._zeros:
+            return (), v.new_zeros(v.shape[:2])
         if name in self.slabs:
             return self.slabs[name].backward(v, take)
         layer = self.layers[name]
         assert isinstance(layer, Affine)
         return transpose_rows(layer, v), None
+
+    @cached_property
+    def _zeros(self) -> set[str]:
+        """The nodes that stand for a constant, such as a class token, and read nothing."""
+        gathers = (layer for layer in self.layers.values() if type(layer) is Gather)
+        return {layer.node.name for layer in gathers if not layer.weights["index"].any()}
 
     @cached_property
     def _unshared(self) -> set[str]:

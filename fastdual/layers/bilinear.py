@@ -4,8 +4,10 @@ With x = x₀ + δx and y = y₀ + δy in boxes of radii r and s, and any t in [
 
     t(s·δx + r·δy) − rs  ≤  δx·δy  ≤  t(r·δy − s·δx) + rs
 
-The planes are those at t = −1 and t = 1. α holds their weights, the lower side's first. Every
-mixture encloses the same volume, and "crown" and "wong-kolter" take the parallel one, t = 0.
+The planes are those at t = −1 and t = 1. α holds their weights, the lower side's first.
+"wong-kolter" takes t = 0, the parallel planes. Every t encloses the same volume, so "crown" does
+too, unless a factor is never negative. Such a factor (a probability, a 1/σ) mostly lies near the
+lower end of its box, and "crown" then takes the planes that are exact there.
 """
 
 from __future__ import annotations
@@ -130,19 +132,26 @@ class McCormick(Family):
     def choose(self, policy: str | float) -> Tensor:
         count = self.layer.planes_per_side
         like = self.x.new_zeros(*self.x.shape[: self.axis + 1], *[1] * -self.axis)
-        positions: list[Tensor | float] = [0.5, 0.5]
+        positions: list[Tensor | float]
         if not isinstance(policy, str):
             positions = [policy * (count - 1)] * 2
-        elif isinstance(self.layer, Normalise):
-            middle, gap = (
-                (self.x * self.y).unsqueeze(self.axis),
-                (self.r * self.s).unsqueeze(self.axis),
+        elif policy == "wong-kolter":
+            positions = [self._or_level(like + 0.5, 0)] * 2
+        else:
+            low_x, low_y = (
+                (centre >= radius).flatten(self.axis + 1).all(-1).reshape(like.shape).to(like.dtype)
+                for centre, radius in ((self.x, self.r), (self.y, self.s))
             )
-            beyond = [gap + sign * middle > self.layer.node.options["limit"] for sign in (-1, 1)]
-            if policy == "wong-kolter":
-                beyond = [gap > self.layer.node.options["limit"]] * 2
-            positions = [0.5 + 1.5 * level.to(like.dtype) for level in beyond]
+            below, above = (1 - low_x.maximum(low_y)) / 2, (1 - low_x) * (1 + low_y) / 2
+            positions = [self._or_level(below, -1), self._or_level(above, 1)]
         return torch.cat([weights_at(p, count, like, self.axis) for p in positions], self.axis)
+
+    def _or_level(self, position: Tensor, sign: int) -> Tensor:
+        """The level plane instead, where there is one and it is nearer at the middle of the box."""
+        if not isinstance(self.layer, Normalise):
+            return position
+        height = (self.r * self.s + sign * self.x * self.y).unsqueeze(self.axis)
+        return torch.where(height > self.layer.node.options["limit"], 2.0, position)
 
     def relax(self, alpha: Tensor) -> Planes:
         x, y, r, s = self.x, self.y, self.r, self.s

@@ -76,6 +76,9 @@ class Conv(Convolution):
 
     def transpose(self, v: Tensor) -> tuple[Tensor, ...]:
         (shape,) = self.node.input_shapes
+        if self._cuts_patches:
+            patches = torch.einsum("bkij,kchw->bcihjw", self._maps(v), self.weights["weight"])
+            return (patches.reshape(-1, *shape),)
         handed = self.spread(self._maps(v), self._starts, shape[-self.rank :])
         return (handed.reshape(-1, *shape).contiguous(),)
 
@@ -84,6 +87,17 @@ class Conv(Convolution):
         if self._phase_kernel is None:
             return self._scatter(v, self.weights["weight"], starts, lengths)
         return spread_by_phases(v, self._phase_kernel, self.node.options["stride"], starts, lengths)
+
+    @cached_property
+    def _cuts_patches(self) -> bool:
+        """Whether the windows tile the image, as a Vision Transformer's do."""
+        options, kernel = self.node.options, self.weights["weight"].shape[2:]
+        tiled = tuple(n * k for n, k in zip(self.node.shape[-2:], kernel, strict=False))
+        return (
+            (options["stride"], options["dilation"], options["groups"]) == (kernel, (1, 1), 1)
+            and not any(map(any, options["padding"]))
+            and tiled == self.node.input_shapes[0][-2:]
+        )
 
     @cached_property
     def _phase_kernel(self) -> Tensor | None:
