@@ -1,22 +1,26 @@
 """One ONNX node with its operands: what a lowering receives."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import onnx
+
 from fastdual.constants import Constant
 from fastdual.errors import UnsupportedError
-from fastdual.importers.builder import Value
+from fastdual.importers.builder import Builder, Value
 from fastdual.importers.lowering import Operand
 
 
 @dataclass(frozen=True)
 class Call:
+    op: str
     operands: Mapping[int, Operand]  # by position; an optional input that is left out is absent
     attributes: Mapping[str, Any]
     outputs: int
     opset: int
-    file_batch: int  # the batch size that is written into the file's shapes
+    builder: Builder
+    made_by: Mapping[Value, "Call"]  # the earlier nodes, by their results
 
     @property
     def x(self) -> Value:
@@ -43,3 +47,8 @@ class Call:
 
 
 Lowering = Callable[[Call], Operand | Sequence[Operand]]
+
+
+def attribute_values(attributes: Iterable[onnx.AttributeProto]) -> dict[str, Any]:
+    values = {each.name: onnx.helper.get_attribute_value(each) for each in attributes}
+    return {name: v.decode() if isinstance(v, bytes) else v for name, v in values.items()}

@@ -11,10 +11,14 @@ from fastdual.errors import UnsupportedError
 from fastdual.graph import Graph
 from fastdual.importers import lowering
 from fastdual.importers.builder import Builder, per_example
+from fastdual.importers.lowering import Operand
+from fastdual.importers.onnx_batch import Splitter
 from fastdual.importers.onnx_inputs import Input, declared_inputs
 from fastdual.importers.onnx_model import opset
+from fastdual.importers.onnx_ops_nonlinear import LONE_ERF
 from fastdual.importers.onnx_reference import Original
 from fastdual.importers.onnx_walk import Walk, blaming
+from fastdual.layers import LAYERS, Curve, Elementwise
 
 _TRIAL_BATCH = 3
 
@@ -28,22 +32,23 @@ def to_graph(model: onnx.ModelProto) -> Graph:
     inputs = declared_inputs(model.graph)
     if any(spec.dynamic for spec in inputs):
         return _with_dynamic_batch(model, inputs)
-    whole = _lower(model, inputs)
+    tensors: dict[str, Operand] = {}
+    whole = _lower(model, inputs, tensors)
     # A fixed batch size shows as a first axis that the output shares with all the inputs.
     leading = {shape[:1] for shape in (*whole.input_shapes, whole.nodes[whole.output].shape)}
     if len(leading) > 1 or any(spec.batched or len(spec.shape) < 2 for spec in inputs):
         return whole
-    return _with_fixed_batch(model, inputs, whole)
+    return _with_fixed_batch(model, inputs, whole, Splitter(tensors, inputs[0].shape[0]))
 
 
 def _with_dynamic_batch(model: onnx.ModelProto, inputs: Sequence[Input]) -> Graph:
-    graph = _lower(model, inputs)
+    graph = _lower(model, inputs, {})
     several = [
         replace(spec, shape=spec.file_shape(_TRIAL_BATCH), batched=False) if spec.dynamic else spec
         for spec in inputs
     ]
     try:
-        whole = _lower(model, several)
+        whole = _lower(model, several, {})
     except ValueError:
         return graph  # Whatever it declares, it runs only one example at a time: view(1, -1).
     if not _treats_apart(whole, graph, _TRIAL_BATCH):
@@ -51,21 +56,23 @@ def _with_dynamic_batch(model: onnx.ModelProto, inputs: Sequence[Input]) -> Grap
             "the model mixes the examples of a batch, or moves them off the first axis; "
             "export it without ops across that axis, or with a fixed batch size of 1"
         )
-    if all(spec.dynamic for spec in inputs):
-        shape = graph.nodes[graph.output].shape
-        return replace(graph, original=Original(model, inputs, shape, rows=None))
+    assert isinstance(graph.original, Original)
+    if all(spec.dynamic for spec in inputs) and not graph.original.custom:
+        return replace(graph, original=replace(graph.original, rows=None))
     return graph
 
 
-def _with_fixed_batch(model: onnx.ModelProto, inputs: Sequence[Input], whole: Graph) -> Graph:
-    rows = inputs[0].shape[0]
+def _with_fixed_batch(
+    model: onnx.ModelProto, inputs: Sequence[Input], whole: Graph, splitter: Splitter
+) -> Graph:
+    rows = splitter.rows
     refusal = UnsupportedError(
         f"the model has a fixed batch size of {rows} and does not split into single examples; "
         "export it with a dynamic batch axis, or a batch size of 1"
     )
     single = [replace(spec, shape=spec.shape[1:], batched=True) for spec in inputs]
     try:
-        graph = _lower(model, single, rows)
+        graph = _lower(model, single, {}, splitter)
     except ValueError as error:
         raise refusal from error
     if not _treats_apart(whole, graph, rows):
@@ -73,13 +80,25 @@ def _with_fixed_batch(model: onnx.ModelProto, inputs: Sequence[Input], whole: Gr
     return graph
 
 
-def _lower(model: onnx.ModelProto, inputs: Sequence[Input], file_batch: int = 1) -> Graph:
+def _lower(
+    model: onnx.ModelProto,
+    inputs: Sequence[Input],
+    tensors: dict[str, Operand],
+    splitter: Splitter | None = None,
+) -> Graph:
+    """Fills `tensors` with what each name of the file stands for."""
     builder = Builder()
-    values = {s.name: builder.input(s.name, s.shape, s.file_shape(1)) for s in inputs}
-    (result,) = Walk(builder, {**values}, opset(model), file_batch).outputs(model.graph)
+    tensors |= {s.name: builder.input(s.name, s.shape, s.file_shape(1)) for s in inputs}
+    walk = Walk(builder, tensors, opset(model), splitter)
+    (result,) = walk.outputs(model.graph)
     output = lowering.as_value(builder, result)
-    original = Original(model, inputs, per_example(output.shape), file_batch)
+    rows = splitter.rows if splitter else 1
+    original = Original(model, inputs, per_example(output.shape), rows, walk.custom)
     graph = builder.finish(output, _no_parameter, original)
+    for node in graph.nodes.values():
+        if node.op == LONE_ERF:
+            with blaming(node.source):
+                raise UnsupportedError("this op, but as a part of GELU")
     _check_weights(graph)
     return replace(graph, dtype=getattr(torch, inputs[0].dtype.__name__))
 
@@ -115,7 +134,11 @@ def _treats_apart(whole: Graph, graph: Graph, rows: int) -> bool:
         for shape in whole.input_shapes
     ]
     pairs = list(zip(samples, graph.input_shapes, strict=True))
-    expected = graph(*(x[0].expand(rows, *shape) for x, shape in pairs)).reshape(rows, -1)
+    examples = [x[0].expand(rows, *shape) for x, shape in pairs]
+    expected = graph(*examples).reshape(rows, -1)
+    if not expected.isfinite().all():
+        whole, graph = _defined_everywhere(whole), _defined_everywhere(graph)
+        expected = graph(*examples).reshape(rows, -1)
     for kept in (slice(None), slice(1), slice(-1, None)):
         spoil = torch.full((rows,), torch.nan, dtype=torch.float64)
         spoil[kept] = 0
@@ -127,3 +150,13 @@ def _treats_apart(whole: Graph, graph: Graph, rows: int) -> bool:
         if not error.abs().max() <= 1e-8 * (1 + expected.abs().max()):
             return False
     return True
+
+
+def _defined_everywhere(graph: Graph) -> Graph:
+    """With tanh for each entrywise function, since a root of a random probe is NaN by itself."""
+    entrywise = {op for op, layer in LAYERS.items() if issubclass(layer, Curve | Elementwise)}
+    nodes = {
+        name: replace(node, op="tanh") if node.op in entrywise else node
+        for name, node in graph.nodes.items()
+    }
+    return replace(graph, nodes=nodes)

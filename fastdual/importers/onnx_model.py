@@ -8,7 +8,9 @@ from pathlib import Path
 import onnx
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 from onnx.checker import ValidationError
-from onnx.inliner import inline_local_functions
+from onnx.inliner import inline_selected_functions
+
+from fastdual.importers.onnx_registered import registered_op
 
 STANDARD_DOMAINS = ("", "ai.onnx")
 OLDEST_OPSET = 7  # Before it, arithmetic broadcast by other rules.
@@ -25,7 +27,10 @@ _OTHER_FORMATS = {
 
 
 def read_model(path: Path) -> onnx.ModelProto:
-    """The whole model, with the weights of its side files and with its functions inlined."""
+    """The whole model, with the weights of its side files and with its functions inlined.
+
+    A function that a registered layer stands for stays one node.
+    """
     content = _read_bytes(path)
     for signature, problem in _OTHER_FORMATS.items():
         if re.match(signature, content, re.DOTALL):
@@ -52,7 +57,14 @@ def read_model(path: Path) -> onnx.ModelProto:
             f"{path} keeps its weights in a side file {name}that is missing or cut short "
             f"({one_line(error)}); copy that whole file into the model's folder"
         ) from None
-    return inline_local_functions(model) if model.functions else model
+    if not model.functions:
+        return model
+    kept = [(f.domain, f.name) for f in model.functions if registered_op(f"{f.domain}.{f.name}")]
+    return inline_selected_functions(model, kept, exclude=True)
+
+
+def node_type(domain: str, name: str) -> str:
+    return name if domain in STANDARD_DOMAINS else f"{domain}.{name}"
 
 
 def opset(model: onnx.ModelProto) -> int:

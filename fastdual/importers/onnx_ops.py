@@ -9,13 +9,16 @@ from onnx import TensorProto
 
 from fastdual.constants import Constant, derive, literal
 from fastdual.errors import UnsupportedError
-from fastdual.importers import lowering
+from fastdual.importers import lowering, lowering_nonlinear
+from fastdual.importers import onnx_ops_attention as attention
+from fastdual.importers import onnx_ops_fourier as fourier
 from fastdual.importers import onnx_ops_layout as layout
 from fastdual.importers import onnx_ops_nonlinear as nonlinear
 from fastdual.importers import onnx_ops_spatial as spatial
 from fastdual.importers.builder import Value
 from fastdual.importers.lowering import Operand
 from fastdual.importers.onnx_call import Call, Lowering
+from fastdual.importers.onnx_ops_einsum import einsum
 
 FLOAT_TYPES = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, TensorProto.BFLOAT16)
 
@@ -38,9 +41,7 @@ def _sum(call: Call) -> Operand:
 
 
 def _transposed(matrix: Operand) -> Operand:
-    if isinstance(matrix, Constant):
-        return derive(torch.t, matrix)
-    return lowering.permute(matrix, (1, 0))
+    return layout.permute_operand(matrix, (1, 0))
 
 
 def _gemm(call: Call) -> Operand:
@@ -111,41 +112,70 @@ def _shape(call: Call) -> Constant:
 
 
 LOWERINGS: dict[str, Lowering] = {
+    "Abs": nonlinear.entrywise("abs"),
     "Add": _binary(lowering.add),
+    "Attention": attention.attention,
     "AveragePool": spatial.average_pool,
     "BatchNormalization": _batch_norm,
     "Cast": _cast,
     "CastLike": _cast_like,
+    "Clip": nonlinear.clip,
     "Concat": layout.concat,
     "Conv": spatial.conv,
     "ConvTranspose": spatial.conv_transpose,
-    "Div": _binary(lowering.divide),
+    "DFT": fourier.dft,
+    "Div": nonlinear.divide,
     "Dropout": _dropout,
+    "Einsum": einsum,
+    "Erf": nonlinear.entrywise(nonlinear.LONE_ERF),
+    "Exp": nonlinear.entrywise("exp"),
     "Expand": layout.expand,
     "Flatten": layout.flatten,
-    "Gather": layout.gather,
+    "Gather": fourier.gather,
     "GatherND": layout.gather_nd,
+    "Gelu": nonlinear.gelu,
     "Gemm": _gemm,
     "GlobalAveragePool": spatial.global_average_pool,
+    "GlobalMaxPool": spatial.global_max_pool,
+    "HardSigmoid": nonlinear.hard_sigmoid,
+    "HardSwish": nonlinear.hard_swish,
     "Identity": lambda call: call.x,
+    "InstanceNormalization": nonlinear.instance_norm,
+    "IsNaN": attention.is_nan,
+    "LayerNormalization": partial(nonlinear.layer_norm, centred=True),
+    "LeakyRelu": nonlinear.leaky_relu,
     "MatMul": _binary(lowering.matmul),
+    "Max": nonlinear.maximum,
+    "MaxPool": spatial.max_pool,
     "Mean": lambda call: _times(_sum(call), 1 / len(call.operands)),
-    "Mul": _binary(lowering.multiply),
+    "Min": nonlinear.minimum,
+    "Mul": nonlinear.multiply,
     "Neg": lambda call: _times(call.x, -1.0),
     "Pad": spatial.pad,
+    "Pow": nonlinear.power,
+    "PRelu": nonlinear.prelu,
+    "Reciprocal": lambda call: nonlinear.reciprocal(call, call.x),
+    "ReduceMax": partial(_reduce, lowering_nonlinear.max_over),
     "ReduceMean": partial(_reduce, lowering.mean_over),
+    "ReduceMin": partial(_reduce, lowering_nonlinear.min_over),
     "ReduceSum": partial(_reduce, lowering.sum_over),
     "Relu": lambda call: lowering.relu(call.x),
     "Reshape": layout.reshape,
+    "RMSNormalization": partial(nonlinear.layer_norm, centred=False),
     "Shape": _shape,
+    "Sigmoid": nonlinear.entrywise("sigmoid"),
     "Size": lambda call: literal(torch.tensor(math.prod(call.x.shape))),
     "Slice": layout.take_slice,
-    "Softmax": nonlinear.softmax,
+    "Softmax": attention.softmax,
     "Split": layout.split,
+    "Sqrt": nonlinear.entrywise("sqrt"),
     "Squeeze": layout.squeeze,
     "Sub": _binary(lowering.subtract),
     "Sum": _sum,
+    "Tanh": nonlinear.entrywise("tanh"),
     "Tile": layout.tile,
     "Transpose": layout.transpose,
+    "Trilu": layout.triangle,
     "Unsqueeze": layout.unsqueeze,
+    "Where": attention.where,
 }

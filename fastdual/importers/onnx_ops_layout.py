@@ -1,15 +1,18 @@
 """Lowerings of the ONNX ops that only reshape, select or repeat entries."""
 
 import math
+from collections.abc import Sequence
 from itertools import accumulate
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from fastdual.constants import derive
 from fastdual.errors import UnsupportedError
 from fastdual.importers import lowering
 from fastdual.importers.builder import Value
+from fastdual.importers.lowering import Operand
 from fastdual.importers.onnx_call import Call
 
 
@@ -20,10 +23,14 @@ def axis_of(axis: int, rank: int) -> int:
     return axis % rank
 
 
+def permute_operand(x: Operand, order: Sequence[int]) -> Operand:
+    if isinstance(x, Value):
+        return lowering.permute(x, order)
+    return derive(lambda w: w.permute(order), x)
+
+
 def reshape(call: Call) -> Value:
     shape = call.integers("shape", 1)
-    if shape and shape[0] % call.file_batch == 0:
-        shape[0] //= call.file_batch
     if not call.attributes.get("allowzero"):
         shape = [length or call.x.shape[axis] for axis, length in enumerate(shape)]
     return lowering.reshape(call.x, shape)
@@ -107,6 +114,12 @@ def expand(call: Call) -> Value:
 
 def tile(call: Call) -> Value:
     return lowering.rearrange(call.x, lambda z: z.repeat(call.integers("repeats", 1)))
+
+
+def triangle(call: Call) -> Value:
+    (offset,) = call.integers("k", 1) or [0]
+    keep = torch.triu if call.attributes.get("upper", 1) else torch.tril
+    return lowering.rearrange(call.x, lambda z: keep(z, offset))
 
 
 def _take(x: Value, places: dict[int, Tensor]) -> Value:

@@ -8,7 +8,7 @@ import torch
 
 from fastdual.constants import literal
 from fastdual.errors import UnsupportedError
-from fastdual.importers import lowering, lowering_spatial
+from fastdual.importers import lowering, lowering_nonlinear, lowering_spatial
 from fastdual.importers.builder import Value
 from fastdual.importers.lowering_spatial import Padding
 from fastdual.importers.onnx_call import Call
@@ -102,14 +102,36 @@ def conv_transpose(call: Call) -> Value:
     return _convolve(call, window, padding, transposed=True)
 
 
-def average_pool(call: Call) -> Value:
-    kernel = call.attributes["kernel_shape"]
-    window = _window(call, kernel)
+def _pooling_window(call: Call) -> _Window:
+    window = _window(call, call.attributes["kernel_shape"])
     if window.same and window.dilation.max() > 1:
         raise UnsupportedError(f"auto_pad with dilations, {_DISPUTED}")
+    return window
+
+
+def max_pool(call: Call) -> Value:
+    if call.outputs > 1:
+        raise UnsupportedError("the output Indices")
+    window = _pooling_window(call)
+    return lowering_spatial.max_pool(
+        call.x,
+        call.attributes["kernel_shape"],
+        window.stride.tolist(),
+        window.padding(),
+        ceil_mode=bool(call.attributes.get("ceil_mode")),
+        dilation=window.dilation.tolist(),
+    )
+
+
+def global_max_pool(call: Call) -> Value:
+    return lowering_nonlinear.max_over(call.x, range(2, len(call.x.shape)), keepdim=True)
+
+
+def average_pool(call: Call) -> Value:
+    window = _pooling_window(call)
     return lowering_spatial.average_pool(
         call.x,
-        kernel,
+        call.attributes["kernel_shape"],
         window.stride.tolist(),
         window.padding(),
         ceil_mode=bool(call.attributes.get("ceil_mode")),

@@ -3,6 +3,9 @@
 They share no code with the lowerings, since a check compares the two.
 """
 
+import math
+from collections.abc import Iterator
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -68,28 +71,40 @@ class AveragePool(OpRun):
     """onnx.reference disagrees with onnxruntime on some paddings, and loops over entries."""
 
     def _run(self, x: ndarray, **attributes: Any) -> tuple[ndarray]:
-        lengths, kernel = np.array(x.shape[2:]), np.array(attributes["kernel_shape"])
-        stride, dilation, before, after = _geometry(attributes, len(kernel))
-        reach = (kernel - 1) * dilation + 1
-        if attributes["auto_pad"] in _SAME:
-            total = np.maximum(
-                (np.ceil(lengths / stride).astype(int) - 1) * stride + reach - lengths, 0
-            )
-            before = _before(total, attributes["auto_pad"])
-            after = total - before
-        rounded = np.ceil if attributes["ceil_mode"] else np.floor
-        windows = rounded((before + lengths + after - reach) / stride).astype(int) + 1
-        if attributes["ceil_mode"]:
-            windows -= (windows - 1) * stride >= before + lengths
+        counted = _taps(np.ones_like(x[:1, :1]), attributes, attributes["count_include_pad"], 0)
+        return (reduce(np.add, _taps(x, attributes, 0, 0)) / reduce(np.add, counted),)
 
-        def window_sums(z: ndarray, fill: int) -> Any:
-            z = np.pad(z, [(0, 0), (0, 0), *zip(before, after, strict=True)], constant_values=fill)
-            z = np.pad(z, [(0, 0), (0, 0), *((0, step) for step in stride)])
-            taps = np.ndindex(*kernel)
-            return sum(z[_every(dilation * tap, stride, windows)] for tap in taps)
 
-        counts = window_sums(np.ones_like(x[:1, :1]), attributes["count_include_pad"])
-        return (window_sums(x, 0) / counts,)
+class MaxPool(OpRun):
+    """It has the faults of AveragePool."""
+
+    def _run(self, x: ndarray, **attributes: Any) -> tuple[ndarray]:
+        return (reduce(np.maximum, _taps(x, attributes, -np.inf, -np.inf)),)
+
+
+class Erf(OpRun):
+    """onnx.reference rounds a float64 to float32 here, and so in Gelu."""
+
+    def _run(self, x: ndarray) -> tuple[ndarray]:
+        return (np.vectorize(math.erf, otypes=[x.dtype])(x),)
+
+
+class LayerNormalization(OpRun):
+    """It has the fault of Erf."""
+
+    def _run(
+        self, x: ndarray, scale: ndarray, bias: ndarray | int = 0, **attributes: Any
+    ) -> tuple[ndarray, ...]:
+        mean = _widened(x).mean(_axes_from(attributes["axis"], x), keepdims=True)
+        inverse = _inverse_root_mean_square(x - mean, attributes)
+        return ((x - mean) * inverse * scale + bias).astype(x.dtype), mean, inverse
+
+
+class RMSNormalization(OpRun):
+    """It has the fault of Erf."""
+
+    def _run(self, x: ndarray, scale: ndarray, **attributes: Any) -> tuple[ndarray]:
+        return ((x * _inverse_root_mean_square(x, attributes) * scale).astype(scale.dtype),)
 
 
 class Softmax(OpRun):
@@ -98,10 +113,41 @@ class Softmax(OpRun):
     def _run(self, x: ndarray, axis: int) -> tuple[ndarray]:
         axes: tuple[int, ...] = (axis,)
         if self.run_params["opsets"][self.onnx_node.domain] < 13:
-            first = axis if self.onnx_node.attribute else 1
-            axes = tuple(range(x.ndim)[first:])
+            axes = _axes_from(axis if self.onnx_node.attribute else 1, x)
         powers = np.exp(x - x.max(axes, keepdims=True))
         return (powers / powers.sum(axes, keepdims=True),)
+
+
+def _axes_from(first: int, x: ndarray) -> tuple[int, ...]:
+    return tuple(range(x.ndim)[first:])
+
+
+def _widened(x: ndarray) -> ndarray:
+    return x.astype(np.promote_types(x.dtype, np.float32))
+
+
+def _inverse_root_mean_square(x: ndarray, attributes: dict[str, Any]) -> ndarray:
+    mean = np.square(_widened(x)).mean(_axes_from(attributes["axis"], x), keepdims=True)
+    return 1 / np.sqrt(mean + attributes["epsilon"])
+
+
+def _taps(x: ndarray, attributes: dict[str, Any], fill: float, beyond: float) -> Iterator[ndarray]:
+    """What each place of a pooling kernel sees. With `ceil_mode` it may reach beyond the pads."""
+    lengths, kernel = np.array(x.shape[2:]), np.array(attributes["kernel_shape"])
+    stride, dilation, before, after = _geometry(attributes, len(kernel))
+    reach = (kernel - 1) * dilation + 1
+    if attributes["auto_pad"] in _SAME:
+        steps = np.ceil(lengths / stride).astype(int) - 1
+        total = np.maximum(steps * stride + reach - lengths, 0)
+        before = _before(total, attributes["auto_pad"])
+        after = total - before
+    rounded = np.ceil if attributes["ceil_mode"] else np.floor
+    windows = rounded((before + lengths + after - reach) / stride).astype(int) + 1
+    if attributes["ceil_mode"]:
+        windows -= (windows - 1) * stride >= before + lengths
+    x = np.pad(x, [(0, 0), (0, 0), *zip(before, after, strict=True)], constant_values=fill)
+    x = np.pad(x, [(0, 0), (0, 0), *((0, step) for step in stride)], constant_values=beyond)
+    return (x[_every(dilation * tap, stride, windows)] for tap in np.ndindex(*kernel))
 
 
 def _geometry(attributes: dict[str, Any], rank: int) -> tuple[ndarray, ...]:
@@ -119,4 +165,15 @@ def _every(start: ndarray, step: ndarray, count: ndarray) -> Any:
     return ..., *map(slice, start, start + (count - 1) * step + 1, step)
 
 
-MENDED_OPS = [AveragePool, BatchNormalization, ConvTranspose, Softmax, Squeeze, Unsqueeze]
+MENDED_OPS = [
+    AveragePool,
+    BatchNormalization,
+    ConvTranspose,
+    Erf,
+    LayerNormalization,
+    MaxPool,
+    RMSNormalization,
+    Softmax,
+    Squeeze,
+    Unsqueeze,
+]

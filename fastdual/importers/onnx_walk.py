@@ -2,8 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
 
 import numpy as np
 import onnx
@@ -12,12 +11,14 @@ from onnx import numpy_helper
 
 from fastdual.constants import Constant, literal
 from fastdual.errors import UnsupportedError
-from fastdual.importers.builder import Builder
+from fastdual.importers.builder import Builder, Value
 from fastdual.importers.lowering import Operand
-from fastdual.importers.onnx_call import Call
-from fastdual.importers.onnx_model import STANDARD_DOMAINS, one_line
+from fastdual.importers.onnx_batch import Splitter
+from fastdual.importers.onnx_call import Call, attribute_values
+from fastdual.importers.onnx_model import STANDARD_DOMAINS, node_type, one_line
 from fastdual.importers.onnx_ops import LOWERINGS
 from fastdual.importers.onnx_reference import run_node
+from fastdual.importers.onnx_registered import Custom, registered_op
 
 _NOT_FOLDED = {
     *("Bernoulli", "Dropout", "Multinomial", "Loop", "Scan", "SequenceMap"),
@@ -38,7 +39,9 @@ class Walk:
     builder: Builder
     tensors: dict[str, Operand]  # starts with the model's inputs
     opset: int
-    file_batch: int
+    splitter: Splitter | None = None  # for a file with a fixed batch size
+    made_by: dict[Value, Call] = field(default_factory=dict)
+    custom: dict[str, Custom] = field(default_factory=dict)
 
     def outputs(self, graph: onnx.GraphProto) -> list[Operand]:
         for tensor in graph.initializer:
@@ -46,9 +49,7 @@ class Walk:
                 self.tensors[tensor.name] = _constant(numpy_helper.to_array(tensor))
         for node in graph.node:
             label = node.name or next(iter(node.output), "")
-            op = (
-                node.op_type if node.domain in STANDARD_DOMAINS else f"{node.domain}.{node.op_type}"
-            )
+            op = node_type(node.domain, node.op_type)
             source = f"{op} node '{label}'"
             self.builder.begin(label, source)
             with blaming(source):
@@ -57,24 +58,37 @@ class Walk:
             return [self._tensor(output.name) for output in graph.output]
 
     def _results(self, op: str, node: onnx.NodeProto) -> Sequence[Operand]:
+        if self.splitter and (known := self.splitter.constants(node)):
+            return known
         operands = {i: self._tensor(name) for i, name in enumerate(node.input) if name}
         constants = {node.input[i]: x for i, x in operands.items() if isinstance(x, Constant)}
-        attributes = {attribute.name: _attribute(attribute) for attribute in node.attribute}
+        attributes = attribute_values(node.attribute)
         if op == "Constant" and "value" in attributes:
             return [_constant(numpy_helper.to_array(attributes["value"]))]
-        if all(isinstance(x, Constant) for x in operands.values()):
+        fixed = all(isinstance(x, Constant) for x in operands.values())
+        if fixed:
             if op == "If":
                 taken = constants[node.input[0]].example.item()
                 return self.outputs(attributes["then_branch" if taken else "else_branch"])
             if onnx.defs.has(op) and op not in _NOT_FOLDED:
                 self._check(node)
                 return self._fold(node, constants)
-        if op not in LOWERINGS:
+        own = None if fixed else registered_op(op)
+        if not own and op not in LOWERINGS:
             raise UnsupportedError("this op")
-        self._check(node)
+        if node.domain in STANDARD_DOMAINS and onnx.defs.has(op):
+            self._check(node)
+        if self.splitter:
+            operands = self.splitter.operands(node, operands)
         outputs = sum(map(bool, node.output))
-        results = LOWERINGS[op](Call(operands, attributes, outputs, self.opset, self.file_batch))
-        return results if isinstance(results, Sequence) else [results]
+        call = Call(op, operands, attributes, outputs, self.opset, self.builder, self.made_by)
+        if own:
+            self.custom[node.output[0]] = Custom(own, call)
+            return [self.custom[node.output[0]].lower()]
+        result = LOWERINGS[op](call)
+        if isinstance(result, Value) and result not in operands.values():
+            self.made_by.setdefault(result, call)
+        return result if isinstance(result, Sequence) else [result]
 
     def _tensor(self, name: str) -> Operand:
         if name not in self.tensors:
@@ -112,11 +126,6 @@ def blaming(source: str) -> Iterator[None]:
         raise ValueError(
             f"{source} is malformed ({one_line(error)}); export the model again"
         ) from error
-
-
-def _attribute(attribute: onnx.AttributeProto) -> Any:
-    value = onnx.helper.get_attribute_value(attribute)
-    return value.decode() if isinstance(value, bytes) else value
 
 
 def _constant(array: np.ndarray) -> Constant:

@@ -1,0 +1,84 @@
+"""Lowerings of ONNX's softmax, of the masks around it, and of whole attention."""
+
+import math
+
+import torch
+
+from fastdual.constants import Constant, derive, literal
+from fastdual.errors import UnsupportedError
+from fastdual.importers import lowering, lowering_nonlinear
+from fastdual.importers.builder import Value
+from fastdual.importers.lowering import Operand
+from fastdual.importers.onnx_call import Call
+from fastdual.importers.onnx_ops_layout import axis_of, permute_operand
+from fastdual.importers.onnx_patterns import History
+
+
+def softmax(call: Call) -> Value:
+    x = call.x
+    if call.opset >= 13:
+        return lowering_nonlinear.softmax(x, axis_of(call.attributes.get("axis", -1), len(x.shape)))
+    # Before opset 13 it runs over `axis` and all the later axes together.
+    leading = x.shape[: axis_of(call.attributes.get("axis", 1), len(x.shape))]
+    rows = lowering.reshape(x, (*leading, math.prod(x.shape[len(leading) :])))
+    return lowering.reshape(lowering_nonlinear.softmax(rows, -1), x.shape)
+
+
+def is_nan(call: Call) -> Constant:
+    """Exporters guard against a query whose keys are all hidden, which the softmax refuses."""
+    if not History(call.made_by).call(call.x, "Softmax"):
+        raise UnsupportedError("this op, but for the guard after a Softmax")
+    return literal(torch.zeros(call.x.shape, dtype=torch.bool))
+
+
+def where(call: Call) -> Value:
+    mask, a, b = call.constant(0), call.operands[1], call.operands[2]
+    for x, chosen in ((a, mask.example), (b, ~mask.example)):
+        if isinstance(x, Value) and chosen.all():
+            return lowering.expand(x, lowering.broadcast(mask.shape, a.shape, b.shape))
+    return lowering.where(mask, a, b)
+
+
+def attention(call: Call) -> Value:
+    attributes, mask = call.attributes, call.operands.get(3)
+    if call.outputs > 1 or max(call.operands) > 3:
+        raise UnsupportedError("a cache of keys, or outputs besides the first")
+    if any(attributes.get(f"{side}_window_size", -1) >= 0 for side in ("left", "right")):
+        raise UnsupportedError("a sliding window (give it as a mask)")
+    q, k, v = (
+        _by_head(call, position, count)
+        for position, count in enumerate(("q_num_heads", "kv_num_heads", "kv_num_heads"))
+    )
+    if mask and mask.shape[-1:] != k.shape[2:3]:
+        raise UnsupportedError("a mask that is shorter than the keys")
+    # Each head of the keys serves a group of query heads, whose queries then stand in one list.
+    grouped = lowering.reshape_operand(q, (*k.shape[:2], -1, q.shape[3]))
+    keys = lowering.permute(lowering.as_value(call.builder, k), (0, 1, 3, 2))
+    scores = lowering.reshape(lowering.matmul(grouped, keys), (*q.shape[:3], -1))
+    scale, cap = attributes.get("scale", q.shape[3] ** -0.5), attributes.get("softcap", 0)
+    if cap > 0:
+        scores = lowering.scale_shift(scores, literal(scale / cap))
+        scores, scale = lowering_nonlinear.elementwise("tanh", scores), cap
+    scores = lowering.scale_shift(scores, literal(scale))
+    keep = None
+    if attributes.get("is_causal"):
+        keep = literal(torch.ones(scores.shape[2:], dtype=torch.bool).tril())
+    if isinstance(mask, Constant) and mask.example.dtype == torch.bool:
+        keep = derive(torch.logical_and, keep, mask) if keep else mask
+    elif mask:
+        scores = lowering.add(scores, mask)
+    p = lowering_nonlinear.softmax(scores, -1, keep)
+    y = lowering.matmul(lowering.reshape(p, (*grouped.shape[:3], -1)), v)
+    y = lowering.reshape(y, (*q.shape[:3], -1))
+    if len(call.operands[0].shape) == 4:
+        return y
+    return lowering.reshape(lowering.permute(y, (0, 2, 1, 3)), (q.shape[0], q.shape[2], -1))
+
+
+def _by_head(call: Call, position: int, count: str) -> Operand:
+    """An operand as (batch, heads, length, width)."""
+    x = call.operands[position]
+    if len(x.shape) == 4:
+        return x
+    split = lowering.reshape_operand(x, (*x.shape[:2], call.attributes[count], -1))
+    return permute_operand(split, (0, 2, 1, 3))
