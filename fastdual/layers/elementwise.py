@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fastdual.graph import Shape
 from fastdual.interval import Interval
-from fastdual.layers.nonlinear import Family, Nonlinear, Planes, Take
+from fastdual.layers.nonlinear import Family, Nonlinear, Planes, Take, by_sign
 
 
 @dataclass(frozen=True)
@@ -41,8 +41,7 @@ class Lines(Planes):
         return torch.equal(self.lower_slope, self.upper_slope)
 
     def hand_back(self, v: Tensor, take: Take) -> Sequence[Tensor]:
-        below, above = take(self.lower_slope), take(self.upper_slope)
-        return ((v * below).addcmul_(v.relu(), above - below),)
+        return (by_sign(v, take(self.lower_slope), take(self.upper_slope)),)
 
 
 class Elementwise(Nonlinear):

@@ -49,9 +49,18 @@ class Planes(Relaxation):
 
     def backward(self, v: Tensor) -> tuple[Sequence[Tensor], Tensor]:
         """h = [v̂]₊bᵁ − [v̂]₋bᴸ."""
-        gap = self.upper_offset - self.lower_offset
-        h = row_dot(v, self.lower_offset) + row_dot(v.relu(), gap)
+        positive = v.relu()
+        h = row_dot(v - positive, self.lower_offset) + row_dot(positive, self.upper_offset)
         return self.hand_back(v, lambda tensor: tensor), h
+
+
+def by_sign(v: Tensor, below: Tensor, above: Tensor) -> Tensor:
+    """v̂ times `above` where it is positive, and times `below` elsewhere.
+
+    The shorter v̂·below + [v̂]₊(above − below) would lose a shallow slope beside a steep one.
+    """
+    positive = v.relu()
+    return ((v - positive) * below).addcmul_(positive, above)
 
 
 class Family(ABC):

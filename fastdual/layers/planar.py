@@ -17,7 +17,7 @@ from torch import Tensor
 from fastdual.graph import Shape
 from fastdual.interval import Interval
 from fastdual.layers.elementwise import Lines
-from fastdual.layers.nonlinear import Family, Nonlinear, Planes, Take
+from fastdual.layers.nonlinear import Family, Nonlinear, Planes, Take, by_sign
 
 Plane = tuple[Tensor, Tensor]  # slope, offset
 Sides = tuple[Sequence[Plane], Sequence[Plane]]  # the lower planes, the upper planes
@@ -144,8 +144,7 @@ class VectorPlanes(Planes):
         )
 
     def hand_back(self, v: Tensor, take: Take) -> Sequence[Tensor]:
-        below, above, v = take(self.lower_slope), take(self.upper_slope), v.unsqueeze(-1)
-        return ((v * below).addcmul_(v.relu(), above - below),)
+        return (by_sign(v.unsqueeze(-1), take(self.lower_slope), take(self.upper_slope)),)
 
     def are_parallel(self) -> bool:
         return torch.equal(self.lower_slope, self.upper_slope)
