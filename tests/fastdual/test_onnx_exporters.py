@@ -1,11 +1,12 @@
 """What torch's two exporters write, and the real networks."""
 
+from collections import Counter
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
-from fastdual.errors import UnsupportedError
 from fastdual.importers.onnx_file import load_onnx
 from tests.fastdual.test_onnx_support import assert_agrees_with_onnxruntime
 
@@ -90,20 +91,54 @@ def test_module_exported_with_a_fixed_batch(dynamo, tmp_path):
     torch.testing.assert_close(graph.original(x), model(x))
 
 
-REFUSED = {
-    "ffnnSIGMOID__Point_6x200": "Sigmoid node 'Sigmoid_6'",
-    "Convnet_maxpool": "MaxPool node 'MaxPool_2'",
-    "ibp_3_3_8": "MatMul node '/1/.*two activations",
-    "pgd_2_3_16": "MatMul node '/1/.*two activations",
-}
+class Transformer(nn.Module):
+    """Post-norm and pre-norm, self- and cross-attention, and each way of writing a mask."""
+
+    def __init__(self):
+        super().__init__()
+        self.encoder = nn.TransformerEncoderLayer(6, 2, 4, activation="gelu", batch_first=True)
+        self.decoder = nn.TransformerDecoderLayer(6, 2, 4, norm_first=True, batch_first=True)
+        self.attention = nn.MultiheadAttention(6, 3, batch_first=True)
+        self.register_buffer("padding", torch.tensor([[False, False, False, True]]))
+        self.register_buffer("causal", nn.Transformer.generate_square_subsequent_mask(4))
+
+    def forward(self, x):
+        x, padding = x[:, 0, :4], self.padding.expand(x.shape[0], -1)
+        memory = self.encoder(x, src_key_padding_mask=padding)
+        h = self.decoder(x, memory, self.causal, tgt_is_causal=True)
+        h = self.attention(h, x, x, padding, attn_mask=self.causal < 0)[0].unsqueeze(1)
+        return F.scaled_dot_product_attention(h, h, h, ~self.padding)
+
+
+class WithFourier(Transformer):
+    def forward(self, x):
+        h = torch.fft.fft2(super().forward(x)[..., :5], norm="ortho").real
+        return torch.fft.fft(h, dim=2, norm="forward").real + torch.fft.fft(h).imag
+
+
+@pytest.mark.parametrize(
+    ("module", "batch", "options"),
+    [
+        (WithFourier, "dynamic", {"dynamo": True}),
+        (Transformer, "dynamic", {"dynamo": False}),
+        (Transformer, 2, {"dynamo": False, "opset_version": 14}),
+    ],
+    ids=["default", "legacy", "legacy-fixed-batch"],
+)
+def test_exported_transformer(module, batch, options, tmp_path):
+    path = tmp_path / "model.onnx"
+    model = export(module, path, batch, **options)
+    graph = assert_agrees_with_onnxruntime(path) if batch == "dynamic" else load_onnx(path)
+    x = torch.randn(5, 2, 6, 6)
+    torch.testing.assert_close(graph(x), model(x))
+    torch.testing.assert_close(graph.original(x), model(x))
+    layers = Counter(node.op for node in graph.nodes.values())
+    assert (layers["softmax"], layers["centre"], layers["gelu"]) == (5, 5, 1)
+    assert layers["fourier"] == (3 if module is WithFourier else 0)
 
 
 def test_real_networks(data):
     paths = sorted(data.rglob("*.onnx"))
-    assert len(paths) > len(REFUSED)
+    assert {"ffnnSIGMOID__Point_6x200", "Convnet_maxpool", "ibp_3_3_8"} <= {p.stem for p in paths}
     for path in paths:
-        if path.stem in REFUSED:
-            with pytest.raises(UnsupportedError, match=REFUSED[path.stem]):
-                load_onnx(path)
-        else:
-            assert_agrees_with_onnxruntime(path)
+        assert_agrees_with_onnxruntime(path)

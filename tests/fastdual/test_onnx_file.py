@@ -13,9 +13,11 @@ from onnx import TensorProto, helper
 
 from fastdual.errors import UnsupportedError
 from fastdual.importers.onnx_file import load_onnx
-from tests.fastdual.test_onnx_support import ints, make_model, op, save, weights
+from tests.fastdual.test_onnx_nonlinear import erf_gelu
+from tests.fastdual.test_onnx_support import ints, make_model, op, save, scalar, weights
 
 ROW, SERIES = ("n", 4), ("n", 2, 8)
+HEADS = ("n", 1, 3, 2)
 DIFFERENCE = np.array([[1], [-1]], np.float32)
 
 
@@ -72,6 +74,8 @@ MIXING = {
         op("Relu", "low", out="off"),
         op("Add", "x", "off"),
     ],
+    "softmax": [op("Softmax", "x", axis=0)],
+    "under-a-root": [MEAN, op("Sub", "x", "m", out="d"), op("Sqrt", "d")],
     "reversed": [op("Slice", "x", ints(-1), ints(-99), ints(0), ints(-1))],
     "transposed": [op("Transpose", "x")],
 }
@@ -97,6 +101,12 @@ def test_fixed_batch_that_does_not_split_is_refused(nodes, tmp_path):
     assert_refused(path, "fixed batch size of 4", UnsupportedError)
 
 
+@pytest.mark.parametrize("shape", [ROW, (2, 4)], ids=str)
+def test_function_that_is_undefined_somewhere_is_no_sign_of_mixing(shape, tmp_path):
+    graph = load_onnx(save(tmp_path, make_model(shape, op("Sqrt", "x"))))
+    assert graph(torch.full((1, 4), 9.0)).tolist() == [[3.0] * 4]
+
+
 def test_nodes_are_named_after_the_node_or_else_its_output(tmp_path):
     model = dense()
     model.graph.node[0].name = "fc"
@@ -116,11 +126,21 @@ def test_local_functions_are_inlined(tmp_path):
 
 SAME = {"auto_pad": "SAME_UPPER"}
 UNSUPPORTED = {
-    "Sigmoid node 'y'": make_model(ROW, op("Sigmoid", "x")),
-    "Softmax node 'p'": make_model(ROW, op("Softmax", "x", name="p")),
+    "Sin node 'y'": make_model(ROW, op("Sin", "x")),
+    "LogSoftmax node 'p'": make_model(ROW, op("LogSoftmax", "x", name="p")),
+    "Erf node 'y'.*part of GELU": make_model(ROW, op("Erf", "x")),
+    "Erf node 'e'": make_model(ROW, *erf_gelu(root=1.414), op("Mul", "x", "gate")),
+    "IsNaN node 'y'.*after a Softmax": make_model(ROW, op("IsNaN", "x")),
+    "Greater node 'y'": make_model(ROW, op("Greater", "x", weights(4))),
+    "MaxPool.*Indices": make_model(SERIES, op("MaxPool", "x", out="y i", kernel_shape=[2])),
+    "InvStdDev": make_model(ROW, op("LayerNormalization", "x", weights(4), out="y mean")),
+    "eps=0": make_model(ROW, op("LayerNormalization", "x", weights(4), epsilon=0.0)),
+    "the exponent 1.5": make_model(ROW, op("Pow", "x", scalar(1.5))),
+    "exponents that differ": make_model(ROW, op("Pow", "x", ints(1, 2, 2, 2))),
+    "activation as the exponent": make_model(ROW, op("Pow", scalar(-2), "x")),
+    "cache of keys": make_model(HEADS, op("Attention", *"xxx", "", *"xx"), opset=23),
+    "shorter than the keys": make_model(HEADS, op("Attention", *"xxx", weights(3, 2)), opset=24),
     "com.example.Relu node": make_model(ROW, op("Relu", "x", domain="com.example")),
-    "Mul node 'y'.*two activations": make_model(ROW, op("Mul", "x", "x")),
-    "Div node 'y'.*by an activation": make_model(ROW, op("Div", weights(4), "x")),
     "Conv node 'y'.*depend on the input": make_model(SERIES, op("Conv", weights(1, 2, 8), "x")),
     "cast to INT64": make_model(ROW, op("Cast", "x", to=TensorProto.INT64)),
     "RandomNormal node": make_model(ROW, op("RandomNormal", shape=[4])),
@@ -150,6 +170,14 @@ BROKEN = {
     "Gemm node 'y' has NaN": make_model(ROW, op("Gemm", "x", weights(4, 3) * np.nan)),
     "Add node 'y' has NaN or infinite": make_model(ROW, op("Add", "x", weights(4) * np.inf)),
     "Div node 'y'.*divides by zero": make_model(ROW, op("Div", "x", weights(4) * 0)),
+    "hides every key": make_model(
+        ROW, op("Add", "x", scalar(-np.inf), out="s"), op("Softmax", "s")
+    ),
+    "Where node 'y' has NaN or infinite": make_model(
+        ROW, op("Where", weights(4) > 0, scalar(-np.inf), "x")
+    ),
+    "Einsum node 'y' is malformed": make_model(ROW, op("Einsum", "x", equation="ijk->i")),
+    "DFT node 'y' is malformed": make_model(SERIES, op("DFT", "x")),
     "no earlier node gives 'h'": make_model(ROW, op("Relu", "h")),
     "no earlier node gives 'y'": make_model(ROW, op("Relu", "x", out="h")),
     "Gemm node 'y' is malformed": make_model(ROW, op("Gemm", "x")),

@@ -1,4 +1,4 @@
-"""Every ONNX op against onnxruntime."""
+"""Every affine ONNX op against onnxruntime."""
 
 import numpy as np
 import pytest
@@ -9,12 +9,14 @@ from onnx import TensorProto, helper, numpy_helper
 
 from fastdual.importers.onnx_file import load_onnx
 from fastdual.importers.onnx_ops import LOWERINGS
+from tests.fastdual import test_onnx_nonlinear as nonlinear
 from tests.fastdual.test_onnx_support import (
     assert_agrees_with_onnxruntime,
     ints,
     make_model,
     op,
     save,
+    scalar,
     weights,
 )
 
@@ -22,10 +24,6 @@ ROW, SERIES, IMAGE = ("n", 4), ("n", 2, 7), ("n", 2, 5, 6)
 END = np.iinfo(np.int64).max
 STATISTICS = (weights(2), weights(2) + 1, weights(2) - 1, weights(2) ** 2)
 RELU = op("Relu", "x", out="r")
-
-
-def scalar(value, dtype=np.float32):
-    return np.array(value, dtype)
 
 
 def branch(kind):
@@ -164,7 +162,9 @@ def test_op_agrees_with_onnxruntime(name, tmp_path):
 
 
 def test_every_lowering_has_a_case():
-    assert set(LOWERINGS) <= {node[0] for _, _, *nodes in CASES.values() for node in nodes}
+    cases = [nodes for _, _, *nodes in (*CASES.values(), *nonlinear.CASES.values())]
+    cases += [nodes for _, *nodes in nonlinear.FUSED.values()]
+    assert set(LOWERINGS) <= {node[0] for nodes in cases for node in nodes}
 
 
 @st.composite
@@ -223,6 +223,14 @@ def test_pooling_geometry(tmp_path_factory, window, ceil_mode, count_padding):
     )
     model = make_model(("n", 2, *lengths), node, opset=19)
     assert_agrees_with_onnxruntime(save(tmp_path_factory.mktemp("pool"), model))
+
+
+@given(windows(), st.integers(0, 1))
+def test_max_pooling_geometry(tmp_path_factory, window, ceil_mode):
+    lengths, attributes = window
+    node = op("MaxPool", "x", ceil_mode=ceil_mode, **attributes)
+    model = make_model(("n", 2, *lengths), node, opset=19)
+    assert_agrees_with_onnxruntime(save(tmp_path_factory.mktemp("max"), model))
 
 
 def test_computed_weights_are_not_rounded_to_float32(tmp_path):

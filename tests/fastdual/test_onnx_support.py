@@ -17,6 +17,10 @@ def ints(*values):
     return np.array(values, dtype=np.int64)
 
 
+def scalar(value, dtype=np.float32):
+    return np.array(value, dtype)
+
+
 def op(kind, *operands, out="y", **attributes):
     """A node whose operands are names of tensors, or arrays that become initializers."""
     return kind, operands, out.split(), attributes
