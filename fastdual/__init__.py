@@ -1,5 +1,6 @@
 """Bounds on a network's outputs by one backward pass through the dual of its relaxed LP."""
 
+from fastdual import models
 from fastdual.backward import DualPass
 from fastdual.bounds import bound, dual_pass, interval_bound
 from fastdual.errors import CrossedBoundsError, UnsupportedError
@@ -13,6 +14,7 @@ from fastdual.policies import POLICIES
 from fastdual.problem import margins
 from fastdual.regions import Ball, Box
 from fastdual.results import Bounds, Convergence
+from fastdual.text import substitution_box, token_ball
 
 __all__ = [
     "POLICIES",
@@ -31,6 +33,9 @@ __all__ = [
     "interval_bound",
     "load_onnx",
     "margins",
+    "models",
     "register",
+    "substitution_box",
+    "token_ball",
     "trace",
 ]

@@ -69,12 +69,23 @@ class Builder:
         **options: Any,
     ) -> Value:
         """A node of `op` with the traced output shape `shape`."""
+        return self.add_node(op, inputs, shape, weights or {}, options)
+
+    def add_node(
+        self,
+        op: str,
+        inputs: Sequence[Value],
+        shape: Sequence[int],
+        weights: Mapping[str, Constant | None],
+        options: Mapping[str, Any],
+    ) -> Value:
+        """As `add`, for options of any name."""
         if 0 in shape:
             raise UnsupportedError(
                 f"{self._source} gives an empty tensor; remove it from the model"
             )
         sources = tuple(self._in_shape(value) for value in inputs)
-        present = {key: weight for key, weight in (weights or {}).items() if weight is not None}
+        present = {key: weight for key, weight in weights.items() if weight is not None}
         index = self._append(op, per_example(tuple(shape)), sources, present, options)
         return Value(self, index, tuple(shape))
 
@@ -132,10 +143,15 @@ class Builder:
 
     def _in_shape(self, value: Value) -> int:
         shape = per_example(value.shape)
-        if self._drafts[value.index].node.shape == shape:
+        draft = self._drafts[value.index]
+        if draft.node.shape == shape:
             return value.index
         if (value.index, shape) not in self._reshaped:
-            self._reshaped[value.index, shape] = self._append("reshape", shape, (value.index,))
+            if draft.node.op == "permute":  # it can give any shape itself
+                index = self._append("permute", shape, draft.inputs, None, draft.node.options)
+            else:
+                index = self._append("reshape", shape, (value.index,))
+            self._reshaped[value.index, shape] = index
         return self._reshaped[value.index, shape]
 
     def _append(

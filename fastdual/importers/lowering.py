@@ -15,6 +15,7 @@ from torch import Tensor
 from fastdual.constants import Constant, derive, literal
 from fastdual.errors import UnsupportedError
 from fastdual.graph import Shape
+from fastdual.importers import shortcuts
 from fastdual.importers.builder import Builder, Value, per_example
 
 Operand = Value | Constant
@@ -144,6 +145,8 @@ def subtract(a: Operand, b: Operand) -> Value:
         return add(a, derive(torch.neg, b))
     if isinstance(a, Constant):
         return scale_shift(b, literal(-1.0), a)
+    if shortcuts.is_mean_of(b, a):
+        return a.builder.add("centre", [a], a.shape)
     return add(a, scale_shift(b, literal(-1.0)))
 
 
@@ -209,7 +212,7 @@ def _matrix_product(a: Value, b: Value) -> Value:
     b = b if len(b.shape) > 1 else reshape(b, (-1, 1))
     stack = broadcast(a.shape[:-2], b.shape[:-2])
     stack = stack if stack[:1] == (1,) else (1, *stack)
-    factors = [expand(x, (*stack, *x.shape[-2:])) for x in (a, b)]
+    factors = [shortcuts.direct(expand(x, (*stack, *x.shape[-2:]))) for x in (a, b)]
     return a.builder.add("matmul", factors, (*stack, a.shape[-2], b.shape[-1]))
 
 

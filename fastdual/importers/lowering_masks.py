@@ -5,6 +5,7 @@ A mask is a recipe like any weight: which entries it hides is decided anew on ev
 """
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -19,7 +20,28 @@ HIDDEN = -1e38
 
 
 def unmasked(x: Value, axes: list[int]) -> tuple[Value, Constant | None]:
-    """x with 0 for its hidden entries, and booleans for those that count along `axes`."""
+    """A softmax's scores with 0 for the hidden ones, and booleans for those that count."""
+    # Any tensor of the module may be a mask that hides nothing yet.
+    z, shift = _split(x, lambda part: part.parameter is not None or _is_mask(part))
+    return z, shift and derive(lambda s: _counts(s, axes), shift)
+
+
+def without_hidden(x: Value, axes: list[int]) -> Value:
+    """For a maximum along `axes`: each hidden entry becomes a copy of a visible one."""
+    z, shift = _split(x, _is_mask)
+    if shift is None:
+        return x
+
+    def move(places: Tensor, hidden: Tensor) -> Tensor:
+        if hidden.all(axes).any():
+            raise ValueError("a mask hides every entry from a maximum; leave it at least one")
+        return places.where(~hidden, places.where(~hidden, 0).amax(axes, keepdim=True))
+
+    return lowering.select(move, [z], [derive(lambda s: s <= HIDDEN, shift)])
+
+
+def _split(x: Value, may_hide: Callable[[Constant], bool]) -> tuple[Value, Constant | None]:
+    """x with 0 for its hidden entries, and its whole shift, if some part of that `may_hide`."""
     steps: list[Node] = []
     z = x
     node, sources = x.builder.producer(z)
@@ -27,7 +49,8 @@ def unmasked(x: Value, axes: list[int]) -> tuple[Value, Constant | None]:
         steps += [node] if node.op == "scale_shift" else []
         z = sources[0]
         node, sources = x.builder.producer(z)
-    if not any(_may_hide(step.weights.get("shift")) for step in steps):
+    shifts = [step.weights["shift"] for step in steps if "shift" in step.weights]
+    if not any(map(may_hide, _parts(shifts))):
         return x, None
     scale, shift = literal(1.0), literal(0.0)
     for step in reversed(steps):
@@ -37,16 +60,24 @@ def unmasked(x: Value, axes: list[int]) -> tuple[Value, Constant | None]:
         if "shift" in step.weights:
             shift = derive(torch.add, shift, _spread(step, "shift", x))
     finite = [derive(lambda w, s: w.where(~(s <= HIDDEN), 0.0), w, shift) for w in (scale, shift)]
-    keep = derive(lambda s: _counts(s, axes), shift)
-    return lowering.scale_shift(lowering.reshape(z, x.shape), *finite), keep
+    return lowering.scale_shift(lowering.reshape(z, x.shape), *finite), shift
 
 
-def _may_hide(shift: Constant | None) -> bool:
-    return shift is not None and (_follows_module(shift) or bool((shift.example <= HIDDEN).any()))
+def _parts(constants: list[Constant]) -> set[Constant]:
+    """These constants and all that they are made from."""
+    found, waiting = set(), list(constants)
+    while waiting:
+        if (constant := waiting.pop()) not in found:
+            found.add(constant)
+            waiting += constant.arguments
+    return found
 
 
-def _follows_module(constant: Constant) -> bool:
-    return constant.parameter is not None or any(map(_follows_module, constant.arguments))
+def _is_mask(constant: Constant) -> bool:
+    values = constant.example
+    return values.dtype == torch.bool or (
+        values.is_floating_point() and bool((values <= HIDDEN).any())
+    )
 
 
 def _spread(step: Node, key: str, x: Value) -> Constant:

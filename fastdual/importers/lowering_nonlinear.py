@@ -14,7 +14,7 @@ from fastdual.errors import UnsupportedError
 from fastdual.importers import lowering
 from fastdual.importers.builder import Value, per_example
 from fastdual.importers.lowering import Operand, at_most_rank, broadcast, reshape
-from fastdual.importers.lowering_masks import unmasked
+from fastdual.importers.lowering_masks import unmasked, without_hidden
 
 HIGHEST_POWER = 16
 ROOTS = {0.5: "sqrt", -0.5: "rsqrt"}
@@ -74,7 +74,7 @@ def max_over(x: Value, axes: Sequence[int], keepdim: bool) -> Value:
     others = [axis for axis in range(len(x.shape)) if axis not in axes]
     shape = [1 if i in axes else n for i, n in enumerate(x.shape) if keepdim or i in others]
     outer = (1, *per_example(tuple(x.shape[axis] for axis in others)))
-    vectors = reshape(lowering.permute(x, [*others, *axes]), (*outer, -1))
+    vectors = reshape(lowering.permute(without_hidden(x, axes), [*others, *axes]), (*outer, -1))
     if vectors.shape[-1] > 1:
         vectors = x.builder.add("max", [vectors], outer)
     return reshape(vectors, shape)

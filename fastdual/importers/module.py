@@ -6,11 +6,12 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
+from fastdual.constants import Constant, parameter
 from fastdual.graph import Graph
 from fastdual.importers import module_cache, module_checks, module_sequential, module_state
 from fastdual.importers.builder import Builder, Value
 from fastdual.importers.module_cache import Trace
-from fastdual.importers.module_run import Runner
+from fastdual.importers.module_run import Held, Runner, held_name, interleave
 
 
 def trace(module: nn.Module, example: Tensor | tuple[Tensor, ...]) -> Graph:
@@ -18,14 +19,20 @@ def trace(module: nn.Module, example: Tensor | tuple[Tensor, ...]) -> Graph:
 
     The graph reads the module's tensors on every call, so it follows training. Calling `trace`
     again is cheap, and gives a new graph only if the module's structure has changed.
+    A boolean or integer input, such as a padding mask, is held at its value: it must be the same
+    for all the examples, and the graph takes only the other inputs.
     Raises `UnsupportedError` for what no layer covers, and `ValueError` for a wrong example.
     """
     if not isinstance(module, nn.Module):
         raise ValueError(f"the model is a {type(module).__name__}; pass a torch.nn.Module")
-    examples = _first_examples(example)
-    shapes = tuple(tuple(x.shape[1:]) for x in examples)
+    examples, held = _first_examples(example)
+    signature = (
+        tuple(x.shape for x in examples),
+        tuple((position, x.shape, x.dtype) for position, x in held.items()),
+    )
     fingerprint = module_cache.fingerprint(module)
-    known = module_cache.find(module, shapes, fingerprint)
+    known = module_cache.find(module, signature, fingerprint)
+    known = known and known.holding(held)
     if known is not None and not known.exported:
         return known.graph(module)
 
@@ -38,12 +45,12 @@ def trace(module: nn.Module, example: Tensor | tuple[Tensor, ...]) -> Graph:
         stack.enter_context(module_state.computing_on(examples[0].device))
         # An arbitrary `forward` may read a global, which no fingerprint covers.
         if known is None or not module_checks.still_agrees(known.graph(module), known, examples):
-            known = _trace_anew(module, examples)
-            module_cache.store(module, shapes, fingerprint, known)
+            known = _trace_anew(module, examples, held)
+            module_cache.store(module, signature, fingerprint, known)
     return known.graph(module)
 
 
-def _first_examples(example: Tensor | tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+def _first_examples(example: Tensor | tuple[Tensor, ...]) -> tuple[tuple[Tensor, ...], Held]:
     batches = tuple(example) if isinstance(example, tuple | list) else (example,)
     if not batches or not all(isinstance(x, Tensor) for x in batches):
         raise ValueError("the example must be a (batch, *shape) tensor, or a tuple of them")
@@ -52,33 +59,45 @@ def _first_examples(example: Tensor | tuple[Tensor, ...]) -> tuple[Tensor, ...]:
             raise ValueError(
                 f"the example has shape {tuple(x.shape)}; pass a (batch, *shape) tensor with data"
             )
-        if not x.is_floating_point():
+        if x.is_complex() or not any(other.is_floating_point() for other in batches):
             raise ValueError(f"the example has dtype {x.dtype}; convert it to floating point")
-    return tuple(x[:1] for x in batches)
+        if not x.is_floating_point() and (x != x[0]).any():
+            raise ValueError(
+                f"an input of dtype {x.dtype} differs between the examples, and a graph holds one "
+                "value of it; trace one example, or give the module itself to bound"
+            )
+    with torch.inference_mode(False):
+        held = {i: x[:1].clone() for i, x in enumerate(batches) if not x.is_floating_point()}
+    return tuple(x[:1] for x in batches if x.is_floating_point()), held
 
 
-def _trace_anew(module: nn.Module, examples: tuple[Tensor, ...]) -> Trace:
-    if len(examples) == 1 and module_sequential.is_plain(module):
+def _trace_anew(module: nn.Module, examples: tuple[Tensor, ...], held: Held) -> Trace:
+    runner = Runner.of(module, held)
+    if len(examples) == 1 and not held and module_sequential.is_plain(module):
         # On any failure the general path has the last word, and explains it.
-        with suppress(ValueError, RuntimeError, IndexError):
-            builder, inputs = _start(examples)
-            output = module_sequential.lower(module, inputs[0])
-            draft = Trace.of(builder, output, Runner.of(module), examples[0].dtype, exported=False)
+        with suppress(ValueError, RuntimeError, IndexError, TypeError):
+            builder, inputs = _start(examples, held)
+            output = module_sequential.lower(module, inputs[0], examples[0])
+            draft = Trace.of(builder, output, runner, examples[0].dtype, exported=False)
             return _checked(module, draft, examples)
 
-    module_checks.check_run(module, examples)
+    arguments = runner.arguments(examples)
+    module_checks.check_run(module, arguments)
     # Importing torch.export's machinery takes seconds, which plain models never pay.
     from fastdual.importers import module_export
 
-    builder, inputs = _start(examples)
-    output, precision = module_export.lower(module, examples, inputs)
-    draft = Trace.of(builder, output, Runner.of(module), precision, exported=True)
+    builder, inputs = _start(examples, held)
+    constants = {position: parameter(held_name(position), x) for position, x in held.items()}
+    operands: tuple[Value | Constant, ...] = interleave(inputs, constants)
+    output, precision = module_export.lower(module, arguments, operands)
+    draft = Trace.of(builder, output, runner, precision, exported=True)
     return _checked(module, draft, examples)
 
 
-def _start(examples: tuple[Tensor, ...]) -> tuple[Builder, list[Value]]:
+def _start(examples: tuple[Tensor, ...], held: Held) -> tuple[Builder, list[Value]]:
     builder = Builder()
-    names = ["input"] if len(examples) == 1 else [f"input{i}" for i in range(len(examples))]
+    positions = [i for i in range(len(examples) + len(held)) if i not in held]
+    names = ["input"] if len(examples) == 1 else [f"input{i}" for i in positions]
     pairs = zip(names, examples, strict=True)
     return builder, [builder.input(name, tuple(x.shape[1:]), tuple(x.shape)) for name, x in pairs]
 

@@ -1,6 +1,5 @@
 """The table from aten operations to their lowerings. Each takes the op's own arguments."""
 
-import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -10,26 +9,34 @@ from torch import fx
 
 from fastdual.constants import Constant, derive, literal
 from fastdual.errors import UnsupportedError
-from fastdual.importers import lowering, lowering_spatial, module_spatial
+from fastdual.importers import (
+    lowering,
+    lowering_spatial,
+    module_attention,
+    module_fourier,
+    module_nonlinear,
+    module_registered,
+    module_spatial,
+)
 from fastdual.importers.builder import Value
 from fastdual.importers.lowering import Operand
-from fastdual.importers.module_folding import leaves
+from fastdual.importers.module_folding import dtypes, leaves
 from fastdual.importers.module_moves import MOVES, each
+from fastdual.importers.module_nonlinear import Number, operand
 
-Number = Operand | float
-
-REMEDY = "rewrite it with affine operations and ReLU, or take it out of the model"
+REMEDY = "rewrite it with supported operations, or add a layer for it with fastdual.register"
 REMEDIES = {
     "dropout": "call model.eval(), and pass training=self.training",
     "batch_norm": "normalise by running statistics, and call model.eval()",
     "to": "keep the model in float32 or float64",
-    **dict.fromkeys(("softmax", "log_softmax"), "take it out of the model, and bound the logits"),
+    "log_softmax": "take it out of the model, and bound the logits",
 }
 # For node names and messages, where export has renamed what the user wrote.
 PUBLIC_NAMES = {
     "_to_copy": "to",
     "native_dropout": "dropout",
     "split_with_sizes": "split",
+    "scaled_dot_product_attention": "attention",
     **{
         f"_native_batch_norm_legit{end}": "batch_norm"
         for end in ("", "_no_training", "_functional")
@@ -39,40 +46,46 @@ PUBLIC_NAMES = {
 
 def lower(op: str, node: fx.Node, args: Any, kwargs: Any) -> Any:
     """Lower a call with at least one `Value` among its arguments."""
+    if is_complex(node, args):
+        return module_fourier.lower(op, *args, **kwargs)
+    if registered := module_registered.op_of_function(op):
+        return module_registered.lower_function(registered, node, args, kwargs)
     if op in MOVES:
         return MOVES[op](node, *args, **kwargs)
     if op not in ON_ARGUMENTS:
         raise UnsupportedError
     if op in FIRST_ONLY and (not isinstance(args[0], Value) or leaves(args[1:], Value)):
         raise UnsupportedError("its weights depend on the input")
+    if op == "rms_norm":
+        args = (*dtypes(node), *args)
     return ON_ARGUMENTS[op](*args, **kwargs)
 
 
-def _operand(x: Number) -> Operand:
-    return x if isinstance(x, Value | Constant) else literal(float(x))
+def is_complex(node: fx.Node, args: Any) -> bool:
+    return any(d.is_complex for d in dtypes(node)) or bool(leaves(args, module_fourier.Spectrum))
 
 
 def _times(x: Number, factor: Number) -> Operand:
-    x = _operand(x)
+    x = operand(x)
     if factor == 1:
         return x
     if isinstance(x, Value):
-        return lowering.multiply(x, _operand(factor))
+        return lowering.multiply(x, operand(factor))
     return derive(lambda w: w * factor, x)
 
 
 def _add(a: Number, b: Number, alpha: float = 1) -> Value:
-    return lowering.add(_operand(a), _times(b, alpha))
+    return lowering.add(operand(a), _times(b, alpha))
 
 
 def _subtract(a: Number, b: Number, alpha: float = 1) -> Value:
-    return lowering.subtract(_operand(a), _times(b, alpha))
+    return lowering.subtract(operand(a), _times(b, alpha))
 
 
 def _divide(a: Number, b: Number, rounding_mode: str | None = None) -> Value:
     if rounding_mode is not None:
         raise UnsupportedError("division with rounding")
-    return lowering.divide(_operand(a), _operand(b))
+    return lowering.divide(operand(a), operand(b))
 
 
 def _product(a: Operand, b: Operand) -> Operand:
@@ -110,12 +123,6 @@ def _batch_norm(x: Value, weight: Any, bias: Any, mean: Any, variance: Any, *res
     return (lowering.batch_norm(x, mean, variance, weight, bias, eps=rest[-1]),)
 
 
-def _clamp(x: Value, low: Any = None, high: Any = None) -> Value:
-    if low != 0 or high not in (None, math.inf):
-        raise UnsupportedError("limits other than min=0")
-    return lowering.relu(x)
-
-
 def _reduce(
     reduction: Callable[..., Value],
     x: Value,
@@ -145,6 +152,10 @@ def _copy(destination: Operand, source: Operand, non_blocking: bool = False) -> 
     return derive(lambda w: w.expand(shape), lowering.floating(source))
 
 
+def _without_indices(pool: Callable[..., Value], *args: Any) -> tuple[Value]:
+    return (pool(*args),)
+
+
 def _transpose(x: Value, first: int = 0, second: int = -1) -> Value:
     order = list(range(len(x.shape)))
     if order:
@@ -153,13 +164,22 @@ def _transpose(x: Value, first: int = 0, second: int = -1) -> Value:
 
 
 def _where(mask: Constant, a: Number, b: Number) -> Value:
-    return lowering.where(mask, _operand(a), _operand(b))
+    return lowering.where(mask, operand(a), operand(b))
 
 
 # These take an activation as their first argument, and only there.
 FIRST_ONLY: dict[str, Callable[..., Any]] = {
-    "relu": lowering.relu,
-    **each("clamp clamp_min clip", _clamp),
+    **module_nonlinear.FIRST_ONLY,
+    "rms_norm": module_nonlinear.rms_norm,
+    **{f"max_pool{n}d": partial(module_spatial.max_pool, n) for n in (1, 2, 3)},
+    **{
+        f"max_pool{n}d_with_indices": partial(_without_indices, module_spatial.max_pool, n)
+        for n in (1, 2, 3)
+    },
+    **{
+        f"adaptive_max_pool{n}d": partial(_without_indices, module_spatial.adaptive_max_pool, n)
+        for n in (1, 2, 3)
+    },
     **each("conv1d conv2d conv3d", module_spatial.conv),
     **each("conv_transpose1d conv_transpose2d conv_transpose3d", module_spatial.conv_transpose),
     "convolution": _convolution,
@@ -180,10 +200,12 @@ FIRST_ONLY: dict[str, Callable[..., Any]] = {
 }
 ON_ARGUMENTS: dict[str, Callable[..., Any]] = {
     **FIRST_ONLY,
+    **module_nonlinear.ANY_OPERAND,
+    "scaled_dot_product_attention": module_attention.attention,
     "add": _add,
     **each("sub subtract", _subtract),
     "rsub": lambda a, b, alpha=1: _subtract(b, a, alpha),
-    **each("mul multiply", lambda a, b: lowering.multiply(_operand(a), _operand(b))),
+    **each("mul multiply", lambda a, b: lowering.multiply(operand(a), operand(b))),
     **each("div divide true_divide", _divide),
     **each("neg negative", lambda x: _times(x, -1)),
     "linear": _linear,

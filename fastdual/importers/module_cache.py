@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 from functools import partial
 from types import ModuleType
@@ -16,7 +17,8 @@ from torch import Tensor, nn
 from fastdual.graph import Graph, Shape
 from fastdual.importers import module_state
 from fastdual.importers.builder import Builder, Value
-from fastdual.importers.module_run import Runner
+from fastdual.importers.module_run import Held, Runner
+from fastdual.layers.registry import LAYERS, REGISTERED
 
 PLAIN_TYPES = frozenset({bool, int, str, bytes, type(None)})
 DEEPEST_ATTRIBUTE = 4  # also ends the walk through a container that holds itself
@@ -41,13 +43,17 @@ class Trace:
     def output_shape(self) -> Shape:
         return self.detached.nodes[self.detached.output].shape
 
+    def holding(self, held: Held) -> Trace:
+        """The same trace, with other values for its inputs that are not floating point."""
+        return replace(self, runner=replace(self.runner, held=held)) if held else self
+
     def graph(self, module: nn.Module) -> Graph:
         """The graph that reads `module`: the same object for as long as anyone holds it."""
         graph = _graphs_in_use.get(self)
         if graph is None:
             graph = _graphs_in_use[self] = replace(
                 self.detached,
-                lookup=partial(module_state.look_up, module),
+                lookup=partial(self.runner.look_up, module),
                 original=partial(self.runner.run, module, self.output_shape),
             )
         return graph
@@ -56,22 +62,22 @@ class Trace:
 @dataclass
 class _Entry:
     fingerprint: object
-    traces: dict[tuple[Shape, ...], Trace] = field(default_factory=dict)
+    traces: dict[Hashable, Trace] = field(default_factory=dict)
 
 
 _entries: WeakKeyDictionary[nn.Module, _Entry] = WeakKeyDictionary()
 _graphs_in_use: WeakValueDictionary[Trace, Graph] = WeakValueDictionary()
 
 
-def find(module: nn.Module, shapes: tuple[Shape, ...], fingerprint: object) -> Trace | None:
+def find(module: nn.Module, signature: Hashable, fingerprint: object) -> Trace | None:
     entry = _entries.get(module)
-    return entry.traces.get(shapes) if entry and entry.fingerprint == fingerprint else None
+    return entry.traces.get(signature) if entry and entry.fingerprint == fingerprint else None
 
 
-def store(module: nn.Module, shapes: tuple[Shape, ...], fingerprint: object, trace: Trace) -> None:
+def store(module: nn.Module, signature: Hashable, fingerprint: object, trace: Trace) -> None:
     if module not in _entries or _entries[module].fingerprint != fingerprint:
         _entries[module] = _Entry(fingerprint)
-    _entries[module].traces[shapes] = trace
+    _entries[module].traces[signature] = trace
 
 
 def fingerprint(module: nn.Module) -> object:
@@ -119,7 +125,9 @@ def fingerprint(module: nn.Module) -> object:
         return [(k, summary(v, 0)) for table in own for k, v in table.items() if k[:2] != "__"]
 
     kinds = [class_attributes(kind) for kind in dict.fromkeys(map(type, submodules))]
-    return module_state.global_hooks(), kinds, [(id(type(m)), attributes(m)) for m in submodules]
+    registered = [(op, entry, LAYERS[op]) for op, entry in REGISTERED.items()]
+    instances = [(id(type(m)), attributes(m)) for m in submodules]
+    return module_state.global_hooks(), registered, kinds, instances
 
 
 def _no_module(*_: object) -> NoReturn:

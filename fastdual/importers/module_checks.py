@@ -13,6 +13,7 @@ from fastdual.importers import module_state
 from fastdual.importers.module_cache import Trace
 from fastdual.importers.module_run import only_output
 from fastdual.importers.module_state import describe
+from fastdual.layers.registry import REGISTERED
 
 BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 DROPOUTS = (
@@ -103,8 +104,7 @@ def compare(module: nn.Module, trace: Trace, examples: tuple[Tensor, ...]) -> bo
     alone = replace(trace.runner, batched=False).run(module, trace.output_shape, *probes)
     if not _agrees(graph, probes, alone, trace.precision):
         raise UnsupportedError(
-            f"{describe('', module)} differs from its own trace; make it a fixed function of its "
-            "input, written in torch operations, with no randomness or state"
+            f"{describe('', module)} differs from its own trace; {_remedy(module, graph)}"
         )
     if together is not None:
         raise UnsupportedError(
@@ -112,6 +112,23 @@ def compare(module: nn.Module, trace: Trace, examples: tuple[Tensor, ...]) -> bo
             "make each row of its output depend on that row of the input alone"
         )
     return False
+
+
+def _remedy(module: nn.Module, graph: Graph) -> str:
+    remedy = (
+        "make it a fixed function of its input, written in torch operations, "
+        "with no randomness or state"
+    )
+    if registered := sorted({node.op for node in graph.nodes.values()} & set(REGISTERED)):
+        return f"check the forward of the layer registered for {', '.join(registered)}, or {remedy}"
+    if torch.backends.mha.get_fastpath_enabled() and any(
+        isinstance(part, nn.MultiheadAttention) for part in module.modules()
+    ):
+        return (
+            "torch's fast path for attention treats masks differently, so run it with "
+            f"torch.backends.mha.set_fastpath_enabled(False), or {remedy}"
+        )
+    return remedy
 
 
 def still_agrees(graph: Graph, trace: Trace, examples: tuple[Tensor, ...]) -> bool:

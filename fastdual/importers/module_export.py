@@ -17,7 +17,15 @@ from torch.overrides import TorchFunctionMode
 
 from fastdual.constants import Constant, literal, parameter
 from fastdual.errors import UnsupportedError
-from fastdual.importers import lowering, module_aten, module_folding, module_state
+from fastdual.importers import (
+    lowering,
+    module_aten,
+    module_attention,
+    module_folding,
+    module_fourier,
+    module_registered,
+    module_state,
+)
 from fastdual.importers.builder import Builder, Value
 from fastdual.importers.module_checks import culprit, first_line, mutation_error
 from fastdual.importers.module_moves import RESHAPES
@@ -59,28 +67,39 @@ class _Observed(nn.Module):
             for path, module in self.model.named_modules():
                 if path and all(name == "parametrizations" for name, _ in module.named_children()):
                     hooks.enter_context(module.register_forward_hook(partial(record, path)))
+                if isinstance(module, module_attention.STACKS):
+                    hook = module_attention.without_causal_guess
+                    hooks.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
             return only_output(self.model(*(x.clone() for x in inputs))), results
 
 
 def lower(
-    module: nn.Module, examples: tuple[Tensor, ...], inputs: Sequence[Value]
+    module: nn.Module, examples: tuple[Tensor, ...], inputs: Sequence[Value | Constant]
 ) -> tuple[Value, torch.dtype]:
     """The module's output as a function of `inputs`, and the coarsest dtype on the way there."""
-    builder = inputs[0].builder
-    with module_state.on_copies(module) as originals:
+    builder = next(x.builder for x in inputs if isinstance(x, Value))
+    marked = module_registered.marked(module, examples)
+    with marked as calls, module_state.on_copies(module) as originals:
         program = _capture(module, examples)
     values = _placeholders(program, inputs, originals)
     output, labels = _outputs(program)
     needed, owners = _ancestors(output), _owners(module, program)
     _check_program(module, program, owners)
     for node in program.graph.nodes:
-        if node in needed and node not in values:
+        if node in needed and module_folding.op_name(node.target) == module_registered.MARKER:
+            marker: Any = fx.node.map_arg(node.args, values.get)
+            values[node] = calls[marker[2]].lower(builder, marker[0])
+        elif node in needed and node not in values:
             values[node] = _lower_node(builder, node, values, *owners[node])
         elif node in labels and isinstance(result := _recorded(node, values), Value):
             builder.name_result(lowering.reshape(result, node.meta["val"].shape), labels[node])
+    if isinstance(values[output], module_fourier.Spectrum):
+        raise UnsupportedError(f"forward returns complex values; {module_fourier.REMEDY}")
     builder.begin("output", describe("", module))
     single = any(torch.float32 in module_folding.dtypes(n) for n in needed if n.all_input_nodes)
-    precision = torch.float32 if single else examples[0].dtype
+    precision = (
+        torch.float32 if single else next(x.dtype for x in examples if x.is_floating_point())
+    )
     return lowering.as_value(builder, values[output]), precision
 
 
@@ -130,7 +149,7 @@ def _check_program(
 
 
 def _placeholders(
-    program: ExportedProgram, inputs: Sequence[Value], tensors: dict[str, Tensor]
+    program: ExportedProgram, inputs: Sequence[Value | Constant], tensors: dict[str, Tensor]
 ) -> dict[Any, Any]:
     remaining = iter(inputs)
     values: dict[fx.Node, Value | Constant] = {}
@@ -177,15 +196,22 @@ def _lower_node(
     args: Any = fx.node.map_arg(node.args, values.get)
     kwargs: Any = fx.node.map_arg(node.kwargs, values.get)
     if node.target is operator.getitem:
-        return args[0][args[1]]
+        if args[1] < len(args[0]):
+            return args[0][args[1]]
+        source = module_folding.op_name(node.all_input_nodes[0].target)
+        raise UnsupportedError(
+            f"the indices of '{source}' in {describe(path, owner)} depend on the input; "
+            "use only its values"
+        )
     op = module_folding.op_name(node.target)
     name = module_aten.PUBLIC_NAMES.get(op, op.lstrip("_"))
-    builder.begin(qualify(path, name), describe(path, owner))
+    step = "fourier" if op == "select" and module_aten.is_complex(node, args) else name
+    builder.begin(qualify(path, step), describe(path, owner))
     try:
         tags = getattr(node.target, "tags", ())
         if torch.Tag.nondeterministic_seeded in tags and "attention" not in op:
             raise UnsupportedError("it is random")
-        if not any(isinstance(values[source], Value) for source in node.all_input_nodes):
+        if not module_folding.leaves((args, kwargs), Value | module_fourier.Spectrum):
             return module_folding.fold(node, args, kwargs)
         result = module_aten.lower(op, node, args, kwargs)
         for dtype in module_folding.dtypes(node) if isinstance(result, Value) else ():
@@ -195,6 +221,7 @@ def _lower_node(
     except (ValueError, TypeError, RuntimeError) as error:
         detail = f" ({first_line(error)})" if str(error) else ""
         remedy = module_aten.REMEDIES.get(name, module_aten.REMEDY)
+        remedy = module_fourier.REMEDY if module_aten.is_complex(node, args) else remedy
         raise UnsupportedError(
             f"'{name}' in {describe(path, owner)} is not supported{detail}; {remedy}"
         ) from error

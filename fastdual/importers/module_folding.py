@@ -27,7 +27,7 @@ def dtypes(node: fx.Node) -> list[torch.dtype]:
     return [result.dtype for result in results if isinstance(result, Tensor)]
 
 
-def leaves(arguments: Any, kind: type) -> list[Any]:
+def leaves(arguments: Any, kind: Any) -> list[Any]:
     """The instances of `kind` among nested arguments, in order."""
     found: list[Any] = []
     fx.node.map_aggregate(arguments, lambda a: found.append(a) if isinstance(a, kind) else None)
@@ -40,7 +40,8 @@ def substitute(arguments: Any, kind: Any, replace: Callable[[Any], Any]) -> Any:
 
 def fold(node: fx.Node, args: Any, kwargs: Any) -> Constant | tuple[Constant, ...]:
     for dtype in dtypes(node):
-        if dtype.is_complex or (dtype.is_floating_point and dtype not in PRECISIONS):
+        stray = dtype.is_complex and not op_name(node.target).startswith("fft_")
+        if stray or (dtype.is_floating_point and dtype not in PRECISIONS):
             raise UnsupportedError(f"a constant in {dtype}")
     target: Any = node.target
     traced = node.meta.get("val")

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +12,20 @@ from torch import Tensor, nn
 from fastdual.errors import UnsupportedError
 from fastdual.graph import Shape
 from fastdual.importers import module_state
+
+T = TypeVar("T")
+# The masks and token ids among a model's inputs: one example of each, by position.
+Held = Mapping[int, Tensor]
+
+
+def held_name(position: int) -> str:
+    """The name under which a graph looks a held input up. No attribute is called so."""
+    return f"<input {position}>"
+
+
+def interleave(varying: Sequence[T], held: Mapping[int, T]) -> tuple[T, ...]:
+    remaining = iter(varying)
+    return tuple(held[i] if i in held else next(remaining) for i in range(len(varying) + len(held)))
 
 
 def only_output(result: Any) -> Tensor:
@@ -32,11 +47,22 @@ class Runner:
     """How to call a module. It holds no reference to one, so that it can be cached."""
 
     training: tuple[str, ...]  # the submodules that were in training mode when traced
+    held: Held
     batched: bool = True  # False for a module that takes one example at a time
 
     @classmethod
-    def of(cls, module: nn.Module) -> Runner:
-        return cls(tuple(path for path, submodule in module.named_modules() if submodule.training))
+    def of(cls, module: nn.Module, held: Held) -> Runner:
+        return cls(tuple(path for path, part in module.named_modules() if part.training), held)
+
+    def look_up(self, module: nn.Module, name: str) -> Tensor:
+        held = {held_name(position): x for position, x in self.held.items()}
+        return held[name] if name in held else module_state.look_up(module, name)
+
+    def arguments(self, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        """The floating-point `inputs`, and between them a batch of copies of each held one."""
+        like = inputs[0]
+        held = {i: x.to(like.device).repeat_interleave(len(like), 0) for i, x in self.held.items()}
+        return interleave(inputs, held)
 
     def call(self, module: nn.Module, *inputs: Tensor) -> Tensor:
         """One call of `forward`, on copies of `inputs`."""
@@ -47,7 +73,7 @@ class Runner:
             for path, submodule in module.named_modules():
                 if submodule.training != (path in self.training):
                     submodule.training = not submodule.training
-            return only_output(module(*copies))
+            return only_output(module(*self.arguments(copies)))
 
     def run(self, module: nn.Module, shape: Shape, *inputs: Tensor) -> Tensor:
         """The module's answers for a batch, as (batch, *shape)."""

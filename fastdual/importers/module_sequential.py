@@ -5,40 +5,71 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from fastdual.constants import parameter
-from fastdual.importers import lowering, lowering_spatial, module_spatial, module_state
+from fastdual.importers import (
+    lowering,
+    lowering_spatial,
+    module_aten,
+    module_nonlinear,
+    module_registered,
+    module_spatial,
+    module_state,
+)
 from fastdual.importers.builder import Value
+from fastdual.importers.lowering_nonlinear import elementwise
 from fastdual.importers.module_checks import DROPOUTS
+from fastdual.layers.registry import REGISTERED
 
 
 def is_plain(module: nn.Module) -> bool:
-    """Whether `module` is a chain of stock layers, each of which does just what its type says."""
+    """Whether `module` is a chain of stock or registered layers that do what their types say."""
     return (
-        type(module) is nn.Sequential
+        (type(module) is nn.Sequential or module_registered.op_of_module(module) is not None)
         and not module_state.global_hooks()
-        and all(
-            (type(layer) is nn.Sequential or type(layer) in LAYERS)
-            and not module_state.has_hooks(layer)
-            and not any(callable(value) for value in vars(layer).values())  # a patched method
-            for layer in module.modules()
-        )
+        # A stock layer may call a function that a user has taken over.
+        and not any(r.function in module_aten.ON_ARGUMENTS for r in REGISTERED.values())
+        and _is_stock(module)
     )
 
 
-def lower(module: nn.Module, x: Value) -> Value:
+def _is_stock(layer: nn.Module) -> bool:
+    patched = any(callable(value) for value in vars(layer).values())
+    if patched or module_state.has_hooks(layer):
+        return False
+    if module_registered.op_of_module(layer):
+        return True
+    known = type(layer) is nn.Sequential or type(layer) in LAYERS
+    return (
+        known
+        and not getattr(layer, "return_indices", False)
+        and all(map(_is_stock, layer.children()))
+    )
+
+
+def lower(module: nn.Module, x: Value, example: Tensor) -> Value:
     paths = {layer: path for path, layer in module.named_modules()}
     for layer in _chain(module):
         path = paths[layer]
         x.builder.begin(path, module_state.describe(path, layer))
-        x = LAYERS[type(layer)](x, layer, path)
-        x.builder.name_result(x, path)
+        if module_registered.op_of_module(layer):
+            x = _registered(x, layer, path, example)
+        else:
+            x = LAYERS[type(layer)](x, layer, path)
+        x.builder.name_result(x, path or str(module_registered.op_of_module(layer)))
     return x
 
 
+def _registered(x: Value, layer: nn.Module, path: str, example: Tensor) -> Value:
+    z = example.new_ones(x.shape)
+    with module_state.on_copies(layer):
+        result = layer(z)
+    return module_registered.Call.observe(path, layer, (z,), {}, result).lower(x.builder, [x])
+
+
 def _chain(module: nn.Module) -> Iterator[nn.Module]:
-    if isinstance(module, nn.Sequential):
+    if type(module) is nn.Sequential:
         for layer in module:
             yield from _chain(layer)
     else:
@@ -90,6 +121,28 @@ def _adaptive_pool(rank: int, x: Value, layer: Any, path: str) -> Value:
     return module_spatial.adaptive_average_pool(rank, x, layer.output_size)
 
 
+def _max_pool(rank: int, x: Value, layer: Any, path: str) -> Value:
+    geometry = layer.kernel_size, layer.stride, layer.padding, layer.dilation, layer.ceil_mode
+    return module_spatial.max_pool(rank, x, *geometry)
+
+
+def _adaptive_max_pool(rank: int, x: Value, layer: Any, path: str) -> Value:
+    return module_spatial.adaptive_max_pool(rank, x, layer.output_size)
+
+
+def _layer_norm(x: Value, layer: nn.LayerNorm, path: str) -> Value:
+    if x.shape[-len(layer.normalized_shape) :] != layer.normalized_shape:
+        raise ValueError("the input has another shape")
+    weight, bias = _weights(layer, path, "weight", "bias")
+    return module_nonlinear.layer_norm(x, layer.normalized_shape, weight, bias, layer.eps)
+
+
+def _softmax(x: Value, layer: nn.Softmax, path: str) -> Value:
+    if layer.dim is None:
+        raise ValueError("torch guesses the axis")
+    return module_nonlinear.softmax(x, layer.dim)
+
+
 def _reshape(x: Value, layer: nn.Module, path: str) -> Value:
     return lowering.reshape(x, layer(torch.empty(x.shape, device="cpu")).shape)
 
@@ -97,6 +150,26 @@ def _reshape(x: Value, layer: nn.Module, path: str) -> Value:
 LAYERS: dict[type[nn.Module], Callable[..., Value]] = {
     nn.Linear: _linear,
     nn.ReLU: lambda x, *_: lowering.relu(x),
+    nn.LeakyReLU: lambda x, layer, _: module_nonlinear.leaky_relu(x, layer.negative_slope),
+    nn.PReLU: lambda x, layer, path: module_nonlinear.prelu(x, *_weights(layer, path, "weight")),
+    **dict.fromkeys(
+        (nn.Hardtanh, nn.ReLU6),
+        lambda x, layer, _: module_nonlinear.clamp(x, layer.min_val, layer.max_val),
+    ),
+    nn.Hardsigmoid: lambda x, *_: module_nonlinear.hardsigmoid(x),
+    nn.Hardswish: lambda x, *_: module_nonlinear.hardswish(x),
+    nn.Tanh: lambda x, *_: elementwise("tanh", x),
+    nn.Sigmoid: lambda x, *_: elementwise("sigmoid", x),
+    nn.SiLU: lambda x, *_: module_nonlinear.silu(x),
+    nn.GELU: lambda x, layer, _: module_nonlinear.gelu(x, layer.approximate),
+    nn.Softmax: _softmax,
+    nn.LayerNorm: _layer_norm,
+    nn.MaxPool1d: partial(_max_pool, 1),
+    nn.MaxPool2d: partial(_max_pool, 2),
+    nn.MaxPool3d: partial(_max_pool, 3),
+    nn.AdaptiveMaxPool1d: partial(_adaptive_max_pool, 1),
+    nn.AdaptiveMaxPool2d: partial(_adaptive_max_pool, 2),
+    nn.AdaptiveMaxPool3d: partial(_adaptive_max_pool, 3),
     nn.AvgPool1d: partial(_average_pool, 1),
     nn.AvgPool2d: partial(_average_pool, 2),
     nn.AvgPool3d: partial(_average_pool, 3),

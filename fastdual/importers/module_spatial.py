@@ -72,8 +72,29 @@ def average_pool(
     )
 
 
+def max_pool(
+    rank: int,
+    x: Value,
+    kernel: Sizes,
+    stride: Sizes = (),
+    padding: Sizes = 0,
+    dilation: Sizes = 1,
+    ceil_mode: bool = False,
+) -> Value:
+    window, steps = per_axis(kernel, rank), per_axis(stride or kernel, rank)
+    sides, gaps = edges(padding, window, 1), per_axis(dilation, rank)
+    return lowering_spatial.max_pool(x, window, steps, sides, ceil_mode, gaps)
+
+
 def adaptive_average_pool(rank: int, x: Value, size: int | Sequence[int | None]) -> Value:
+    return lowering_spatial.adaptive_average_pool(x, _lengths(rank, x, size))
+
+
+def adaptive_max_pool(rank: int, x: Value, size: int | Sequence[int | None]) -> Value:
+    return lowering_spatial.adaptive_max_pool(x, _lengths(rank, x, size))
+
+
+def _lengths(rank: int, x: Value, size: int | Sequence[int | None]) -> list[int]:
     """A length of None keeps that axis as it is."""
     lengths = [size] * rank if isinstance(size, int) else size
-    pairs = zip(lengths, x.shape[-rank:], strict=True)
-    return lowering_spatial.adaptive_average_pool(x, [new or old for new, old in pairs])
+    return [new or old for new, old in zip(lengths, x.shape[-rank:], strict=True)]

@@ -6,6 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils import parametrizations
+from torch.testing import assert_close
+
+import fastdual
 
 VECTOR, SERIES, IMAGE = (4,), (2, 5), (2, 4, 3)
 
@@ -234,3 +237,35 @@ EXPORTED = {
 }
 
 CASES = {name: partial(between_relus, *case) for name, case in (STOCK | EXPORTED).items()}
+
+
+def side_by_side(functions, **members):
+    """One module whose output joins those of all `functions`, which saves exports."""
+
+    def joined(m, x, *more):
+        return torch.cat([f(m, x, *more).reshape(len(x), -1) for f in functions], 1)
+
+    return Function(joined, **members)
+
+
+def assert_follows(module, *inputs, eps=0.05):
+    """After its weights move, the graph equals the module, and finite bounds hold on samples."""
+    graph = fastdual.trace(module, inputs)
+    module.double()
+    with torch.no_grad():
+        for parameter in module.parameters():
+            parameter.add_(0.1 * torch.randn_like(parameter))
+    inputs = [x.double() for x in inputs]
+    assert_close(graph(*inputs), module(*inputs), rtol=1e-9, atol=1e-9)
+    with torch.device("meta"):
+        assert graph(*inputs).device == inputs[0].device
+    with torch.no_grad():
+        steps = [torch.randn(30, *x.shape, dtype=x.dtype).clamp(-1, 1) for x in inputs]
+        moved = [(x + eps * step).flatten(0, 1) for x, step in zip(inputs, steps, strict=True)]
+        samples = module(*moved).reshape(30, len(inputs[0]), -1)
+        for method in (fastdual.bound, fastdual.interval_bound):
+            bounds = method(graph, tuple(fastdual.Ball(x, eps) for x in inputs))
+            assert (bounds.upper - bounds.lower).isfinite().all()
+            assert (bounds.lower - 1e-9 <= samples).all()
+            assert (samples <= bounds.upper + 1e-9).all()
+    return graph

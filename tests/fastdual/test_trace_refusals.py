@@ -31,10 +31,19 @@ def clipping(m, x):
 
 
 REFUSED = {
-    r"'sigmoid' in submodule '1' \(Sigmoid\)": lambda: nn.Sequential(nn.ReLU(), nn.Sigmoid()),
-    "'mul' in submodule 'block'.*two activations": lambda: inside(lambda m, x: x * x),
-    "'div'.*division by an activation": lambda: inside(lambda m, x: x / x.sum(1, keepdim=True)),
-    "'clamp'.*min=0": lambda: inside(lambda m, x: x.clamp(0, 6)),
+    r"'softshrink' in submodule '1' \(Softshrink\).*fastdual.register": lambda: nn.Sequential(
+        nn.ReLU(), nn.Softshrink()
+    ),
+    "'pow' in submodule 'block'.*exponent 1.5": lambda: inside(lambda m, x: x.abs() ** 1.5),
+    "indices of 'max' in submodule 'block'": lambda: inside(lambda m, x: x.max(1)[1] * 1.0),
+    "'abs'.*complex values.*take .real": lambda: inside(lambda m, x: torch.fft.fft(x).abs()),
+    "'fft_ifft'.*second transform": lambda: inside(
+        lambda m, x: torch.fft.ifft(torch.fft.fft(x)).real
+    ),
+    "returns complex values": lambda: inside(lambda m, x: torch.fft.fft(x)),
+    "'attention'.*dropout": lambda: inside(
+        lambda m, x: F.scaled_dot_product_attention(*[x[:, None]] * 3, dropout_p=0.5)
+    ),
     "cast to torch.float16": lambda: inside(lambda m, x: x.half().float()),
     "cast to torch.int64": lambda: inside(lambda m, x: x.long().float()),
     "'randn' in submodule 'block'.*random": lambda: inside(lambda m, x: x + 0 * torch.randn(4)),

@@ -1,0 +1,156 @@
+"""Makes one node of each call of a module or function that a user has registered."""
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from fastdual.constants import Constant, parameter
+from fastdual.errors import UnsupportedError
+from fastdual.graph import Shape
+from fastdual.importers import lowering, module_state
+from fastdual.importers.builder import Builder, Value
+from fastdual.layers.registry import REGISTERED
+
+MARKER = "registered_module"
+
+
+def op_of_module(module: nn.Module) -> str | None:
+    """A subclass may compute something else, so only the type itself counts."""
+    return next((op for op, r in reversed([*REGISTERED.items()]) if r.module is type(module)), None)
+
+
+def op_of_function(name: str) -> str | None:
+    return next((op for op, r in reversed([*REGISTERED.items()]) if r.function == name), None)
+
+
+@dataclass(frozen=True)
+class Call:
+    """One call of a registered module, as a real run showed it."""
+
+    path: str
+    module: nn.Module
+    tensors: tuple[str, ...]  # the names of the arguments that are tensors
+    options: Mapping[str, Any]  # the other arguments
+    shape: Shape
+    in_place: bool
+
+    @classmethod
+    def observe(cls, path: str, module: nn.Module, args: Any, kwargs: Any, result: Any) -> "Call":
+        arguments = _by_name(type(module).forward, module, args, kwargs)
+        tensors = {name: x for name, x in arguments.items() if isinstance(x, Tensor)}
+        options = {name: x for name, x in arguments.items() if name not in tensors}
+        if not (tensors and isinstance(result, Tensor) and all(map(_is_plain, options.values()))):
+            raise UnsupportedError(
+                f"{module_state.describe(path, module)} is registered as one layer; "
+                "make it take tensors, numbers and strings, and return one tensor"
+            )
+        in_place = result is next(iter(tensors.values()))
+        return cls(path, module, tuple(tensors), options, tuple(result.shape), in_place)
+
+    def lower(self, builder: Builder, operands: list[Value | Constant]) -> Value:
+        op = str(op_of_module(self.module))
+        builder.begin(self.path or op, module_state.describe(self.path, self.module))
+        weights = {
+            name: parameter(module_state.qualify(self.path, name), tensor)
+            for name, tensor in module_state.named_tensors(self.module)
+        }
+        inputs = []
+        for name, x in zip(self.tensors, operands, strict=True):
+            if isinstance(x, Constant) and not x.example.is_floating_point():
+                weights[name] = x
+            else:
+                inputs.append(lowering.as_value(builder, x))
+        options = {
+            name: value
+            for name, value in vars(self.module).items()
+            if name[0] != "_" and name != "training" and _is_plain(value)
+        }
+        return builder.add_node(op, inputs, self.shape, weights, {**options, **self.options})
+
+
+def lower_function(op: str, node: fx.Node, args: Any, kwargs: Any) -> Value:
+    """Activations become the inputs, other tensors the weights, and the rest the options."""
+    target: Any = node.target
+    schema = target._schema.arguments
+    given = {entry.name: entry.default_value for entry in schema}
+    given |= dict(zip(given, args, strict=False)) | kwargs
+    inputs = [x for x in given.values() if isinstance(x, Value)]
+    weights = {name: x for name, x in given.items() if isinstance(x, Constant)}
+    options = {name: x for name, x in given.items() if not isinstance(x, Value | Constant)}
+    if not isinstance(node.meta["val"], Tensor) or not inputs:
+        raise UnsupportedError("a registered function takes tensors, not lists, and returns one")
+    return inputs[0].builder.add_node(op, inputs, node.meta["val"].shape, weights, options)
+
+
+@contextmanager
+def marked(model: nn.Module, examples: tuple[Tensor, ...]) -> Iterator[list[Call]]:
+    """Within this, each registered submodule only leaves a marker with its call's number.
+
+    Export never sees their `forward`, which may therefore be any Python.
+    """
+    calls: list[Call] = []
+    found = {module: path for path, module in model.named_modules() if op_of_module(module)}
+    running: list[nn.Module] = []
+
+    def observe(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        running.append(module)
+        result = type(module).forward(module, *args, **kwargs)
+        if len(running) == 1:  # not inside another registered module
+            calls.append(Call.observe(found[module], module, args, kwargs, result))
+        running.pop()
+        return result
+
+    def mark(module: nn.Module, *args: Any, **kwargs: Any) -> Tensor:
+        number, call = next(remaining)
+        arguments = _by_name(type(module).forward, module, args, kwargs)
+        tensors = [arguments[name] for name in call.tensors]
+        result: Tensor = _marker()(tensors, call.shape, number)
+        return tensors[0].copy_(result) if call.in_place else result
+
+    with ExitStack() as stack:
+        if found:
+            with module_state.on_copies(model):
+                for module in found:
+                    module.forward = partial(observe, module)
+                model(*(x.clone() for x in examples))
+            remaining = enumerate(calls)
+            stack.enter_context(module_state.preserved(model))
+            for module in found:
+                module.forward = partial(mark, module)
+        yield calls
+
+
+@cache
+def _marker() -> Callable[..., Tensor]:
+    def result(tensors: list[Tensor], shape: list[int], number: int) -> Tensor:
+        return next(x for x in tensors if x.is_floating_point()).new_zeros(shape)
+
+    marker = torch.library.custom_op(f"fastdual::{MARKER}", result, mutates_args=())
+    marker.register_fake(result)
+    return marker
+
+
+def _by_name(forward: Any, module: nn.Module, args: Any, kwargs: Any) -> dict[str, Any]:
+    """The arguments of a call, with the defaults. Those of `*inputs` are inputs0, inputs1, …"""
+    call = inspect.signature(forward).bind(module, *args, **kwargs)
+    call.apply_defaults()
+    named = {}
+    for name, value in list(call.arguments.items())[1:]:
+        kind = call.signature.parameters[name].kind
+        if kind is inspect.Parameter.VAR_POSITIONAL:
+            named |= {f"{name}{index}": item for index, item in enumerate(value)}
+        else:
+            named |= value if kind is inspect.Parameter.VAR_KEYWORD else {name: value}
+    return named
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, tuple | list):
+        return all(map(_is_plain, value))
+    return isinstance(value, bool | int | float | str | None)
