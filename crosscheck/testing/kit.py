@@ -1,0 +1,152 @@
+"""`assert_dual_layer`, and the replay of what it found."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import chain
+from os import PathLike
+from pathlib import Path
+from typing import Any, Literal, NoReturn
+
+import torch
+from torch import Tensor
+
+from crosscheck.report import table
+from crosscheck.testing import hull
+from crosscheck.testing.arguments import layer_class, subjects_of
+from crosscheck.testing.checks_shared import REFERENCE, expected_outputs
+from crosscheck.testing.failure import DualLayerError, Failure
+from crosscheck.testing.networks import ATTACKS, FIVE_CHECKS, network_checks
+from crosscheck.testing.plan import LAYER_CHECKS, layer_checks
+from crosscheck.testing.samples import Sample, Sampler
+from crosscheck.testing.shrink import Shrinker
+from crosscheck.testing.subject import Subject
+from crosscheck.testing.trial import Check, Trial, Violation
+from fastdual.layers import Affine, Fused, Layer
+
+CHECKS = {check.name: check for check in (*LAYER_CHECKS, *ATTACKS, *FIVE_CHECKS)}
+LAYER_ATTEMPTS, NETWORK_ATTEMPTS = 600, 8  # at shrinking
+
+
+@dataclass(frozen=True)
+class LayerResult:
+    """What a layer withstood.
+
+    verdict: "not refuted" for a Fused layer, which has no LP to agree with; otherwise "passed".
+    checks: how many boxes each check tried.
+    looseness: for each case of an entrywise layer, the area between its lines over the hull's.
+    """
+
+    layer: str
+    verdict: Literal["passed", "not refuted"]
+    seed: int
+    checks: Mapping[str, int]
+    looseness: tuple[Mapping[str, float], ...]
+
+    def __str__(self) -> str:
+        lines = [f"{self.layer}: {self.verdict} (seed {self.seed})"]
+        if self.verdict == "not refuted":
+            lines.append("It has no LP. The search found no violation, which proves nothing.")
+        lines.append(table(["check", "boxes"], [[k, str(n)] for k, n in self.checks.items()]))
+        for ratios in filter(None, self.looseness):
+            listed = ", ".join(f"{name} {ratio:.2f}" for name, ratio in ratios.items())
+            lines.append(f"Area over the hull's: {listed}")
+        return "\n".join(lines)
+
+
+def assert_dual_layer(
+    layer: type[Layer] | str,
+    shapes: Sequence[int] | Sequence[Sequence[int]] | None = None,
+    *,
+    output_shape: Sequence[int] | None = None,
+    weights: Mapping[str, Tensor | float] | None = None,
+    options: Mapping[str, Any] | None = None,
+    domain: tuple[float, float] | None = None,
+    kinks: Sequence[float] = (),
+    reference: Callable[..., Tensor] | None = None,
+    seed: int = 0,
+    rounds: int = 1,
+    networks: bool = True,
+    save: str | PathLike[str] | None = None,
+) -> LayerResult:
+    """Test a dual layer, and raise `DualLayerError` with a small case if it fails.
+
+    layer: a class, registered or not, or an op's name. A built-in layer and its subclasses take
+        what is not given here from the table of cases.
+    shapes: the input's shape without the batch axis, or a list with one shape for each input.
+    output_shape: needed only if `forward` reads `node.shape`.
+    weights, options: what the layer finds in `self.weights` and `self.node.options`.
+    domain: (low, high), if the function is defined only there. The ends count as inside.
+    kinks: points at which boxes should end, besides 0 and a PiecewiseLinear layer's own.
+    reference: what `forward` must equal on float64 batches. A module also gives the weights.
+    rounds: how many times everything is tried, each time with new numbers.
+    networks: whether to go on to small networks around the layer.
+    save: where to write a failure, for `replay`.
+    """
+    __tracebackhide__ = True
+    if not (isinstance(rounds, int) and rounds >= 1):
+        raise ValueError(f"rounds is {rounds!r}; give a whole number from 1 up")
+    kind, tried, ratios = layer_class(layer), Counter[str](), []
+    with torch.device("cpu"), torch.inference_mode(False):
+        given = shapes, output_shape, weights, options, domain, kinks, reference
+        samplers = [Sampler(subject, seed) for subject in subjects_of(kind, *given)]
+        stages = [layer_checks, network_checks] if networks else [layer_checks]
+        for stage, sampler in ((stage, sampler) for stage in stages for sampler in samplers):
+            subject = sampler.subject
+            for check, sample in chain(*(stage(subject, sampler) for _ in range(rounds))):
+                if violation := check.run(subject, sample):
+                    _fail(check, subject, sample, violation, seed, save)
+                tried[check.name] += len(sample.v)
+        for subject in (sampler.subject for sampler in samplers if sampler.subject.entrywise):
+            ratios.append(hull.looseness(subject, Sampler(subject, seed)))
+    verdict: Any = "not refuted" if issubclass(kind, Fused) else "passed"
+    return LayerResult(kind.__name__, verdict, seed, dict(tried), tuple(ratios))
+
+
+def _fail(
+    check: Check,
+    subject: Subject,
+    sample: Sample,
+    violation: Violation,
+    seed: int,
+    save: str | PathLike[str] | None,
+) -> NoReturn:
+    __tracebackhide__ = True
+    attempts = LAYER_ATTEMPTS if check.on_the_layer else NETWORK_ATTEMPTS
+    small = Shrinker(check, subject, sample, violation, attempts)
+    small.run()
+    subject, sample, violation = small.subject, small.sample, small.violation
+    if check is REFERENCE and violation.error is None:
+        sample = replace(sample, expected=expected_outputs(Trial(subject, sample)).detach())
+    case = replace(subject.case, output_shape=subject.shape, reference=None)
+    has_alpha = not issubclass(subject.layer, Affine | Fused)
+    reads = tuple(part for part in check.reads if has_alpha or part != "alpha")
+    failure = Failure(subject.name, check.name, violation.message, seed, case, sample, reads)
+    error = DualLayerError(failure)
+    if save is not None:
+        try:
+            failure.save(save)
+            error = DualLayerError(failure, Path(save))
+        except (OSError, ValueError) as trouble:
+            error.add_note(f"It could not be saved: {trouble}")
+    raise error from violation.error
+
+
+def replay(failure: Failure | str | PathLike[str], layer: type[Layer] | str) -> None:
+    """Run a failure's one check on its numbers, and raise `DualLayerError` if `layer` fails it.
+
+    The layer is an argument because a file never names code to run.
+    """
+    __tracebackhide__ = True
+    if not isinstance(failure, Failure):
+        failure = Failure.load(failure)
+    if failure.check not in CHECKS:
+        raise ValueError(f"there is no check '{failure.check}'; they are {', '.join(CHECKS)}")
+    subject = Subject(layer_class(layer), failure.case)
+    with torch.device("cpu"), torch.inference_mode(False):
+        violation = CHECKS[failure.check].run(subject, failure.sample)
+    if violation:
+        again = replace(failure, layer=subject.name, message=violation.message)
+        raise DualLayerError(again) from violation.error

@@ -1,0 +1,79 @@
+"""Which checks a layer gets, and on which samples."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+
+from crosscheck.testing import checks_nonlinear as nonlinear
+from crosscheck.testing import checks_shared as shared
+from crosscheck.testing.checks_affine import AFFINE_CHECKS
+from crosscheck.testing.samples import EVERY_BOX, HUGE, MODERATE, Sample, Sampler
+from crosscheck.testing.search import Search
+from crosscheck.testing.subject import Subject
+from crosscheck.testing.trial import Check, Trial
+from fastdual.layers import Affine, Fused, Smooth
+
+Plan = Iterator[tuple[Check, Sample]]
+
+DOUBLE, SINGLE = torch.float64, torch.float32
+POLICIES = ("wong-kolter", "crown")
+ALPHAS: tuple[str | float, ...] = (*POLICIES, 0.0, 1.0, "vertex", "random")
+BOXES_OF_A_KIND = 4
+LAYER_CHECKS = (*shared.SHARED_CHECKS, *AFFINE_CHECKS, *nonlinear.NONLINEAR_CHECKS)
+
+
+def layer_checks(subject: Subject, sampler: Sampler) -> Plan:
+    """Plain faults come first, so that each is reported under its own name."""
+    affine = issubclass(subject.layer, Affine)
+    free = "crown" if affine or issubclass(subject.layer, Fused) else "random"
+    for dtype in (DOUBLE, SINGLE):
+        yield shared.INTERFACE, sampler.sample(["ordinary"], 3, "crown", dtype)
+    if subject.case.reference is not None:
+        yield shared.REFERENCE, sampler.sample(EVERY_BOX, 2, "crown", DOUBLE)
+    yield shared.BATCHING, sampler.sample(["ordinary"], 3, free, DOUBLE)
+    yield shared.PRECISION, sampler.sample(["ordinary"], 3, "crown", SINGLE)
+    for dtype in (DOUBLE, SINGLE):
+        if affine:
+            sample = sampler.sample(EVERY_BOX, 1, "crown", dtype)
+            yield from ((check, sample) for check in AFFINE_CHECKS)
+        else:
+            yield from _relaxation_checks(subject, sampler, dtype)
+        for alpha in dict.fromkeys([free] if affine else [*POLICIES, free]):
+            yield shared.GRADIENTS, sampler.sample(MODERATE, BOXES_OF_A_KIND, alpha, dtype)
+
+
+def _relaxation_checks(subject: Subject, sampler: Sampler, dtype: torch.dtype) -> Plan:
+    def searched(sample: Sample, relaxed: bool = True) -> Sample:
+        try:
+            with torch.no_grad():
+                trial = Trial(subject, sample)
+                point = Search(trial, trial.step()[0] if relaxed else None, sampler).run()
+        except Exception:
+            # If the layer is to blame, the check meets the same error and reports it.
+            if nonlinear.DUAL_INEQUALITY.run(subject, sample) is None:
+                raise
+            return sample
+        return replace(sample, point=point)
+
+    fused = issubclass(subject.layer, Fused)
+    for alpha in ["crown"] * len(ALPHAS) if fused else ALPHAS:
+        sample = sampler.sample(EVERY_BOX, BOXES_OF_A_KIND, alpha, dtype)
+        yield nonlinear.DUAL_INEQUALITY, searched(sample)
+    sample = sampler.sample(EVERY_BOX, BOXES_OF_A_KIND, "crown", dtype)
+    yield nonlinear.IMAGE, searched(sample, relaxed=False)
+    for alpha in POLICIES:
+        yield nonlinear.EQUALITY, sampler.sample(["zero-width"], 8, alpha, dtype)
+    for alpha in ["crown"] if fused else ["crown", "vertex"]:
+        sample = sampler.sample(["huge"], 2 * len(HUGE[dtype]), alpha, dtype)
+        sample = searched(sample)
+        yield nonlinear.OVERFLOW, sample
+        yield nonlinear.IMAGE_OVERFLOW, sample
+    if dtype == DOUBLE and not fused:
+        for alpha in (*POLICIES, "random"):
+            yield nonlinear.PLANES, sampler.sample(MODERATE, 2, alpha, dtype)
+        yield nonlinear.ALPHA_BY_ROW, sampler.sample(["ordinary"], 3, "random", dtype)
+        if subject.entrywise:
+            yield nonlinear.PROMISES, sampler.sample(EVERY_BOX, BOXES_OF_A_KIND, "random", dtype)
+        if issubclass(subject.layer, Smooth) and hasattr(subject.layer, "curvature"):
+            yield nonlinear.CURVATURE, sampler.sample(["narrow", "wide"], 64, "crown", dtype)

@@ -1,0 +1,156 @@
+"""The numbers that a check reads, and the kinds of box that they are drawn from."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from crosscheck.testing.subject import Subject
+from fastdual.graph import Shape, one_hot
+from fastdual.layers.nonlinear import Nonlinear
+
+MODERATE = ("ordinary", "narrow", "tiny", "zero-width", "kink-touching", "whole", "mixed")
+EVERY_BOX = (*MODERATE, "wide")
+WIDE = 30.0
+# Powers of ten, around those at which exp, a square and a product leave each dtype's range.
+HUGE = {
+    torch.float32: (2, 2.5, 4, 8, 19, 20, 30, 36),
+    torch.float64: (2.8, 3, 9, 20, 154, 160, 250),
+}
+SINGLE_OUTPUTS, DENSE_ROWS = 4, 3
+
+
+@dataclass(frozen=True)
+class Sample:
+    """All in float64; a trial rounds them to `dtype`. The tuples have an entry for each input.
+
+    lower, upper: (batch, *input shape)
+    point: (batch, rows, *input shape), inside the box
+    v: (batch, rows, *output shape), the dual arriving
+    alpha: a policy, a number, or (batch, *alpha shape)
+    expected: the reference's values at `point`, so that a replay needs no reference
+    """
+
+    lower: tuple[Tensor, ...]
+    upper: tuple[Tensor, ...]
+    point: tuple[Tensor, ...]
+    v: Tensor
+    alpha: Tensor | str | float = "crown"
+    dtype: torch.dtype = torch.float64
+    expected: Tensor | None = None
+
+    def examples(self, kept: list[int]) -> Sample:
+        alpha = self.alpha[kept] if isinstance(self.alpha, Tensor) else self.alpha
+        return replace(self.with_inputs(lambda z: z[kept]), v=self.v[kept], alpha=alpha)
+
+    def rows(self, kept: list[int]) -> Sample:
+        return replace(self, point=tuple(z[:, kept] for z in self.point), v=self.v[:, kept])
+
+    def with_inputs(self, change: Callable[[Tensor], Tensor]) -> Sample:
+        lower, upper, point = (tuple(map(change, p)) for p in (self.lower, self.upper, self.point))
+        return replace(self, lower=lower, upper=upper, point=point)
+
+
+class Sampler:
+    """Draws from a generator of its own, so the caller's random state is left alone."""
+
+    def __init__(self, subject: Subject, seed: int) -> None:
+        self.subject = subject
+        self.generator = torch.Generator().manual_seed(seed)
+
+    def uniform(self, *shape: int) -> Tensor:
+        return torch.rand(shape, generator=self.generator, dtype=torch.float64)
+
+    def normal(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self.generator, dtype=torch.float64)
+
+    def below(self, count: int, *shape: int) -> Tensor:
+        return torch.randint(count, shape, generator=self.generator)
+
+    def sample(
+        self, kinds: Sequence[str], each: int, alpha: str | float, dtype: torch.dtype
+    ) -> Sample:
+        """`each` boxes of each kind. Besides the policies, α may be "random" or "vertex"."""
+        batch = len(kinds) * each
+        v = self._duals(batch)
+        lower, upper, point = [], [], []
+        for shape in self.subject.case.shapes:
+            pairs = [torch.stack(self._ends(kind, (each, *shape), dtype)) for kind in kinds]
+            low, high = self._into_domain(torch.cat(pairs, 1)).sort(0).values
+            share = self.uniform(batch, v.shape[1], *shape)
+            lower.append(low)
+            upper.append(high)
+            point.append(between(low[:, None], high[:, None], share))
+        return Sample(tuple(lower), tuple(upper), tuple(point), v, self._alpha(alpha, v), dtype)
+
+    def _ends(self, kind: str, shape: Shape, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        """Two ends, in either order."""
+        start = 1.5 * self.normal(*shape)
+        if kind == "zero-width":
+            point = start.where(self.uniform(*shape) < 0.7, self._kinks(shape))
+            return point, point
+        if kind in ("narrow", "tiny"):
+            least, most = (-3, 0) if kind == "narrow" else (-12, -3)
+            width = 10 ** (least + (most - least) * self.uniform(*shape))
+            astride = self._kinks(shape) - width * self.uniform(*shape)
+            start = start.where(self.uniform(*shape) < 0.7, astride)
+            return start, start + width
+        if kind == "kink-touching":
+            return self._kinks(shape), start.where(self.uniform(*shape) < 0.7, self._kinks(shape))
+        if kind == "whole":  # whole numbers tie with each other
+            return start.round(), (1.5 * self.normal(*shape)).round()
+        if kind == "mixed":
+            options = [torch.stack(self._ends(k, shape, dtype)) for k in MODERATE if k != kind]
+            chosen = self.below(len(options), *shape).expand(1, 2, *shape)
+            first, second = torch.stack(options).gather(0, chosen)[0]
+            return first, second
+        if kind == "wide":
+            first, second = WIDE * (2 * self.uniform(2, *shape) - 1) * self.uniform(*shape).sqrt()
+            return first, second
+        if kind == "huge":
+            powers = start.new_tensor(HUGE[dtype])
+            scale = 10 ** powers[torch.arange(shape[0]) % len(powers)]
+            far = self.normal(2, *shape) * scale.reshape(-1, *[1] * (len(shape) - 1))
+            return far[0], far[1].where(self.uniform(*shape) < 0.6, start)
+        return start, 1.5 * self.normal(*shape)
+
+    def _kinks(self, shape: Shape) -> Tensor:
+        kinks = self.subject.kinks(shape)
+        return kinks.gather(0, self.below(len(kinks), 1, *shape))[0]
+
+    def _into_domain(self, z: Tensor) -> Tensor:
+        """Reflect at the domain's ends: clamping alone would pile most boxes up there."""
+        low, high = self.subject.case.domain
+        z = z.where(z >= low, 2 * low - z)
+        if math.isfinite(high - low):
+            z = low + (z - low) % (2 * (high - low))
+        return z.where(z <= high, 2 * high - z).clamp(low, high)
+
+    def _duals(self, batch: int) -> Tensor:
+        """Single outputs with each sign, where no other output's slack hides a fault; then all."""
+        size = math.prod(self.subject.shape)
+        outputs = self.uniform(batch, size).argsort(1)[:, :SINGLE_OUTPUTS]
+        dense = self.normal(batch, DENSE_ROWS, size)
+        single = one_hot(outputs, size, dense) * 2 ** (2 * self.uniform(*outputs.shape, 1) - 1)
+        return torch.cat([single, -single, dense], 1).unflatten(2, self.subject.shape)
+
+    def _alpha(self, alpha: str | float, v: Tensor) -> Tensor | str | float:
+        if alpha not in ("random", "vertex"):
+            return alpha
+        layer = self.subject.build(torch.float64)
+        assert isinstance(layer, Nonlinear)
+        weights = self.uniform(len(v), *layer.alpha_shape(v))
+        if alpha == "random":
+            return weights
+        if not hasattr(layer, "plane_counts"):
+            return weights.round()
+        sides = weights.split(list(layer.plane_counts(v)), 1)
+        return torch.cat([side == side.amax(1, keepdim=True) for side in sides], 1).double()
+
+
+def between(lower: Tensor, upper: Tensor, share: Tensor) -> Tensor:
+    return torch.lerp(lower, upper, share).clamp(lower, upper)
