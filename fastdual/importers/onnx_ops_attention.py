@@ -3,40 +3,72 @@
 import math
 
 import torch
+from torch import Tensor
 
-from fastdual.constants import Constant, derive, literal
+from fastdual.constants import Constant, literal
 from fastdual.errors import UnsupportedError
 from fastdual.importers import lowering, lowering_nonlinear
 from fastdual.importers.builder import Value
 from fastdual.importers.lowering import Operand
+from fastdual.importers.lowering_masks import unmasked
 from fastdual.importers.onnx_call import Call
 from fastdual.importers.onnx_ops_layout import axis_of, permute_operand
 from fastdual.importers.onnx_patterns import History
 
+_HIDDEN = literal(-math.inf)
+
 
 def softmax(call: Call) -> Value:
+    return lowering.reshape(lowering_nonlinear.softmax(*_scores(call)), call.x.shape)
+
+
+def _scores(call: Call) -> tuple[Value, int]:
+    """What a Softmax node reads, and the one axis that it runs along."""
     x = call.x
     if call.opset >= 13:
-        return lowering_nonlinear.softmax(x, axis_of(call.attributes.get("axis", -1), len(x.shape)))
+        return x, axis_of(call.attributes.get("axis", -1), len(x.shape))
     # Before opset 13 it runs over `axis` and all the later axes together.
-    leading = x.shape[: axis_of(call.attributes.get("axis", 1), len(x.shape))]
-    rows = lowering.reshape(x, (*leading, math.prod(x.shape[len(leading) :])))
-    return lowering.reshape(lowering_nonlinear.softmax(rows, -1), x.shape)
+    axis = axis_of(call.attributes.get("axis", 1), len(x.shape))
+    return lowering.reshape(x, (*x.shape[:axis], -1)), axis
+
+
+def _guarded_softmax(x: Value, axis: int) -> tuple[Value, Tensor]:
+    """A softmax, and where it is NaN since a row has no key. Such a row is given finite values."""
+    scores, keep = unmasked(x, [axis])
+    if keep is None:
+        return lowering_nonlinear.softmax(x, axis), torch.zeros(x.shape, dtype=torch.bool)
+    undefined = ~keep.example.any(axis, keepdim=True).expand(x.shape)
+    return lowering_nonlinear.softmax(scores, axis, literal(keep.example | undefined)), undefined
 
 
 def is_nan(call: Call) -> Constant:
-    """Exporters guard against a query whose keys are all hidden, which the softmax refuses."""
-    if not History(call.made_by).call(call.x, "Softmax"):
+    source = History(call.made_by).call(call.x, "Softmax")
+    if not source:
         raise UnsupportedError("this op, but for the guard after a Softmax")
-    return literal(torch.zeros(call.x.shape, dtype=torch.bool))
+    return literal(_guarded_softmax(*_scores(source))[1].reshape(call.x.shape))
 
 
 def where(call: Call) -> Value:
-    mask, a, b = call.constant(0), call.operands[1], call.operands[2]
+    mask = call.constant(0)
+    a = _without_nan(call, call.operands[1], mask.example)
+    b = _without_nan(call, call.operands[2], ~mask.example)
+    return _choose(mask, a, b)
+
+
+def _choose(mask: Constant, a: Operand, b: Operand) -> Value:
     for x, chosen in ((a, mask.example), (b, ~mask.example)):
         if isinstance(x, Value) and chosen.all():
             return lowering.expand(x, lowering.broadcast(mask.shape, a.shape, b.shape))
     return lowering.where(mask, a, b)
+
+
+def _without_nan(call: Call, x: Operand, chosen: Tensor) -> Operand:
+    """A softmax whose NaN rows are never chosen may have anything in them."""
+    if source := History(call.made_by).call(x, "Softmax"):
+        p, undefined = _guarded_softmax(*_scores(source))
+        if undefined.any() and not (undefined.reshape(x.shape) & chosen).any():
+            return lowering.reshape(p, x.shape)
+    return x
 
 
 def attention(call: Call) -> Value:
@@ -60,14 +92,15 @@ def attention(call: Call) -> Value:
         scores = lowering.scale_shift(scores, literal(scale / cap))
         scores, scale = lowering_nonlinear.elementwise("tanh", scores), cap
     scores = lowering.scale_shift(scores, literal(scale))
-    keep = None
-    if attributes.get("is_causal"):
-        keep = literal(torch.ones(scores.shape[2:], dtype=torch.bool).tril())
     if isinstance(mask, Constant) and mask.example.dtype == torch.bool:
-        keep = derive(torch.logical_and, keep, mask) if keep else mask
+        scores = lowering.where(mask, scores, _HIDDEN)
     elif mask:
         scores = lowering.add(scores, mask)
-    p = lowering_nonlinear.softmax(scores, -1, keep)
+    if attributes.get("is_causal"):
+        earlier = torch.ones(scores.shape[2:], dtype=torch.bool).tril()
+        scores = lowering.where(literal(earlier), scores, _HIDDEN)
+    p, undefined = _guarded_softmax(scores, -1)
+    p = _choose(literal(undefined), literal(0.0), p)
     y = lowering.matmul(lowering.reshape(p, (*grouped.shape[:3], -1)), v)
     y = lowering.reshape(y, (*q.shape[:3], -1))
     if len(call.operands[0].shape) == 4:

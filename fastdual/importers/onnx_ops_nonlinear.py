@@ -127,9 +127,7 @@ def power(call: Call) -> Value:
     base, exponent = call.operands[0], call.operands[1]
     if isinstance(exponent, Value):
         if isinstance(base, Value) or not (base.example > 0).all():
-            raise UnsupportedError(
-                "an activation as the exponent, but of a constant above 0"
-            )
+            raise UnsupportedError("an activation as the exponent, but of a constant above 0")
         return elementwise("exp", lowering.multiply(exponent, derive(torch.log, base)))
     first = exponent.example.flatten()[0].item()
     if not _all(exponent, first):

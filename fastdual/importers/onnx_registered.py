@@ -47,7 +47,7 @@ class Custom:
             raise UnsupportedError(f"several outputs, as the layer '{self.op}' gives one")
         inputs, (weights, options) = [*self._inputs.values()], self._settings
         shape = self._forward([torch.zeros(x.shape, dtype=torch.float64) for x in inputs]).shape
-        return self.call.builder.add(self.op, inputs, shape, weights, **options)
+        return self.call.builder.add_node(self.op, inputs, shape, weights, options)
 
     def __call__(self, *arrays: np.ndarray) -> np.ndarray:
         inputs = [arrays[position] for position in self._inputs]

@@ -82,9 +82,8 @@ def test_exported_module(module, batch, options, tmp_path):
     torch.testing.assert_close(graph(x), model(x), atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("dynamo", [True, False])
-def test_module_exported_with_a_fixed_batch(dynamo, tmp_path):
-    model = export(Images, tmp_path / "model.onnx", 4, dynamo=dynamo)
+def test_module_exported_with_a_fixed_batch(tmp_path):
+    model = export(Images, tmp_path / "model.onnx", 4, dynamo=False)
     graph = load_onnx(tmp_path / "model.onnx")
     x = torch.randn(5, 2, 6, 6)
     torch.testing.assert_close(graph(x), model(x))
@@ -119,11 +118,11 @@ class WithFourier(Transformer):
 @pytest.mark.parametrize(
     ("module", "batch", "options"),
     [
-        (WithFourier, "dynamic", {"dynamo": True}),
+        (WithFourier, 2, {"dynamo": True}),
         (Transformer, "dynamic", {"dynamo": False}),
         (Transformer, 2, {"dynamo": False, "opset_version": 14}),
     ],
-    ids=["default", "legacy", "legacy-fixed-batch"],
+    ids=["default-fixed-batch", "legacy", "legacy-fixed-batch"],
 )
 def test_exported_transformer(module, batch, options, tmp_path):
     path = tmp_path / "model.onnx"

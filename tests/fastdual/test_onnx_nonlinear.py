@@ -22,6 +22,7 @@ ROW, SERIES, IMAGE = ("n", 4), ("n", 3, 4), ("n", 2, 5, 6)
 TWO = {"x": SERIES, "z": SERIES}
 POSITIVE = op("Exp", "x", out="p")
 HIDE = np.array([[0, 1, 1, 0], [0, 0, 1, 1], [1, 0, 0, 0]], bool)
+NO_KEY = HIDE | np.array([[0], [1], [0]], bool)
 LOWEST = np.finfo(np.float32).min
 HEADS = {"x": ("n", 4, 3, 2), "k": ("n", 2, 4, 2), "v": ("n", 2, 4, 3)}
 GUARD = op("Softmax", "s", out="p"), op("IsNaN", "p", out="nan"), op("Where", "nan", scalar(0), "p")
@@ -79,6 +80,8 @@ CASES = {
     "mask-added": (13, SERIES, op("Add", "x", scalar(np.where(HIDE, -np.inf, 0)), out="s"), *GUARD),
     "mask-lowest": (13, SERIES, op("Add", "x", LOWEST * scalar(HIDE), out="s"), *GUARD),
     "mask-filled": (13, SERIES, op("Where", HIDE, scalar(-np.inf), "x", out="s"), *GUARD),
+    "mask-whole-row": (13, SERIES, op("Where", NO_KEY, scalar(-np.inf), "x", out="s"), *GUARD),
+    "mask-whole-row-lowest": (13, SERIES, op("Add", "x", LOWEST * scalar(NO_KEY), out="s"), *GUARD),
     "where": (16, TWO, op("Where", HIDE, "x", "z")),
     "where-constant": (16, SERIES, op("Where", HIDE, "x", weights(4))),
     "layer-norm": (17, SERIES, op("LayerNormalization", "x", weights(4), weights(4) + 1)),
@@ -91,6 +94,8 @@ CASES = {
     "instance-norm": (7, IMAGE, op("InstanceNormalization", "x", weights(2), weights(2) + 1)),
     "attention-grouped": (23, HEADS, op("Attention", "x", "k", "v", is_causal=1)),
     "attention-boolean": (23, HEADS, op("Attention", "x", "k", "v", ~HIDE, scale=0.3)),
+    "attention-no-key": (23, HEADS, op("Attention", "x", "k", "v", ~NO_KEY)),
+    "attention-both-masks": (23, HEADS, op("Attention", "x", "k", "v", ~HIDE, is_causal=1)),
     "attention-capped": (23, HEADS, op("Attention", "x", "k", "v", weights(3, 4), softcap=0.5)),
     "attention-3d": (23, TWO, op("Attention", "x", "z", "z", q_num_heads=2, kv_num_heads=2)),
     "attention-fixed-query": (
