@@ -1,4 +1,7 @@
-"""Hands a graph to `exact`, by probing forward functions. No transpose or relaxation crosses."""
+"""Hands a graph to `exact`, by probing forward functions. No transpose crosses.
+
+The planes of a function other than a ReLU or a product do, as claims for `exact` to audit.
+"""
 
 import math
 from collections.abc import Mapping
@@ -11,9 +14,11 @@ from torch import Tensor
 
 import exact
 import fastdual
+from crosscheck.bridge_nonlinear import nonlinear_layers
 from fastdual.budget import slices
-from fastdual.graph import one_hot
+from fastdual.graph import Shape, one_hot
 from fastdual.layers import Affine
+from fastdual.problem import Overrides
 from fastdual.regions import Region
 
 Array = NDArray[np.float64]
@@ -35,24 +40,23 @@ def count_variables(graph: fastdual.Graph) -> int:
 
 
 @torch.no_grad()
-def to_network(graph: fastdual.Graph) -> exact.Network:
-    """One layer for each node, under the same name."""
+def to_network(graph: fastdual.Graph, overrides: Overrides | None = None) -> exact.Network:
+    """One layer for each node, under the same name, and one for each matrix product's terms."""
     variables = count_variables(graph)
     like = torch.zeros((), dtype=torch.float64, device="cpu")
     bound = graph.bind(like)
+    duals = graph.bind(like, overrides) if overrides else bound
     layers: dict[str, exact.Layer] = {}
     nonzeros = 0
     for name, node in graph.nodes.items():
         layer = bound.get(name)
         if layer is None:
             layers[name] = exact.Input(node.size)
-        elif isinstance(layer, Affine):
+        elif isinstance(layer, Affine) and isinstance(duals[name], Affine):
             layers[name] = affine = _probe(layer, like, variables, nonzeros)
             nonzeros += sum(matrix.nnz for matrix in affine.terms.values())
-        elif node.op == "relu":
-            layers[name] = exact.Relu(node.inputs[0])
         else:
-            raise fastdual.UnsupportedError(f"the LP has no rows for {node.op} ({node.source})")
+            layers |= nonlinear_layers(layer, duals[name])
     return exact.Network(layers, graph.output)
 
 
@@ -105,18 +109,17 @@ def to_boxes(boxes: Mapping[str, fastdual.Interval], example: int) -> dict[str, 
 def from_boxes(
     graph: fastdual.Graph, examples: list[dict[str, exact.Box]], like: Tensor
 ) -> dict[str, fastdual.Interval]:
-    lower = from_vectors(graph, [{k: b.lower for k, b in e.items()} for e in examples], like)
-    upper = from_vectors(graph, [{k: b.upper for k, b in e.items()} for e in examples], like)
+    shapes = {name: node.shape for name, node in graph.nodes.items()}
+    lower = from_vectors(shapes, [{k: b.lower for k, b in e.items()} for e in examples], like)
+    upper = from_vectors(shapes, [{k: b.upper for k, b in e.items()} for e in examples], like)
     return {name: fastdual.Interval(lower[name], upper[name]) for name in lower}
 
 
 def from_vectors(
-    graph: fastdual.Graph, rows: list[dict[str, Array]], like: Tensor
+    shapes: Mapping[str, Shape], rows: list[dict[str, Array]], like: Tensor
 ) -> dict[str, Tensor]:
-    """Flat vectors by layer name, one set for each row, as (rows, *shape) tensors."""
+    """Arrays by layer name, one set for each row, as (rows, *shape) tensors."""
     return {
-        name: like.new_tensor(np.stack([row[name] for row in rows])).unflatten(
-            1, graph.nodes[name].shape
-        )
+        name: like.new_tensor(np.stack([row[name] for row in rows])).reshape(-1, *shapes[name])
         for name in rows[0]
     }

@@ -11,6 +11,8 @@ from torch import Tensor
 import exact
 import fastdual
 from crosscheck.bridge import to_network, to_region
+from fastdual.graph import Shape
+from fastdual.layers.nonlinear import Nonlinear
 from fastdual.problem import Overrides, Problem
 from fastdual.regions import Region, Regions, anchor, as_regions
 
@@ -36,7 +38,7 @@ class Case:
         problem = Problem.of(graph, regions, C, layers)
         conic = any(isinstance(entry, fastdual.Ball) and entry.p == 2 for entry in regions)
         tolerance = CONIC_TOLERANCE if conic else LP_TOLERANCE
-        network = to_network(graph)  # first, since it refuses what is too large
+        network = to_network(graph, layers)  # first, since it refuses what is too large
         c = problem.rows(slice(0, problem.objectives))
         return Case(graph, network, regions, c, layers, tolerance)
 
@@ -54,6 +56,11 @@ class Case:
     @property
     def problem(self) -> Problem:
         return Problem.of(self.graph, self.regions, self.c, self.layers)
+
+    @property
+    def alpha_shapes(self) -> dict[str, Shape]:
+        layers = self.graph.bind(self.like, self.layers).items()
+        return {k: one.alpha_shape(self.like) for k, one in layers if isinstance(one, Nonlinear)}
 
     def exact_regions(self, example: int) -> dict[str, exact.Region]:
         pairs = zip(self.graph.inputs, self.regions, strict=True)

@@ -1,15 +1,16 @@
-"""Check 2: find the boxes that both sides will use, and have `exact` audit them."""
+"""Check 2: find the boxes that both sides will use, and have `exact` audit them and the planes."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 
 import exact
 import fastdual
-from crosscheck.bridge import from_boxes, to_boxes
+from crosscheck.bridge import Array, from_boxes, to_boxes, to_numpy
+from crosscheck.bridge_nonlinear import node_of, to_alpha
 from crosscheck.case import Case
 from crosscheck.ledger import Ledger
 from crosscheck.report import Finding
-from fastdual.policies import Alpha
+from fastdual.policies import POLICIES, Alpha, is_rule
 from fastdual.problem import Boxes
 
 
@@ -17,7 +18,11 @@ def find_boxes(case: Case, intermediate: Alpha | Boxes) -> dict[str, fastdual.In
     if intermediate == "lp":
         tight = [exact.lp_boxes(case.network, case.exact_regions(i)) for i in range(len(case))]
         return from_boxes(case.graph, tight, case.like)
-    boxes = case.bound(intermediate=intermediate, upper=False).intermediate
+    boxes = dict(case.bound(intermediate=intermediate, upper=False).intermediate)
+    for name in boxes.keys() & case.network.limits:
+        # The LP would cut this box to its limit, so that is the one to audit.
+        limit = case.network.limits[name]
+        boxes[name] = fastdual.Interval(*(end.clamp(-limit, limit) for end in boxes[name]))
     # Anything beyond rounding has raised already; what is left widens, so that the LP is not empty.
     return {name: fastdual.Interval(l.minimum(u), l.maximum(u)) for name, (l, u) in boxes.items()}
 
@@ -25,24 +30,37 @@ def find_boxes(case: Case, intermediate: Alpha | Boxes) -> dict[str, fastdual.In
 def check_boxes(
     case: Case,
     boxes: Mapping[str, fastdual.Interval],
-    supplied: Collection[str],
+    intermediate: Alpha | Boxes,
     ledger: Ledger,
     tolerance: float,
     origin: str = "",
 ) -> dict[str, exact.Box] | None:
-    """Audit the boxes of a case with one example.
+    """Audit the boxes of a case with one example, which `intermediate` gave.
 
-    Returns the boxes for the LP, unless they are infinite. One that is proved only within the
-    tolerance is widened to what was proved, since later weights may magnify the difference.
+    Returns the boxes for the LP, unless they or their planes are infinite. One that is proved only
+    within the tolerance is widened to what was proved: later weights may magnify the difference.
     """
     for name, box in boxes.items():
         if not (box.upper - box.lower).isfinite().all():
             ledger.fail(Finding("boxes", name, math.inf, case.first, "the box is infinite"))
             return None
-    claims = to_boxes(boxes, 0)
-    audits = exact.audit_boxes(case.network, case.exact_regions(0), claims, tolerance)
+    network, regions, claims = case.network, case.exact_regions(0), to_boxes(boxes, 0)
+    try:
+        alphas = _likely_alphas(case, boxes, intermediate)
+        audits, violations = exact.audit_claims(network, regions, claims, tolerance, alphas)
+        valid = {k: a.box if a.status == "proved" else claims[k] for k, a in audits.items()}
+        if any(audit.status != "proved" for audit in audits.values()):
+            # The LP's planes are then not those that the audit rested on.
+            violations = exact.audit_planes(network, regions, valid) | violations
+    except exact.PlaneError as error:
+        ledger.fail(Finding("boxes", node_of(error.layer), math.inf, case.first, str(error)))
+        return None
+    for name, violation in violations.items():
+        message = f"over the {origin}boxes, {violation.message}"
+        ledger.fail(Finding("boxes", node_of(name), violation.excess, case.first, message))
     # A network with no nonlinearity has no box, and passes.
     ledger.judge(Finding("boxes", case.graph.output, 0.0, case.first, ""), 0.0)
+    supplied = intermediate if isinstance(intermediate, Mapping) else ()
     assumed: set[str] = set()
     for name, audit in audits.items():
         message, witness = (
@@ -55,12 +73,29 @@ def check_boxes(
         finding = Finding("boxes", name, audit.excess, case.first, message, witness=witness)
         if audit.status == "proved":
             ledger.judge(finding, math.inf)
-        elif audit.status == "unproved" and (
-            name in supplied or assumed & set(case.network.up_to(name).layers)
-        ):
+            continue
+        earlier = network.up_to(name).layers.keys()
+        if audit.status == "unproved" and earlier & violations.keys():
+            # The violated plane has failed already, and is the cause.
+            continue
+        if audit.status == "unproved" and (name in supplied or earlier & assumed):
             # The dual's own boxes inherit the standing of the supplied ones that they rest on.
             assumed.add(name)
             ledger.assume(finding)
         else:
             ledger.fail(finding)
-    return {k: audit.box if audit.status == "proved" else claims[k] for k, audit in audits.items()}
+    return valid
+
+
+def _likely_alphas(
+    case: Case, boxes: Mapping[str, fastdual.Interval], intermediate: Alpha | Boxes
+) -> list[dict[str, Array]]:
+    """The α that may have given the boxes. The audit does not trust it, but needs fewer LPs."""
+    if not case.network.planars or intermediate in ("lp", "interval"):
+        return []
+    known = intermediate in POLICIES or is_rule(intermediate)
+    alphas = []
+    for policy in [intermediate] if known else ["crown", "wong-kolter"]:
+        alpha = case.bound(alpha=policy, intermediate=boxes, upper=False).alpha
+        alphas.append(to_alpha(case.network, {k: to_numpy(a).ravel() for k, a in alpha.items()}))
+    return alphas

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from torch import Tensor
@@ -11,9 +11,12 @@ from torch import Tensor
 import exact
 import fastdual
 from crosscheck.bridge import Array, from_vectors, to_numpy
+from crosscheck.bridge_nonlinear import TERMS, from_alpha, node_of, to_alpha, with_terms
 from crosscheck.case import Case
 from crosscheck.ledger import Ledger
 from crosscheck.report import CONDITIONS, Finding
+from exact.reduced import minimiser
+from fastdual.graph import Shape
 from fastdual.policies import Alpha
 
 Recovery = Literal["A", "B", "paper"]
@@ -37,6 +40,27 @@ class _Reading:
     error: float
 
 
+def _shapes(case: Case) -> dict[str, dict[str, Shape]]:
+    """Those of each parameter of the dual, by layer, for one example and one objective."""
+    nodes = {name: node.shape for name, node in case.graph.nodes.items()}
+    sums = {name: (*shape[:-1], 1) for name, shape in nodes.items()}
+    return {"alpha": case.alpha_shapes, "beta": nodes, "gamma": sums}
+
+
+def dual_parameters(case: Case, recovered: list[exact.Parameters]) -> dict[str, dict[str, Tensor]]:
+    """`bound`'s alpha, beta and gamma for a case with one example, from those of each objective."""
+    layers, shapes = case.problem.layers, _shapes(case)
+    rows = {
+        "alpha": [from_alpha(layers, one.alpha) for one in recovered],
+        "beta": [one.beta for one in recovered],
+        "gamma": [one.gamma for one in recovered],
+    }
+    return {
+        key: {name: t[None] for name, t in from_vectors(shapes[key], own, case.like).items()}
+        for key, own in rows.items()
+    }
+
+
 class DualityCheck:
     def __init__(
         self,
@@ -46,12 +70,14 @@ class DualityCheck:
         ledger: Ledger,
     ) -> None:
         self.case, self.boxes, self.relaxation, self.ledger = case, boxes, relaxation, ledger
-        self.objectives = to_numpy(case.c[0])
+        self.objectives, self.shapes = to_numpy(case.c[0]), _shapes(case)
 
     def run(self, policies: Mapping[str, Alpha | fastdual.Optimizer], recovery: Recovery) -> None:
         try:
-            lp = exact.FullLP(self.relaxation)
-            solutions = [lp.solve(c) for c in self.objectives]
+            # cvxpy takes longer to compile a Transformer's LP than HiGHS takes to solve it.
+            warm = bool(self.case.network.planars)
+            solve = minimiser(self.relaxation) if warm else exact.FullLP(self.relaxation).solve
+            solutions = [solve(c) for c in self.objectives]
             recovered = [exact.recover(self.relaxation, s, recovery) for s in solutions]
         except exact.SolverError as error:
             output = self.case.graph.output
@@ -60,13 +86,10 @@ class DualityCheck:
         for objective, solution in enumerate(solutions):
             self._check_solution(objective, solution)
         for name, policy in policies.items():
-            for objective, reading in enumerate(self._read(name, solutions, policy, None)):
+            for objective, reading in enumerate(self._read(name, solutions, alpha=policy)):
                 self._store_residuals(name, objective, reading.residuals)
-        alpha, beta = (
-            {k: t[None] for k, t in from_vectors(self.case.graph, rows, self.case.like).items()}
-            for rows in ([r.alpha for r in recovered], [r.beta for r in recovered])
-        )
-        for objective, reading in enumerate(self._read("lp", solutions, alpha, beta)):
+        parameters = dual_parameters(self.case, recovered)
+        for objective, reading in enumerate(self._read("lp", solutions, **parameters)):
             optimum = solutions[objective].value
             message = (
                 f"the dual at the LP's multipliers is {reading.value:.9g} "
@@ -89,15 +112,11 @@ class DualityCheck:
             self._judge("kkt", residual.layer, residual.size, objective, message, RESIDUAL_ROOM)
 
     def _read(
-        self,
-        name: str,
-        solutions: list[exact.Solution],
-        alpha: Alpha | fastdual.Optimizer,
-        beta: Mapping[str, Tensor] | None,
+        self, name: str, solutions: list[exact.Solution], **parameters: Any
     ) -> list[_Reading]:
         """Run the dual. Whatever α is, it must stay below the LP and follow the LP's rows."""
         case = self.case
-        bounds = case.bound(alpha=alpha, beta=beta, intermediate=self.boxes, upper=False)
+        bounds = case.bound(intermediate=self.boxes, upper=False, **parameters)
         laid_open = fastdual.dual_pass(case.graph, case.regions, case.c, bounds, layers=case.layers)
         readings = []
         for objective, solution in enumerate(solutions):
@@ -120,21 +139,26 @@ class DualityCheck:
         bounds: fastdual.Bounds,
         laid_open: fastdual.DualPass,
     ) -> _Reading:
-        def row(tensors: Mapping[str, Tensor]) -> dict[str, Array]:
-            rows = {
-                k: to_numpy(t).reshape(-1, self.case.network.sizes[k]) for k, t in tensors.items()
-            }
+        def row(tensors: Mapping[str, Tensor], shapes: Mapping[str, Shape]) -> dict[str, Array]:
+            rows = {k: to_numpy(t).reshape(-1, math.prod(shapes[k])) for k, t in tensors.items()}
             return {k: r[objective if len(r) > 1 else 0] for k, r in rows.items()}
 
-        relaxation = self.relaxation
+        relaxation, network = self.relaxation, self.case.network
         multipliers = exact.backward_multipliers(
-            relaxation, row(laid_open.v), row(bounds.alpha), row(bounds.beta)
+            relaxation,
+            with_terms(network, row(laid_open.v, self.shapes["beta"])),
+            to_alpha(network, row(bounds.alpha, self.shapes["alpha"])),
+            row(bounds.beta, self.shapes["beta"]),
+            row(laid_open.gamma, self.shapes["gamma"]),
         )
         residuals = exact.kkt_residuals(relaxation, solution.c, solution.activations, multipliers)
         terms = exact.dual_terms(relaxation, multipliers)
         scale = 1 + sum(map(abs, terms.values()))
         errors = [
-            (abs(h[0, objective].item() + terms[layer]) / scale, layer)
+            (
+                abs(h[0, objective].item() + terms[layer] + terms.get(layer + TERMS, 0)) / scale,
+                layer,
+            )
             for layer, h in laid_open.h.items()
         ]
         errors.append((residuals.dual.size, residuals.dual.layer))
@@ -147,7 +171,7 @@ class DualityCheck:
 
     def _consumers(self, name: str) -> str:
         """A wrong dual at a layer was handed to it by one of these."""
-        nodes = self.case.graph.nodes.values()
+        name, nodes = node_of(name), self.case.graph.nodes.values()
         return " or ".join(node.name for node in nodes if name in node.inputs) or name
 
     def _store_residuals(self, name: str, objective: int, residuals: exact.Residuals) -> None:
@@ -157,5 +181,5 @@ class DualityCheck:
     def _judge(
         self, check: str, layer: str, size: float, objective: int, message: str, room: float = 1
     ) -> None:
-        finding = Finding(check, layer, size, self.case.first, message, objective)
+        finding = Finding(check, node_of(layer), size, self.case.first, message, objective)
         self.ledger.judge(finding, room * self.case.tolerance)

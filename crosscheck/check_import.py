@@ -38,8 +38,9 @@ def check_import(case: Case, ledger: Ledger, generator: torch.Generator) -> None
     flat = {
         name: to_numpy(x).reshape(len(x), -1) for name, x in zip(graph.inputs, inputs, strict=True)
     }
-    for name, value in case.network.forward(flat).items():
-        compare(name, "the LP's network", value, FLOAT64_TOLERANCE)
+    in_lp = case.network.forward(flat)
+    for name in graph.nodes:
+        compare(name, "the LP's network", in_lp[name], FLOAT64_TOLERANCE)
     for name, layer in graph.bind(case.like, case.layers).items():
         if layer.node.op in (case.layers or ()):
             own = layer.forward(*(values[source] for source in layer.node.inputs))

@@ -46,7 +46,8 @@ def check(
 
     intermediate: the boxes of both sides: a policy, "interval", "lp", or boxes by layer name.
     policies: your own α policies by name, checked beside the built-in ones and a random α.
-    recovery: how α and β are read from the LP's multipliers: Rule "A", Rule "B" or "paper".
+    recovery: how α, β and γ are read from the LP's multipliers: Rule "A", or for a ReLU network
+        also Rule "B" or "paper".
     layers: dual layers to check in place of built-in ones, by op.
     """
     graph = graph_of(model, region)
@@ -74,6 +75,8 @@ def run_checks(
     for taken in policies.keys() & {*fastdual.POLICIES, "random", "lp"}:
         raise ValueError(f"the policy name {taken!r} is taken; choose another")
     case = Case.of(graph, region, C, layers)
+    if recovery != "A":
+        case.network.require_relu_only(f"the recovery rule {recovery!r}")
     problem = case.problem
     rules = {
         name: Optimizer.of(rule) or Policy.of(rule, problem.layers, problem.like)
@@ -94,15 +97,18 @@ def run_checks(
             example = slice(index, index + 1)
             one, valid = several[example], None
             if boxes is not None:
-                valid = check_boxes(one, boxes_of(boxes, example), given or (), ledger, tolerance)
+                own_boxes = boxes_of(boxes, example)
+                valid = check_boxes(one, own_boxes, intermediate, ledger, tolerance)
             for name, own in others.items():
                 if own is not None:
-                    check_boxes(one, boxes_of(own, example), (), ledger, one.tolerance, f"{name} ")
+                    check_boxes(
+                        one, boxes_of(own, example), name, ledger, one.tolerance, f"{name} "
+                    )
             if valid is not None:
                 alphas = {name: _of_example(rule, one.first) for name, rule in rules.items()}
                 alphas["random"] = _random_alpha(one, generator)
                 relaxation = exact.Relaxation(case.network, one.exact_regions(0), valid)
-                shared = from_boxes(graph, [valid], one.like)
+                shared = from_boxes(graph, [dict(relaxation.boxes)], one.like)
                 DualityCheck(one, shared, relaxation, ledger).run(alphas, recovery)
             advance(1)
     return ledger.report()
@@ -130,10 +136,7 @@ def _in_float32(intermediate: Alpha | Boxes) -> bool:
 
 def _random_alpha(case: Case, generator: torch.Generator) -> dict[str, Tensor]:
     """Another α for each objective and each neuron."""
-    shapes = {
-        name: (*case.c.shape[:2], *case.graph.nodes[name].shape) for name in case.network.relus
-    }
     return {
-        name: torch.rand(shape, generator=generator, device="cpu").to(case.like)
-        for name, shape in shapes.items()
+        name: torch.rand(*case.c.shape[:2], *shape, generator=generator, device="cpu").to(case.like)
+        for name, shape in case.alpha_shapes.items()
     }

@@ -65,6 +65,7 @@ def run_study(
     if eps is not None and isinstance(intermediate, Mapping):
         raise ValueError("supplied boxes hold for one region only; leave out eps, or name a policy")
     case = Case.of(graph, region, C)
+    case.network.require_relu_only("the study of α policies")
     cases = [case] if eps is None else _resized(case, eps)
     advance(0)
     trials = (TrialRun(one, policies, intermediate).run(_radius(one), advance) for one in cases)

@@ -1,4 +1,4 @@
-"""The reference: the relaxed LP of a ReLU network, its dual and its KKT system, in float64.
+"""The reference: the relaxed LP of a network, its dual and its KKT system, in float64.
 
 Names that need a solver are loaded on first use, so importing the package loads none.
 """
@@ -7,9 +7,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from exact.boxes import interval_boxes, lp_boxes
-from exact.errors import SolverError, TooLarge, check_size
+from exact.claims import Violation, audit_planes
+from exact.errors import PlaneError, SolverError, TooLarge, check_size
 from exact.multipliers import Multipliers, backward_multipliers, dual_objective, dual_terms
 from exact.network import Affine, Input, Layer, Network, Relu
+from exact.nonlinear import Function, Product
 from exact.recovery import Parameters, recover
 from exact.regions import Ball, Box, Region
 from exact.relaxation import Relaxation
@@ -17,7 +19,7 @@ from exact.residuals import Residual, Residuals, kkt_residuals
 from exact.solution import Solution
 
 if TYPE_CHECKING:
-    from exact.audit import BoxAudit, audit_boxes
+    from exact.audit import BoxAudit, audit_boxes, audit_claims
     from exact.dual import solve_dual, solve_kkt
     from exact.lp import FullLP, solve_lp
     from exact.reduced import ReducedLP
@@ -28,11 +30,14 @@ __all__ = [
     "Box",
     "BoxAudit",
     "FullLP",
+    "Function",
     "Input",
     "Layer",
     "Multipliers",
     "Network",
     "Parameters",
+    "PlaneError",
+    "Product",
     "ReducedLP",
     "Region",
     "Relaxation",
@@ -42,7 +47,10 @@ __all__ = [
     "Solution",
     "SolverError",
     "TooLarge",
+    "Violation",
     "audit_boxes",
+    "audit_claims",
+    "audit_planes",
     "backward_multipliers",
     "check_size",
     "dual_objective",
@@ -59,6 +67,7 @@ __all__ = [
 _LAZY = {
     "BoxAudit": "audit",
     "audit_boxes": "audit",
+    "audit_claims": "audit",
     "solve_dual": "dual",
     "solve_kkt": "dual",
     "FullLP": "lp",

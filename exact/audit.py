@@ -1,19 +1,24 @@
 """Proving or refuting boxes that somebody else computed."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from exact.boxes import box_from_sides, interval_step, sides_of
+from exact.claims import Violation, violation_of
 from exact.errors import Array, SolverError
+from exact.hull import Hull, hull_of
+from exact.multipliers import checked_alpha
 from exact.network import Network, Point, by_input
+from exact.nonlinear import Indices
 from exact.reduced import minimiser
 from exact.regions import Box, Regions, checked_boxes, checked_regions
 from exact.relaxation import Mask, Relaxation, relax_up_to
-from exact.substitution import LOWER_SLOPES, Indices, side_bounds, side_corners, side_rows
+from exact.substitution import LOWER_SLOPES, side_bounds, side_corners, side_rows
 
 # Two computations of one bound may differ by this share of the neuron's unit.
 _ROUNDING = 1e-13
@@ -46,6 +51,22 @@ def audit_boxes(
 
     Each bound is tried by intervals, then by closed forms, then by LP. Later layers rest on a
     claim only as far as it was proved, so an error within the tolerance cannot grow unseen.
+    A box that rests on a violated plane is never proved.
+    """
+    return audit_claims(network, region, boxes, tolerance)[0]
+
+
+def audit_claims(
+    network: Network,
+    region: Regions,
+    boxes: Mapping[str, Box],
+    tolerance: float = 1e-7,
+    alphas: Sequence[Mapping[str, ArrayLike]] = (),
+) -> tuple[dict[str, BoxAudit], dict[str, Violation]]:
+    """`audit_boxes`, and `audit_planes` over the audited boxes, in one pass.
+
+    The closed forms try each of `alphas` first. Those that gave the boxes spare the LPs, and
+    wrong ones only cost time.
     """
     if not 0 <= tolerance < math.inf:
         raise ValueError(f"the tolerance is {tolerance}, expected a finite number, at least 0")
@@ -54,15 +75,23 @@ def audit_boxes(
     # computation. Intervals gain from the tightest box known.
     relaxed_over: dict[str, Box] = {}
     tightest: dict[str, Box] = {}
-    audits = {}
+    hulls: dict[str, Hull] = {}
+    audits, violations = {}, {}
     for name in network.layers:
-        relaxed_over[name] = tightest[name] = interval_step(network, regions, name, tightest)
+        if name in network.planars:
+            hulls[name] = hull_of(network, name, relaxed_over)
+            if violation := violation_of(network, regions, name, hulls[name]):
+                violations[name] = violation
+        box = interval_step(network, regions, name, tightest, hulls.get(name))
+        relaxed_over[name] = tightest[name] = box
         if name in claims:
-            earlier = relax_up_to(network, regions, relaxed_over, name)
+            earlier = relax_up_to(network, regions, relaxed_over, name, hulls)
             audit = _LayerAudit(earlier, claims[name], tightest[name], tolerance)
-            audits[name] = audit.run()
+            audits[name] = audit.run(alphas)
+            if audits[name].status == "proved" and violations.keys() & earlier.hulls:
+                audits[name] = replace(audits[name], status="unproved")
             relaxed_over[name], tightest[name] = audits[name].box, box_from_sides(audit.proved)
-    return audits
+    return audits, violations
 
 
 class _LayerAudit:
@@ -77,18 +106,21 @@ class _LayerAudit:
         self.allowed = tolerance * (np.minimum(unit, 1) + np.abs(self.claimed))
         self.rounding = np.minimum(_ROUNDING * unit, self.allowed)
 
-    def run(self) -> BoxAudit:
+    def run(self, alphas: Sequence[Mapping[str, ArrayLike]]) -> BoxAudit:
         slopes = LOWER_SLOPES
         if not any(relu.unstable.any() for relu in self.relaxation.triangles.values()):
             slopes = slopes[:1]
-        for slope in slopes:
+        choices = [(slopes[0], self._usable(alpha)) for alpha in alphas]
+        choices += [(slope, {}) for slope in slopes]
+        for choice in choices:
             sides = np.flatnonzero(self.proved - self.claimed > self.rounding)
-            bounds = side_bounds(self.relaxation, sides, slope)
+            bounds = side_bounds(self.relaxation, sides, *choice)
             self.proved[sides] = np.fmin(self.proved[sides], bounds)
         sides = self._worst_first(self.proved - self.claimed > self.allowed)
         if sides.size > 0:
-            for slope in slopes:
-                if refuted := self._replay(side_corners(self.relaxation, sides[:_CORNERS], slope)):
+            for choice in choices:
+                corners = side_corners(self.relaxation, sides[:_CORNERS], *choice)
+                if refuted := self._replay(corners):
                     return refuted
             if refuted := self._try_lps(sides):
                 return refuted
@@ -97,6 +129,12 @@ class _LayerAudit:
         side = int((excess * failed if failed.any() else excess).argmax())
         status: Literal["proved", "unproved"] = "unproved" if failed.any() else "proved"
         return BoxAudit(status, float(excess[side]), side % self.size, self._valid_claim())
+
+    def _usable(self, alpha: Mapping[str, ArrayLike]) -> dict[str, Array]:
+        """The α of these layers, within [0, 1], where any value gives a valid bound."""
+        own = {name: a for name, a in alpha.items() if name in self.network.layers}
+        checked = checked_alpha(self.relaxation, own)
+        return {name: np.fmin(np.fmax(a, 0), 1) for name, a in checked.items()}
 
     def _valid_claim(self) -> Box:
         holds = self.proved - self.claimed <= self.rounding

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from exact.errors import Array, SolverError
+from exact.hull import Hull, hull_of, image_of
 from exact.network import Affine, Network, Relu
 from exact.regions import Ball, Box, Region, Regions, checked_regions
 from exact.relaxation import Relaxation, relax_up_to
@@ -12,7 +13,7 @@ from exact.substitution import side_bounds, side_rows
 
 
 def interval_boxes(network: Network, region: Regions) -> dict[str, Box]:
-    """A box for every Relu's source by interval arithmetic.
+    """A box for every source of a nonlinear layer by interval arithmetic.
 
     Over an ℓ1 or ℓ2 ball, the affine image of the inputs gets its exact range instead.
     """
@@ -28,27 +29,36 @@ def interval_boxes(network: Network, region: Regions) -> dict[str, Box]:
             )
         else:
             boxes[name] = interval_step(network, regions, name, boxes)
-    return {name: boxes[name] for name in network.relu_sources}
+    return {name: boxes[name] for name in network.relaxed_sources}
 
 
 def lp_boxes(network: Network, region: Regions) -> dict[str, Box]:
-    """A box for every Relu's source, layer by layer, each bound the optimum of its own LP."""
-    regions, sources = checked_regions(network, region), network.relu_sources
+    """A box for every source of a nonlinear layer, in order, each bound by an LP of its own."""
+    regions, sources = checked_regions(network, region), network.relaxed_sources
     boxes: dict[str, Box] = {}
+    hulls: dict[str, Hull] = {}
     for name in network.layers:
-        boxes[name] = interval_step(network, regions, name, boxes)
+        if name in network.planars:
+            hulls[name] = hull_of(network, name, boxes)
+        boxes[name] = interval_step(network, regions, name, boxes, hulls.get(name))
         if name in sources:
-            sides = _lp_sides(relax_up_to(network, regions, boxes, name))
+            sides = _lp_sides(relax_up_to(network, regions, boxes, name, hulls))
             # Intervals are never tighter than the LP, but they get a bound like 0 exactly.
             boxes[name] = box_from_sides(np.minimum(sides, sides_of(boxes[name])))
     return {name: boxes[name] for name in sources}
 
 
 def interval_step(
-    network: Network, regions: Mapping[str, Region], name: str, earlier: Mapping[str, Box]
+    network: Network,
+    regions: Mapping[str, Region],
+    name: str,
+    earlier: Mapping[str, Box],
+    hull: Hull | None = None,
 ) -> Box:
-    """The box of one layer, from those of the layers that it reads."""
+    """The box of one layer, from those of the layers that it reads, or from its hull if given."""
     layer = network.layers[name]
+    if name in network.planars:
+        return image_of(network, name, hull or hull_of(network, name, earlier))
     if isinstance(layer, Relu):
         box = earlier[layer.source]
         return Box(np.maximum(box.lower, 0), np.maximum(box.upper, 0))
@@ -80,7 +90,7 @@ def _lp_sides(relaxation: Relaxation) -> Array:
     output = relaxation.network.output
     size = relaxation.network.sizes[output]
     every = np.arange(2 * size)
-    if not any(relu.unstable.any() for relu in relaxation.triangles.values()):
+    if relaxation.is_exact:
         return side_bounds(relaxation, every)
     # Imported here so that interval boxes need no solver.
     from exact.reduced import minimiser
@@ -94,10 +104,14 @@ def _lp_sides(relaxation: Relaxation) -> Array:
 
 
 def _affine_images(network: Network) -> set[str]:
-    """The last affine layers before any Relu: those that something past a Relu reads."""
+    """The last affine layers before any nonlinear one: those that something past one reads."""
     past_relu: set[str] = set()
     for name, layer in network.layers.items():
-        if isinstance(layer, Relu) or past_relu.intersection(layer.sources):
+        if (
+            isinstance(layer, Relu)
+            or name in network.planars
+            or past_relu.intersection(layer.sources)
+        ):
             past_relu.add(name)
     read = {source for name in past_relu for source in network.layers[name].sources}
     return (read - past_relu) & set(network.affines)

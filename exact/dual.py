@@ -24,8 +24,9 @@ class Dual:
     """
 
     def __init__(self, relaxation: Relaxation, c: Array) -> None:
-        check_full_size(relaxation)
         network = relaxation.network
+        network.require_relu_only("the dual LP")
+        check_full_size(relaxation)
         self.relaxation = relaxation
         self.unit = relaxation.objective_unit(c)
         self._terms: list[cp.Expression] = []

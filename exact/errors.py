@@ -13,6 +13,20 @@ class SolverError(RuntimeError):
     """The solver gave no optimum: it failed, ran out of time, or found the LP empty."""
 
 
+class PlaneError(SolverError):
+    """A layer has no finite planes over its box, so there is no LP."""
+
+    def __init__(self, layer: str) -> None:
+        super().__init__(layer)
+        self.layer = layer
+
+    def __str__(self) -> str:
+        return (
+            f"layer {self.layer!r} has a NaN or infinite plane: its box is too wide, or reaches "
+            "where the function is undefined"
+        )
+
+
 class TooLarge(ValueError):
     """The LP is past the limits of `check_size`."""
 

@@ -1,4 +1,4 @@
-"""The full triangle LP in cvxpy: one variable per neuron, one line of code per kind of row."""
+"""The full LP in cvxpy: one variable per neuron, one line of code per kind of row."""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from exact.relaxation import Mask, Relaxation, positive
 from exact.solution import Hints, Solution, sound_solution
 from exact.solvers import check_full_size, run, scaled_variable, value_of
 
-_EQUALITIES = ("v", "p", "q")
+_EQUALITIES = ("v", "p", "q", "gamma")
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,6 +42,8 @@ class Primal:
                 self._add_affine(name, layer)
             elif isinstance(layer, Relu):
                 self._add_relu(name)
+            elif name in relaxation.hulls:
+                self._add_hull(name)
             else:
                 self._add_input(name)
 
@@ -72,6 +74,15 @@ class Primal:
         self._add("tau", name, z_hat - z, unit, relu.unstable)
         self._add("lam", name, chord, (u - l) * unit, relu.unstable)
 
+    def _add_hull(self, name: str) -> None:
+        hull, units = self.relaxation.hulls[name], self.relaxation.plane_units(name)
+        z = self.z[name] = scaled_variable(self.relaxation.row_unit(name))
+        rise = sum(matrix @ self.z[source] for source, matrix in hull.matrices.items())
+        above = cp.hstack([z] * len(units)) - rise - hull.offsets.ravel()
+        self._add("planes", name, cp.multiply(np.repeat(hull.signs, z.size), above), units.ravel())
+        if hull.simplex:
+            self._add("gamma", name, hull.sums @ z - 1, np.ones(hull.sums.shape[0]))
+
     def add_box(self, name: str, neurons: Mask) -> None:
         box, z = self.relaxation.boxes[name], self.z[name]
         unit = self.relaxation.row_unit(name)
@@ -98,17 +109,23 @@ class Primal:
     def hints(self, objective_unit: float) -> Hints:
         """The solver's multipliers, after it has minimised c·output / objective_unit."""
 
-        def read(kind: str, name: str) -> Array:
-            multiplier = np.zeros(self.relaxation.network.sizes[name])
+        def read(kind: str, name: str, size: int | None = None) -> Array:
+            multiplier = np.zeros(size or self.relaxation.network.sizes[name])
             for rows in self._rows[kind, name]:
                 multiplier[rows.neurons] = objective_unit * rows.constraint.dual_value / rows.unit
             return multiplier
 
         triangles, boxes = self.relaxation.triangles, self.relaxation.boxes
-        return Hints(
+        hints = Hints(
             {n: read("lam", n) * relu.u - read("tau", n) for n, relu in triangles.items()},
             {n: read("box_lower", n) - read("box_upper", n) for n in boxes},
         )
+        for name, hull in self.relaxation.hulls.items():
+            planes = read("planes", name, hull.offsets.size).reshape(hull.offsets.shape)
+            hints.add_planes(self.relaxation, name, planes)
+            if hull.simplex:
+                hints.gamma[name] = read("gamma", name, hull.sums.shape[0])
+        return hints
 
 
 class FullLP:
@@ -118,7 +135,8 @@ class FullLP:
     a vertex. With an ℓ2 ball Clarabel does. `time_limit` is in seconds per solver run.
 
     A box row joins the problem once an optimum breaks it, which implied boxes never do. With all
-    of them in place, presolve cannot remove the stable neurons and a CNN takes minutes.
+    of them in place, presolve cannot remove the stable neurons and a CNN takes minutes. The boxes
+    that planes rest on are there from the start.
     """
 
     def __init__(
@@ -130,8 +148,11 @@ class FullLP:
         self._primal = Primal(relaxation)
         self._c = cp.Parameter(network.sizes[network.output])
         objective = cp.Minimize(self._c @ self._primal.z[network.output])
-        self._problem = cp.Problem(objective, self._primal.constraints)
         self._pending = {name: relaxation.boxed(name) for name in relaxation.boxes}
+        for name in relaxation.boxes:
+            if name in network.planar_sources:
+                self._primal.add_box(name, self._pending.pop(name))
+        self._problem = cp.Problem(objective, self._primal.constraints)
 
     def solve(self, c: ArrayLike) -> Solution:
         """min c·output, for c of shape (outputs,)."""

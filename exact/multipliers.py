@@ -1,5 +1,6 @@
 """The LP's multipliers, their dual objective, and how a backward pass maps to them."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -27,6 +28,11 @@ class Multipliers:
         ball       Input     ‖z − centre‖ ≤ ε, which enters L as w·(z − centre) − ε‖w‖_*
         box_lower  boxed     l − z ≤ 0
         box_upper  boxed     z − u ≤ 0
+
+    A Function or a Product, whose outputs read the entries x, has these:
+
+        planes     (planes, size)    a·x + b − z ≤ 0 for the lower planes, then z − a·x − b ≤ 0
+        gamma      (sums,)           Σz − 1 = 0, for a simplex only
     """
 
     v: dict[str, Array] = field(default_factory=dict)
@@ -40,6 +46,8 @@ class Multipliers:
     ball: dict[str, Array] = field(default_factory=dict)
     box_lower: dict[str, Array] = field(default_factory=dict)
     box_upper: dict[str, Array] = field(default_factory=dict)
+    planes: dict[str, Array] = field(default_factory=dict)
+    gamma: dict[str, Array] = field(default_factory=dict)
 
 
 def backward_multipliers(
@@ -47,16 +55,22 @@ def backward_multipliers(
     arriving: Mapping[str, ArrayLike],
     alpha: Mapping[str, ArrayLike],
     beta: Mapping[str, ArrayLike],
+    gamma: Mapping[str, ArrayLike] | None = None,
 ) -> Multipliers:
     """Read a backward pass as multipliers, without repairing it.
 
     `arriving[name]` is the dual at a layer's output, summed over its consumers, β included.
     Missing entries count as 0, and as s in `alpha`. At a Relu, λ = [v̂]₊/(u − l), τ = α[v̂]₋ and
     μ = (1 − α)[v̂]₋. An Input gets the multipliers that are best for its dual.
+
+    For a Function or a Product, α holds a weight for each plane, as (planes, size). v̂ − γ is
+    shared in proportion to them: among the upper planes if positive, else among the lower ones.
     """
     sizes = relaxation.network.sizes
     duals = _vectors(arriving, "arriving", sizes, "a layer")
-    alphas = _vectors(alpha, "alpha", {n: sizes[n] for n in relaxation.triangles}, "a Relu")
+    alphas, hulls = checked_alpha(relaxation, alpha), relaxation.hulls
+    sums = {name: hull.sums.shape[0] for name, hull in hulls.items() if hull.simplex}
+    gammas = _vectors(gamma or {}, "gamma", sums, "a simplex")
     betas = _vectors(beta, "beta", {n: sizes[n] for n in relaxation.boxes}, "a boxed layer")
     m = Multipliers()
     for name, layer in relaxation.network.layers.items():
@@ -70,6 +84,11 @@ def backward_multipliers(
             m.p[name], m.q[name] = relu.off * dual, relu.on * dual
             m.lam[name] = relu.over(np.maximum(dual, 0), relu.u - relu.l)
             m.tau[name], m.mu[name] = slope * negative_part, (1 - slope) * negative_part
+        elif hull := hulls.get(name):
+            if hull.simplex:
+                m.gamma[name] = gammas.get(name, np.zeros(sums[name]))
+                dual = dual - np.repeat(m.gamma[name], hull.simplex)
+            m.planes[name] = hull.multipliers(alphas.get(name, np.ones_like(hull.offsets)), dual)
         else:
             split = region_multipliers(relaxation.regions[name], dual)
             m.xi_plus[name], m.xi_minus[name], m.ball[name] = split
@@ -77,6 +96,15 @@ def backward_multipliers(
         shift = betas.get(name, np.zeros(sizes[name]))
         m.box_lower[name], m.box_upper[name] = np.maximum(shift, 0), np.maximum(-shift, 0)
     return m
+
+
+def checked_alpha(relaxation: Relaxation, alpha: Mapping[str, ArrayLike]) -> dict[str, Array]:
+    shapes = {name: relu.l.shape for name, relu in relaxation.triangles.items()}
+    shapes |= {name: hull.offsets.shape for name, hull in relaxation.hulls.items()}
+    flat = {name: np.ravel(a) if name in relaxation.hulls else a for name, a in alpha.items()}
+    sizes = {name: math.prod(shape) for name, shape in shapes.items()}
+    vectors = _vectors(flat, "alpha", sizes, "a Relu, a Function or a Product")
+    return {name: vector.reshape(shapes[name]) for name, vector in vectors.items()}
 
 
 def _vectors(
@@ -93,6 +121,7 @@ def dual_terms(relaxation: Relaxation, multipliers: Multipliers) -> dict[str, fl
     """Each layer's term of the dual objective, without those of the box multipliers.
 
     Affine: −v·b. Relu: Σ λul. Input: −ξ⁺·upper + ξ⁻·lower − w·centre − ε‖w‖_*.
+    Planes: Σ multiplier × b over the lower ones, minus that over the upper ones, minus Σγ.
     """
     m, terms = multipliers, {}
     for name, layer in relaxation.network.layers.items():
@@ -101,6 +130,9 @@ def dual_terms(relaxation: Relaxation, multipliers: Multipliers) -> dict[str, fl
         elif isinstance(layer, Relu):
             relu = relaxation.triangles[name]
             terms[name] = float((m.lam[name] * relu.u) @ relu.l)
+        elif hull := relaxation.hulls.get(name):
+            offsets = (hull.signs * m.planes[name] * hull.offsets).sum()
+            terms[name] = -float(offsets + np.sum(m.gamma.get(name, 0.0)))
         else:
             split = m.xi_plus[name], m.xi_minus[name], m.ball[name]
             terms[name] = -float(support_term(relaxation.regions[name], *split))

@@ -1,7 +1,8 @@
-"""What a network computes: a DAG of affine maps and ReLUs on flat float64 vectors."""
+"""What a network computes: a DAG of affine and nonlinear layers on flat float64 vectors."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ import scipy.sparse as sp
 from numpy.typing import ArrayLike
 
 from exact.errors import Array, as_vector
+from exact.nonlinear import Planar, Product
 
 # A numpy array or a scipy sparse array; scipy has no type that covers both.
 Matrix = Any
@@ -42,6 +44,11 @@ class Affine:
     def sources(self) -> tuple[str, ...]:
         return tuple(self.terms)
 
+    @cached_property
+    def transposes(self) -> dict[str, tuple[sp.csc_array, sp.csc_array]]:
+        """Wᵀ and |W|ᵀ by source. On a small layer, making them costs more than using them."""
+        return {source: (matrix.T, abs(matrix).T) for source, matrix in self.terms.items()}
+
 
 @dataclass(frozen=True)
 class Relu:
@@ -54,7 +61,7 @@ class Relu:
         return (self.source,)
 
 
-Layer = Input | Affine | Relu
+Layer = Input | Affine | Relu | Planar
 
 
 def _as_csr(matrix: Matrix, source: str) -> sp.csr_array:
@@ -117,9 +124,32 @@ class Network:
 
     @property
     def relu_sources(self) -> list[str]:
-        """The layers that need a box, in graph order."""
         sources = {relu.source for relu in self.relus.values()}
         return [name for name in self.layers if name in sources]
+
+    @cached_property
+    def planars(self) -> dict[str, Planar]:
+        """The Functions and the Products."""
+        return {name: layer for name, layer in self.layers.items() if isinstance(layer, Planar)}
+
+    @cached_property
+    def limits(self) -> dict[str, float]:
+        products = ((n, layer) for n, layer in self.planars.items() if isinstance(layer, Product))
+        return {name: layer.limit for name, layer in products if layer.limit is not None}
+
+    @cached_property
+    def planar_sources(self) -> set[str]:
+        return {source for layer in self.planars.values() for source in layer.sources}
+
+    @property
+    def relaxed_sources(self) -> list[str]:
+        """The layers that need a box, in graph order."""
+        sources = self.planar_sources.union(self.relu_sources)
+        return [name for name in self.layers if name in sources]
+
+    def require_relu_only(self, what: str) -> None:
+        for name in self.planars:
+            raise ValueError(f"{what} takes only ReLU networks, and layer {name!r} is no ReLU")
 
     def up_to(self, output: str) -> "Network":
         """The network that ends at `output`: that layer, its ancestors and every input."""
@@ -151,15 +181,17 @@ class Network:
 
 def _checked_size(name: str, layer: Layer, earlier: Mapping[str, int]) -> int:
     if not isinstance(layer, Layer):
-        raise ValueError(f"layer {name!r} is a {type(layer).__name__}, not Input, Affine or Relu")
+        raise ValueError(f"layer {name!r} is a {type(layer).__name__}, not one of exact's layers")
     for source in layer.sources:
         if source not in earlier:
             raise ValueError(f"layer {name!r} reads {source!r}, which is not an earlier layer")
     if isinstance(layer, Relu):
         return earlier[layer.source]
-    size = layer.size if isinstance(layer, Input) else layer.bias.size
+    size = layer.bias.size if isinstance(layer, Affine) else layer.size
     if size < 1:
         raise ValueError(f"layer {name!r} has size {size}, expected at least 1")
+    if isinstance(layer, Planar):
+        layer.check(name, earlier)
     if isinstance(layer, Affine):
         for source, matrix in layer.terms.items():
             if matrix.shape != (size, earlier[source]):
@@ -186,12 +218,17 @@ def by_input(network: Network, given: Any, what: str) -> Mapping[str, Any]:
 def walk_forward(
     network: Network, inputs: Mapping[str, Array], relu: Callable[[str, Array], Array]
 ) -> dict[str, Array]:
-    """Every layer's value, where `relu(name, value of its source)` stands for each Relu."""
+    """Every layer's value, where `relu(name, value of its source)` stands for each Relu.
+
+    A Function or a Product that has an entry in `inputs` takes that value.
+    """
     batch = np.broadcast_shapes(*(value.shape[:-1] for value in inputs.values()))
     values: dict[str, Array] = {}
     for name, layer in network.layers.items():
-        if isinstance(layer, Input):
-            values[name] = np.broadcast_to(inputs[name], (*batch, layer.size)).copy()
+        if isinstance(layer, Input) or name in inputs:
+            values[name] = np.broadcast_to(inputs[name], (*batch, network.sizes[name])).copy()
+        elif isinstance(layer, Planar):
+            values[name] = layer.apply(values)
         elif isinstance(layer, Relu):
             values[name] = relu(name, values[layer.source])
         else:
@@ -202,20 +239,31 @@ def walk_forward(
 
 
 def walk_back(
-    network: Network, seeds: Mapping[str, Matrix], relu: Callable[[str, Matrix], Matrix]
+    network: Network,
+    seeds: Mapping[str, Matrix],
+    relu: Callable[[str, Matrix], Matrix],
+    planar: Callable[[str, Matrix], Mapping[str, Matrix]] | None = None,
 ) -> dict[str, Matrix]:
     """The dual at each layer that the seeds reach: its seed plus what its consumers hand back.
 
-    An Affine hands back v @ W and a Relu `relu(name, v̂)`. Seeds are vectors, or dense or sparse
-    matrices with one row per objective.
+    An Affine hands back v @ W, a Relu `relu(name, v̂)`, and any other layer `planar(name, v̂)`, by
+    source. Seeds are vectors, or dense or sparse matrices with one row per objective.
     """
+    if planar is None:
+        network.require_relu_only("this backward pass")
     duals = dict(seeds)
     for name, layer in reversed(list(network.layers.items())):
         if name not in duals:
             continue
-        for source in layer.sources:
-            dual = duals[name]
-            back = dual @ layer.terms[source] if isinstance(layer, Affine) else relu(name, dual)
+        dual = duals[name]
+        handed: Mapping[str, Matrix]
+        if isinstance(layer, Affine):
+            handed = {source: dual @ matrix for source, matrix in layer.terms.items()}
+        elif planar is not None and isinstance(layer, Planar):
+            handed = planar(name, dual)
+        else:
+            handed = {source: relu(name, dual) for source in layer.sources}
+        for source, back in handed.items():
             # Past a fifth of fill, dense rows multiply faster than sparse ones.
             if sp.issparse(back) and back.nnz > 0.2 * back.shape[0] * back.shape[1]:
                 back = back.toarray()

@@ -1,10 +1,11 @@
-"""From the LP's multipliers to the parameters α and β of the backward pass.
+"""From the LP's multipliers to the parameters α, β and γ of the backward pass.
 
 That pass starts from −c at the output. The dual at a layer is what its consumers hand back plus
-β, a Relu hands back s[v̂]₊ − α[v̂]₋, and J gains min(βl, βu) for each neuron.
+β, a Relu hands back s[v̂]₊ − α[v̂]₋, and J gains min(βl, βu) for each neuron. Any other
+layer subtracts γ from v̂ and hands back [v̂]₊aᵁ − [v̂]₋aᴸ, with its planes mixed by α.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
@@ -20,10 +21,15 @@ _NEGLIGIBLE = 1e-13
 
 @dataclass(frozen=True, eq=False)
 class Parameters:
-    """`alpha[relu]` in [0, 1], equal to s on stable neurons, and `beta[boxed layer]`."""
+    """`alpha[relu]` in [0, 1], equal to s on stable neurons, and `beta[boxed layer]`.
+
+    For a Function or a Product, `alpha` is (planes, size): weights that sum to 1 on the side that
+    the pass uses, and are 0 on the other. `gamma[simplex]` has one entry for each sum.
+    """
 
     alpha: dict[str, Array]
     beta: dict[str, Array]
+    gamma: dict[str, Array] = field(default_factory=dict)
 
 
 def recover(
@@ -31,11 +37,13 @@ def recover(
 ) -> Parameters:
     """Parameters for the backward pass, from a solution of min c·output on this relaxation.
 
-    "A": α and β. J equals the LP's value for any boxes.
+    "A": α, β and γ. J equals the LP's value for any boxes. The other rules are for ReLUs only.
     "B": α alone, at the price of up to one more LP per boxed layer. J equals the LP's value if
         the boxes are implied.
     "paper": α = τ/(τ + μ), and s for 0/0. It can miss when the optimum is at a triangle's corner.
     """
+    if rule in ("B", "paper"):
+        relaxation.network.require_relu_only(f"the recovery rule {rule!r}")
     if rule == "paper":
         return Parameters(_ratios(relaxation, solution.multipliers), {})
     if rule not in ("A", "B"):
@@ -45,10 +53,14 @@ def recover(
 
 
 def _hints(relaxation: Relaxation, m: Multipliers) -> Hints:
-    return Hints(
+    hints = Hints(
         {name: m.lam[name] * relu.u - m.tau[name] for name, relu in relaxation.triangles.items()},
         {name: m.box_lower[name] - m.box_upper[name] for name in relaxation.boxes},
+        gamma=dict(m.gamma),
     )
+    for name in relaxation.hulls:
+        hints.add_planes(relaxation, name, m.planes[name])
+    return hints
 
 
 def _ratios(relaxation: Relaxation, m: Multipliers) -> dict[str, Array]:
@@ -67,7 +79,10 @@ def _rule_a(relaxation: Relaxation, c: Array, hints: Hints) -> Parameters:
     for name, relu in relaxation.triangles.items():
         alpha[name], kappa = split_handed_back(relu, arriving[name], hints.handed_back[name])
         beta[relu.source] = beta[relu.source] + kappa
-    return Parameters(alpha, beta)
+    for name, hull in relaxation.hulls.items():
+        dual = arriving[name] - (hints.gamma[name] @ hull.sums if hull.simplex else 0)
+        alpha[name] = hull.multipliers(hints.planes[name], np.where(dual > 0, 1.0, -1.0))
+    return Parameters(alpha, beta, hints.gamma)
 
 
 def _rule_b(relaxation: Relaxation, c: Array, hints: Hints) -> Parameters:

@@ -5,13 +5,15 @@ The columns left all lie in [0, 1] or [−1, 1], whatever the size of the weight
     input in a box       z = centre + (upper − centre)·t
     input in an ℓ1 ball  z = centre + (upper − centre)·a + (lower − centre)·b, within the budget ε
     unstable neuron      (ẑ, z) = a·(u, u) + b·(l, 0), a + b ≤ 1: a mixture of its three corners
+    output with planes   z = centre + scale·t, where the planes keep t within half of its range
 
-One row per unstable neuron ties its ẑ to the earlier columns. Box rows are added only once a
-solution breaks them, and implied boxes never are.
+One row per unstable neuron ties its ẑ to the earlier columns, and each plane is a row. The boxes
+that planes rest on are rows too. The others are added only once a solution breaks them, and
+implied boxes never are.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import highspy
 import numpy as np
@@ -21,10 +23,11 @@ from numpy.typing import ArrayLike
 from exact.errors import Array, SolverError, as_vector, check_size, empty_lp
 from exact.highs import HIGHS_OPTIONS
 from exact.network import Matrix, walk_back, walk_forward
+from exact.nonlinear import Indices
 from exact.regions import Ball
 from exact.relaxation import Relaxation
 from exact.solution import Hints, Solution, sound_solution
-from exact.substitution import Indices, chunks, constant_term, scale_columns, unit_rows
+from exact.substitution import chunks, constant_term, scale_columns, unit_rows
 
 # Rows are divided by their largest entry, but at least by this share of their neuron's unit:
 # magnified further, rounding would look like infeasibility.
@@ -51,9 +54,13 @@ class ReducedLP:
             self._highs.setOptionValue(option, value)
         # Each input, and each Relu's unstable part, as a matrix that acts on the columns.
         self._basis: dict[str, sp.csr_array] = {}
+        # The value of each input and each hull where all columns are 0.
+        self._centres = {name: region.centre for name, region in relaxation.regions.items()}
         # Blocks of rows, as (layer, neurons, first row, scale).
         self._ties: list[tuple[str, Indices, int, Array]] = []
         self._box_rows: list[tuple[str, Indices, int, Array]] = []
+        self._plane_rows: list[tuple[str, int, Array]] = []
+        self._sum_rows: list[tuple[str, int]] = []
         self._pending = {
             name: relaxation.box_rows & ~relaxation.enforced(name) for name in relaxation.boxes
         }
@@ -61,11 +68,22 @@ class ReducedLP:
             one.lower.size * (2 if isinstance(one, Ball) else 1)
             for one in relaxation.regions.values()
         ) + sum(2 * int(relu.unstable.sum()) for relu in relaxation.triangles.values())
+        self._width += sum(layer.size for layer in relaxation.network.planars.values())
         check_size(self._width, 0)
         for name in relaxation.regions:
             self._add_input(name)
-        for name in relaxation.triangles:
-            self._add_relu(name)
+        expressed: dict[str, tuple[sp.csr_array, Array]] = {}
+        for name in relaxation.network.layers:
+            if name in relaxation.triangles:
+                self._add_relu(name)
+            elif name in relaxation.hulls:
+                self._add_hull(name, expressed)
+            if name in relaxation.network.planar_sources:
+                every = np.arange(relaxation.network.sizes[name])
+                rows, constants = zip(
+                    *(self._add_box(name, part) for part in chunks(every)), strict=True
+                )
+                expressed[name] = sp.vstack(rows, format="csr"), np.concatenate(constants)
 
     def minimise(self, c: ArrayLike, layer: str | None = None) -> Solution:
         """min c·layer over the whole relaxation. The layer is the output unless named."""
@@ -108,24 +126,43 @@ class ReducedLP:
         z_hat = sp.csr_array(self._basis[name] + sp.diags_array(relu.l) @ b)
         for neurons in chunks(unstable):
             rows, constant = self._express(relu.source, neurons)
-            block = self._add_scaled(
-                relu.source, neurons, rows - z_hat[neurons], -constant, -constant
-            )
+            unit = self.relaxation.row_unit(relu.source)[neurons]
+            block = self._add_scaled(unit, rows - z_hat[neurons], -constant, -constant)
             self._ties.append((name, neurons, *block))
+
+    def _add_hull(self, name: str, expressed: Mapping[str, tuple[sp.csr_array, Array]]) -> None:
+        hull, unit = self.relaxation.hulls[name], self.relaxation.row_unit(name)
+        scale = np.maximum(hull.range.upper - hull.range.lower, _LEAST_ROW_SCALE * unit)
+        columns = self._add_columns(name, np.arange(unit.size), -1)
+        z = self._basis[name] = sp.csr_array(sp.diags_array(scale) @ columns)
+        centre = self._centres[name] = hull.range.centre
+        rise = sum(matrix @ expressed[source][0] for source, matrix in hull.matrices.items())
+        rows = sp.vstack([z] * len(hull.offsets), format="csr") - rise
+        room = hull.heights(hull.read({s: expressed[s][1] for s in hull.picks})) - centre
+        lower, upper = (np.where(hull.signs == s, room, s * np.inf).ravel() for s in (-1, 1))
+        units = self.relaxation.plane_units(name).ravel()
+        self._plane_rows.append((name, *self._add_scaled(units, rows, lower, upper)))
+        if hull.simplex:
+            self._sum_rows.append((name, self._highs.getNumRow()))
+            self._add_rows(hull.sums @ z, 1 - hull.sums @ centre, 1 - hull.sums @ centre)
+
+    def _add_box(self, name: str, neurons: Indices) -> tuple[sp.csr_array, Array]:
+        """Add the box rows of some neurons. Returns what `_express` gave for them."""
+        box, unit = self.relaxation.boxes[name], self.relaxation.row_unit(name)[neurons]
+        rows, constant = self._express(name, neurons)
+        lower, upper = box.lower[neurons] - constant, box.upper[neurons] - constant
+        self._box_rows.append((name, neurons, *self._add_scaled(unit, rows, lower, upper)))
+        self._pending[name][neurons] = False
+        return rows, constant
 
     def _add_broken_boxes(self, activations: dict[str, Array]) -> bool:
         blocks = len(self._box_rows)
         for name, pending in self._pending.items():
             if not pending.any():
                 continue
-            box = self.relaxation.boxes[name]
             broken = pending & self.relaxation.broken(name, activations[name])
             for neurons in chunks(np.flatnonzero(broken)):
-                rows, constant = self._express(name, neurons)
-                lower, upper = box.lower[neurons] - constant, box.upper[neurons] - constant
-                block = self._add_scaled(name, neurons, rows, lower, upper)
-                self._box_rows.append((name, neurons, *block))
-                pending[neurons] = False
+                self._add_box(name, neurons)
         return len(self._box_rows) > blocks
 
     def _substitute(self, layer: str, rows: Matrix) -> dict[str, Matrix]:
@@ -135,6 +172,7 @@ class ReducedLP:
             self.relaxation.network,
             {layer: rows},
             lambda name, dual: scale_columns(dual, triangles[name].on),
+            lambda name, dual: {},
         )
 
     def _express(self, layer: str, neurons: Indices) -> tuple[sp.csr_array, Array]:
@@ -146,8 +184,8 @@ class ReducedLP:
         for name in duals:
             if name in self._basis:
                 rows = rows + sp.csr_array(duals[name] @ self._basis[name])
-            if name in self.relaxation.regions:
-                constant += duals[name] @ self.relaxation.regions[name].centre
+            if name in self._centres:
+                constant += duals[name] @ self._centres[name]
         return rows, constant
 
     def _add_columns(self, layer: str, neurons: Indices, lower: float) -> sp.csr_array:
@@ -159,11 +197,10 @@ class ReducedLP:
         return sp.csr_array((ones, (neurons, columns)), shape=shape)
 
     def _add_scaled(
-        self, layer: str, neurons: Indices, rows: sp.csr_array, lower: Array, upper: Array
+        self, unit: Array, rows: sp.csr_array, lower: Array, upper: Array
     ) -> tuple[int, Array]:
-        """Add rows on some neurons of a layer. Returns the first row's index, and the scales."""
-        least = _LEAST_ROW_SCALE * self.relaxation.row_unit(layer)[neurons]
-        scale = np.maximum(abs(rows).max(axis=1).toarray().ravel(), least)
+        """Add rows of these units. Returns the first row's index, and the scales."""
+        scale = np.maximum(abs(rows).max(axis=1).toarray().ravel(), _LEAST_ROW_SCALE * unit)
         first = self._highs.getNumRow()
         self._add_rows(sp.csr_array(sp.diags_array(1 / scale) @ rows), lower / scale, upper / scale)
         return first, scale
@@ -201,7 +238,7 @@ class ReducedLP:
         free = {name: basis @ columns for name, basis in self._basis.items()}
         return walk_forward(
             relaxation.network,
-            {name: region.centre + free[name] for name, region in relaxation.regions.items()},
+            {name: centre + free[name] for name, centre in self._centres.items()},
             lambda name, z_hat: relaxation.triangles[name].on * z_hat + free.get(name, 0),
         )
 
@@ -211,6 +248,13 @@ class ReducedLP:
         for target, blocks in (hints.handed_back, self._ties), (hints.beta, self._box_rows):
             for name, neurons, first, scale in blocks:
                 target[name][neurons] = duals[first : first + neurons.size] / scale
+        # HiGHS's duals are minus the multipliers of rows written as "≤ 0".
+        for name, first, scale in self._plane_rows:
+            hull = self.relaxation.hulls[name]
+            signed = (duals[first : first + scale.size] / scale).reshape(hull.offsets.shape)
+            hints.add_planes(self.relaxation, name, -hull.signs * signed)
+        for name, first in self._sum_rows:
+            hints.gamma[name] = -duals[first : first + self.relaxation.hulls[name].sums.shape[0]]
         return hints
 
 

@@ -1,13 +1,14 @@
 """The data of one relaxed problem: which rows it has, and how large their numbers are."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from exact.errors import Array, as_vector
+from exact.hull import Hull, hull_of
 from exact.network import Affine, Network, Relu
 from exact.regions import Ball, Box, Region, Regions, checked_boxes, checked_regions
 
@@ -17,6 +18,8 @@ Mask = NDArray[np.bool_]
 _THIN = 1e-4
 # A ReLU that is barely on still carries the rounding error of its source.
 _LEAST_RELU_UNIT = 1e-3
+# Any other output carries that of its planes, however near to 0 it stays.
+_LEAST_HULL_UNIT = 1e-6
 # A box counts as broken past this share of its neuron's unit.
 _BOX_TOLERANCE = 1e-12
 
@@ -53,23 +56,35 @@ class Triangles:
 
 @dataclass(frozen=True, eq=False)
 class Relaxation:
-    """A network over a region, with each ReLU replaced by its triangle over the given box.
+    """A network over a region, with each nonlinear layer replaced by its rows over given boxes.
 
-    Every Relu's source needs a box, and any layer may have one. With `box_rows` the LP also
-    keeps each boxed layer inside its box (LP□); without, boxes only shape the triangles.
+    Every source of such a layer needs a box, and any layer may have one. With `box_rows` the LP
+    also keeps each boxed layer inside its box (LP□). Without, it does so only for the sources of
+    Functions and Products, and the other boxes just shape the triangles.
+
+    A Product with a limit always has a box within that limit, since the dual needs its β.
     """
 
     network: Network
     region: Regions
     boxes: Mapping[str, Box]
     box_rows: bool = True
+    # Hulls over these boxes that the caller has built already.
+    built: Mapping[str, Hull] = field(default_factory=dict, kw_only=True, repr=False)
 
     def __post_init__(self) -> None:
         checked_regions(self.network, self.region)
-        object.__setattr__(self, "boxes", checked_boxes(self.network, self.boxes))
-        for name, relu in self.network.relus.items():
-            if relu.source not in self.boxes:
-                raise ValueError(f"there is no box for {relu.source!r}, which {name!r} reads")
+        boxes = checked_boxes(self.network, self.boxes)
+        for name, limit in self.network.limits.items():
+            reach = np.full(self.network.sizes[name], limit)
+            box = boxes.get(name) or Box(-reach, reach)
+            boxes[name] = Box(box.lower.clip(-limit, limit), box.upper.clip(-limit, limit))
+        in_order = {name: boxes[name] for name in self.network.layers if name in boxes}
+        object.__setattr__(self, "boxes", in_order)
+        for name, layer in (self.network.relus | self.network.planars).items():
+            for source in layer.sources:
+                if source not in self.boxes:
+                    raise ValueError(f"there is no box for {source!r}, which {name!r} reads")
 
     @cached_property
     def regions(self) -> dict[str, Region]:
@@ -88,6 +103,18 @@ class Relaxation:
         }
 
     @cached_property
+    def hulls(self) -> dict[str, Hull]:
+        return {
+            name: self.built.get(name) or hull_of(self.network, name, self.boxes)
+            for name in self.network.planars
+        }
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether nothing is relaxed: the network is affine over these boxes."""
+        return not self.hulls and not any(relu.unstable.any() for relu in self.triangles.values())
+
+    @cached_property
     def units(self) -> dict[str, Array]:
         """The size of the numbers that make up each neuron; 0 only where it is always 0.
 
@@ -103,6 +130,9 @@ class Relaxation:
                 relu, source = self.triangles[name], units[layer.source]
                 largest = np.where(relu.on, np.minimum(relu.u, source), relu.u)
                 units[name] = np.where(relu.off, 0, np.maximum(largest, _LEAST_RELU_UNIT * source))
+            elif hull := self.hulls.get(name):
+                least = _LEAST_HULL_UNIT * hull.magnitudes(units).max(0)
+                units[name] = np.maximum(np.maximum(-hull.range.lower, hull.range.upper), least)
             else:
                 units[name] = np.maximum(-self.regions[name].lower, self.regions[name].upper)
         return units
@@ -113,6 +143,10 @@ class Relaxation:
         if name in self.triangles:
             unit = np.maximum(unit, self.units[self.triangles[name].source])
         return positive(unit)
+
+    def plane_units(self, name: str) -> Array:
+        """The size of the numbers in each row of a hull: (planes, size)."""
+        return self.row_unit(name) + self.hulls[name].magnitudes(self.units)
 
     def objective_unit(self, c: Array) -> float:
         """The size of the numbers that make up c·output."""
@@ -132,7 +166,9 @@ class Relaxation:
 
     def boxed(self, name: str) -> Mask:
         """The neurons of a boxed layer that get the rows l ≤ z ≤ u."""
-        return (self.box_rows & ~self.enforced(name)) | self.thin(name)
+        # Planes hold only inside their box, so they always bring its rows.
+        read = name in self.network.planar_sources or name in self.network.limits
+        return (self.box_rows & ~self.enforced(name)) | self.thin(name) | read
 
     def broken(self, name: str, z: Array) -> Mask:
         """Those of `boxed` whose rows the point z violates."""
@@ -148,10 +184,20 @@ class Relaxation:
 
 
 def relax_up_to(
-    network: Network, region: Regions, boxes: Mapping[str, Box], layer: str
+    network: Network,
+    region: Regions,
+    boxes: Mapping[str, Box],
+    layer: str,
+    hulls: Mapping[str, Hull] | None = None,
 ) -> Relaxation:
-    """The plain LP of the layers before `layer`, which knows nothing of that layer's own box."""
+    """The LP of the layers before `layer`, which knows nothing of that layer's own box.
+
+    For ReLUs alone it is the plain LP. Beyond them it has the earlier boxes as rows.
+    """
     head = network.up_to(layer)
+    if head.planars:
+        earlier = {n: boxes[n] for n in head.layers if n in boxes and n != layer}
+        return Relaxation(head, region, earlier, built=hulls or {})
     return Relaxation(head, region, {n: boxes[n] for n in head.relu_sources}, box_rows=False)
 
 

@@ -99,6 +99,14 @@ def _rows(
         # (u − l)z − uẑ + ul ≤ 0, divided by u − l to be in the units of the other rows.
         width = positive(relu.u - relu.l)
         yield _Rows(z - relu.slope * (z_hat - relu.l), m.lam[name] * width, relu.unstable)
+    elif hull := relaxation.hulls.get(name):
+        # Each plane's row is brought to the units of the others.
+        factors = relaxation.row_unit(name) / relaxation.plane_units(name)
+        left = hull.signs * (z - hull.heights(hull.read(values)))
+        yield from map(_Rows, left * factors, m.planes[name] / factors)
+        if hull.simplex:
+            excess = (hull.sums @ z - 1) @ hull.sums * relaxation.row_unit(name)
+            yield _Rows(excess, m.gamma[name] @ hull.sums, equality=True)
     else:
         region = relaxation.regions[name]
         yield _Rows(z - region.upper, m.xi_plus[name])
@@ -107,7 +115,7 @@ def _rows(
             yield _Rows(np.zeros_like(z), m.ball[name], present=False)
     if name in relaxation.boxes:
         # Where a triangle enforces the box, its rows hold in either LP and may carry multipliers.
-        box, present = relaxation.boxes[name], relaxation.box_rows | relaxation.enforced(name)
+        box, present = relaxation.boxes[name], relaxation.boxed(name) | relaxation.enforced(name)
         yield _Rows(box.lower - z, m.box_lower[name], present)
         yield _Rows(z - box.upper, m.box_upper[name], present)
 
@@ -131,20 +139,30 @@ def _gradient(
     size = {name: np.zeros(size) for name, size in network.sizes.items()}
 
     def add(name: str, *terms: Array) -> None:
-        gradient[name] += np.sum(terms, axis=0)
-        size[name] += np.abs(terms).sum(axis=0)
+        gradient[name] += sum(terms)
+        size[name] += sum(map(np.abs, terms))
 
     add(network.output, c)
     for name, layer in network.layers.items():
         if isinstance(layer, Affine):
             add(name, m.v[name])
-            for source, matrix in layer.terms.items():
-                gradient[source] -= matrix.T @ m.v[name]
-                size[source] += abs(matrix).T @ np.abs(m.v[name])
+            for source, (transpose, magnitude) in layer.transposes.items():
+                gradient[source] -= transpose @ m.v[name]
+                size[source] += magnitude @ np.abs(m.v[name])
         elif isinstance(layer, Relu):
             l, u = relaxation.triangles[name].l, relaxation.triangles[name].u
             add(name, m.p[name], m.q[name], -m.mu[name], -m.tau[name], m.lam[name] * (u - l))
             add(layer.source, -m.q[name], m.tau[name], -m.lam[name] * u)
+        elif hull := relaxation.hulls.get(name):
+            add(name, *hull.signs * m.planes[name])
+            if hull.simplex:
+                add(name, m.gamma[name] @ hull.sums)
+            sizes = (np.abs(m.planes[name][..., None] * hull.slopes)).sum(0)
+            for source, back in hull.hand_back(
+                np.stack([hull.pull(m.planes[name]), sizes])
+            ).items():
+                gradient[source] -= back[0]
+                size[source] += back[1]
         else:
             add(name, m.xi_plus[name], -m.xi_minus[name], m.ball[name])
     for name in relaxation.boxes:
@@ -171,6 +189,9 @@ def _checked_multipliers(relaxation: Relaxation, multipliers: Multipliers) -> Mu
     zero = backward_multipliers(relaxation, {}, {}, {})
     checked = {}
     for kind in (field.name for field in fields(Multipliers)):
-        sizes = {name: vector.size for name, vector in getattr(zero, kind).items()}
-        checked[kind] = _checked(getattr(multipliers, kind), f"multipliers.{kind}", sizes)
+        blanks, given = getattr(zero, kind), getattr(multipliers, kind)
+        if kind == "planes":
+            given = {name: np.ravel(weights) for name, weights in given.items()}
+        flat = _checked(given, f"multipliers.{kind}", {n: b.size for n, b in blanks.items()})
+        checked[kind] = {name: vector.reshape(blanks[name].shape) for name, vector in flat.items()}
     return Multipliers(**checked)

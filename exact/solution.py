@@ -2,12 +2,13 @@
 
 A solver drops small coefficients and meets rows only to a tolerance, so its objective value can
 lie on the wrong side. Its multipliers are taken as hints instead. Whatever each triangle hands
-back to its source, and whatever each box adds, one backward pass through the original weights
-extends that to multipliers that are feasible and stationary. A poor hint only lowers the bound.
+back to its source, however each layer's planes are mixed, and whatever each box adds, one backward
+pass through the original weights extends that to multipliers that are feasible and stationary. A
+poor hint only lowers the bound.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -41,11 +42,13 @@ class Hints:
     """The part of a dual point that determines the rest.
 
     `handed_back[relu]` is λu − τ, read on unstable neurons only, and `beta[boxed layer]` is
-    box_lower − box_upper.
+    box_lower − box_upper. `planes` holds weights, of which only the shares within a side count.
     """
 
     handed_back: dict[str, Array]
     beta: dict[str, Array]
+    planes: dict[str, Array] = field(default_factory=dict)
+    gamma: dict[str, Array] = field(default_factory=dict)
 
     @classmethod
     def zero(cls, relaxation: Relaxation) -> "Hints":
@@ -54,6 +57,23 @@ class Hints:
             {name: np.zeros(sizes[name]) for name in relaxation.triangles},
             {name: np.zeros(sizes[name]) for name in relaxation.boxes},
         )
+
+    def add_planes(self, relaxation: Relaxation, name: str, multipliers: Array) -> None:
+        """Take the multipliers of a hull's rows. P and Q are their sums below and above.
+
+        A backward pass uses one side only. The overlap min(P, Q) is a box multiplier in disguise,
+        so its min(P, Q)·(aᵁ − aᴸ) goes to the β of the sources.
+        """
+        hull = relaxation.hulls[name]
+        weights = self.planes[name] = np.maximum(multipliers, 0)
+        if name in relaxation.network.limits:
+            # A limit's planes cross McCormick's inside the box, so they count as the box's rows.
+            level = [hull.below - 1, -1]
+            self.beta[name] = self.beta[name] + weights[level[0]] - weights[level[1]]
+            weights[level] = 0
+        overlap = np.minimum(*(weights[side].sum(0) for side in hull.sides))
+        for source, back in hull.hand_back(hull.pull(hull.shares(weights) * overlap)).items():
+            self.beta[source] = self.beta[source] + back
 
     def arriving(self, relaxation: Relaxation, c: Array, layer: str) -> dict[str, Array]:
         """The dual at every layer for min c·layer."""
@@ -65,7 +85,13 @@ class Hints:
             relu = relaxation.triangles[name]
             return np.where(relu.unstable, self.handed_back[name], relu.on * dual)
 
-        return walk_back(network, seeds, through_relu)
+        def through_planes(name: str, dual: Array) -> dict[str, Array]:
+            hull = relaxation.hulls[name]
+            if hull.simplex:
+                dual = dual - np.repeat(self.gamma[name], hull.simplex)
+            return hull.hand_back(hull.pull(hull.multipliers(self.planes[name], dual)))
+
+        return walk_back(network, seeds, through_relu, through_planes)
 
 
 def split_handed_back(relu: Triangles, arriving: Array, handed_back: Array) -> tuple[Array, Array]:
@@ -89,7 +115,7 @@ def complete(relaxation: Relaxation, c: Array, layer: str, hints: Hints) -> Mult
         thin = relaxation.thin(relu.source)
         beta[relu.source] = beta[relu.source] + thin * kappa
         corner[name] = ~thin * kappa
-    m = backward_multipliers(relaxation, arriving, alpha, beta)
+    m = backward_multipliers(relaxation, arriving, alpha | hints.planes, beta, hints.gamma)
     for name, relu in relaxation.triangles.items():
         at_lower = relu.over(np.maximum(corner[name], 0), relu.u)
         at_upper = relu.over(np.minimum(corner[name], 0), relu.l)
@@ -104,6 +130,7 @@ def sound_solution(
 ) -> Solution:
     """The Solution of min c·layer, from a solver's primal point and hints."""
     numbers = [*activations.values(), *hints.handed_back.values(), *hints.beta.values()]
+    numbers += [*hints.planes.values(), *hints.gamma.values()]
     if not all(np.isfinite(part).all() for part in numbers):
         raise SolverError("the solver returned NaN or infinite numbers")
     multipliers = complete(relaxation, c, layer, hints)

@@ -18,7 +18,8 @@ def check_full_size(relaxation: Relaxation) -> None:
     network = relaxation.network
     variables = sum(network.sizes.values())
     weights = sum(w.nnz for layer in network.affines.values() for w in layer.terms.values())
-    check_size(variables, weights + 3 * variables)
+    planes = sum(hull.slopes.size + hull.offsets.size for hull in relaxation.hulls.values())
+    check_size(variables, weights + planes + 3 * variables)
 
 
 def scaled_variable(unit: Array, nonneg: bool = False) -> cp.Expression:

@@ -1,17 +1,16 @@
-"""Bounds without a solver: replace each ReLU by a line, and substitute back to the inputs."""
+"""Bounds without a solver: put one plane on each side of each neuron, and substitute back."""
 
 from collections.abc import Callable, Mapping
 
 import numpy as np
 import scipy.sparse as sp
-from numpy.typing import NDArray
 
 from exact.errors import Array
 from exact.network import Matrix, Network, walk_back
-from exact.relaxation import Mask, Relaxation, Triangles
+from exact.nonlinear import Indices
+from exact.relaxation import Mask, Relaxation, Triangles, positive
 from exact.support import maximiser, support
 
-Indices = NDArray[np.intp]
 LowerSlope = Callable[[Triangles], Array]
 
 # Rows substituted at once. It bounds the memory that they take once they are dense.
@@ -57,40 +56,65 @@ def constant_term(network: Network, duals: Mapping[str, Matrix], count: int) -> 
 
 
 def side_bounds(
-    relaxation: Relaxation, sides: Indices, lower_slope: LowerSlope = LOWER_SLOPES[0]
+    relaxation: Relaxation,
+    sides: Indices,
+    lower_slope: LowerSlope = LOWER_SLOPES[0],
+    alpha: Mapping[str, Array] | None = None,
 ) -> Array:
-    """An upper bound for each of `side_rows` on the output. Exact if no neuron is unstable."""
+    """An upper bound for each of `side_rows` on the output. Exact if nothing is relaxed.
+
+    A layer with an entry in `alpha`, all within [0, 1], takes that. Otherwise a Relu takes
+    `lower_slope`, and any other layer its nearest planes.
+    """
     bounds = [np.zeros(0)]
     for chunk in chunks(sides):
-        directions, constant = _upper_planes(relaxation, chunk, lower_slope)
+        directions, constant = _upper_planes(relaxation, chunk, lower_slope, alpha or {})
         reach = (support(relaxation.regions[name], rows) for name, rows in directions.items())
         bounds.append(sum(reach, constant))
     return np.concatenate(bounds)
 
 
 def side_corners(
-    relaxation: Relaxation, sides: Indices, lower_slope: LowerSlope
+    relaxation: Relaxation,
+    sides: Indices,
+    lower_slope: LowerSlope,
+    alpha: Mapping[str, Array] | None = None,
 ) -> dict[str, Array]:
     """The inputs at which `side_bounds` are attained: shape (len(sides), n) per input."""
-    directions, _ = _upper_planes(relaxation, sides, lower_slope)
+    directions, _ = _upper_planes(relaxation, sides, lower_slope, alpha or {})
     return {name: maximiser(relaxation.regions[name], rows) for name, rows in directions.items()}
 
 
 def _upper_planes(
-    relaxation: Relaxation, sides: Indices, lower_slope: LowerSlope
+    relaxation: Relaxation, sides: Indices, lower_slope: LowerSlope, alpha: Mapping[str, Array]
 ) -> tuple[dict[str, Array], Array]:
     """Directions and constants with side ≤ Σ direction·input + constant over the relaxation."""
     network, intercepts = relaxation.network, []
 
     def through_relu(name: str, rows: Matrix) -> Matrix:
         relu = relaxation.triangles[name]
-        above, below = relu.slope, np.where(relu.unstable, lower_slope(relu), relu.slope)
+        slope = alpha[name] if name in alpha else lower_slope(relu)
+        above, below = relu.slope, np.where(relu.unstable, slope, relu.slope)
         positive_part = _map_entries(rows, lambda entries, _: np.maximum(entries, 0))
         intercepts.append(positive_part @ (relu.unstable * -relu.l * above))
         return _map_entries(rows, lambda v, j: v * np.where(v > 0, above[j], below[j]))
 
+    def through_planes(name: str, rows: Matrix) -> dict[str, Array]:
+        hull = relaxation.hulls[name]
+        rows = rows.toarray() if sp.issparse(rows) else rows
+        if hull.simplex:
+            # An entry costs |v̂ − γ| times its gap, so γ is the mean of v̂, weighted by range.
+            width = hull.range.upper - hull.range.lower
+            gamma = (rows * width) @ hull.sums.T / positive(hull.sums @ width)
+            rows = rows - np.repeat(gamma, hull.simplex, axis=1)
+            intercepts.append(gamma.sum(1))
+        below, above = hull.mixed(alpha[name] if name in alpha else hull.nearest())
+        plus, minus = np.maximum(rows, 0), np.minimum(rows, 0)
+        intercepts.append(plus @ above[1] + minus @ below[1])
+        return hull.hand_back(plus[..., None] * above[0] + minus[..., None] * below[0])
+
     seed = side_rows(sides, network.sizes[network.output])
-    duals = walk_back(network, {network.output: seed}, through_relu)
+    duals = walk_back(network, {network.output: seed}, through_relu, through_planes)
     directions = {}
     for name in network.inputs:
         rows = duals.get(name, np.zeros((sides.size, network.sizes[name])))
