@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import onnx
+from torch import Tensor
 
 from fastdual.constants import Constant
 from fastdual.errors import UnsupportedError
@@ -52,3 +53,8 @@ Lowering = Callable[[Call], Operand | Sequence[Operand]]
 def attribute_values(attributes: Iterable[onnx.AttributeProto]) -> dict[str, Any]:
     values = {each.name: onnx.helper.get_attribute_value(each) for each in attributes}
     return {name: v.decode() if isinstance(v, bytes) else v for name, v in values.items()}
+
+
+def no_parameter(name: str) -> Tensor:
+    """The lookup of a file's constants, all of which are literals."""
+    raise KeyError(name)

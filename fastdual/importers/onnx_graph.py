@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import onnx
 import torch
-from torch import Tensor
 
 from fastdual.errors import UnsupportedError
 from fastdual.graph import Graph
@@ -13,6 +12,7 @@ from fastdual.importers import lowering
 from fastdual.importers.builder import Builder, per_example
 from fastdual.importers.lowering import Operand
 from fastdual.importers.onnx_batch import Splitter
+from fastdual.importers.onnx_call import no_parameter
 from fastdual.importers.onnx_inputs import Input, declared_inputs
 from fastdual.importers.onnx_model import opset
 from fastdual.importers.onnx_ops_nonlinear import LONE_ERF
@@ -94,17 +94,13 @@ def _lower(
     output = lowering.as_value(builder, result)
     rows = splitter.rows if splitter else 1
     original = Original(model, inputs, per_example(output.shape), rows, walk.custom)
-    graph = builder.finish(output, _no_parameter, original)
+    graph = builder.finish(output, no_parameter, original)
     for node in graph.nodes.values():
         if node.op == LONE_ERF:
             with blaming(node.source):
                 raise UnsupportedError("this op, but as a part of GELU")
     _check_weights(graph)
     return replace(graph, dtype=getattr(torch, inputs[0].dtype.__name__))
-
-
-def _no_parameter(name: str) -> Tensor:
-    raise KeyError(name)
 
 
 def _check_weights(graph: Graph) -> None:

@@ -14,7 +14,7 @@ from fastdual.constants import Constant, Evaluator
 from fastdual.errors import UnsupportedError
 from fastdual.graph import Node
 from fastdual.importers.builder import Value, per_example
-from fastdual.importers.onnx_call import Call, attribute_values
+from fastdual.importers.onnx_call import Call, attribute_values, no_parameter
 from fastdual.layers.registry import LAYERS, REGISTERED
 
 
@@ -58,7 +58,7 @@ class Custom:
         weights, options = self._settings
         shapes = tuple(per_example(x.shape) for x in self._inputs.values())
         node = Node(self.op, self.op, shapes[0], (), shapes, options, weights)
-        evaluate = Evaluator({}.__getitem__, torch.float64, torch.device("cpu"))
+        evaluate = Evaluator(no_parameter, torch.float64, torch.device("cpu"))
         layer = LAYERS[self.op](node, {key: evaluate(weight) for key, weight in weights.items()})
         y = layer.forward(*(x.reshape(-1, *shape) for x, shape in zip(inputs, shapes, strict=True)))
         if y.shape[1:] == shapes[0]:
