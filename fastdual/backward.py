@@ -20,7 +20,7 @@ from fastdual.graph import Graph, Node, one_hot, row_dot
 from fastdual.interval import Interval
 from fastdual.layers import Affine, Layer
 from fastdual.layers.nonlinear import Family, Nonlinear
-from fastdual.layers.softmax import Softmax
+from fastdual.layers.softmax import Softmax, central_value
 from fastdual.support import Support
 
 
@@ -120,7 +120,7 @@ class DualNetwork:
         }
 
     def default_gamma(self, name: str, v: Tensor) -> Tensor:
-        return (v * self.shares[name]).sum(-1, keepdim=True)
+        return central_value(v, self.shares[name])
 
     @property
     def overflowed(self) -> Tensor:

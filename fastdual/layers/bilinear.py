@@ -7,7 +7,8 @@ With x = x₀ + δx and y = y₀ + δy in boxes of radii r and s, and any t in [
 The planes are those at t = −1 and t = 1. α holds their weights, the lower side's first.
 "wong-kolter" takes t = 0, the parallel planes. Every t encloses the same volume, so "crown" does
 too, unless a factor is never negative. Such a factor (a probability, a 1/σ) mostly lies near the
-lower end of its box, and "crown" then takes the planes that are exact there.
+lower end of its box, and "crown" then takes the planes that are exact there. In attention, Σp = 1
+also cancels most of what their skew costs.
 """
 
 from __future__ import annotations

@@ -22,6 +22,8 @@ from fastdual.layers.nonlinear import Family, Nonlinear, Planes, Take, by_sign
 Plane = tuple[Tensor, Tensor]  # slope, offset
 Sides = tuple[Sequence[Plane], Sequence[Plane]]  # the lower planes, the upper planes
 
+TIE = 4  # heights that differ by this many roundings count as equal
+
 
 class Planar(Nonlinear):
     # The positions of a lower and an upper plane of equal slopes, which "wong-kolter" takes.
@@ -179,7 +181,12 @@ class _Mixtures(Family):
         """The plane that is nearest to f at the middle of the box."""
         centre = self.box.centre
         heights = torch.stack([self.layer.dot(a, centre) + b for a, b in side], self.axis)
-        return (sign * heights).max(self.axis, keepdim=True).indices
+        # Rounding must not decide a tie, such as that at a kink: the flattest of the best wins.
+        room = TIE * torch.finfo(centre.dtype).eps * heights.abs().amax(self.axis, keepdim=True)
+        heights = sign * heights
+        best = heights >= heights.amax(self.axis, keepdim=True) - room
+        steepness = torch.stack([self.layer.dot(a, a) for a, _ in side], self.axis)
+        return steepness.masked_fill(~best, torch.inf).min(self.axis, keepdim=True).indices
 
     def relax(self, alpha: Tensor) -> Planes:
         weights = simplex_weights(alpha, [len(side) for side in self.sides], self.axis)

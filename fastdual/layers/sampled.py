@@ -16,7 +16,7 @@ from torch import Tensor
 
 from fastdual.layers.planar import Curve, Sides
 
-GRID_STEPS = 32
+GRID_STEPS = 33  # odd: many lines would tie for the least area at a grid point in the middle
 
 
 class Sampled(Curve):

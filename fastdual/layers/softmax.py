@@ -22,6 +22,7 @@ from fastdual.layers.planar import Plane, Sides, Vector, VectorPlanes
 
 # A tangent to 1/S touches no lower than the greatest S over this, which keeps its slope in range.
 STEEPEST = 16
+MIDDLE = 0.1  # the share of the weight that `central_value` averages over
 
 
 def _pairs(keep: Tensor | None, size: int, like: Tensor) -> Tensor:
@@ -123,14 +124,24 @@ class Softmax(Vector):
         return [(level, least), pair[0], *tangents], [(level, most), pair[1], *chorded]
 
     def shares(self, box: Interval) -> Tensor:
-        """Weights w with Σ_j w_j = 1 for the default multiplier of Σp = 1, which is γ = w·v̂.
+        """Weights w with Σ_j w_j = 1, for picking the multiplier γ of Σp = 1.
 
-        Each p_j costs |v̂_j − γ| times the gap between its planes, which grows with its range.
+        Each p_j costs |v̂_j − γ| times the gap between its planes, which grows with its range. So
+        an objective takes a weighted median of v̂, and a box's rows the cheaper mean, w·v̂.
         """
         least, most = self.interval(*box)
         width = (most - least).relu()
         total = width.sum(-1, keepdim=True)
         return width / (total + (total < torch.finfo(total.dtype).eps))
+
+
+def central_value(v: Tensor, shares: Tensor) -> Tensor:
+    """The weighted mean of v's middle quantiles: a median that does not jump at a tie."""
+    ordered, order = v.sort(-1)
+    reached = shares.expand_as(v).gather(-1, order).cumsum(-1)
+    inside = ((reached - 0.5) / MIDDLE + 0.5).clamp(0, 1)
+    weights = inside.diff(dim=-1, prepend=torch.zeros_like(inside[..., :1]))
+    return (ordered * weights).sum(-1, keepdim=True)
 
 
 @dataclass(frozen=True)
