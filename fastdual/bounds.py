@@ -9,7 +9,8 @@ from torch import Tensor
 
 from fastdual.backward import DualNetwork, DualPass
 from fastdual.boxes import BoxMethod, BoxSweep
-from fastdual.budget import DEFAULT_MEMORY, Budget, slices
+from fastdual.budget import DEFAULT_MEMORY, Budget
+from fastdual.fixed_inputs import Groups
 from fastdual.layers.nonlinear import Nonlinear
 from fastdual.layers.softmax import Softmax
 from fastdual.objective import Parameters, evaluate
@@ -59,7 +60,8 @@ def bound(
     memory: about the most bytes that temporaries take. Results and autograd's record come on top.
     layers: dual layers to use in this call in place of built-in ones, by op.
     """
-    problem = Problem.of(model, region, C, layers)
+    groups = Groups.of(model, region)
+    problem = Problem.of(groups.model, groups.region, C, layers)
     optimizer = Optimizer.of(alpha)
     box_optimizer = optimizer if intermediate is None else Optimizer.of(intermediate)
     optimization = Optimization.of(optimizer, box_optimizer, len(problem.like))
@@ -76,8 +78,7 @@ def bound(
     )
     budget = Budget(memory, problem.like)
     parts = []
-    for examples in slices(len(problem.like), budget.examples(problem.graph)):
-        part = problem[examples]
+    for examples, part in groups.parts(problem, budget.examples(problem.graph), layers):
         boxes = BoxSweep(part.graph, part.layers, part.supports, method[examples], budget).run()
         network = DualNetwork(part.graph, part.layers, part.supports, boxes)
         chosen = multipliers.pick(examples).with_alpha(network, policy[examples])
@@ -86,7 +87,7 @@ def bound(
         if optimizer or box_optimizer:
             result = optimization.improve(part, network, policy[examples], result, budget)
         parts.append(result)
-    result = join(parts)
+    result = join(parts, order=groups.order)
     alpha = {
         name: result.alpha[name].expand(-1, -1, *layer.alpha_shape(problem.like))
         for name, layer in network.nonlinear.items()
@@ -101,11 +102,11 @@ def interval_bound(
     model: Model, region: Regions, C: Tensor | None = None, *, memory: int = DEFAULT_MEMORY
 ) -> Bounds:
     """Bound C·model(z) by interval arithmetic, with C folded into the last affine layers."""
-    problem = Problem.of(model, region, C, None)
+    groups = Groups.of(model, region)
+    problem = Problem.of(groups.model, groups.region, C, None)
     budget = Budget(memory, problem.like)
     parts = []
-    for examples in slices(len(problem.like), budget.examples(problem.graph)):
-        part = problem[examples]
+    for _, part in groups.parts(problem, budget.examples(problem.graph), None):
         sweep = BoxSweep(part.graph, part.layers, part.supports, BoxMethod(None, {}), budget)
         boxes = sweep.run()
         ranges = {
@@ -116,7 +117,7 @@ def interval_bound(
         network = DualNetwork(part.graph, part.layers, {**part.supports, **ranges}, boxes)
         none = Parameters({})
         parts.append(Bounds(*evaluate(part, network, none, none, budget), boxes, {}))
-    return join(parts)
+    return join(parts, order=groups.order)
 
 
 def dual_pass(

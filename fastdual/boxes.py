@@ -42,7 +42,7 @@ class BoxMethod:
     all_boxes: bool = False
     with_intervals: bool = False
 
-    def __getitem__(self, examples: slice) -> BoxMethod:
+    def __getitem__(self, examples: slice | Tensor) -> BoxMethod:
         policy = None if self.policy is None else self.policy[examples]
         return replace(self, policy=policy, given=boxes_of(self.given, examples))
 

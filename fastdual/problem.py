@@ -10,9 +10,18 @@ from torch import Tensor, nn
 
 from fastdual.graph import Graph, one_hot
 from fastdual.importers.module import trace
+from fastdual.importers.module_run import interleave
 from fastdual.interval import Interval
 from fastdual.layers import Layer
-from fastdual.regions import Regions, anchor, as_regions, broadcasts, require, require_finite
+from fastdual.regions import (
+    Regions,
+    anchor,
+    as_regions,
+    broadcasts,
+    held_inputs,
+    require,
+    require_finite,
+)
 from fastdual.support import Support, support_of
 
 Model = nn.Module | Graph
@@ -44,8 +53,14 @@ def graph_of(model: Model, region: Regions) -> Graph:
         )
     if len({(x.dtype, x.device) for x in anchors}) > 1:
         raise ValueError("the inputs differ in dtype or device; convert them to the same")
+    held = held_inputs(region)
     if isinstance(model, nn.Module):
-        model = trace(model, anchors if len(anchors) > 1 else anchors[0])
+        model = trace(model, interleave(anchors, held))
+    elif held:
+        raise ValueError(
+            f"input {min(held)} has dtype {held[min(held)].dtype}, but a graph takes only "
+            "floating-point inputs; give the module itself, or leave that input out"
+        )
     model.check_inputs(*anchors)
     return model
 

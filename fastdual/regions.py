@@ -126,11 +126,24 @@ Regions = Region | Tensor | tuple[Region | Tensor, ...]
 
 
 def as_regions(given: Regions) -> tuple[Region, ...]:
-    """One region for each input of a model. A tensor stands for a fixed input."""
+    """One region for each floating-point input of a model. A tensor stands for a fixed input."""
     entries = given if isinstance(given, tuple | list) else (given,)
     if not entries or not all(isinstance(entry, Region | Tensor) for entry in entries):
         raise ValueError("each input needs a region: a Ball, a Box, or a tensor to hold it fixed")
-    return tuple(Box(entry, entry) if isinstance(entry, Tensor) else entry for entry in entries)
+    held = held_inputs(given)
+    varying = (entry for position, entry in enumerate(entries) if position not in held)
+    return tuple(Box(entry, entry) if isinstance(entry, Tensor) else entry for entry in varying)
+
+
+def held_inputs(given: Regions) -> dict[int, Tensor]:
+    """The boolean and integer tensors that stand beside regions, by position."""
+    entries = given if isinstance(given, tuple | list) else ()
+    held = {
+        position: entry
+        for position, entry in enumerate(entries)
+        if isinstance(entry, Tensor) and not entry.is_floating_point()
+    }
+    return held if len(held) < len(entries) else {}
 
 
 def anchor(region: Region) -> Tensor:

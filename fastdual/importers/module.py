@@ -61,10 +61,15 @@ def _first_examples(example: Tensor | tuple[Tensor, ...]) -> tuple[tuple[Tensor,
             )
         if x.is_complex() or not any(other.is_floating_point() for other in batches):
             raise ValueError(f"the example has dtype {x.dtype}; convert it to floating point")
-        if not x.is_floating_point() and (x != x[0]).any():
+    for x in (x for x in batches if not x.is_floating_point()):
+        if any(len(other) != len(x) for other in batches):
             raise ValueError(
-                f"an input of dtype {x.dtype} differs between the examples, and a graph holds one "
-                "value of it; trace one example, or give the module itself to bound"
+                f"an input of dtype {x.dtype} has shape {tuple(x.shape)}; give one row per example"
+            )
+        if (x != x[0]).any():
+            raise ValueError(
+                f"an input of dtype {x.dtype} differs between the examples, which only bound and "
+                "interval_bound allow; give the examples that share a value"
             )
     with torch.inference_mode(False):
         held = {i: x[:1].clone() for i, x in enumerate(batches) if not x.is_floating_point()}

@@ -108,7 +108,7 @@ def _capture(module: nn.Module, examples: tuple[Tensor, ...]) -> ExportedProgram
         with _quiet(), torch.enable_grad():
             program = torch.export.export(_Observed(module), examples, strict=False)
             # This also turns in-place writes, through views too, into pure operations.
-            return program.run_decompositions(dict(_decompositions()))
+            return module_registered.decomposed(program, dict(_decompositions()))
     except Exception as error:
         if "DataDependent" in type(error).__name__:
             raise UnsupportedError(f"{culprit(module, error)} {DATA_DEPENDENT}") from error

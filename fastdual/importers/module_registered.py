@@ -15,9 +15,10 @@ from fastdual.errors import UnsupportedError
 from fastdual.graph import Shape
 from fastdual.importers import lowering, module_state
 from fastdual.importers.builder import Builder, Value
+from fastdual.importers.module_folding import dtypes, leaves, op_name, substitute
 from fastdual.layers.registry import REGISTERED
 
-MARKER = "registered_module"
+MARKER = "registered_call"
 
 
 def op_of_module(module: nn.Module) -> str | None:
@@ -126,21 +127,50 @@ def marked(model: nn.Module, examples: tuple[Tensor, ...]) -> Iterator[list[Call
         yield calls
 
 
+def decomposed(program: Any, table: dict[Any, Any]) -> Any:
+    """`run_decompositions`, which takes some functions apart unasked: registered ones hide."""
+    hidden = []
+    for node in program.graph.nodes:
+        schema, traced = getattr(node.target, "_schema", None), node.meta.get("val")
+        pure = schema and not schema.is_mutable and not any(r.alias_info for r in schema.returns)
+        if pure and op_of_function(op_name(node.target)) and _keeps_dtype(node):
+            hidden.append((node.target, node.args, node.kwargs))
+            tensors = leaves((node.args, node.kwargs), fx.Node)
+            node.target = _marker()
+            node.args, node.kwargs = (tensors, list(traced.shape), -len(hidden)), {}
+    if hidden:
+        program.graph_module.recompile()
+    program = program.run_decompositions(table)
+    for node in program.graph.nodes:
+        if op_name(node.target) == MARKER and node.args[2] < 0:
+            node.target, *arguments = hidden[-1 - node.args[2]]
+            operands = partial(next, iter(node.args[0]))
+            node.args, node.kwargs = substitute(arguments, fx.Node, operands)
+    return program
+
+
+def _keeps_dtype(node: fx.Node) -> bool:
+    """Whether a marker can stand for it: one result, in the dtype of its first argument."""
+    result, first = node.meta.get("val"), node.all_input_nodes[:1]
+    floating = isinstance(result, Tensor) and result.is_floating_point()
+    return floating and bool(first) and dtypes(first[0]) == dtypes(node)
+
+
 @cache
 def _marker() -> Callable[..., Tensor]:
     def result(tensors: list[Tensor], shape: list[int], number: int) -> Tensor:
         return next(x for x in tensors if x.is_floating_point()).new_zeros(shape)
 
-    marker = torch.library.custom_op(f"fastdual::{MARKER}", result, mutates_args=())
-    marker.register_fake(result)
-    return marker
+    torch.library.custom_op(f"fastdual::{MARKER}", result, mutates_args=()).register_fake(result)
+    overload: Callable[..., Tensor] = getattr(torch.ops.fastdual, MARKER).default
+    return overload
 
 
 def _by_name(forward: Any, module: nn.Module, args: Any, kwargs: Any) -> dict[str, Any]:
     """The arguments of a call, with the defaults. Those of `*inputs` are inputs0, inputs1, …"""
     call = inspect.signature(forward).bind(module, *args, **kwargs)
     call.apply_defaults()
-    named = {}
+    named: dict[str, Any] = {}
     for name, value in list(call.arguments.items())[1:]:
         kind = call.signature.parameters[name].kind
         if kind is inspect.Parameter.VAR_POSITIONAL:

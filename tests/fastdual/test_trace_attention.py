@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
 
-from fastdual import Ball, UnsupportedError, bound, interval_bound, models, trace
+from fastdual import Ball, UnsupportedError, bound, interval_bound, load_onnx, models, trace
 from tests.fastdual.module_cases import Function, assert_follows, side_by_side, weight
 
 
@@ -140,3 +140,17 @@ def test_the_join_of_encoder_and_decoder_adds_no_gap():
 def test_a_wrong_option_is_named(option):
     with pytest.raises(ValueError, match=next(iter(option))):
         models.Transformer(3, 4, 2, **option)
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_ready_made_models_export_to_onnx(tmp_path):
+    plain = {"norm": "none", "hidden": 2}
+    module = side_by_side(
+        [lambda m, x: m.attention(x), lambda m, x: m.fourier(x), lambda m, x: m.decoder(x)],
+        attention=models.Transformer(3, 4, 2),
+        fourier=models.FourierTransformer(3, 4, 2, **plain),
+        decoder=models.FourierEncoderDecoder(3, 4, 2, **plain),
+    ).eval()
+    x = torch.randn(2, 3, 4)
+    torch.onnx.export(module, (x[:1],), tmp_path / "models.onnx", verbose=False)
+    assert_close(load_onnx(tmp_path / "models.onnx")(x), module(x))

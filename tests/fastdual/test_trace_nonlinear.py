@@ -155,3 +155,9 @@ def test_an_infinity_anywhere_else_is_named():
     for method in (bound, interval_bound):
         with pytest.raises(ValueError, match="shift of layer 'add' is NaN or infinite"):
             method(module, Ball(torch.randn(2, 2), 0.1))
+
+
+@pytest.mark.parametrize("function", [torch.reciprocal, torch.rsqrt, torch.sqrt])
+def test_a_box_beyond_the_domain_bounds_nothing(function):
+    bounds = bound(Function(lambda m, x: function(x)), Ball(torch.full((1, 1), 0.5), 1.0))
+    assert (bounds.lower.item(), bounds.upper.item()) == (-math.inf, math.inf)

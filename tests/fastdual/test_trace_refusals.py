@@ -31,8 +31,8 @@ def clipping(m, x):
 
 
 REFUSED = {
-    r"'softshrink' in submodule '1' \(Softshrink\).*fastdual.register": lambda: nn.Sequential(
-        nn.ReLU(), nn.Softshrink()
+    r"'mish' in submodule '1' \(Mish\).*fastdual.register": lambda: nn.Sequential(
+        nn.ReLU(), nn.Mish()
     ),
     "'pow' in submodule 'block'.*exponent 1.5": lambda: inside(lambda m, x: x.abs() ** 1.5),
     "indices of 'max' in submodule 'block'": lambda: inside(lambda m, x: x.max(1)[1] * 1.0),
