@@ -107,9 +107,11 @@ def compare(module: nn.Module, trace: Trace, examples: tuple[Tensor, ...]) -> bo
             f"{describe('', module)} differs from its own trace; {_remedy(module, graph)}"
         )
     if together is not None:
+        tokens_first = any(getattr(part, "batch_first", True) is False for part in module.modules())
         raise UnsupportedError(
             f"{describe('', module)} mixes the examples of a batch; "
             "make each row of its output depend on that row of the input alone"
+            + (", and transpose around a layer with batch_first=False" if tokens_first else "")
         )
     return False
 

@@ -94,8 +94,10 @@ def test_a_fast_path_that_changes_the_result_is_named():
 
 
 READY = {
-    "attention": lambda: models.Transformer(4, 4, 3, depth=2, activation="gelu"),
-    "fourier": lambda: models.FourierTransformer(4, 4, 3, norm="centre", pooling="flatten"),
+    "attention": lambda: models.Transformer(4, 4, 3, activation="gelu"),
+    "fourier": lambda: models.FourierTransformer(
+        4, 4, 3, depth=2, norm="centre", pooling="flatten"
+    ),
     "decoder": lambda: models.FourierEncoderDecoder(
         4, 4, 3, target_tokens=3, gain=0.5, norm_first=True
     ),

@@ -157,7 +157,7 @@ def test_an_infinity_anywhere_else_is_named():
             method(module, Ball(torch.randn(2, 2), 0.1))
 
 
-@pytest.mark.parametrize("function", [torch.reciprocal, torch.rsqrt, torch.sqrt])
-def test_a_box_beyond_the_domain_bounds_nothing(function):
-    bounds = bound(Function(lambda m, x: function(x)), Ball(torch.full((1, 1), 0.5), 1.0))
-    assert (bounds.lower.item(), bounds.upper.item()) == (-math.inf, math.inf)
+def test_a_box_beyond_the_domain_bounds_nothing():
+    module = side_by_side([lambda m, x: 1 / x, lambda m, x: x.rsqrt(), lambda m, x: x.sqrt()])
+    bounds = bound(module, Ball(torch.full((1, 1), 0.5), 1.0))
+    assert (bounds.lower.tolist(), bounds.upper.tolist()) == ([[-math.inf] * 3], [[math.inf] * 3])

@@ -63,6 +63,9 @@ REFUSED = {
     ),
     "mixes the examples": lambda: inside(lambda m, x: x - x.mean(0)),
     "mixes the examples of a batch": lambda: inside(lambda m, x: x.flip(0).T),
+    "transpose around a layer with batch_first=False": lambda: inside(
+        lambda m, x: m.attend(x, x, x, need_weights=False)[0], attend=nn.MultiheadAttention(4, 1)
+    ),
     "torch.bfloat16": lambda: nn.Linear(4, 2).bfloat16(),
 }
 
