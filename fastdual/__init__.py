@@ -11,6 +11,8 @@ from fastdual.policies import POLICIES
 from fastdual.problem import margins
 from fastdual.regions import Ball, Box
 from fastdual.results import Bounds, Convergence
+from fastdual.training.loss import RobustLoss, robust_loss
+from fastdual.training.start import init_for_bounds, ramp
 
 __all__ = [
     "POLICIES",
@@ -23,11 +25,15 @@ __all__ = [
     "Graph",
     "Interval",
     "Optimizer",
+    "RobustLoss",
     "UnsupportedError",
     "bound",
     "dual_pass",
+    "init_for_bounds",
     "interval_bound",
     "load_onnx",
     "margins",
+    "ramp",
+    "robust_loss",
     "trace",
 ]

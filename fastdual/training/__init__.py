@@ -1,0 +1,1 @@
+"""Training on a bound: the loss, and what helps it to converge."""

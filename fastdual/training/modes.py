@@ -1,0 +1,79 @@
+"""The network that a module in training mode stands for while it is bounded.
+
+It is the module in evaluation mode, with the clean batch's statistics in place of BatchNorm's
+running ones. That is one fixed function of each example, so its bounds are sound.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fastdual.errors import UnsupportedError
+from fastdual.graph import Graph
+from fastdual.importers.module_checks import BATCH_NORMS
+from fastdual.importers.module_run import only_output
+from fastdual.importers.module_state import as_module_inputs, describe
+from fastdual.problem import Model, graph_of
+from fastdual.regions import Regions
+
+
+def as_trained(
+    model: Model, region: Regions, centres: Sequence[Tensor], run: bool
+) -> tuple[Graph, Tensor | None]:
+    """The graph to bound and, at least if `run`, the model's (batch, outputs) at the centres."""
+    if not isinstance(model, nn.Module) or not any(m.training for m in model.modules()):
+        graph = graph_of(model, region)
+        return graph, graph(*centres).reshape(len(centres[0]), -1) if run else None
+    with evaluating(model):
+        graph = graph_of(model, region)
+    norms = {
+        describe(path, module): module
+        for path, module in model.named_modules()
+        if isinstance(module, BATCH_NORMS) and module.training
+    }
+    if not (run or norms):
+        return graph, None
+    statistics: dict[int, Tensor] = {}  # by the id of the buffer that each stands in for
+    with ExitStack() as stack:
+        for name, norm in norms.items():
+            if isinstance(norm, nn.SyncBatchNorm):
+                raise UnsupportedError(f"{name} is in training mode; use a plain BatchNorm")
+            stack.enter_context(norm.register_forward_pre_hook(partial(_measure, statistics, name)))
+        (like,) = as_module_inputs(model, [centres[0][:0]])
+        outputs = only_output(model(*(x.to(like, copy=True) for x in centres)))
+
+    def lookup(name: str) -> Tensor:
+        tensor = graph.lookup(name)
+        return statistics.get(id(tensor), tensor)
+
+    outputs = outputs.reshape(len(centres[0]), -1).to(centres[0])
+    return replace(graph, lookup=lookup) if norms else graph, outputs
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Evaluation mode, and afterwards the mode that each submodule had."""
+    training = [module for module in model.modules() if module.training]
+    for module in training:
+        module.training = False
+    try:
+        yield
+    finally:
+        for module in training:
+            module.training = True
+
+
+def _measure(statistics: dict[int, Tensor], name: str, norm: Any, inputs: tuple[Tensor]) -> None:
+    if id(norm.running_mean) in statistics:
+        raise UnsupportedError(
+            f"{name} runs twice in training mode, with other statistics each time; "
+            "give each call a BatchNorm of its own"
+        )
+    (x,) = inputs
+    variance, mean = torch.var_mean(x, (0, *range(2, x.dim())), correction=0)
+    statistics[id(norm.running_mean)], statistics[id(norm.running_var)] = mean, variance
