@@ -1,0 +1,1 @@
+"""`dualcheck train`. Importing this package loads nothing heavy."""

@@ -1,0 +1,72 @@
+"""The networks that `dualcheck train` knows by name, and users' own."""
+
+import importlib
+import math
+import runpy
+from collections import OrderedDict
+from collections.abc import Callable
+
+from torch import nn
+
+from fastdual.graph import Shape
+
+
+def mlp(shape: Shape, classes: int) -> nn.Module:
+    """Three hidden layers of 100 units."""
+    layers: OrderedDict[str, nn.Module] = OrderedDict(flatten=nn.Flatten())
+    for i, inputs in enumerate((math.prod(shape), 100, 100), start=1):
+        layers |= {f"fc{i}": nn.Linear(inputs, 100), f"relu{i}": nn.ReLU()}
+    return nn.Sequential(layers | {"fc4": nn.Linear(100, classes)})
+
+
+def cnn(shape: Shape, classes: int) -> nn.Module:
+    """Convolutions of 16 and 32 channels (4×4, stride 2), then 100 units."""
+    if len(shape) != 3 or min(shape[1:]) < 4:
+        raise ValueError(
+            f"cnn takes images (channels, height, width) of at least 4×4, not the shape {shape}; "
+            "save x in that shape, or use mlp"
+        )
+    channels, height, width = shape
+    layers = OrderedDict(
+        conv1=nn.Conv2d(channels, 16, kernel_size=4, stride=2, padding=1),
+        relu1=nn.ReLU(),
+        conv2=nn.Conv2d(16, 32, kernel_size=4, stride=2, padding=1),
+        relu2=nn.ReLU(),
+        flatten=nn.Flatten(),
+        fc1=nn.Linear(32 * (height // 4) * (width // 4), 100),
+        relu3=nn.ReLU(),
+        fc2=nn.Linear(100, classes),
+    )
+    return nn.Sequential(layers)
+
+
+# Each takes the shape of an example, with a channel axis if it is an image, and the classes.
+ARCHITECTURES: dict[str, Callable[[Shape, int], nn.Module]] = {
+    "mlp": mlp,
+    "cnn": cnn,
+}
+
+
+def own_model(spec: str) -> nn.Module:
+    """What the function in `module:function` or `file.py:function` returns."""
+    source, _, name = spec.rpartition(":")
+    if not source or not name:
+        raise ValueError(
+            f"{spec!r} is no architecture; give one of {', '.join(ARCHITECTURES)}, "
+            "module:function or file.py:function"
+        )
+    try:
+        is_file = source.endswith(".py")
+        names = runpy.run_path(source) if is_file else vars(importlib.import_module(source))
+        model = names[name]() if name in names else None
+    except Exception as error:
+        raise ValueError(
+            f"the architecture {spec!r} does not load ({type(error).__name__}: {error}); give a "
+            "working file.py or an installed module, and a function that takes no arguments"
+        ) from error
+    if not isinstance(model, nn.Module) or not any(p.requires_grad for p in model.parameters()):
+        raise ValueError(
+            f"{source} has no function {name!r} that returns a torch.nn.Module with weights to "
+            f"train; define {name}() in it"
+        )
+    return model

@@ -1,0 +1,82 @@
+"""The checkpoint: one safetensors file, with the run's settings and log in its metadata."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from crosscheck.train.files import write_atomically
+from crosscheck.train.recipe import flag
+
+FORMAT, VERSION = "dualcheck checkpoint", 1
+_ANOTHER_FOLDER = "give another --out"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    settings: dict[str, Any]  # all that shapes the weights
+    log: list[dict[str, Any]]  # one entry for each finished epoch
+    tensors: dict[str, Tensor]
+
+
+def save_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
+    # Copies, since safetensors refuses tied weights.
+    tensors = {
+        name: tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+        for name, tensor in checkpoint.tensors.items()
+    }
+    run = json.dumps({"settings": checkpoint.settings, "log": checkpoint.log})
+    metadata = {"format": FORMAT, "version": str(VERSION), "run": run}
+    metadata["sha256"] = _digest(run, tensors)
+    write_atomically(path, safetensors.torch.save(tensors, metadata))
+
+
+def load_checkpoint(path: Path, settings: dict[str, Any]) -> Checkpoint | None:
+    """None if there is no file. Raises ValueError unless the file is whole and is this run's."""
+    if not path.exists():
+        return None
+    try:
+        with safe_open(path, "pt") as file:
+            metadata = file.metadata() or {}
+            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+    except (OSError, SafetensorError) as error:
+        raise ValueError(f"{path} cannot be read ({error}); {_ANOTHER_FOLDER}") from None
+    if metadata.get("format") != FORMAT:
+        raise ValueError(f"{path} is not a dualcheck checkpoint; {_ANOTHER_FOLDER}")
+    if metadata.get("version") != str(VERSION):
+        raise ValueError(
+            f"{path} has version {metadata.get('version')} of the checkpoint format, and this "
+            f"dualcheck reads version {VERSION}; upgrade dualcheck, or {_ANOTHER_FOLDER}"
+        )
+    if metadata.get("sha256") != _digest(metadata.get("run", ""), tensors):
+        raise ValueError(f"{path} is damaged; copy it again, or {_ANOTHER_FOLDER}")
+    checkpoint = Checkpoint(**json.loads(metadata["run"]), tensors=tensors)
+    differences = [
+        "other data" if key == "data" else f"{_named(key)} {saved} (now {value})"
+        for key, value in json.loads(json.dumps(settings)).items()
+        if (saved := checkpoint.settings.get(key)) != value
+    ]
+    if differences:
+        raise ValueError(
+            f"{path} was written with {' and '.join(differences)}; "
+            f"resume with the same settings, or {_ANOTHER_FOLDER}"
+        )
+    return checkpoint
+
+
+def _named(setting: str) -> str:
+    return "the architecture" if setting == "architecture" else flag(setting)
+
+
+def _digest(run: str, tensors: dict[str, Tensor]) -> str:
+    digest = hashlib.sha256(run.encode())
+    for name in sorted(tensors):
+        digest.update(name.encode())
+        digest.update(tensors[name].reshape(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()

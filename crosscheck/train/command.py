@@ -1,0 +1,199 @@
+"""A whole run: prepare, resume, train, evaluate and export. Only the leader writes and prints."""
+
+import copy
+import json
+import math
+import sys
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from dataclasses import asdict
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+import fastdual
+from crosscheck.progress import progress
+from crosscheck.train.architectures import ARCHITECTURES, own_model
+from crosscheck.train.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
+from crosscheck.train.curves import curves_png
+from crosscheck.train.data import Splits, layout, load_splits
+from crosscheck.train.download import download_mnist
+from crosscheck.train.evaluation import evaluate
+from crosscheck.train.export import onnx_bytes
+from crosscheck.train.files import locked, write_atomically
+from crosscheck.train.recipe import Job
+from crosscheck.train.team import Team, joined
+from crosscheck.train.trainer import Diverged, Trainer, ball
+
+CHECKPOINT, LOG, CURVES, MODEL = "checkpoint.safetensors", "log.jsonl", "curves.png", "model.onnx"
+LOG_VERSION = 1
+EXPORT_EXAMPLES = 3
+
+
+def run_train(job: Job, as_json: bool) -> None:
+    with joined(job.device) as team:
+        result = train(job, team)
+    if team.leads:
+        print(json.dumps(result) if as_json else _summary(result))
+
+
+def train(job: Job, team: Team) -> dict[str, Any]:
+    """Run the job, or the rest of it. The result is what --json prints."""
+    if job.mirror is not None:
+        team.by_leader(partial(download_mnist, job.data, job.mirror))
+    model, splits = _prepare(job)
+    run = _Run(job, team, splits, model)
+    with ExitStack() as stack:
+        team.by_leader(lambda: stack.enter_context(locked(job.out)))
+        run.resume()
+        run.train()
+        return run.finish()
+
+
+def _prepare(job: Job) -> tuple[nn.Module, Splits]:
+    recipe = job.recipe
+    torch.manual_seed(recipe.seed % 2**63)
+    model = None if recipe.architecture in ARCHITECTURES else own_model(recipe.architecture)
+    shape, classes = layout(job)
+    if model is None:
+        shape = (1, *shape) if len(shape) == 2 else shape
+        model = ARCHITECTURES[recipe.architecture](shape, classes)
+    model = model.to("cpu", torch.float32).eval()
+    if recipe.init == "bounds":
+        fastdual.init_for_bounds(model)
+    splits = load_splits(job, shape, fastdual.trace(model, torch.zeros(1, *shape)).output_size)
+    # What would fail after hours must fail now.
+    for examples in (splits.training, splits.evaluation):
+        ball(recipe, examples.x, 0.0)
+    onnx_bytes(model, splits.evaluation.x[:EXPORT_EXAMPLES])
+    return model, splits
+
+
+class _Run:
+    def __init__(self, job: Job, team: Team, splits: Splits, model: nn.Module) -> None:
+        self.job, self.team, self.splits = job, team, splits
+        # Evaluation is on the CPU, as in `certify`, whatever the device of training.
+        self.evaluated = copy.deepcopy(model)
+        self.trainer = Trainer(model.to(team.device), job.recipe, splits.training, team)
+        self.settings = asdict(job.recipe) | {"data": splits.training.digest()}
+        self.log: list[dict[str, Any]] = []
+        self.notes = list(splits.notes)
+
+    def resume(self) -> None:
+        path = self.job.out / CHECKPOINT
+        checkpoint = self.team.by_leader(partial(load_checkpoint, path, self.settings))
+        if checkpoint is None:
+            return
+        try:
+            self.trainer.restore(checkpoint.tensors)
+        except RuntimeError:
+            raise ValueError(
+                f"the weights in {path} do not fit the architecture as it is now; "
+                "undo the change to it, or give another --out"
+            ) from None
+        self.log = checkpoint.log
+        self.notes.append(f"resuming after epoch {len(self.log)}, from {path}")
+
+    def train(self) -> None:
+        epochs, steps = self.job.recipe.epochs, self.trainer.steps
+        with self._progress("Training", epochs * steps, self.notes) as advance:
+            advance(len(self.log) * steps)
+            for epoch in range(len(self.log) + 1, epochs + 1):
+                self.log.append(self._run_epoch(epoch, advance))
+                self.team.by_leader(self._save)
+                if self.team.leads:
+                    print(_epoch_line(self.log[-1], epochs), file=sys.stderr)
+
+    def finish(self) -> dict[str, Any]:
+        self._copy_weights()
+        self.team.by_leader(self._export)
+        count = len(self.splits.evaluation[: self.job.evaluate_last])
+        with self._progress("Evaluating", count, []) as advance:
+            scores = self._scores(count, advance)
+        return {
+            "model": str(self.job.out / MODEL),
+            "eps": self.job.recipe.eps,
+            "certified_by": self.job.certify_by,
+            "split": self.splits.evaluated,
+            **scores,
+            **{key: sum(entry[key] for entry in self.log) for key in ("seconds", "cpu_seconds")},
+            "log": self.log,
+        }
+
+    def _run_epoch(self, epoch: int, advance: Callable[[int], None]) -> dict[str, Any]:
+        start, cpu_start = time.perf_counter(), time.process_time()
+        try:
+            loss = self.trainer.run_epoch(epoch, advance)
+        except Diverged as error:
+            kept = f"{self.job.out / CHECKPOINT} still holds epoch {epoch - 1}"
+            raise Diverged(
+                f"{error}; {kept if self.log else 'no epoch had finished'}. Try a lower --rate, "
+                "a longer --ramp or a smaller --train-eps, with another --out"
+            ) from None
+        cpu_seconds = self.team.total(torch.tensor(time.process_time() - cpu_start)).item()
+        entry = {
+            "version": LOG_VERSION,
+            "epoch": epoch,
+            "method": self.job.recipe.method_in(epoch),
+            "train_eps": self.trainer.eps_at(epoch),
+            "train_loss": loss,
+            "seconds": time.perf_counter() - start,
+            "cpu_seconds": cpu_seconds,
+        }
+        self._copy_weights()
+        return entry | self._scores(self.job.evaluate, lambda _: None)
+
+    def _copy_weights(self) -> None:
+        self.evaluated.load_state_dict(self.trainer.model.state_dict())
+
+    def _scores(self, count: int, advance: Callable[[int], None]) -> dict[str, Any]:
+        examples = self.splits.evaluation[:count]
+        graph = fastdual.trace(self.evaluated, examples.x)
+        scores = asdict(evaluate(graph, examples, self.job, self.team, advance))
+        return {key: value if math.isfinite(value) else None for key, value in scores.items()}
+
+    def _save(self) -> None:
+        checkpoint = Checkpoint(self.settings, self.log, self.trainer.state())
+        save_checkpoint(self.job.out / CHECKPOINT, checkpoint)
+        self._write_log()
+
+    def _write_log(self) -> None:
+        lines = "".join(f"{json.dumps(entry)}\n" for entry in self.log)
+        write_atomically(self.job.out / LOG, lines.encode())
+
+    def _export(self) -> None:
+        recipe, out = self.job.recipe, self.job.out
+        self._write_log()  # a kill may have come between the last checkpoint and its log
+        x = self.splits.evaluation.x[:EXPORT_EXAMPLES]
+        write_atomically(out / MODEL, onnx_bytes(self.evaluated, x))
+        title = f"{recipe.method}, ε {recipe.eps:g}, {self.splits.evaluated} examples"
+        write_atomically(out / CURVES, curves_png({title: self.log}))
+
+    def _progress(
+        self, verb: str, total: int, notes: list[str]
+    ) -> AbstractContextManager[Callable[[int], None]]:
+        return progress(verb, total, notes) if self.team.leads else nullcontext(lambda _: None)
+
+
+def _errors(scores: dict[str, Any]) -> str:
+    kinds = ("clean", "attacked", "certified")
+    return ", ".join(f"{kind} {scores[f'{kind}_error']:.2%}" for kind in kinds)
+
+
+def _epoch_line(entry: dict[str, Any], epochs: int) -> str:
+    return (
+        f"epoch {entry['epoch']}/{epochs}: loss {entry['train_loss']:.4f}; "
+        f"error {_errors(entry)}; {entry['seconds']:.0f} s"
+    )
+
+
+def _summary(result: dict[str, Any]) -> str:
+    return (
+        f"{result['model']}: trained for {len(result['log'])} epoch(s) in "
+        f"{result['seconds']:.0f} s ({result['cpu_seconds']:.0f} s of CPU time)\n"
+        f"error on {result['examples']} {result['split']} example(s) at eps {result['eps']:g}: "
+        f"{_errors(result)} (by {result['certified_by']})"
+    )

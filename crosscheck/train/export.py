@@ -1,0 +1,55 @@
+"""The trained network as an ONNX file, which is read back before it counts."""
+
+import io
+import tempfile
+import warnings
+from pathlib import Path
+
+import onnx
+import torch
+from torch import Tensor, nn
+
+import fastdual
+
+OPSET = 20
+TOLERANCE = 1e-3
+
+
+def onnx_bytes(model: nn.Module, x: Tensor) -> bytes:
+    """`model` is in evaluation mode, and `x` is a few examples. The file's batch axis is free."""
+    content = _exported(model, x)
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / "model.onnx"
+        path.write_bytes(content)
+        graph = fastdual.load_onnx(path)
+    with torch.no_grad():
+        wanted = fastdual.trace(model, x)(x).flatten(1)
+        error = (graph(x).flatten(1) - wanted).abs().max()
+    if not error <= TOLERANCE * (1 + wanted.abs().max()):
+        raise ArithmeticError(f"the ONNX export differs from the model, by {error:.3g}")
+    return content
+
+
+def _exported(model: nn.Module, x: Tensor) -> bytes:
+    file = io.BytesIO()
+    with warnings.catch_warnings(action="ignore"):
+        try:
+            torch.onnx.export(
+                model,
+                (x,),
+                file,  # type: ignore[arg-type]
+                input_names=["input"],
+                output_names=["logits"],
+                dynamic_axes={"input": {0: "batch"}, "logits": {0: "batch"}},
+                opset_version=OPSET,
+                dynamo=False,  # This exporter needs no other package, and keeps the modules' names.
+            )
+        except RuntimeError as error:
+            cause = str(error).partition("\n")[0]
+            raise ValueError(f"torch cannot export the architecture to ONNX ({cause})") from error
+    exported = onnx.load_from_string(file.getvalue())
+    modules = [node.name.strip("/").rpartition("/")[0] for node in exported.graph.node]
+    for node, module in zip(exported.graph.node, modules, strict=True):
+        if module and modules.count(module) == 1:
+            node.name = module.replace("/", ".")  # "/fc1/Gemm" becomes "fc1"
+    return exported.SerializeToString()

@@ -1,0 +1,79 @@
+"""The processes that train together: those that torchrun started, or this one alone."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+
+@dataclass(frozen=True)
+class Team:
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+
+    @property
+    def leads(self) -> bool:
+        return self.rank == 0
+
+    @property
+    def share(self) -> slice:
+        """This process's part of any sequence."""
+        return slice(self.rank, None, self.size)
+
+    def wrap(self, module: nn.Module) -> nn.Module:
+        return nn.parallel.DistributedDataParallel(module) if self.size > 1 else module
+
+    def total(self, tensor: Tensor) -> Tensor:
+        if self.size == 1:
+            return tensor
+        summed = tensor.detach().to(self.device, copy=True)
+        dist.all_reduce(summed)
+        return summed.to(tensor.device)
+
+    def copy_buffers(self, module: nn.Module) -> None:
+        """Give every process the leader's running statistics."""
+        for buffer in module.buffers() if self.size > 1 else ():
+            dist.broadcast(buffer, 0)
+
+    def by_leader(self, work: Callable[[], Any]) -> Any:
+        """Only the leader works. Every process gets its result, or its ValueError."""
+        if self.size == 1:
+            return work()
+        outcome: list[Any] = [None]
+        if self.leads:
+            try:
+                outcome[0] = work()
+            except ValueError as error:
+                outcome[0] = error
+        dist.broadcast_object_list(outcome)
+        if isinstance(outcome[0], ValueError):
+            raise outcome[0]
+        return outcome[0]
+
+
+@contextmanager
+def joined(device_name: str) -> Iterator[Team]:
+    together = int(os.environ.get("WORLD_SIZE", 1)) > 1 and "RANK" in os.environ
+    try:
+        device = torch.device(device_name)
+        if together and device.type != "cpu":
+            device = torch.device(device.type, int(os.environ.get("LOCAL_RANK", 0)))
+            torch.accelerator.set_device_index(device)
+        torch.zeros((), device=device).item()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        cause = str(error).partition("\n")[0]
+        raise ValueError(f"--device {device_name} cannot be used ({cause}); try cpu") from None
+    if not together:
+        yield Team(device)
+        return
+    dist.init_process_group(dist.get_default_backend_for_device(device))
+    try:
+        yield Team(device, dist.get_rank(), dist.get_world_size())
+    finally:
+        dist.destroy_process_group()

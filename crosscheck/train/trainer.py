@@ -1,0 +1,146 @@
+"""One epoch after another. Each depends only on the state and its number, so a run can resume."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+import fastdual
+from crosscheck.train.data import Examples, draw_epoch, shifted, steps_per_epoch
+from crosscheck.train.recipe import Recipe
+from crosscheck.train.team import Team
+
+WARM_UP = 0.05  # the share of the run over which the rate rises; then it falls to 0
+BETAS = 0.9, 0.99
+
+
+class Diverged(ArithmeticError):
+    pass
+
+
+class Losses(nn.Module):
+    """The loss of each example. DistributedDataParallel wraps this, and so sees every method."""
+
+    def __init__(self, model: nn.Module, recipe: Recipe) -> None:
+        super().__init__()
+        self.model, self.recipe = model, recipe
+
+    def forward(self, x: Tensor, y: Tensor, method: str, eps: float) -> Tensor:
+        if method == "standard" or eps == 0:
+            return F.cross_entropy(self.model(x).flatten(1), y, reduction="none")
+        return fastdual.robust_loss(
+            self.model,
+            ball(self.recipe, x, eps),
+            y,
+            self.recipe.alpha,
+            method=method,
+            clean_weight=self.recipe.clean_weight,
+            reduction="none",
+        )
+
+
+@contextmanager
+def _without_denormals() -> Iterator[None]:
+    """Adam's averages for an idle weight decay into them, and a CPU is very slow on them."""
+    torch.set_flush_denormal(True)
+    try:
+        yield
+    finally:
+        torch.set_flush_denormal(False)
+
+
+class Trainer:
+    def __init__(self, model: nn.Module, recipe: Recipe, examples: Examples, team: Team) -> None:
+        if min(recipe.batch_size, recipe.epoch_size or len(examples)) < team.size:
+            raise ValueError(f"a batch is too small for {team.size} processes; raise --batch-size")
+        self.model, self.recipe, self.examples, self.team = model, recipe, examples, team
+        self.steps = steps_per_epoch(recipe, len(examples))
+        self.weights = {name: p for name, p in model.named_parameters() if p.requires_grad}
+        self.optimizer = torch.optim.AdamW(
+            self.weights.values(), betas=BETAS, weight_decay=recipe.weight_decay, fused=True
+        )
+        # 1 − exp(−loss) when each example was last seen, which is about the size of its gradient.
+        self.difficulty = torch.ones(len(examples))
+        self._losses = team.wrap(Losses(model, recipe))
+
+    @_without_denormals()
+    def run_epoch(self, epoch: int, advance: Callable[[int], None]) -> float:
+        """Train epoch 1, 2, and so on, and return its mean loss. Raises `Diverged`."""
+        recipe, team = self.recipe, self.team
+        draws = torch.Generator().manual_seed(_seed(recipe.seed, epoch, 0))
+        torch.manual_seed(_seed(recipe.seed, epoch, 1 + team.rank))  # for dropout
+        order, importance = draw_epoch(recipe, self.difficulty, draws)
+        seen = torch.zeros(2, len(self.examples))  # each example's summed difficulty, and its draws
+        total = 0.0
+        self.model.train()
+        batches = zip(
+            order.tensor_split(self.steps), importance.tensor_split(self.steps), strict=True
+        )
+        for step, (chosen, weights) in enumerate(batches):
+            batch, done = self.examples[chosen], epoch - 1 + (step + 0.5) / self.steps
+            x = shifted(batch.x, recipe.shift, draws) if recipe.shift else batch.x
+            x, y, weights = (t[team.share].to(team.device) for t in (x, batch.y, weights))
+            losses = self._losses(x, y, recipe.method_in(epoch), self.eps_at(done))
+            # DistributedDataParallel takes the mean of the processes' gradients.
+            loss = losses @ weights * team.size / len(chosen)
+            total += self._descend(loss, done, f"step {step + 1} of epoch {epoch}")
+            hardness = -torch.expm1(-losses.detach().cpu())
+            seen.index_add_(1, chosen[team.share], torch.stack([hardness, torch.ones(len(y))]))
+            advance(1)
+        summed, counts = team.total(seen)
+        self.difficulty = torch.where(counts > 0, summed / counts, self.difficulty)
+        team.copy_buffers(self.model)
+        return total / self.steps
+
+    def eps_at(self, epochs_done: float) -> float:
+        if self.recipe.method == "standard":
+            return 0.0
+        return self.recipe.train_eps * fastdual.ramp(epochs_done, *self.recipe.ramp)
+
+    def state(self) -> dict[str, Tensor]:
+        state = {f"model.{name}": tensor for name, tensor in self.model.state_dict().items()}
+        for name, weight in self.weights.items():
+            moments = self.optimizer.state.get(weight, {})
+            state |= {f"optimizer.{name}.{key}": tensor for key, tensor in moments.items()}
+        return state | {"difficulty": self.difficulty}
+
+    def restore(self, state: dict[str, Tensor]) -> None:
+        def under(prefix: str) -> dict[str, Tensor]:
+            return {k.removeprefix(prefix): t for k, t in state.items() if k.startswith(prefix)}
+
+        self.model.load_state_dict(under("model."))
+        moments = {i: under(f"optimizer.{name}.") for i, name in enumerate(self.weights)}
+        kept = {i: tensors for i, tensors in moments.items() if tensors}
+        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": kept})
+        self.difficulty = state["difficulty"]
+
+    def _descend(self, loss: Tensor, epochs_done: float, where: str) -> float:
+        share = epochs_done / self.recipe.epochs
+        (group,) = self.optimizer.param_groups
+        group["lr"] = self.recipe.rate * min(share / WARM_UP, (1 - share) / (1 - WARM_UP))
+        self.optimizer.zero_grad()
+        loss.backward()
+        # All that is tested here is the same in every process, so they stop together.
+        mean = self.team.total(loss.detach()) / self.team.size
+        _require_finite(mean, "the loss", where)
+        norm = nn.utils.clip_grad_norm_(self.weights.values(), self.recipe.max_gradient)
+        _require_finite(norm, "the gradient", where)
+        self.optimizer.step()
+        _require_finite(nn.utils.get_total_norm(self.weights.values()), "a weight", where)
+        return mean.item()
+
+
+def ball(recipe: Recipe, x: Tensor, eps: float) -> fastdual.Ball:
+    return fastdual.Ball(x, eps, float(recipe.norm), recipe.clip)
+
+
+def _require_finite(value: Tensor, name: str, where: str) -> None:
+    if not value.isfinite():
+        raise Diverged(f"{name} became {'NaN' if value.isnan() else 'infinite'} in {where}")
+
+
+def _seed(*parts: int) -> int:
+    return int(np.random.SeedSequence(parts).generate_state(1)[0])
