@@ -11,6 +11,7 @@ from typing import Annotated
 import typer
 
 from crosscheck.request import Request, Workers
+from crosscheck.train.cli import train
 
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
 
@@ -232,6 +233,9 @@ def alpha(
         from crosscheck.study_command import run_alpha
 
         run_alpha(request, eps, policy or [], intermediate.value, html, as_json)
+
+
+app.command()(train)
 
 
 @contextmanager
