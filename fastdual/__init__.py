@@ -15,6 +15,8 @@ from fastdual.problem import margins
 from fastdual.regions import Ball, Box
 from fastdual.results import Bounds, Convergence
 from fastdual.text import substitution_box, token_ball
+from fastdual.training.loss import RobustLoss, robust_loss
+from fastdual.training.start import init_for_bounds, ramp
 
 __all__ = [
     "POLICIES",
@@ -27,14 +29,18 @@ __all__ = [
     "Graph",
     "Interval",
     "Optimizer",
+    "RobustLoss",
     "UnsupportedError",
     "bound",
     "dual_pass",
+    "init_for_bounds",
     "interval_bound",
     "load_onnx",
     "margins",
     "models",
+    "ramp",
     "register",
+    "robust_loss",
     "substitution_box",
     "token_ball",
     "trace",
