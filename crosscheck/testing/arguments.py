@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -16,6 +17,7 @@ from crosscheck.testing.subject import LayerCase, Subject
 from fastdual.graph import Shape
 from fastdual.layers import LAYERS, Affine, Layer
 from fastdual.layers.nonlinear import Nonlinear
+from fastdual.layers.registry import REGISTERED
 
 # The checks build an affine layer's matrix, and an LP around the layer.
 MOST_ENTRIES = 1024
@@ -51,9 +53,13 @@ def subjects_of(
     inherited = [CASES[ops[parent]] for parent in layer.__mro__ if parent in ops]
     cases = inherited[0] if inherited else (LayerCase((GRID,)),)
     changes: dict[str, Any] = {"kinks": tuple(map(float, kinks))}
+    if reference is None and weights is None and options is None:
+        reference = _registered_module(layer)
     if isinstance(reference, nn.Module):
         if weights is None:
             weights = dict([*reference.named_parameters(), *reference.named_buffers()]) or None
+        if options is None:
+            options = _plain_attributes(reference) or None
         reference = copy.deepcopy(reference).cpu().double().eval()
     if shapes is not None:
         changes |= {"shapes": _shapes(shapes), "output_shape": None}
@@ -71,6 +77,24 @@ def subjects_of(
         # The table's references fit only the table's own weights and options.
         cases, changes["reference"] = cases[:1], reference
     return [_workable(Subject(layer, replace(case, **changes))) for case in cases]
+
+
+def _registered_module(layer: type[Layer]) -> nn.Module | None:
+    """The module that the layer stands for, if one can be made without arguments."""
+    for op, entry in REGISTERED.items():
+        if LAYERS[op] is layer and entry.module is not None:
+            with suppress(TypeError), torch.random.fork_rng(devices=[]):
+                torch.default_generator.manual_seed(0)
+                return entry.module()
+    return None
+
+
+def _plain_attributes(module: nn.Module) -> dict[str, Any]:
+    return {
+        name: value
+        for name, value in vars(module).items()
+        if name[0] != "_" and name != "training" and isinstance(value, str | int | float | tuple)
+    }
 
 
 def _shapes(given: Any) -> tuple[Shape, ...]:

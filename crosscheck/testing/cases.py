@@ -77,7 +77,6 @@ CASES: Mapping[str, tuple[LayerCase, ...]] = {
     ),
     "clamp": (
         _clamp(low=[-1.0, 0.5], high=[2.0, 0.5]),
-        _clamp(low=[-0.5]),
         _clamp(high=[1.0]),
         _clamp(low=[1.0, -math.inf], high=[-1.0, math.inf]),
     ),

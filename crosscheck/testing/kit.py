@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain
+from itertools import product
 from os import PathLike
 from pathlib import Path
 from typing import Any, Literal, NoReturn
@@ -80,7 +80,8 @@ def assert_dual_layer(
     weights, options: what the layer finds in `self.weights` and `self.node.options`.
     domain: (low, high), if the function is defined only there. The ends count as inside.
     kinks: points at which boxes should end, besides 0 and a PiecewiseLinear layer's own.
-    reference: what `forward` must equal on float64 batches. A module also gives the weights.
+    reference: what `forward` must equal on float64 batches. A module also gives the weights
+        and options. A layer that is registered for a module is compared with that.
     rounds: how many times everything is tried, each time with new numbers.
     networks: whether to go on to small networks around the layer.
     save: where to write a failure, for `replay`.
@@ -88,21 +89,29 @@ def assert_dual_layer(
     __tracebackhide__ = True
     if not (isinstance(rounds, int) and rounds >= 1):
         raise ValueError(f"rounds is {rounds!r}; give a whole number from 1 up")
-    kind, tried, ratios = layer_class(layer), Counter[str](), []
+    kind, tried = layer_class(layer), Counter[str]()
     with torch.device("cpu"), torch.inference_mode(False):
         given = shapes, output_shape, weights, options, domain, kinks, reference
-        samplers = [Sampler(subject, seed) for subject in subjects_of(kind, *given)]
-        stages = [layer_checks, network_checks] if networks else [layer_checks]
-        for stage, sampler in ((stage, sampler) for stage in stages for sampler in samplers):
-            subject = sampler.subject
-            for check, sample in chain(*(stage(subject, sampler) for _ in range(rounds))):
-                if violation := check.run(subject, sample):
-                    _fail(check, subject, sample, violation, seed, save)
-                tried[check.name] += len(sample.v)
-        for subject in (sampler.subject for sampler in samplers if sampler.subject.entrywise):
-            ratios.append(hull.looseness(subject, Sampler(subject, seed)))
+        subjects = subjects_of(kind, *given)
+        for subject, check, sample in _plan(subjects, seed, rounds, networks):
+            if violation := check.run(subject, sample):
+                _fail(check, subject, sample, violation, seed, save)
+            tried[check.name] += len(sample.v)
+        ratios = tuple(hull.looseness(s, Sampler(s, seed)) for s in subjects if s.entrywise)
     verdict: Any = "not refuted" if issubclass(kind, Fused) else "passed"
-    return LayerResult(kind.__name__, verdict, seed, dict(tried), tuple(ratios))
+    return LayerResult(kind.__name__, verdict, seed, dict(tried), ratios)
+
+
+def _plan(
+    subjects: Sequence[Subject], seed: int, rounds: int, networks: bool
+) -> Iterator[tuple[Subject, Check, Sample]]:
+    samplers = [Sampler(subject, seed) for subject in subjects]
+    for _, sampler in product(range(rounds), samplers):
+        yield from ((sampler.subject, *step) for step in layer_checks(sampler.subject, sampler))
+    for turn, sampler in product(range(rounds * networks), samplers):
+        # The deep network costs the most, so a layer's cases take turns in it.
+        steps = network_checks(sampler.subject, sampler, sampler is samplers[turn % len(samplers)])
+        yield from ((sampler.subject, *step) for step in steps)
 
 
 def _fail(

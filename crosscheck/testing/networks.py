@@ -15,13 +15,15 @@ from torch import Tensor
 import fastdual
 from crosscheck.testing.plan import DOUBLE, Plan
 from crosscheck.testing.samples import Sample, Sampler, between
-from crosscheck.testing.subject import EVERYWHERE, Subject
+from crosscheck.testing.subject import Subject
 from crosscheck.testing.trial import Check, Trial, Violation, at_most
 from fastdual.constants import Constant, literal
 from fastdual.graph import Shape
 from fastdual.importers import lowering
 from fastdual.importers.builder import Builder, Value
-from fastdual.layers import LAYERS, Fused, register, unregister
+from fastdual.importers.lowering_nonlinear import elementwise
+from fastdual.layers import LAYERS, Affine, Fused, register, unregister
+from fastdual.layers.bilinear import Normalise
 from fastdual.layers.softmax import Softmax
 
 INPUTS, HIDDEN, OUTPUTS, OBJECTIVES = 3, 3, 2, 2
@@ -69,15 +71,24 @@ def around(subject: Subject, op: str, deep: bool) -> fastdual.Graph:
         return lowering.relu(x)
 
     def feed(name: str, x: Value, shape: Shape) -> Value:
-        if issubclass(subject.layer, Softmax):  # the engine relies on Σp = 1
-            scores = lowering.scale_shift(dense(name, x, shape[:-1]), literal(2.0))
-            return builder.add("differences", [scores], (1, *shape), weights)
         return lowering.scale_shift(dense(name, x, shape), *map(literal, _placement(subject)))
+
+    def inputs_from(x: Value) -> list[Value]:
+        """A softmax and a normalisation rely on the nodes before them, so they get those too."""
+        shape = case.shapes[0]
+        if issubclass(subject.layer, Softmax):
+            return [builder.add("differences", [feed("feed", x, shape[:-1])], (1, *shape), weights)]
+        if issubclass(subject.layer, Normalise):
+            z = feed("feed", x, shape)
+            squares = lowering.sum_over(elementwise("square", z), [-1], keepdim=True)
+            share = literal(case.options["limit"] ** -2)
+            return [z, elementwise("rsqrt", lowering.scale_shift(squares, share, literal(0.01)))]
+        return [feed(f"feed {i}", x, shape) for i, shape in enumerate(case.shapes)]
 
     weights: dict[str, Constant] = {key: literal(w) for key, w in case.weights.items()}
     x = builder.input("x", (INPUTS,), (1, INPUTS))
     hidden = relu("relu before", dense("first", x, (HIDDEN,))) if deep else x
-    inputs = [feed(f"feed {i}", hidden, shape) for i, shape in enumerate(case.shapes)]
+    inputs = inputs_from(hidden)
     builder.begin(subject.name, subject.name)
     y = builder.add(op, inputs, (1, *subject.shape), weights, **case.options)
     if deep:
@@ -92,8 +103,6 @@ def around(subject: Subject, op: str, deep: bool) -> fastdual.Graph:
 
 def _placement(subject: Subject) -> tuple[float, float]:
     """The scale and the shift that take [−1, 1] well into the layer's domain."""
-    if subject.case.output_range != EVERYWHERE:
-        return 1.0, 0.0
     low, high = subject.case.domain
     scale = min(3.0, (high - low) / 4)
     return scale, min(max(0.0, low + 1.5 * scale), high - 1.5 * scale)
@@ -150,7 +159,7 @@ FIVE_CHECKS = _checks("five checks", five_checks)
 ATTACKS = _checks("attack", attack)
 
 
-def network_checks(subject: Subject, sampler: Sampler) -> Plan:
+def network_checks(subject: Subject, sampler: Sampler, deep: bool = True) -> Plan:
     """In these samples the box is the network's input region, and v holds the objectives."""
 
     def regions(*radii: float) -> Sample:
@@ -160,8 +169,9 @@ def network_checks(subject: Subject, sampler: Sampler) -> Plan:
         c = sampler.normal(len(radii), OBJECTIVES, OUTPUTS)
         return Sample((centre - radius,), (centre + radius,), (point,), c)
 
-    for check in ATTACKS:
+    for check in ATTACKS[: 1 + deep]:
         yield check, regions(0.0, 0.01, 0.1, 0.3, 0.6, 1.0)
     if not issubclass(subject.layer, Fused):
-        for check in FIVE_CHECKS:
+        # An affine layer shows nothing in the LP of a network that is affine throughout.
+        for check in FIVE_CHECKS[issubclass(subject.layer, Affine) : 1 + deep]:
             yield check, regions(0.7)

@@ -19,6 +19,7 @@ Plan = Iterator[tuple[Check, Sample]]
 DOUBLE, SINGLE = torch.float64, torch.float32
 POLICIES = ("wong-kolter", "crown")
 ALPHAS: tuple[str | float, ...] = (*POLICIES, 0.0, 1.0, "vertex", "random")
+SINGLE_ALPHAS = ("crown", "vertex", "random")  # between them they use every plane
 BOXES_OF_A_KIND = 4
 LAYER_CHECKS = (*shared.SHARED_CHECKS, *AFFINE_CHECKS, *nonlinear.NONLINEAR_CHECKS)
 
@@ -57,7 +58,8 @@ def _relaxation_checks(subject: Subject, sampler: Sampler, dtype: torch.dtype) -
         return replace(sample, point=point)
 
     fused = issubclass(subject.layer, Fused)
-    for alpha in ["crown"] * len(ALPHAS) if fused else ALPHAS:
+    alphas = ALPHAS if dtype == DOUBLE else SINGLE_ALPHAS
+    for alpha in ["crown"] * len(alphas) if fused else alphas:
         sample = sampler.sample(EVERY_BOX, BOXES_OF_A_KIND, alpha, dtype)
         yield nonlinear.DUAL_INEQUALITY, searched(sample)
     sample = sampler.sample(EVERY_BOX, BOXES_OF_A_KIND, "crown", dtype)
