@@ -18,7 +18,7 @@ test: $(INSTALLED)
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 sweep: $(INSTALLED)
-	DUALCHECK_SEEDS=18 $(BIN)/pytest --numprocesses 2 tests/crosscheck/test_random_networks.py
+	DUALCHECK_SEEDS=18 $(BIN)/pytest --numprocesses 2 tests/crosscheck/test_random_*.py
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -125,12 +125,13 @@ def to_alpha(network: exact.Network, alpha: Mapping[str, Array]) -> dict[str, Ar
     return converted
 
 
-def from_alpha(layers: Mapping[str, Layer], alpha: Mapping[str, Array]) -> dict[str, Array]:
-    """The reverse. An Elementwise layer has one α for both sides, of which one has no weight."""
+def from_alpha(layers: Mapping[str, Layer], recovered: exact.Parameters) -> dict[str, Array]:
+    """The reverse. An Elementwise layer has one α for both sides, so the side in use sets it."""
     converted = {}
-    for name, own in alpha.items():
-        slides = own.ndim == 2 and isinstance(layers[node_of(name)], Elementwise)
-        converted[node_of(name)] = np.minimum(own[1] + own[3], 1) if slides else own
+    for name, own in recovered.alpha.items():
+        node = node_of(name)
+        slides = name in recovered.uses_upper and isinstance(layers[node], Elementwise)
+        converted[node] = np.where(recovered.uses_upper[name], own[3], own[1]) if slides else own
     return converted
 
 

@@ -51,7 +51,7 @@ def dual_parameters(case: Case, recovered: list[exact.Parameters]) -> dict[str, 
     """`bound`'s alpha, beta and gamma for a case with one example, from those of each objective."""
     layers, shapes = case.problem.layers, _shapes(case)
     rows = {
-        "alpha": [from_alpha(layers, one.alpha) for one in recovered],
+        "alpha": [from_alpha(layers, one) for one in recovered],
         "beta": [one.beta for one in recovered],
         "gamma": [one.gamma for one in recovered],
     }

@@ -9,9 +9,10 @@ from dataclasses import dataclass
 import numpy as np
 import scipy.sparse as sp
 
+from exact.backward import walk_back
 from exact.errors import Array
 from exact.hull import Hull, claimed_interval
-from exact.network import Affine, Network, walk_back
+from exact.network import Affine, Network
 from exact.nonlinear import Function, Product
 from exact.regions import Box, Region, Regions
 from exact.relaxation import Relaxation

@@ -101,6 +101,17 @@ class Hull:
         """What rows with these multipliers hand to the entries read: (size, width)."""
         return np.einsum("ki,kij->ij", self.signs * multipliers, self.slopes)
 
+    def filled(self, weights: Array) -> Array:
+        """The weights, with the flattest plane on each side that has none.
+
+        A dual that should be 0 is so only up to rounding, which a steep plane would magnify.
+        """
+        rise, filled = np.abs(self.slopes * (self.upper - self.lower)).sum(-1), weights.copy()
+        for side in self.sides:
+            unused = np.flatnonzero(weights[side].sum(0) == 0)
+            filled[side][rise[side].argmin(0)[unused], unused] = 1
+        return filled
+
     def nearest(self) -> Array:
         """Weights on the planes that are nearest to the function at the middle of the box."""
         distance = self.signs * self.heights((self.lower + self.upper) / 2)

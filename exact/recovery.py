@@ -12,7 +12,7 @@ import numpy as np
 
 from exact.errors import Array
 from exact.multipliers import Multipliers
-from exact.relaxation import Relaxation, relax_up_to
+from exact.relaxation import Mask, Relaxation, relax_up_to
 from exact.solution import Hints, Solution, split_handed_back
 
 # Multipliers below this share of those around them are rounding.
@@ -23,13 +23,14 @@ _NEGLIGIBLE = 1e-13
 class Parameters:
     """`alpha[relu]` in [0, 1], equal to s on stable neurons, and `beta[boxed layer]`.
 
-    For a Function or a Product, `alpha` is (planes, size): weights that sum to 1 on the side that
-    the pass uses, and are 0 on the other. `gamma[simplex]` has one entry for each sum.
+    For a Function or a Product, `alpha` is (planes, size): weights that sum to 1 on each side, and
+    `uses_upper` says which side the pass takes. `gamma[simplex]` has one entry for each sum.
     """
 
     alpha: dict[str, Array]
     beta: dict[str, Array]
     gamma: dict[str, Array] = field(default_factory=dict)
+    uses_upper: dict[str, Mask] = field(default_factory=dict)
 
 
 def recover(
@@ -79,10 +80,11 @@ def _rule_a(relaxation: Relaxation, c: Array, hints: Hints) -> Parameters:
     for name, relu in relaxation.triangles.items():
         alpha[name], kappa = split_handed_back(relu, arriving[name], hints.handed_back[name])
         beta[relu.source] = beta[relu.source] + kappa
-    for name, hull in relaxation.hulls.items():
-        dual = arriving[name] - (hints.gamma[name] @ hull.sums if hull.simplex else 0)
-        alpha[name] = hull.multipliers(hints.planes[name], np.where(dual > 0, 1.0, -1.0))
-    return Parameters(alpha, beta, hints.gamma)
+    uses_upper = {
+        name: arriving[name] > (hints.gamma[name] @ hull.sums if hull.simplex else 0)
+        for name, hull in relaxation.hulls.items()
+    }
+    return Parameters(alpha | hints.planes, beta, hints.gamma, uses_upper)
 
 
 def _rule_b(relaxation: Relaxation, c: Array, hints: Hints) -> Parameters:

@@ -15,27 +15,23 @@ implied boxes never are.
 import math
 from collections.abc import Callable, Mapping
 
-import highspy
 import numpy as np
 import scipy.sparse as sp
 from numpy.typing import ArrayLike
 
-from exact.errors import Array, SolverError, as_vector, check_size, empty_lp
-from exact.highs import HIGHS_OPTIONS
-from exact.network import Matrix, walk_back, walk_forward
+from exact.backward import walk_back
+from exact.errors import Array, as_vector
+from exact.network import Matrix, walk_forward
 from exact.nonlinear import Indices
 from exact.regions import Ball
 from exact.relaxation import Relaxation
 from exact.solution import Hints, Solution, sound_solution
 from exact.substitution import chunks, constant_term, scale_columns, unit_rows
+from exact.warm import WarmModel
 
 # Rows are divided by their largest entry, but at least by this share of their neuron's unit:
 # magnified further, rounding would look like infeasibility.
 _LEAST_ROW_SCALE = 1e-3
-# Presolve would discard the basis, and the model is scaled already.
-_OPTIONS = {"output_flag": False, "presolve": "off", "simplex_scale_strategy": 0, **HIGHS_OPTIONS}
-# Every column is bounded, which lets dual simplex flip many at once: several times faster here.
-_DUAL_SIMPLEX, _PRIMAL_SIMPLEX = 1, 4
 
 
 class ReducedLP:
@@ -49,18 +45,15 @@ class ReducedLP:
             raise ValueError("the region is an ℓ2 ball, which is not an LP: use FullLP")
         self.relaxation = relaxation
         self._time_limit = math.inf if time_limit is None else time_limit
-        self._highs = highspy.Highs()
-        for option, value in _OPTIONS.items():
-            self._highs.setOptionValue(option, value)
         # Each input, and each Relu's unstable part, as a matrix that acts on the columns.
         self._basis: dict[str, sp.csr_array] = {}
         # The value of each input and each hull where all columns are 0.
         self._centres = {name: region.centre for name, region in relaxation.regions.items()}
-        # Blocks of rows, as (layer, neurons, first row, scale).
-        self._ties: list[tuple[str, Indices, int, Array]] = []
-        self._box_rows: list[tuple[str, Indices, int, Array]] = []
-        self._plane_rows: list[tuple[str, int, Array]] = []
-        self._sum_rows: list[tuple[str, int]] = []
+        # Blocks of rows, as (layer, neurons, rows, scale).
+        self._ties: list[tuple[str, Indices, slice, Array]] = []
+        self._box_rows: list[tuple[str, Indices, slice, Array]] = []
+        self._plane_rows: dict[str, tuple[slice, Array]] = {}
+        self._sum_rows: dict[str, slice] = {}
         self._pending = {
             name: relaxation.box_rows & ~relaxation.enforced(name) for name in relaxation.boxes
         }
@@ -69,7 +62,7 @@ class ReducedLP:
             for one in relaxation.regions.values()
         ) + sum(2 * int(relu.unstable.sum()) for relu in relaxation.triangles.values())
         self._width += sum(layer.size for layer in relaxation.network.planars.values())
-        check_size(self._width, 0)
+        self._model = WarmModel(self._width)
         for name in relaxation.regions:
             self._add_input(name)
         expressed: dict[str, tuple[sp.csr_array, Array]] = {}
@@ -79,10 +72,8 @@ class ReducedLP:
             elif name in relaxation.hulls:
                 self._add_hull(name, expressed)
             if name in relaxation.network.planar_sources:
-                every = np.arange(relaxation.network.sizes[name])
-                rows, constants = zip(
-                    *(self._add_box(name, part) for part in chunks(every)), strict=True
-                )
+                parts = chunks(np.arange(relaxation.network.sizes[name]))
+                rows, constants = zip(*(self._add_box(name, part) for part in parts), strict=True)
                 expressed[name] = sp.vstack(rows, format="csr"), np.concatenate(constants)
 
     def minimise(self, c: ArrayLike, layer: str | None = None) -> Solution:
@@ -97,11 +88,10 @@ class ReducedLP:
             if name in self._basis:
                 cost += dual @ self._basis[name]
         unit = float(np.abs(cost).max(initial=0)) or 1.0
-        self._highs.changeColsCost(self._width, np.arange(self._width, dtype=np.int32), cost / unit)
-        self._highs.setOptionValue("time_limit", self._highs.getRunTime() + self._time_limit)
-        activations = self._run()
+        self._model.set_objective(cost / unit, self._time_limit)
+        activations = self._activations(self._model.solve())
         while self._add_broken_boxes(activations):
-            activations = self._run()
+            activations = self._activations(self._model.solve())
         return sound_solution(self.relaxation, objective, layer, activations, self._hints(unit))
 
     def _add_input(self, name: str) -> None:
@@ -111,7 +101,7 @@ class ReducedLP:
         if isinstance(region, Ball):
             a, b = self._add_columns(name, every, 0), self._add_columns(name, every, 0)
             self._basis[name] = sp.diags_array(up) @ a + sp.diags_array(down) @ b
-            self._add_rows(sp.csr_array([(up @ a - down @ b) / region.eps]), -np.inf, 1)
+            self._model.add_rows(sp.csr_array([(up @ a - down @ b) / region.eps]), -np.inf, 1)
         else:
             self._basis[name] = sp.diags_array(up) @ self._add_columns(name, every, -1)
 
@@ -122,7 +112,7 @@ class ReducedLP:
             return
         a, b = self._add_columns(name, unstable, 0), self._add_columns(name, unstable, 0)
         self._basis[name] = sp.csr_array(sp.diags_array(relu.u) @ a)
-        self._add_rows((a + b)[unstable], -np.inf, 1)
+        self._model.add_rows((a + b)[unstable], -np.inf, 1)
         z_hat = sp.csr_array(self._basis[name] + sp.diags_array(relu.l) @ b)
         for neurons in chunks(unstable):
             rows, constant = self._express(relu.source, neurons)
@@ -141,10 +131,10 @@ class ReducedLP:
         room = hull.heights(hull.read({s: expressed[s][1] for s in hull.picks})) - centre
         lower, upper = (np.where(hull.signs == s, room, s * np.inf).ravel() for s in (-1, 1))
         units = self.relaxation.plane_units(name).ravel()
-        self._plane_rows.append((name, *self._add_scaled(units, rows, lower, upper)))
+        self._plane_rows[name] = self._add_scaled(units, rows, lower, upper)
         if hull.simplex:
-            self._sum_rows.append((name, self._highs.getNumRow()))
-            self._add_rows(hull.sums @ z, 1 - hull.sums @ centre, 1 - hull.sums @ centre)
+            rest = 1 - hull.sums @ centre
+            self._sum_rows[name] = self._model.add_rows(hull.sums @ z, rest, rest)
 
     def _add_box(self, name: str, neurons: Indices) -> tuple[sp.csr_array, Array]:
         """Add the box rows of some neurons. Returns what `_express` gave for them."""
@@ -190,48 +180,17 @@ class ReducedLP:
 
     def _add_columns(self, layer: str, neurons: Indices, lower: float) -> sp.csr_array:
         """One column in [lower, 1] per neuron. Returns the map from all columns to the layer."""
-        columns = self._highs.getNumCol() + np.arange(neurons.size)
-        ones = np.ones(neurons.size)
-        self._highs.addVars(neurons.size, lower * ones, ones)
+        columns, ones = self._model.add_columns(neurons.size, lower), np.ones(neurons.size)
         shape = self.relaxation.network.sizes[layer], self._width
         return sp.csr_array((ones, (neurons, columns)), shape=shape)
 
     def _add_scaled(
         self, unit: Array, rows: sp.csr_array, lower: Array, upper: Array
-    ) -> tuple[int, Array]:
-        """Add rows of these units. Returns the first row's index, and the scales."""
+    ) -> tuple[slice, Array]:
+        """Add rows of these units. Returns where their duals are, and their scales."""
         scale = np.maximum(abs(rows).max(axis=1).toarray().ravel(), _LEAST_ROW_SCALE * unit)
-        first = self._highs.getNumRow()
-        self._add_rows(sp.csr_array(sp.diags_array(1 / scale) @ rows), lower / scale, upper / scale)
-        return first, scale
-
-    def _add_rows(self, rows: sp.csr_array, lower: Array | float, upper: Array | float) -> None:
-        check_size(self._width, self._highs.getNumNz() + rows.nnz)
-        count = rows.shape[0]
-        lower, upper = np.full(count, lower, dtype=float), np.full(count, upper, dtype=float)
-        status = self._highs.addRows(
-            count, lower, upper, rows.nnz, rows.indptr[:-1], rows.indices, rows.data
-        )
-        if status == highspy.HighsStatus.kError:
-            raise SolverError("HiGHS refused the LP's rows: a box or a weight is too large")
-
-    def _run(self) -> dict[str, Array]:
-        """Solve, and return every layer's value at the optimum."""
-        statuses = highspy.HighsModelStatus
-        # The first attempt starts from the last basis, and the others from scratch.
-        for strategy in (_DUAL_SIMPLEX, _DUAL_SIMPLEX, _PRIMAL_SIMPLEX):
-            self._highs.setOptionValue("simplex_strategy", strategy)
-            try:
-                self._highs.run()
-            except Exception as error:
-                raise SolverError(f"HiGHS failed: {error}") from error
-            status = self._highs.getModelStatus()
-            if status == statuses.kOptimal:
-                return self._activations(np.array(self._highs.getSolution().col_value))
-            self._highs.clearSolver()
-        if status == statuses.kInfeasible:
-            raise empty_lp()
-        raise SolverError(f"HiGHS stopped with status {self._highs.modelStatusToString(status)}")
+        scaled = sp.csr_array(sp.diags_array(1 / scale) @ rows)
+        return self._model.add_rows(scaled, lower / scale, upper / scale), scale
 
     def _activations(self, columns: Array) -> dict[str, Array]:
         relaxation = self.relaxation
@@ -243,18 +202,16 @@ class ReducedLP:
         )
 
     def _hints(self, objective_unit: float) -> Hints:
-        duals = objective_unit * np.array(self._highs.getSolution().row_dual)
+        duals = objective_unit * self._model.duals()
         hints = Hints.zero(self.relaxation)
         for target, blocks in (hints.handed_back, self._ties), (hints.beta, self._box_rows):
-            for name, neurons, first, scale in blocks:
-                target[name][neurons] = duals[first : first + neurons.size] / scale
-        # HiGHS's duals are minus the multipliers of rows written as "≤ 0".
-        for name, first, scale in self._plane_rows:
+            for name, neurons, rows, scale in blocks:
+                target[name][neurons] = duals[rows] / scale
+        for name, (rows, scale) in self._plane_rows.items():
             hull = self.relaxation.hulls[name]
-            signed = (duals[first : first + scale.size] / scale).reshape(hull.offsets.shape)
+            signed = (duals[rows] / scale).reshape(hull.offsets.shape)
             hints.add_planes(self.relaxation, name, -hull.signs * signed)
-        for name, first in self._sum_rows:
-            hints.gamma[name] = -duals[first : first + self.relaxation.hulls[name].sums.shape[0]]
+        hints.gamma.update({name: -duals[rows] for name, rows in self._sum_rows.items()})
         return hints
 
 

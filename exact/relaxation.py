@@ -131,7 +131,9 @@ class Relaxation:
                 largest = np.where(relu.on, np.minimum(relu.u, source), relu.u)
                 units[name] = np.where(relu.off, 0, np.maximum(largest, _LEAST_RELU_UNIT * source))
             elif hull := self.hulls.get(name):
-                least = _LEAST_HULL_UNIT * hull.magnitudes(units).max(0)
+                # The cap keeps the steepest tangent of 1/z from dwarfing the outputs themselves.
+                numbers = np.minimum(hull.magnitudes(units).max(0), hull.read(units).sum(-1))
+                least = _LEAST_HULL_UNIT * numbers
                 units[name] = np.maximum(np.maximum(-hull.range.lower, hull.range.upper), least)
             else:
                 units[name] = np.maximum(-self.regions[name].lower, self.regions[name].upper)

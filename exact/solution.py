@@ -12,9 +12,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from exact.backward import walk_back
 from exact.errors import Array, SolverError
 from exact.multipliers import Multipliers, backward_multipliers, dual_objective
-from exact.network import Point, walk_back
+from exact.network import Point
 from exact.relaxation import Relaxation, Triangles
 from exact.support import pull_inside
 
@@ -42,7 +43,7 @@ class Hints:
     """The part of a dual point that determines the rest.
 
     `handed_back[relu]` is λu − τ, read on unstable neurons only, and `beta[boxed layer]` is
-    box_lower − box_upper. `planes` holds weights, of which only the shares within a side count.
+    box_lower − box_upper. `planes` holds weights that sum to 1 on each side.
     """
 
     handed_back: dict[str, Array]
@@ -65,14 +66,15 @@ class Hints:
         so its min(P, Q)·(aᵁ − aᴸ) goes to the β of the sources.
         """
         hull = relaxation.hulls[name]
-        weights = self.planes[name] = np.maximum(multipliers, 0)
+        weights = np.maximum(multipliers, 0)
         if name in relaxation.network.limits:
             # A limit's planes cross McCormick's inside the box, so they count as the box's rows.
             level = [hull.below - 1, -1]
             self.beta[name] = self.beta[name] + weights[level[0]] - weights[level[1]]
             weights[level] = 0
         overlap = np.minimum(*(weights[side].sum(0) for side in hull.sides))
-        for source, back in hull.hand_back(hull.pull(hull.shares(weights) * overlap)).items():
+        shares = self.planes[name] = hull.shares(hull.filled(weights))
+        for source, back in hull.hand_back(hull.pull(shares * overlap)).items():
             self.beta[source] = self.beta[source] + back
 
     def arriving(self, relaxation: Relaxation, c: Array, layer: str) -> dict[str, Array]:

@@ -5,8 +5,9 @@ from collections.abc import Callable, Mapping
 import numpy as np
 import scipy.sparse as sp
 
+from exact.backward import walk_back
 from exact.errors import Array
-from exact.network import Matrix, Network, walk_back
+from exact.network import Matrix, Network
 from exact.nonlinear import Indices
 from exact.relaxation import Mask, Relaxation, Triangles, positive
 from exact.support import maximiser, support

@@ -1,0 +1,68 @@
+"""A highspy model that grows by rows and keeps its basis from one objective to the next."""
+
+import highspy
+import numpy as np
+import scipy.sparse as sp
+
+from exact.errors import Array, SolverError, check_size, empty_lp
+from exact.highs import HIGHS_OPTIONS
+from exact.nonlinear import Indices
+
+# Presolve would discard the basis, and the model is scaled already.
+_OPTIONS = {"output_flag": False, "presolve": "off", "simplex_scale_strategy": 0, **HIGHS_OPTIONS}
+# Every column is bounded, which lets dual simplex flip many at once: several times faster here.
+_DUAL_SIMPLEX, _PRIMAL_SIMPLEX = 1, 4
+
+
+class WarmModel:
+    """It will have `width` columns. Anything short of an optimum raises SolverError."""
+
+    def __init__(self, width: int) -> None:
+        check_size(width, 0)
+        self.width, self._highs = width, highspy.Highs()
+        for option, value in _OPTIONS.items():
+            self._highs.setOptionValue(option, value)
+
+    def add_columns(self, count: int, lower: float) -> Indices:
+        """Columns in [lower, 1]. Returns their indices."""
+        first, ones = self._highs.getNumCol(), np.ones(count)
+        self._highs.addVars(count, lower * ones, ones)
+        return np.arange(first, first + count)
+
+    def add_rows(self, rows: sp.csr_array, lower: Array | float, upper: Array | float) -> slice:
+        """lower ≤ rows @ columns ≤ upper. Returns where their duals are."""
+        check_size(self.width, self._highs.getNumNz() + rows.nnz)
+        first, count = self._highs.getNumRow(), rows.shape[0]
+        lower, upper = np.full(count, lower, dtype=float), np.full(count, upper, dtype=float)
+        status = self._highs.addRows(
+            count, lower, upper, rows.nnz, rows.indptr[:-1], rows.indices, rows.data
+        )
+        if status == highspy.HighsStatus.kError:
+            raise SolverError("HiGHS refused the LP's rows: a box or a weight is too large")
+        return slice(first, first + count)
+
+    def set_objective(self, cost: Array, seconds: float) -> None:
+        self._highs.changeColsCost(self.width, np.arange(self.width, dtype=np.int32), cost)
+        self._highs.setOptionValue("time_limit", self._highs.getRunTime() + seconds)
+
+    def solve(self) -> Array:
+        """The columns at the optimum."""
+        statuses = highspy.HighsModelStatus
+        # The first attempt starts from the last basis, and the others from scratch.
+        for strategy in (_DUAL_SIMPLEX, _DUAL_SIMPLEX, _PRIMAL_SIMPLEX):
+            self._highs.setOptionValue("simplex_strategy", strategy)
+            try:
+                self._highs.run()
+            except Exception as error:
+                raise SolverError(f"HiGHS failed: {error}") from error
+            status = self._highs.getModelStatus()
+            if status == statuses.kOptimal:
+                return np.array(self._highs.getSolution().col_value)
+            self._highs.clearSolver()
+        if status == statuses.kInfeasible:
+            raise empty_lp()
+        raise SolverError(f"HiGHS stopped with status {self._highs.modelStatusToString(status)}")
+
+    def duals(self) -> Array:
+        """One for each row: positive where its lower end binds, and negative for its upper."""
+        return np.array(self._highs.getSolution().row_dual)
