@@ -5,10 +5,14 @@ import math
 import runpy
 from collections import OrderedDict
 from collections.abc import Callable
+from functools import partial
 
 from torch import nn
 
 from fastdual.graph import Shape
+from fastdual.models import FourierTransformer, PatchEmbedding, Transformer
+
+GRID, WIDTH = 4, 32
 
 
 def mlp(shape: Shape, classes: int) -> nn.Module:
@@ -40,10 +44,33 @@ def cnn(shape: Shape, classes: int) -> nn.Module:
     return nn.Sequential(layers)
 
 
+def on_patches(classifier: Callable[..., nn.Module], shape: Shape, classes: int) -> nn.Module:
+    """One Transformer block of width 32, on a 4 × 4 grid of patches.
+
+    Its norms only subtract the mean: LayerNorm's boxes fill its whole range, and pass no gradient.
+    """
+    if len(shape) != 3 or shape[1] != shape[2] or shape[1] % GRID:
+        raise ValueError(
+            f"the Transformers take square images whose side is a multiple of {GRID}, not the "
+            f"shape {shape}; build one for it from fastdual.models, and give file.py:function"
+        )
+    return nn.Sequential(
+        OrderedDict(
+            patches=PatchEmbedding(shape[0], shape[1] // GRID, WIDTH),
+            body=classifier(
+                GRID**2, WIDTH, classes, norm="centre", norm_first=True, pooling="flatten"
+            ),
+        )
+    )
+
+
 # Each takes the shape of an example, with a channel axis if it is an image, and the classes.
 ARCHITECTURES: dict[str, Callable[[Shape, int], nn.Module]] = {
     "mlp": mlp,
     "cnn": cnn,
+    "transformer": partial(on_patches, Transformer),
+    # A DFT widens intervals about 14-fold here, so its share starts small.
+    "fourier-transformer": partial(on_patches, partial(FourierTransformer, gain=0.05)),
 }
 
 

@@ -17,20 +17,22 @@ TOLERANCE = 1e-3
 
 def onnx_bytes(model: nn.Module, x: Tensor) -> bytes:
     """`model` is in evaluation mode, and `x` is a few examples. The file's batch axis is free."""
-    content = _exported(model, x)
+    traced = fastdual.trace(model, x)
+    has_fft = any(node.op == "fourier" for node in traced.nodes.values())
+    content = _exported(model, x, has_fft)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "model.onnx"
         path.write_bytes(content)
         graph = fastdual.load_onnx(path)
     with torch.no_grad():
-        wanted = fastdual.trace(model, x)(x).flatten(1)
+        wanted = traced(x).flatten(1)
         error = (graph(x).flatten(1) - wanted).abs().max()
     if not error <= TOLERANCE * (1 + wanted.abs().max()):
         raise ArithmeticError(f"the ONNX export differs from the model, by {error:.3g}")
     return content
 
 
-def _exported(model: nn.Module, x: Tensor) -> bytes:
+def _exported(model: nn.Module, x: Tensor, has_fft: bool) -> bytes:
     file = io.BytesIO()
     with warnings.catch_warnings(action="ignore"):
         try:
@@ -42,7 +44,9 @@ def _exported(model: nn.Module, x: Tensor) -> bytes:
                 output_names=["logits"],
                 dynamic_axes={"input": {0: "batch"}, "logits": {0: "batch"}},
                 opset_version=OPSET,
-                dynamo=False,  # This exporter needs no other package, and keeps the modules' names.
+                # The older exporter is quick and keeps the modules' names, but it has no FFT.
+                dynamo=has_fft,
+                verbose=False,
             )
         except RuntimeError as error:
             cause = str(error).partition("\n")[0]
