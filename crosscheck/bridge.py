@@ -35,6 +35,8 @@ def to_numpy(tensor: Tensor) -> Array:
 def count_variables(graph: fastdual.Graph) -> int:
     """The size of the graph's LP. Raises `exact.TooLarge` before anything is built."""
     variables = sum(node.size for node in graph.nodes.values())
+    products = (node for node in graph.nodes.values() if node.op == "matmul")
+    variables += sum(node.size * node.input_shapes[0][-1] for node in products)
     exact.check_size(variables, nonzeros=variables)
     return variables
 

@@ -46,7 +46,6 @@ def _product(node: Node, dual: Product) -> dict[str, exact.Layer]:
     if isinstance(dual, Matmul):
         x, y, output = x[..., None], y[..., None, :, :], output[..., None, :]
     x, y, output = (entries.ravel() for entries in np.broadcast_arrays(x, y, output))
-    exact.check_size(x.size, nonzeros=12 * x.size)
     limit = node.options["limit"] if isinstance(dual, Normalise) else None
     terms = exact.Product(node.inputs[0], node.inputs[1], x, y, limit)
     if not isinstance(dual, Matmul):

@@ -13,7 +13,7 @@ import scipy.sparse as sp
 
 from exact.errors import Array, PlaneError
 from exact.network import Network
-from exact.nonlinear import Function, Product, Sides
+from exact.nonlinear import Function, Plane, Product, Sides
 from exact.regions import Box
 
 
@@ -165,7 +165,7 @@ def claimed_interval(layer: Function, hull: Hull) -> tuple[Array, Array]:
 def _mccormick(lower: Array, upper: Array, limit: float | None) -> Sides:
     """(x − a)(y − b) has a known sign for each corner (a, b), which bounds xy by bx + ay − ab."""
     (lx, ly), (ux, uy) = lower.T, upper.T
-    sides: Sides = [], []
+    sides: tuple[list[Plane], list[Plane]] = [], []
     for side, corners in zip(sides, ([(lx, ly), (ux, uy)], [(lx, uy), (ux, ly)]), strict=True):
         side.extend((np.stack([b, a], -1), -a * b) for a, b in corners)
     if limit is not None:

@@ -4,7 +4,7 @@ Each output of such a layer reads `width` entries of its sources, which `picks` 
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -17,7 +17,7 @@ from exact.errors import Array
 Indices = NDArray[np.intp]
 # (slope, offset). They broadcast to (size, width) and (size,); for width 1, both to (size,).
 Plane = tuple[ArrayLike, ArrayLike]
-Sides = tuple[list[Plane], list[Plane]]  # the lower planes, the upper planes
+Sides = tuple[Sequence[Plane], Sequence[Plane]]  # the lower planes, the upper planes
 
 
 @dataclass(frozen=True, eq=False)

@@ -80,7 +80,7 @@ def _scatter(lower: Array, upper: Array) -> tuple[Array, Array]:
     """Corners, the centre and random points of a vector's box. A search may cross all of it."""
     rng, width = np.random.default_rng(0), lower.shape[-1]
     if 2**width <= CORNERS:
-        corners = np.arange(2**width)[:, None] >> np.arange(width) & 1
+        corners = (np.arange(2**width)[:, None] >> np.arange(width)) % 2 == 1
     else:
         corners = rng.random((CORNERS, width)) < np.linspace(0, 1, CORNERS)[:, None]
     shares = np.concatenate([corners, np.full((1, width), 0.5), rng.random((INSIDE, width))])

@@ -53,7 +53,7 @@ def maximum(z):
 
 
 def clamp(z):
-    return lowering_nonlinear.clamp(z, literal(-0.5), literal(torch.tensor([0.1, 0.2, 0.3])))
+    return lowering_nonlinear.clamp(z, literal(-0.5), literal(torch.tensor([1.0, 2.0, 3.0])))
 
 
 def mixture(z):
@@ -200,6 +200,14 @@ def test_what_has_no_lp_is_refused_by_name():
         crosscheck.study(graph, ball())
 
 
+def test_the_terms_of_a_matrix_product_count_towards_the_size_limit():
+    builder = Builder()
+    x = builder.input("x", (50, 50), (1, 50, 50))
+    graph = builder.finish(lowering.matmul(x, x), {}.get, lambda x: x @ x)
+    with pytest.raises(exact.TooLarge, match="130,000 variables"):
+        crosscheck.check(graph, fastdual.Ball(torch.zeros(1, 50, 50), 0.1))
+
+
 def test_the_page_draws_the_lp(tmp_path):
     graph, page = around(softmax, outputs=2), tmp_path / "check.html"
     crosscheck.write_html(page, crosscheck.check(graph, ball(0.05)), graph, ball(0.05))
@@ -210,5 +218,5 @@ def test_the_bridge_says_what_is_piecewise_linear():
     layers = to_network(around(mixture)).planars.values()
     tanh, clamped, largest = (layer for layer in layers if isinstance(layer, exact.Function))
     assert (tanh.kinks, tanh.is_max) == (None, False)
-    assert np.allclose(clamped.kinks, [[-0.5] * 6, [0.1, 0.2, 0.3] * 2])
+    assert np.allclose(clamped.kinks, [[-0.5] * 6, [1.0, 2.0, 3.0] * 2])
     assert (largest.is_max, largest.width) == (True, 3)

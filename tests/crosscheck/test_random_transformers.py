@@ -67,8 +67,8 @@ def test_no_attack_is_below_the_bound_and_recovered_parameters_reach_the_lp(kind
         for name, bound in {"LP": report.lp, **report.dual}.items():
             assert (bound[0] <= attacked + 1e-9).all(), (block, name)
         worst = max(worst, (np.abs(report.dual["lp"][0] - lp) / (1 + np.abs(lp))).max())
-        loose += (report.dual["crown"][0] < lp - 1e-4).any()
-        near += (attacked < lp + 0.1).any()
+        loose += any(report.dual["crown"][0] < lp - 1e-4)
+        near += any(attacked < lp + 0.1)
         mattered += multipliers_that_matter(graph, regions, intermediate)
     counts = {name: mattered.count(name) for name in ("beta", "gamma")}
     print(f"{BLOCKS} {kind} blocks: worst gap {worst:.1e}, {loose=}, {near=}, {counts}")
