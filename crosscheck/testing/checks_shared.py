@@ -1,6 +1,6 @@
 """The checks that every kind of layer gets."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import torch
@@ -18,6 +18,7 @@ def results(trial: Trial) -> dict[str, tuple[Tensor, Tensor]]:
     layer, v, one = trial.layer, trial.v, trial.v[:, :1]
     y = layer.forward(*(z.flatten(0, 1) for z in trial.points))
     found = {"forward": (y.unflatten(0, v.shape[:2]), v)}
+    handed: Sequence[Tensor]
     if isinstance(layer, Affine):
         handed = [w.unflatten(0, v.shape[:2]) for w in layer.transpose(v.flatten(0, 1))]
         found["magnitude"] = layer.magnitude(*(box.radius for box in trial.boxes))[:, None], one

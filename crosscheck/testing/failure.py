@@ -77,7 +77,7 @@ class Failure:
         if not isinstance(document, dict) or document.pop("format", None) != FORMAT:
             raise ValueError(f"{path} is not a saved failure: its format is not '{FORMAT}'")
         if (version := document.pop("version", None)) != VERSION:
-            raise ValueError(f"{path} has version {version}; this dualcheck reads {VERSION}")
+            raise ValueError(f"{path} has version {version!r}; this dualcheck reads {VERSION}")
         try:
             return _failure_of(_decoded(document))
         except KeyError as error:

@@ -4,8 +4,6 @@ At each z that LP finds the least and the greatest Σ λ_k f(z_k) with Σ λ_k z
 simplex. Its two values trace the convex hull of the points, so one sweep solves it for every z.
 """
 
-from collections.abc import Sequence
-
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -54,7 +52,7 @@ def looseness(subject: Subject, sampler: Sampler) -> dict[str, float]:
     z = torch.cat([between(*box, shares), kinks], 1).sort(1).values
 
     def area(below: Tensor, above: Tensor) -> Array:
-        return np.trapezoid(_by_box((above - below).expand_as(z)), _by_box(z))
+        return torch.trapezoid((above - below).expand_as(z), z, dim=1).flatten().numpy()
 
     family, y = trial.layer.over(box), trial.f(z)
     areas = {name: area(*family.relax(family.choose(name)).at(z)) for name in POLICIES}
@@ -64,7 +62,7 @@ def looseness(subject: Subject, sampler: Sampler) -> dict[str, float]:
         -lower_envelope(points, -values) - lower_envelope(points, values)
         for points, values in zip(_by_box(z)[:BOXES], _by_box(y)[:BOXES], strict=True)
     ]
-    hull = np.trapezoid(gaps, _by_box(z)[:BOXES])
+    hull = np.asarray(np.trapezoid(gaps, _by_box(z)[:BOXES]))
     curved = hull > 1e-9 * (1 + np.abs(_by_box(y)[:BOXES]).max(1))
     return {
         name: float(np.exp(np.log(own[:BOXES][curved] / hull[curved]).mean()))
@@ -73,11 +71,11 @@ def looseness(subject: Subject, sampler: Sampler) -> dict[str, float]:
     }
 
 
-def _every_line(trial: Trial, z: Tensor) -> Sequence[Sequence[Tensor]]:
+def _every_line(trial: Trial, z: Tensor) -> list[list[Tensor]]:
     box = trial.boxes[0].per_row()
     if isinstance(trial.layer, Elementwise):
         ends = (trial.layer.lines(*box, torch.full_like(box.lower, a)).at(z) for a in (0.0, 1.0))
-        return list(zip(*ends, strict=True))
+        return [list(side) for side in zip(*ends, strict=True)]
     return [[a * z + b for a, b in side] for side in trial.layer.listed(box)]
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from itertools import product
 from os import PathLike
@@ -90,7 +91,7 @@ def assert_dual_layer(
     if not (isinstance(rounds, int) and rounds >= 1):
         raise ValueError(f"rounds is {rounds!r}; give a whole number from 1 up")
     kind, tried = layer_class(layer), Counter[str]()
-    with torch.device("cpu"), torch.inference_mode(False):
+    with _on_the_cpu(), torch.inference_mode(False):
         given = shapes, output_shape, weights, options, domain, kinks, reference
         subjects = subjects_of(kind, *given)
         for subject, check, sample in _plan(subjects, seed, rounds, networks):
@@ -100,6 +101,11 @@ def assert_dual_layer(
         ratios = tuple(hull.looseness(s, Sampler(s, seed)) for s in subjects if s.entrywise)
     verdict: Any = "not refuted" if issubclass(kind, Fused) else "passed"
     return LayerResult(kind.__name__, verdict, seed, dict(tried), ratios)
+
+
+def _on_the_cpu() -> AbstractContextManager[Any]:
+    # Only where it is needed: under torch.device every operation takes a detour through Python.
+    return nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
 
 
 def _plan(
@@ -153,8 +159,11 @@ def replay(failure: Failure | str | PathLike[str], layer: type[Layer] | str) -> 
         failure = Failure.load(failure)
     if failure.check not in CHECKS:
         raise ValueError(f"there is no check '{failure.check}'; they are {', '.join(CHECKS)}")
+    shapes = tuple(tuple(z.shape[2:]) for z in failure.sample.point)
+    if CHECKS[failure.check].on_the_layer and shapes != failure.case.shapes:
+        raise ValueError(f"the failure is damaged: its points have shapes {shapes}, not its case's")
     subject = Subject(layer_class(layer), failure.case)
-    with torch.device("cpu"), torch.inference_mode(False):
+    with _on_the_cpu(), torch.inference_mode(False):
         violation = CHECKS[failure.check].run(subject, failure.sample)
     if violation:
         again = replace(failure, layer=subject.name, message=violation.message)

@@ -20,10 +20,18 @@ from fastdual.layers.nonlinear import Nonlinear
 # A smaller case must still fail by this many times the rounding allowed, if the first one did.
 CLEARLY = 100.0
 ENTRIES_TRIED = 24
-SMALLER_INPUTS = (
+
+Change = Callable[[Tensor], Tensor]
+
+
+def _whole_up_to(most: int) -> Change:
+    return lambda z: z.round().clamp(-most, most)
+
+
+SMALLER_INPUTS: tuple[Change, ...] = (
     torch.zeros_like,
     torch.sign,
-    *(lambda z, most=most: z.round().clamp(-most, most) for most in (2, 3, 5, 10, 100, 1000)),
+    *map(_whole_up_to, (2, 3, 5, 10, 100, 1000)),
 )
 
 
@@ -152,14 +160,17 @@ class Shrinker:
         self,
         tensors: list[Tensor],
         rebuild: Callable[..., Sample],
-        first: tuple[Callable[[Tensor], Tensor], ...],
+        first: tuple[Change, ...],
     ) -> None:
         """Apply the plainest change that keeps the failure: to all entries, then to each."""
-        changes = [*first, *(partial(torch.round, decimals=places) for places in range(4))]
+        changes = list(first)
+        changes += [partial(torch.round, decimals=places) for places in range(4)]
         changes += [partial(significant, digits=digits) for digits in (1, 2, 3, 5)]
         places = torch.arange(tensors[0].numel()).reshape(tensors[0].shape)
         singles = (places == i for i in range(min(places.numel(), ENTRIES_TRIED)))
         for chosen in (places >= 0, *singles):
+            if self.attempts <= 0:
+                return
             for change in changes:
                 changed = [change(tensor).where(chosen, tensor) + 0.0 for tensor in tensors]
                 if all(map(torch.equal, changed, tensors)):

@@ -148,6 +148,7 @@ def test_a_file_that_cannot_be_written_does_not_hide_the_failure(tmp_path):
         (lambda d: d.pop("format"), "not a saved failure"),
         (lambda d: d.pop("sample"), "'sample' is missing"),
         (lambda d: d.update(check="luck"), "there is no check 'luck'"),
+        (lambda d: d["case"].update(shapes=[[4]]), "is damaged"),
         (lambda d: d["sample"]["v"].update(shape=[5]), "is damaged"),
         (lambda d: d["sample"]["point"][0].update(values=[9.0]), "outside its box"),
     ],
