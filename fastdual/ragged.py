@@ -11,6 +11,8 @@ from torch import Tensor
 
 # Each group also copies its slopes and gaps, which costs about as much as this many rows.
 GROUP_OVERHEAD = 2
+# A chunk's fixed cost, as a share of a full one's. A chunk ends early where that saves more.
+CHUNK_OVERHEAD = 1 / 16
 
 
 def map_rows(
@@ -45,6 +47,9 @@ def _chunks(counts: list[int], capacity: int) -> Iterator[tuple[slice, int, int]
     while start < end:
         rows = counts[start]
         stop = min(end, start + max(1, capacity // (rows + GROUP_OVERHEAD)))
+        saved, cut = max(((rows - counts[i]) * (stop - i), i) for i in range(start, stop))
+        if saved > CHUNK_OVERHEAD * capacity:
+            stop = cut
         for first in range(0, rows, capacity):
             yield slice(start, stop), first, min(first + capacity, rows)
         start = stop

@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -83,7 +84,10 @@ class Conv(Convolution):
         """Wᵀv on maps of any size, cut to these starts and lengths of the padded input."""
         if self._phase_kernel is None:
             return self._scatter(v, self.weights["weight"], starts, lengths)
-        return spread_by_phases(v, self._phase_kernel, self.node.options["stride"], starts, lengths)
+        weight, geometry = self.weights["weight"], (self.node.options["stride"], starts, lengths)
+        if torch.is_grad_enabled() and (v.requires_grad or weight.requires_grad):
+            return _Spread.apply(v, weight, self._phase_kernel, *geometry)
+        return spread_by_phases(v, self._phase_kernel, *geometry)
 
     @cached_property
     def _phase_kernel(self) -> Tensor | None:
@@ -91,8 +95,43 @@ class Conv(Convolution):
         plain = options["dilation"] == (1, 1) and options["groups"] == 1 and min(self._starts) >= 0
         faster = weight.dtype == torch.float32 or options["stride"] != (1, 1)
         if plain and faster and weight.is_cpu:
-            return phase_kernel(weight, options["stride"])
+            return phase_kernel(weight.detach(), options["stride"])
         return None
+
+
+class _Spread(torch.autograd.Function):
+    """`spread_by_phases`, with the convolution itself as its gradient.
+
+    Autograd would fill and add a whole map for each phase's slice.
+    """
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(v: Tensor, weight: Tensor, kernel: Tensor, *geometry: Sequence[int]) -> Tensor:
+        return spread_by_phases(v, kernel, *geometry)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        v, weight, _, ctx.stride, ctx.starts, _ = inputs
+        ctx.save_for_backward(v, weight)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        (v, weight), stride = ctx.saved_tensors, ctx.stride
+        axes = zip(
+            v.shape[2:], stride, weight.shape[2:], ctx.starts, gradient.shape[2:], strict=True
+        )
+        edges = [(start, (n - 1) * step + k - start - kept) for n, step, k, start, kept in axes]
+        padding = list(ctx.starts)
+        if any(before != after for before, after in edges):
+            gradient, padding = pad_axes(gradient, edges), [0, 0]
+        of_v = of_weight = None
+        if ctx.needs_input_grad[0]:
+            of_v = F.conv2d(gradient, weight, None, stride, padding)
+        if ctx.needs_input_grad[1]:
+            of_weight = torch.nn.grad.conv2d_weight(gradient, weight.shape, v, stride, padding)
+        return of_v, of_weight, None, None, None, None
 
 
 class ConvTranspose(Convolution):
