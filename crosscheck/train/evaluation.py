@@ -1,5 +1,6 @@
 """A network's errors and losses on examples. Its verdicts are those of `dualcheck certify`."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -16,6 +17,7 @@ from crosscheck.train.trainer import ball
 from fastdual.budget import slices
 
 EXAMPLES_AT_ONCE = 100
+ROUNDING = 0.1  # room for float32's error in a loss
 
 
 @dataclass(frozen=True)
@@ -44,14 +46,21 @@ def evaluate(
 
 def _sums(graph: fastdual.Graph, examples: Examples, job: Job) -> list[float]:
     region, labels = ball(job.recipe, examples.x, job.recipe.eps), examples.y
-    precise = region.to(torch.float64)
-    verdicts = [decision.verdict for decision in decide(graph, precise, labels, job.certify_by)]
-    wrong = verdicts.count("misclassified")
-    unsure = torch.tensor([verdict not in ("misclassified", "certified") for verdict in verdicts])
-    broken = int(attacked(graph, precise[unsure], labels[unsure]).sum()) if unsure.any() else 0
     if job.certify_by == "interval":
-        robust = fastdual.robust_loss(graph, region, labels, method="ibp", reduction="sum")
+        robust = fastdual.robust_loss(graph, region, labels, method="ibp", reduction="none")
     else:
-        robust = fastdual.robust_loss(graph, region, labels, job.certify_by, reduction="sum")
-    clean = F.cross_entropy(graph(examples.x).flatten(1), labels, reduction="sum")
-    return [wrong, wrong + broken, wrong + int(unsure.sum()), clean.item(), robust.item()]
+        robust = fastdual.robust_loss(graph, region, labels, job.certify_by, reduction="none")
+    precise = region.to(torch.float64)
+    outputs = graph(precise.x).flatten(1)
+    wrong = (outputs.argmax(1) != labels) | outputs.isnan().any(1)
+    # Positive margins keep the loss under log(classes), so the other examples need no second bound.
+    hopeful = ~wrong & ((robust < math.log(graph.output_size) + ROUNDING) | ~robust.isfinite())
+    certified = torch.zeros_like(wrong)
+    if hopeful.any():
+        decisions = decide(graph, precise[hopeful], labels[hopeful], job.certify_by)
+        certified[hopeful] = torch.tensor([d.verdict == "certified" for d in decisions])
+    broken, unsure = wrong.clone(), ~wrong & ~certified
+    if unsure.any():
+        broken[unsure] = attacked(graph, precise[unsure], labels[unsure])
+    clean = F.cross_entropy(outputs, labels, reduction="none")
+    return [values.sum().item() for values in (wrong, broken, ~certified, clean, robust)]

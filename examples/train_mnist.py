@@ -1,0 +1,48 @@
+"""Robust and standard training on MNIST: python examples/train_mnist.py MNIST_FOLDER OUT
+
+It runs the commands that it prints, and resumes them if it is run again. OUT/robust/model.onnx is
+then the robust network, and OUT/curves.png shows both runs.
+"""
+
+import argparse
+import json
+import shlex
+from pathlib import Path
+
+from crosscheck.cli import app
+from crosscheck.train.curves import curves_png
+
+RECIPES = {
+    "robust": "--method crown-ibp --epochs 17 --ibp-epochs 8 --epoch-size 20000 --focus 0.8 "
+    "--train-eps 0.085 --ramp 0 3 --clean-weight 0.5 --rate 0.004",
+    # Its bounds take far longer than its training, so it is evaluated on fewer images.
+    "standard": "--method standard --epochs 10 --epoch-size 20000 --focus 0.8 "
+    "--evaluate 100 --evaluate-last 1000",
+}
+
+
+def dualcheck(*words: object) -> None:
+    arguments = [str(word) for word in words]
+    print("dualcheck", shlex.join(arguments), flush=True)
+    if status := app(arguments, standalone_mode=False):
+        raise SystemExit(status)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("mnist", type=Path, help="the folder of MNIST's four IDX files")
+    parser.add_argument("out", type=Path, help="the folder for both runs")
+    arguments = parser.parse_args()
+    task = "--data", arguments.mnist, "--eps", 0.08, "--clip", 0, 1
+    logs = {}
+    for name in ("standard", "robust"):
+        dualcheck("train", "cnn", *task, "--out", arguments.out / name, *RECIPES[name].split())
+        lines = (arguments.out / name / "log.jsonl").read_text(encoding="utf-8").splitlines()
+        log = [json.loads(line) for line in lines]
+        logs[f"{name.capitalize()} training, {log[0]['examples']} test images"] = log
+    (arguments.out / "curves.png").write_bytes(curves_png(logs))
+    dualcheck("check", arguments.out / "robust/model.onnx", *task, "--select", "0:20")
+
+
+if __name__ == "__main__":
+    main()
