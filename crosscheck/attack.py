@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import fastdual
+from crosscheck.witness import least_margin
 from fastdual.optimize.inputs import UnitRegion, scale_of
 from fastdual.support import support_of
 
@@ -14,10 +15,15 @@ FIRST_STEP, LAST_STEP = 0.6, 0.05  # as shares of the region's radius
 
 def attacked(graph: fastdual.Graph, ball: fastdual.Ball, labels: Tensor) -> Tensor:
     """Whether a point of each example's region was found that the network misclassifies."""
+    return attack(graph, ball, labels)[0]
+
+
+def attack(graph: fastdual.Graph, ball: fastdual.Ball, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """`attacked`, and the worst point found for each example."""
     support = support_of(ball)
     region, centre, scale = UnitRegion.of([support]), support.centre, scale_of(support)
-    found = torch.zeros_like(labels, dtype=torch.bool)
-    for loss in (_least_margin, _log_likelihood):
+    found, points = torch.zeros_like(labels, dtype=torch.bool), centre.clone()
+    for loss in (least_margin, _log_likelihood):
         left = (~found).nonzero()[:, 0]
         if len(left) == 0:
             break
@@ -29,17 +35,14 @@ def attacked(graph: fastdual.Graph, ball: fastdual.Ball, labels: Tensor) -> Tens
                 t = t.detach().requires_grad_()
                 outputs = graph((x + reach * t.reshape(x.shape)).float()).flatten(1)
                 (gradient,) = torch.autograd.grad(loss(outputs, y).sum(), t, materialize_grads=True)
-            t, margin = t.detach(), _least_margin(outputs.detach(), y)
+            t, margin = t.detach(), least_margin(outputs.detach(), y)
             best, least = t.where((margin < least)[:, None, None], best), least.fmin(margin)
             t = own.project_(t + size * own.minimiser(gradient.nan_to_num()))
+        points[left] = x + reach * best.reshape(x.shape)
         # The search ran in float32, but only a replay in float64 counts.
-        found[left] = _least_margin(graph(x + reach * best.reshape(x.shape)).flatten(1), y) < 0
-    return found
-
-
-def _least_margin(outputs: Tensor, labels: Tensor) -> Tensor:
-    others = outputs.scatter(1, labels[:, None], -torch.inf)
-    return outputs.gather(1, labels[:, None])[:, 0] - others.amax(1)
+        if len(hits := left[least <= 0]):
+            found[hits] = least_margin(graph(points[hits]).flatten(1), labels[hits]) < 0
+    return found, points
 
 
 def _log_likelihood(outputs: Tensor, labels: Tensor) -> Tensor:

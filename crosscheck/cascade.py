@@ -5,25 +5,29 @@ point that is feasible for that LP and has a margin of at most 0.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Literal
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 import fastdual
-from crosscheck.attack import attacked
+from crosscheck.attack import attack as find_points
 from crosscheck.certification import least_margins
+from crosscheck.request import TIME_LIMIT
 from crosscheck.rounding import rounding_slack
+from crosscheck.witness import least_margin, replay
 from fastdual.budget import slices
 from fastdual.errors import TooManyUnstableError
 
 Verdict = Literal["misclassified", "attacked", "certified", "not certified", "undecided"]
 
-OPTIMIZING = ("optimized", "lp-last", "lp-all")
+OPTIMIZING = ("optimized", "lp-last", "lp-all", "milp")
 # Steps for each box and for the margins. Most examples are clear after very few.
 EFFORTS = ((0, 10), (20, 30), (100, 300), (500, 2000))
+EFFORTS_BEFORE_MILP = 2
 TOLERANCE = 1e-5
 EXAMPLES_AT_ONCE = 500
 ELEMENTS_AT_ONCE = 1 << 23
@@ -31,22 +35,32 @@ ELEMENTS_AT_ONCE = 1 << 23
 
 @dataclass(frozen=True)
 class Decision:
-    """`margin` is the best lower bound found on the least margin, and −∞ if none was sought."""
+    """`margin` is the best lower bound found on the least margin, and −∞ if none was sought.
+
+    An attacked example has its `witness`, and one that the MILP left undecided its `time_limit`.
+    """
 
     verdict: Verdict
     stage: str
     margin: float
+    time_limit: float | None = None
+    witness: NDArray | None = field(default=None, compare=False, repr=False)
 
 
 @torch.no_grad()
 def decide(
-    graph: fastdual.Graph, ball: fastdual.Ball, labels: Tensor, method: str, attack: bool = True
+    graph: fastdual.Graph,
+    ball: fastdual.Ball,
+    labels: Tensor,
+    method: str,
+    attack: bool = True,
+    time_limit: float = TIME_LIMIT,
 ) -> list[Decision]:
     """`ball` is in float64. `method` is a fixed policy, "interval", or one of `OPTIMIZING`."""
     size = sum(node.size for node in graph.nodes.values()) + graph.output_size**2
     decisions = []
     for chunk in slices(len(labels), max(1, min(EXAMPLES_AT_ONCE, ELEMENTS_AT_ONCE // size))):
-        decisions += _Cascade(graph, ball[chunk], labels[chunk], method).run(attack)
+        decisions += _Cascade(graph, ball[chunk], labels[chunk], method).run(attack, time_limit)
     return decisions
 
 
@@ -63,15 +77,22 @@ class _Cascade:
         self.c = fastdual.margins(labels, graph.output_size).double()
         self.slack = rounding_slack(graph, ball, self.c)
         self.margin = torch.full_like(labels, -torch.inf, dtype=torch.float64)
+        self.outputs = graph(ball.x).flatten(1)
         self.decided: dict[int, tuple[Verdict, str]] = {}
+        self.witnesses: dict[int, NDArray] = {}
 
-    def run(self, attack: bool) -> list[Decision]:
+    def run(self, attack: bool, time_limit: float) -> list[Decision]:
         self._apply("clean", self._clean, "misclassified")
         if self.method not in OPTIMIZING:
             return self._finish(self.method, self._fixed, "not certified")
         if attack:
             self._apply("attack", self._attack, "attacked")
         self._apply("crown", self._fixed, "not certified")
+        if self.method == "milp":
+            for effort in EFFORTS[:EFFORTS_BEFORE_MILP]:
+                self._apply("optimized", partial(self._optimize, *effort), None)
+            self._apply("milp", partial(self._search, time_limit), "attacked")
+            return self._decisions(Decision("undecided", "milp", -torch.inf, time_limit))
         for effort in EFFORTS[:-1]:
             self._apply("optimized", partial(self._optimize, *effort), "not certified")
         last = partial(self._optimize, *EFFORTS[-1])
@@ -80,13 +101,13 @@ class _Cascade:
         self._apply("optimized", last, "not certified")
         return self._finish("highs", self._solve, "undecided")
 
-    def _apply(self, name: str, stage: Stage, failure: Verdict) -> None:
+    def _apply(self, name: str, stage: Stage, failure: Verdict | None) -> None:
         still_open = [i for i in range(len(self.labels)) if i not in self.decided]
         if not still_open:
             return
         examples = self.labels.new_tensor(still_open)
         lower, failed = stage(examples)
-        if failed is not None:
+        if failed is not None and failure is not None:
             self.decided.update(dict.fromkeys(examples[failed].tolist(), (failure, name)))
         if lower is not None:
             self.margin[examples] = self.margin[examples].fmax(lower - self.slack.float64[examples])
@@ -95,21 +116,42 @@ class _Cascade:
 
     def _finish(self, name: str, stage: Stage, otherwise: Verdict) -> list[Decision]:
         self._apply(name, stage, "not certified")
-        margins = enumerate(self.margin.tolist())
-        return [Decision(*self.decided.get(i, (otherwise, name)), margin) for i, margin in margins]
+        return self._decisions(Decision(otherwise, name, -torch.inf))
+
+    def _decisions(self, otherwise: Decision) -> list[Decision]:
+        return [
+            Decision(*self.decided[i], margin, witness=self.witnesses.get(i))
+            if i in self.decided
+            else replace(otherwise, margin=margin)
+            for i, margin in enumerate(self.margin.tolist())
+        ]
 
     def _clean(self, examples: Tensor) -> tuple[None, Tensor]:
-        outputs = self.graph(self.ball.x[examples]).flatten(1)
+        outputs = self.outputs[examples]
         return None, (outputs.argmax(1) != self.labels[examples]) | outputs.isnan().any(1)
 
     def _attack(self, examples: Tensor) -> tuple[None, Tensor]:
-        return None, attacked(self.graph, self.ball[examples], self.labels[examples])
+        found, points = find_points(self.graph, self.ball[examples], self.labels[examples])
+        return None, self._replayed(examples, found, points)
+
+    def _replayed(self, examples: Tensor, candidates: Tensor, points: Tensor) -> Tensor:
+        """Which candidates break the original model too. Their points are kept."""
+        confirmed = torch.zeros_like(candidates)
+        if len(chosen := examples[candidates]):
+            ball, labels = self.ball[chosen], self.labels[chosen]
+            broken, rounded = replay(self.graph, ball, labels, points[candidates])
+            self.witnesses.update(
+                zip(chosen[broken].tolist(), rounded[broken].numpy(), strict=True)
+            )
+            confirmed[candidates] = broken
+        return confirmed
 
     def _fixed(self, examples: Tensor) -> tuple[Tensor, None]:
         policy = "crown" if self.method in OPTIMIZING else self.method
         boxes = "wong-kolter" if self.method == "lp-last" else None
         ball, c, slack = self.ball[examples], self.c[examples], self.slack.float32[examples]
-        return least_margins(self.graph, ball, c, policy, boxes, slack), None
+        clean = least_margin(self.outputs[examples], self.labels[examples])
+        return least_margins(self.graph, ball, c, policy, boxes, slack, clean), None
 
     def _optimize(self, box_steps: int, steps: int, examples: Tensor) -> tuple[Tensor, Tensor]:
         """Examples past the optimiser's limit are singled out, and left to the next stage."""
@@ -145,3 +187,10 @@ class _Cascade:
         boxes = "wong-kolter" if self.method == "lp-last" else "lp"
         lower, feasible = solve_margins(self.graph, self.ball[examples], self.c[examples], boxes)
         return lower, feasible <= 0
+
+    def _search(self, time_limit: float, examples: Tensor) -> tuple[Tensor, Tensor]:
+        from crosscheck.milp_margins import search_margins
+
+        ball, c = self.ball[examples], self.c[examples]
+        lower, points = search_margins(self.graph, ball, c, time_limit)
+        return lower, self._replayed(examples, ~(lower > 0), points)

@@ -13,8 +13,12 @@ def least_margins(
     policy: str,
     intermediate: str | None,
     slack: Tensor,
+    clean: Tensor,
 ) -> Tensor:
-    """`ball` is in float64, and `policy` may be "interval". `slack` is float32's, by example."""
+    """`ball` is in float64, and `policy` may be "interval".
+
+    By example, `slack` is float32's and `clean` is the least margin at the ball's centre.
+    """
 
     def bound(chosen: Tensor, dtype: torch.dtype) -> Tensor:
         least = c.new_full((len(c),), -torch.inf)
@@ -28,7 +32,6 @@ def least_margins(
         return least
 
     # Where float32 could hardly settle the sign, trying it first would only add to the work.
-    clean = (c @ graph(ball.x).flatten(1)[..., None]).amin((1, 2))
     quick = slack < clean / 2
     least = bound(quick, torch.float32)
     settled = quick & least.isfinite() & (least.abs() > slack)

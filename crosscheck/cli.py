@@ -10,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from crosscheck.request import Request, Workers
+from crosscheck.request import TIME_LIMIT, Request, Workers
 
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
 
@@ -42,6 +42,7 @@ class Method(StrEnum):
     OPTIMIZED = "optimized"
     LP_LAST = "lp-last"
     LP_ALL = "lp-all"
+    MILP = "milp"
 
 
 class BoxMethod(StrEnum):
@@ -79,7 +80,11 @@ Html = Annotated[
     Path | None, typer.Option(metavar="FILE", help="Also write a self-contained HTML report.")
 ]
 MethodOption = Annotated[
-    Method, typer.Option("--method", help="A policy for alpha, intervals, or an LP.")
+    Method, typer.Option("--method", help="A policy for alpha, intervals, an LP or the MILP.")
+]
+TimeLimit = Annotated[float, typer.Option(metavar="SECONDS", help="For one example's MILPs.")]
+Counterexamples = Annotated[
+    Path | None, typer.Option(metavar="FOLDER", help="Save each counterexample here, as N.npz.")
 ]
 Jobs = Annotated[int, typer.Option(metavar="N", help="Work in this many local processes.")]
 Scheduler = Annotated[
@@ -156,6 +161,8 @@ def certify(
             metavar="FILE", help="Write a line for each example here, and resume from it."
         ),
     ] = None,
+    time_limit: TimeLimit = TIME_LIMIT,
+    counterexamples: Counterexamples = None,
     jobs: Jobs = 1,
     scheduler: Scheduler = None,
     chunk_size: ChunkSize = None,
@@ -173,7 +180,8 @@ def certify(
     with _exit_status(f"interrupted; {resuming}"):
         from crosscheck.commands import run_certify
 
-        run_certify(request, method.value, Workers(jobs, scheduler, chunk_size), records, as_json)
+        workers = Workers(jobs, scheduler, chunk_size)
+        run_certify(request, method.value, workers, records, as_json, time_limit, counterexamples)
 
 
 @app.command()

@@ -9,11 +9,13 @@ from typing import cast
 
 import fastdual
 from crosscheck.cascade import Decision, decide
+from crosscheck.outputs import make_folder
 from crosscheck.progress import progress
 from crosscheck.radius import Radius, find_radii
 from crosscheck.records import open_records, settings_of
-from crosscheck.request import Request, Task, Workers
+from crosscheck.request import TIME_LIMIT, Request, Task, Workers, require_seconds
 from crosscheck.summaries import certify_document, certify_tables, radius_document, radius_table
+from crosscheck.witness import save_counterexample
 from crosscheck.workers import spread
 
 
@@ -51,23 +53,40 @@ def run_check(
 
 
 def run_certify(
-    request: Request, method: str, workers: Workers, record_file: Path | None, as_json: bool
+    request: Request,
+    method: str,
+    workers: Workers,
+    record_file: Path | None,
+    as_json: bool,
+    time_limit: float = TIME_LIMIT,
+    counterexamples: Path | None = None,
 ) -> None:
+    require_seconds("--time-limit", time_limit)
     task = request.load()
+    make_folder(counterexamples)
     decisions: dict[int, Decision] = {}
     notes, records = list(task.notes), None
     with ExitStack() as stack:
         if record_file is not None:
             settings = settings_of(request, task, method)
             records = stack.enter_context(open_records(record_file, settings))
-            decisions |= records.finished
+            decisions |= {
+                example: decision
+                for example, decision in records.finished.items()
+                if decision.time_limit is None or decision.time_limit >= time_limit
+            }
         if decisions:
             notes.append(f"resuming: {record_file} already holds {len(decisions)} example(s)")
-        work = partial(decide, method=method)
+        work = partial(decide, method=method, time_limit=time_limit)
         results = stack.enter_context(spread(work, request, task, workers, decisions))
         advance = stack.enter_context(progress("Certifying", len(task.indices), notes))
         advance(len(decisions))
         for decided in results:
+            # Before the records, so that a resumed run misses no file.
+            for example, decision in decided.items():
+                if counterexamples is not None and decision.witness is not None:
+                    label = int(task.labels[example - task.indices[0]])
+                    save_counterexample(counterexamples, example, decision.witness, label)
             if records is not None:
                 records.append(decided)
             decisions |= decided

@@ -8,9 +8,10 @@ from torch import Tensor
 
 import exact
 import fastdual
-from crosscheck.bridge import to_boxes, to_network, to_numpy
+from crosscheck.bridge import to_boxes, to_numpy
 from crosscheck.case import Case
 from crosscheck.check_boxes import find_boxes
+from crosscheck.tight_boxes import overflows
 from exact.reduced import minimiser
 
 
@@ -23,10 +24,12 @@ def solve_margins(
     """
     lower, upper = (torch.full_like(c[:, :, 0], end) for end in (-math.inf, math.inf))
     with suppress(exact.TooLarge):
-        case = Case(graph, to_network(graph), (ball,), c, layers=None, tolerance=0.0)
+        case = Case.of(graph, ball, c)
         for index in range(len(case)):
             one = case[index : index + 1]
-            with suppress(exact.SolverError, ValueError):
+            with suppress(exact.SolverError, exact.TooLarge):
+                if overflows(one.bound(intermediate="interval", upper=False).intermediate):
+                    continue
                 boxes = to_boxes(find_boxes(one, intermediate), 0)
                 minimise = minimiser(exact.Relaxation(case.network, one.exact_regions(0), boxes))
                 for objective, row in enumerate(to_numpy(c[index])):

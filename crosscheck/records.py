@@ -59,7 +59,7 @@ class Records:
             self._write(b"\n")
 
     def append(self, decisions: Mapping[int, Decision]) -> None:
-        self._write(b"".join(_line({"example": i, **vars(d)}) for i, d in decisions.items()))
+        self._write(b"".join(_record(example, one) for example, one in decisions.items()))
 
     def _write(self, content: bytes) -> None:
         with _explaining_failure(self._path):
@@ -101,10 +101,19 @@ class Records:
                     "verdict": verdict,
                     "stage": str(stage),
                     "margin": float() | int() | None as margin,
-                } if example in examples and verdict in get_args(Verdict):
-                    decision = Decision(verdict, stage, -math.inf if margin is None else margin)
+                    **rest,
+                } if (
+                    example in examples
+                    and verdict in get_args(Verdict)
+                    and isinstance(limit := rest.get("time_limit"), float | int | None)
+                ):
+                    margin = -math.inf if margin is None else margin
+                    decision = Decision(verdict, stage, margin, limit)
                 case _:
                     raise ValueError(f"{where}: is not a record of this run; delete that line")
+            # An example that ran out of time may have been tried again.
+            if example in self.finished and self.finished[example].time_limit is not None:
+                del self.finished[example]
             if self.finished.setdefault(example, decision) != decision:
                 raise ValueError(
                     f"{where}: contradicts an earlier record of example {example}; delete both"
@@ -143,6 +152,13 @@ def _explaining_failure(path: Path) -> Iterator[None]:
         raise ValueError(
             f"cannot write {path} ({error.strerror}); give --records a writable file"
         ) from None
+
+
+def _record(example: int, decision: Decision) -> bytes:
+    entry = {key: getattr(decision, key) for key in ("verdict", "stage", "margin")}
+    if decision.time_limit is not None:
+        entry["time_limit"] = decision.time_limit
+    return _line({"example": example, **entry})
 
 
 def _line(entry: dict[str, Any]) -> bytes:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
 
 # One example's margins take the square of this many numbers.
 MAX_CLASSES = 4096
+TIME_LIMIT = 60.0  # seconds for one example's MILPs
 
 
 @dataclass(frozen=True)
@@ -88,3 +90,8 @@ class Workers:
             raise ValueError("--scheduler is empty; give an address, as tcp://HOST:PORT")
         if self.scheduler is not None and self.jobs > 1:
             raise ValueError("--jobs and --scheduler exclude each other; give one of them")
+
+
+def require_seconds(option: str, seconds: float) -> None:
+    if not 0 < seconds < math.inf:
+        raise ValueError(f"{option} is {seconds:g}; give a positive, finite number of seconds")

@@ -49,7 +49,8 @@ def certify_tables(document: Mapping[str, Any]) -> str:
         counts["misclassified or attacked (attack error)"] = wrong + document["attacked"]
     counts["not certified (certified error)"] = total - document["certified"]
     if document["undecided"]:
-        counts["  of which undecided (a solver failed)"] = document["undecided"]
+        cause = "out of time, or a tie" if document["method"] == "milp" else "a solver failed"
+        counts[f"  of which undecided ({cause})"] = document["undecided"]
     errors = [[label, str(count), f"{count / total:.2%}"] for label, count in counts.items()]
     stages = [
         [row["stage"], row["verdict"], str(row["examples"]), f"{row['examples'] / total:.2%}"]

@@ -20,9 +20,11 @@ if TYPE_CHECKING:
     from exact.audit import BoxAudit, audit_boxes
     from exact.dual import solve_dual, solve_kkt
     from exact.lp import FullLP, solve_lp
+    from exact.milp import MILP, Optimum
     from exact.reduced import ReducedLP
 
 __all__ = [
+    "MILP",
     "Affine",
     "Ball",
     "Box",
@@ -32,6 +34,7 @@ __all__ = [
     "Layer",
     "Multipliers",
     "Network",
+    "Optimum",
     "Parameters",
     "ReducedLP",
     "Region",
@@ -63,6 +66,8 @@ _LAZY = {
     "solve_kkt": "dual",
     "FullLP": "lp",
     "solve_lp": "lp",
+    "MILP": "milp",
+    "Optimum": "milp",
     "ReducedLP": "reduced",
 }
 

@@ -1,0 +1,37 @@
+"""Files that a command writes besides its result."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+
+def make_folder(folder: Path | None) -> None:
+    """Fails before the work starts, if the folder cannot take files."""
+    if folder is not None:
+        with _explaining_failure(folder):
+            folder.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=folder).close()
+
+
+@contextmanager
+def write_file(path: Path) -> Iterator[BinaryIO]:
+    """The file appears whole or not at all."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with _explaining_failure(path):
+            with partial.open("wb") as file:
+                yield file
+            partial.replace(path)
+    finally:
+        with suppress(OSError):
+            partial.unlink()
+
+
+@contextmanager
+def _explaining_failure(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise ValueError(f"cannot write {path} ({error.strerror}); give a writable path") from None

@@ -1,0 +1,35 @@
+"""The tightest boxes at hand, and the MILP over them."""
+
+from collections.abc import Mapping
+
+from torch import Tensor
+
+import exact
+import fastdual
+from crosscheck.bridge import to_boxes
+from crosscheck.case import Case
+from fastdual.errors import TooManyUnstableError
+from fastdual.regions import Regions
+
+STEPS = 100
+
+
+def tight_bounds(graph: fastdual.Graph, region: Regions, c: Tensor) -> fastdual.Bounds:
+    """Optimised boxes and lower bounds, or CROWN's for a problem past the optimiser's limit."""
+    try:
+        return fastdual.bound(graph, region, c, fastdual.Optimizer(steps=STEPS), upper=False)
+    except TooManyUnstableError:
+        return fastdual.bound(graph, region, c, upper=False)
+
+
+def overflows(boxes: Mapping[str, fastdual.Interval]) -> bool:
+    return not all((upper - lower).isfinite().all() for lower, upper in boxes.values())
+
+
+def milp_of(case: Case, boxes: Mapping[str, fastdual.Interval]) -> exact.MILP:
+    """For a case of one example."""
+    if overflows(boxes):
+        raise exact.SolverError("a box has overflowed")
+    # A box of no width may cross by rounding.
+    boxes = {name: fastdual.Interval(l.minimum(u), l.maximum(u)) for name, (l, u) in boxes.items()}
+    return exact.MILP(case.network, case.exact_regions(0), to_boxes(boxes, 0))

@@ -1,0 +1,126 @@
+"""The rows and columns of a piecewise-linear network's MILP.
+
+Affine layers and stable neurons are substituted away, and every column lies in [0, 1] or [−1, 1]:
+
+    input in a box       z = centre + (upper − centre)·t
+    input in an ℓ1 ball  z = centre + (upper − centre)·a + (lower − centre)·b, within the budget ε
+    unstable neuron      ẑ = u·a + l·b,  z = u·a,  a + b ≤ 1,  and a = 0 or b = 0
+
+The last condition is the neuron's binary variable: a ≤ δ and b ≤ 1 − δ.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import scipy.sparse as sp
+
+from exact.errors import Array, check_size
+from exact.network import Affine, Input, Matrix, Network, Relu
+from exact.regions import Ball, Box, Region
+
+# Rows are divided by their largest entry, but at least by this share of their constant: magnified
+# further, rounding would look like infeasibility.
+_LEAST_ROW_SCALE = 1e-6
+
+
+@dataclass(frozen=True, eq=False)
+class Expression:
+    """matrix @ columns + constant. The matrix may stop short of the later columns."""
+
+    matrix: sp.csr_array
+    constant: Array
+
+    def widened(self, width: int) -> sp.csr_array:
+        parts = self.matrix.data, self.matrix.indices, self.matrix.indptr
+        return sp.csr_array(parts, shape=(self.constant.size, width))
+
+    def __add__(self, other: "Expression") -> "Expression":
+        width = max(self.matrix.shape[1], other.matrix.shape[1])
+        matrix = self.widened(width) + other.widened(width)
+        return Expression(matrix, self.constant + other.constant)
+
+    def __sub__(self, other: "Expression") -> "Expression":
+        return self + other.times(-1.0)
+
+    def __getitem__(self, rows: Matrix) -> "Expression":
+        return Expression(self.matrix[rows], self.constant[rows])
+
+    def plus(self, constant: Array | float) -> "Expression":
+        return Expression(self.matrix, self.constant + constant)
+
+    def times(self, factor: Matrix) -> "Expression":
+        return self.through(sp.diags_array(np.full(self.constant.size, factor, dtype=float)))
+
+    def through(self, matrix: Matrix) -> "Expression":
+        return Expression(sp.csr_array(sp.csr_array(matrix) @ self.matrix), matrix @ self.constant)
+
+    def at(self, columns: Array) -> Array:
+        return self.matrix @ columns[: self.matrix.shape[1]] + self.constant
+
+
+class Model:
+    """`values` has each layer as an expression. `rows` are (expression ≤ 0, its lower end).
+
+    `switches` has a column for each binary: the indices of a, of b, and of the row a + b ≤ 1.
+    """
+
+    def __init__(
+        self, network: Network, regions: Mapping[str, Region], boxes: Mapping[str, Box]
+    ) -> None:
+        self.column_lower: Array = np.zeros(0)
+        self.switches = np.zeros((3, 0), dtype=np.int32)
+        self.rows: list[tuple[Expression, float]] = []
+        self.values: dict[str, Expression] = {}
+        for name, layer in network.layers.items():
+            if isinstance(layer, Input):
+                value = self._input(regions[name])
+            elif isinstance(layer, Affine):
+                value = Expression(sp.csr_array((layer.bias.size, 0)), layer.bias)
+                for source, matrix in layer.terms.items():
+                    value += self.values[source].through(matrix)
+            elif isinstance(layer, Relu):
+                box = boxes[layer.source]
+                value = self._relu(self.values[layer.source], box.lower, box.upper)
+            self.values[name] = value
+            check_size(self.width, sum(row.matrix.nnz for row, _ in self.rows))
+
+    @property
+    def width(self) -> int:
+        return self.column_lower.size
+
+    def _input(self, region: Region) -> Expression:
+        up, down = region.upper - region.centre, region.lower - region.centre
+        if not isinstance(region, Ball):
+            radius = np.maximum(up, -down)
+            return self._columns(radius > 0, lower=-1).times(radius).plus(region.centre)
+        if region.p != 1:
+            raise ValueError("the MILP takes boxes and ℓ∞ and ℓ1 balls, but not an ℓ2 ball")
+        a, b = self._columns(up > 0).times(up), self._columns(down < 0).times(down)
+        self._require((a - b).through(np.ones((1, up.size))).plus(-float(region.eps)))
+        return (a + b).plus(region.centre)
+
+    def _relu(self, z: Expression, l: Array, u: Array) -> Expression:
+        unstable = (l < 0) & (u > 0)
+        count, first_row = int(unstable.sum()), sum(row.constant.size for row, _ in self.rows)
+        indices = np.add.outer([self.width, self.width + count, first_row], np.arange(count))
+        self.switches = np.hstack([self.switches, indices.astype(np.int32)])
+        a, b = self._columns(unstable), self._columns(unstable)
+        self._require((a + b).plus(-1)[unstable])
+        self._require((z - a.times(u) - b.times(l))[unstable], lower=0)
+        return z.times((l >= 0) & (u > 0)) + a.times(u)
+
+    def _columns(self, chosen: Matrix, lower: float = 0) -> Expression:
+        """A new column in [lower, 1] for each chosen neuron, and 0 for the others."""
+        (neurons,) = np.nonzero(chosen)
+        entries = np.ones(neurons.size), (neurons, self.width + np.arange(neurons.size))
+        self.column_lower = np.append(self.column_lower, np.full(neurons.size, lower))
+        matrix = sp.csr_array(entries, shape=(chosen.size, self.width))
+        return Expression(matrix, np.zeros(chosen.size))
+
+    def _require(self, rows: Expression, lower: float = -np.inf) -> None:
+        """rows ≤ 0, or rows = 0 if `lower` is 0."""
+        if rows.matrix.nnz:
+            largest = abs(rows.matrix).max(axis=1).toarray().ravel()
+            scale = np.maximum(largest, _LEAST_ROW_SCALE * np.abs(rows.constant))
+            self.rows.append((rows.times(1 / np.where(scale > 0, scale, 1)), lower))
