@@ -1,16 +1,41 @@
 """The `dualcheck` command: its arguments and exit status. The work is in `commands`."""
 
+import os
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from enum import StrEnum
 from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from crosscheck.request import TIME_LIMIT, Request, Workers
+from crosscheck.cli_options import (
+    AsReal,
+    BoxMethod,
+    ChunkSize,
+    Clip,
+    Counterexamples,
+    Data,
+    Eps,
+    Html,
+    Jobs,
+    Json,
+    Method,
+    MethodOption,
+    Network,
+    Norm,
+    NormOption,
+    PixelScale,
+    Recovery,
+    Scheduler,
+    Select,
+    Split,
+    SplitOption,
+    TimeLimit,
+)
+from crosscheck.request import TIME_LIMIT, VERIFY_THREAD, Request, Workers
 
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
 
@@ -22,90 +47,17 @@ app = typer.Typer(
 )
 
 
-class Norm(StrEnum):
-    INF = "inf"
-    TWO = "2"
-    ONE = "1"
-
-
-class Split(StrEnum):
-    TEST = "test"
-    TRAIN = "train"
-
-
-class Method(StrEnum):
-    WONG_KOLTER = "wong-kolter"
-    CROWN = "crown"
-    ZERO = "zero"
-    ONE = "one"
-    INTERVAL = "interval"
-    OPTIMIZED = "optimized"
-    LP_LAST = "lp-last"
-    LP_ALL = "lp-all"
-    MILP = "milp"
-
-
-class BoxMethod(StrEnum):
-    WONG_KOLTER = "wong-kolter"
-    CROWN = "crown"
-    ZERO = "zero"
-    ONE = "one"
-    INTERVAL = "interval"
-    OPTIMIZED = "optimized"
-    LP = "lp"
-
-
-class Recovery(StrEnum):
-    A = "A"
-    B = "B"
-    PAPER = "paper"
-
-
-Network = Annotated[Path, typer.Argument(metavar="NET.onnx", help="The network.")]
-Data = Annotated[Path, typer.Option(help="An .npz with x and y, or a folder of MNIST IDX files.")]
-Eps = Annotated[float, typer.Option(help="The radius of the ball around each example.")]
-NormOption = Annotated[Norm, typer.Option("--norm", help="The ball's norm.")]
-Clip = Annotated[
-    tuple[float, float] | None, typer.Option(metavar="LO HI", help="Keep inputs in this range.")
-]
-Select = Annotated[
-    str | None, typer.Option(metavar="A:B", help="Examples A to B - 1.  [default: all]")
-]
-SplitOption = Annotated[Split, typer.Option("--split", help="Which files of an IDX folder.")]
-PixelScale = Annotated[
-    float | None, typer.Option(help="Divide the data by this.  [default: 255 for bytes, else 1]")
-]
-Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
-Html = Annotated[
-    Path | None, typer.Option(metavar="FILE", help="Also write a self-contained HTML report.")
-]
-MethodOption = Annotated[
-    Method, typer.Option("--method", help="A policy for alpha, intervals, an LP or the MILP.")
-]
-TimeLimit = Annotated[float, typer.Option(metavar="SECONDS", help="For one example's MILPs.")]
-Counterexamples = Annotated[
-    Path | None, typer.Option(metavar="FOLDER", help="Save each counterexample here, as N.npz.")
-]
-Jobs = Annotated[int, typer.Option(metavar="N", help="Work in this many local processes.")]
-Scheduler = Annotated[
-    str | None, typer.Option(metavar="ADDRESS", help="Work on the Dask cluster at this address.")
-]
-ChunkSize = Annotated[
-    int | None,
-    typer.Option(metavar="N", help="Examples in one piece of work.  [default: 16 to 200]"),
-]
-
-
 @app.callback(invoke_without_command=True)
 def overview(
     show_version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
+    show_name: Annotated[bool, typer.Option("--name", help="Print the name.")] = False,
 ) -> None:
     """Fast dual bounds on neural networks, cross-checked against the full relaxed LP.
 
     Exit status: 0 done, 1 a check or a worker failed, 2 bad input, 130 interrupted.
     """
-    if show_version:
-        print(f"dualcheck {version('dualcheck')}")
+    if show_version or show_name:
+        print(f"dualcheck {version('dualcheck')}" if show_version else "dualcheck")
         raise typer.Exit
 
 
@@ -185,6 +137,37 @@ def certify(
 
 
 @app.command()
+def verify(
+    query: Annotated[Path, typer.Argument(metavar="QUERY", help="A .vnnlib or .vnnlib.gz file.")],
+    network: Annotated[
+        list[str], typer.Option(metavar="NAME=MODEL.onnx", help="The network. NAME= is optional.")
+    ],
+    timeout: Annotated[
+        float | None, typer.Option(metavar="SECONDS", help="Give up by then.")
+    ] = None,
+    result_file: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Also write the competition's result file.")
+    ] = None,
+    as_real: AsReal = False,
+    as_json: Json = False,
+) -> None:
+    """Decide a VNN-LIB query: sat, unsat, unknown or timed-out."""
+    with _exit_status():
+        from crosscheck.verify.command import run_verify
+
+        run_verify(query, network, timeout, result_file, as_real, as_json)
+
+
+@app.command(context_settings={"ignore_unknown_options": True})
+def supports(flag: Annotated[str, typer.Argument(help="Such as --onnx-operators.")]) -> None:
+    """Say what verify supports, in the terms of the VNN-LIB standard."""
+    with _exit_status():
+        from crosscheck.verify.capabilities import capability
+
+        print(*capability(flag), sep="\n")
+
+
+@app.command()
 def radius(
     network: Network,
     data: Data,
@@ -255,4 +238,11 @@ def _exit_status(interrupted: str = "interrupted") -> Iterator[None]:
 
 
 def main() -> None:
-    app()
+    try:
+        app()
+    except SystemExit as stop:
+        # Work that verify gave up on may be inside torch or HiGHS, which a normal exit would abort.
+        if any(thread.name == VERIFY_THREAD for thread in threading.enumerate()):
+            sys.stdout.flush()
+            os._exit(stop.code if isinstance(stop.code, int) else FAILED)
+        raise

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 # One example's margins take the square of this many numbers.
 MAX_CLASSES = 4096
 TIME_LIMIT = 60.0  # seconds for one example's MILPs
+VERIFY_THREAD = "dualcheck-verify"
 
 
 @dataclass(frozen=True)

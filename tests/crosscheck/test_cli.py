@@ -104,7 +104,7 @@ def test_alpha_takes_several_radii_and_policies(monkeypatch):
 
 def test_the_command_offers_every_policy():
     shared = {*fastdual.POLICIES, "interval", "optimized"}
-    assert set(cli.Method) == {*shared, "lp-last", "lp-all"}
+    assert set(cli.Method) == {*shared, "lp-last", "lp-all", "milp"}
     assert set(cli.BoxMethod) == {*shared, "lp"}
 
 

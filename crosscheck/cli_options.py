@@ -1,0 +1,84 @@
+"""The arguments and options that the commands share."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+
+class Norm(StrEnum):
+    INF = "inf"
+    TWO = "2"
+    ONE = "1"
+
+
+class Split(StrEnum):
+    TEST = "test"
+    TRAIN = "train"
+
+
+class Method(StrEnum):
+    WONG_KOLTER = "wong-kolter"
+    CROWN = "crown"
+    ZERO = "zero"
+    ONE = "one"
+    INTERVAL = "interval"
+    OPTIMIZED = "optimized"
+    LP_LAST = "lp-last"
+    LP_ALL = "lp-all"
+    MILP = "milp"
+
+
+class BoxMethod(StrEnum):
+    WONG_KOLTER = "wong-kolter"
+    CROWN = "crown"
+    ZERO = "zero"
+    ONE = "one"
+    INTERVAL = "interval"
+    OPTIMIZED = "optimized"
+    LP = "lp"
+
+
+class Recovery(StrEnum):
+    A = "A"
+    B = "B"
+    PAPER = "paper"
+
+
+Network = Annotated[Path, typer.Argument(metavar="NET.onnx", help="The network.")]
+Data = Annotated[Path, typer.Option(help="An .npz with x and y, or a folder of MNIST IDX files.")]
+Eps = Annotated[float, typer.Option(help="The radius of the ball around each example.")]
+NormOption = Annotated[Norm, typer.Option("--norm", help="The ball's norm.")]
+Clip = Annotated[
+    tuple[float, float] | None, typer.Option(metavar="LO HI", help="Keep inputs in this range.")
+]
+Select = Annotated[
+    str | None, typer.Option(metavar="A:B", help="Examples A to B - 1.  [default: all]")
+]
+SplitOption = Annotated[Split, typer.Option("--split", help="Which files of an IDX folder.")]
+PixelScale = Annotated[
+    float | None, typer.Option(help="Divide the data by this.  [default: 255 for bytes, else 1]")
+]
+Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+Html = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="Also write a self-contained HTML report.")
+]
+MethodOption = Annotated[
+    Method, typer.Option("--method", help="A policy for alpha, intervals, an LP or the MILP.")
+]
+TimeLimit = Annotated[float, typer.Option(metavar="SECONDS", help="For one example's MILPs.")]
+Counterexamples = Annotated[
+    Path | None, typer.Option(metavar="FOLDER", help="Save each counterexample here, as N.npz.")
+]
+Jobs = Annotated[int, typer.Option(metavar="N", help="Work in this many local processes.")]
+Scheduler = Annotated[
+    str | None, typer.Option(metavar="ADDRESS", help="Work on the Dask cluster at this address.")
+]
+ChunkSize = Annotated[
+    int | None,
+    typer.Option(metavar="N", help="Examples in one piece of work.  [default: 16 to 200]"),
+]
+AsReal = Annotated[
+    bool, typer.Option("--as-real", help="Read a query's floating-point tensors over the reals.")
+]

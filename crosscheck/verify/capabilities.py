@@ -1,0 +1,31 @@
+"""The answers of `dualcheck supports`, in the standard's terms: one item on each line."""
+
+_FIXED = {
+    "--onnx-element-types": ["real"],
+    "--vnnlib-versions": ["1.0", "2.0"],
+    "--hidden-node-theories": ["NH"],
+    "--multiple-input-output-theories": ["SIO"],
+    "--multiple-network-theories": ["SNET"],
+    "--multiple-node-comparison-theories": ["SNC"],
+    # Linear terms are read on outputs only, which is less than the standard's LIN.
+    "--arithmetic-complexity-theories": ["BND", "OUTC"],
+    "--optimised-disjunctive-reasoning": ["true"],
+    "--serialise-assignments": ["false"],
+}
+FLAGS = ("--onnx-opset-versions", "--onnx-operators", *_FIXED)
+
+
+def capability(flag: str) -> list[str]:
+    if flag == "--onnx-opset-versions":
+        from onnx.defs import onnx_opset_version
+
+        from fastdual.importers.onnx_model import OLDEST_OPSET
+
+        return [str(OLDEST_OPSET), str(onnx_opset_version())]
+    if flag == "--onnx-operators":
+        from fastdual.importers.onnx_ops import LOWERINGS
+
+        return sorted({"Constant", *LOWERINGS})
+    if flag not in _FIXED:
+        raise ValueError(f"{flag!r} is no capability; give one of {', '.join(FLAGS)}")
+    return _FIXED[flag]
