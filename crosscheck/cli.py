@@ -14,10 +14,12 @@ import typer
 from crosscheck.cli_options import (
     AsReal,
     BoxMethod,
+    Certificates,
     ChunkSize,
     Clip,
     Counterexamples,
     Data,
+    DataOrQuery,
     Eps,
     Html,
     Jobs,
@@ -35,7 +37,8 @@ from crosscheck.cli_options import (
     SplitOption,
     TimeLimit,
 )
-from crosscheck.request import TIME_LIMIT, VERIFY_THREAD, Request, Workers
+from crosscheck.outputs import Evidence
+from crosscheck.request import TIME_LIMIT, VERIFY_THREAD, Request, Workers, request_of
 
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
 
@@ -72,8 +75,10 @@ def demo(as_json: Json = False) -> None:
 @app.command()
 def check(
     network: Network,
-    data: Data,
-    eps: Eps,
+    data: DataOrQuery,
+    eps: Annotated[
+        float | None, typer.Option(help="The radius of each ball. A query has none.")
+    ] = None,
     norm: NormOption = Norm.INF,
     clip: Clip = None,
     select: Select = None,
@@ -83,17 +88,27 @@ def check(
     recovery: Annotated[
         Recovery, typer.Option(help="How alpha is read from the LP's multipliers.")
     ] = Recovery.A,
+    milp: Annotated[bool, typer.Option("--milp", help="Also find the true minimum.")] = False,
+    time_limit: TimeLimit = TIME_LIMIT,
+    counterexamples: Counterexamples = None,
+    certificates: Certificates = None,
+    as_real: AsReal = False,
     html: Html = None,
     split: SplitOption = Split.TEST,
     pixel_scale: PixelScale = None,
     as_json: Json = False,
 ) -> None:
-    """Check the dual's bounds on the margins against the LP."""
-    request = Request(network, data, eps, float(norm), clip, select, split, pixel_scale)
+    """Check the dual's bounds on the margins, or on a query's conditions, against the LP."""
     with _exit_status():
-        from crosscheck.commands import run_check
+        request = request_of(
+            network, data, eps, float(norm), clip, select, split, pixel_scale, as_real
+        )
+        from crosscheck.command_check import run_check
 
-        passed = run_check(request, intermediate.value, recovery.value, html, as_json)
+        limit, evidence = time_limit if milp else None, Evidence(counterexamples, certificates)
+        passed = run_check(
+            request, intermediate.value, recovery.value, html, as_json, limit, evidence
+        )
     if not passed:
         raise typer.Exit(FAILED)
 
@@ -115,6 +130,7 @@ def certify(
     ] = None,
     time_limit: TimeLimit = TIME_LIMIT,
     counterexamples: Counterexamples = None,
+    certificates: Certificates = None,
     jobs: Jobs = 1,
     scheduler: Scheduler = None,
     chunk_size: ChunkSize = None,
@@ -133,7 +149,8 @@ def certify(
         from crosscheck.commands import run_certify
 
         workers = Workers(jobs, scheduler, chunk_size)
-        run_certify(request, method.value, workers, records, as_json, time_limit, counterexamples)
+        evidence = Evidence(counterexamples, certificates)
+        run_certify(request, method.value, workers, records, as_json, time_limit, evidence)
 
 
 @app.command()
@@ -156,6 +173,21 @@ def verify(
         from crosscheck.verify.command import run_verify
 
         run_verify(query, network, timeout, result_file, as_real, as_json)
+
+
+@app.command()
+def recheck(
+    network: Network,
+    certificates: Annotated[list[Path], typer.Argument(help="Certificates, or their folders.")],
+    as_json: Json = False,
+) -> None:
+    """Prove certificates again over the reals, with no torch and no solver."""
+    with _exit_status():
+        from crosscheck.certificates import run_recheck
+
+        proved = run_recheck(network, certificates, as_json)
+    if not proved:
+        raise typer.Exit(FAILED)
 
 
 @app.command(context_settings={"ignore_unknown_options": True})
@@ -196,11 +228,15 @@ def radius(
 @app.command()
 def alpha(
     network: Network,
-    data: Data,
-    eps: Annotated[list[float], typer.Option(help="A radius of the balls. Repeat it for several.")],
+    data: DataOrQuery,
+    eps: Annotated[
+        list[float] | None, typer.Option(help="A radius of the balls. Repeat it for several.")
+    ] = None,
     norm: NormOption = Norm.INF,
     clip: Clip = None,
-    select: Annotated[str, typer.Option(metavar="A:B", help="Examples A to B - 1.")] = "0:10",
+    select: Annotated[
+        str | None, typer.Option(metavar="A:B", help="Examples A to B - 1.  [default: 0:10]")
+    ] = None,
     policy: Annotated[
         list[str] | None,
         typer.Option(
@@ -212,14 +248,19 @@ def alpha(
     intermediate: Annotated[
         BoxMethod, typer.Option(help="How the boxes of the policies and the LP are found.")
     ] = BoxMethod.WONG_KOLTER,
+    as_real: AsReal = False,
     html: Html = None,
     split: SplitOption = Split.TEST,
     pixel_scale: PixelScale = None,
     as_json: Json = False,
 ) -> None:
     """Compare policies for alpha by their gap to the LP."""
-    request = Request(network, data, max(eps), float(norm), clip, select, split, pixel_scale)
     with _exit_status():
+        largest = max(eps) if eps else None
+        select = "0:10" if select is None and eps else select
+        request = request_of(
+            network, data, largest, float(norm), clip, select, split, pixel_scale, as_real
+        )
         from crosscheck.study_command import run_alpha
 
         run_alpha(request, eps, policy or [], intermediate.value, html, as_json)

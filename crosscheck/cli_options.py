@@ -82,3 +82,12 @@ ChunkSize = Annotated[
 AsReal = Annotated[
     bool, typer.Option("--as-real", help="Read a query's floating-point tensors over the reals.")
 ]
+Certificates = Annotated[
+    Path | None, typer.Option(metavar="FOLDER", help="Save each certificate here, as N.json.")
+]
+DataOrQuery = Annotated[
+    Path,
+    typer.Option(
+        "--data", "--query", help="An .npz, a folder of MNIST IDX files, or a .vnnlib(.gz) query."
+    ),
+]

@@ -1,55 +1,29 @@
-"""The work behind each command. Results go to standard output, and all else to standard error."""
+"""The work behind `certify` and `radius`. Results go to standard output, all else to stderr."""
 
 import json
 import math
+import sys
+from collections.abc import Mapping
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import cast
 
-import fastdual
 from crosscheck.cascade import Decision, decide
-from crosscheck.outputs import make_folder
+from crosscheck.outputs import NO_EVIDENCE, Evidence, make_folder
 from crosscheck.progress import progress
 from crosscheck.radius import Radius, find_radii
 from crosscheck.records import open_records, settings_of
-from crosscheck.request import TIME_LIMIT, Request, Task, Workers, require_seconds
+from crosscheck.request import (
+    TIME_LIMIT,
+    Request,
+    Task,
+    Workers,
+    require_milp_norm,
+    require_seconds,
+)
 from crosscheck.summaries import certify_document, certify_tables, radius_document, radius_table
 from crosscheck.witness import save_counterexample
 from crosscheck.workers import spread
-
-
-def run_check(
-    request: Request, intermediate: str, recovery: str, html: Path | None, as_json: bool
-) -> bool:
-    # Only this command needs a solver.
-    from crosscheck.bridge import count_variables
-    from crosscheck.check_duality import Recovery
-    from crosscheck.checker import run_checks
-    from crosscheck.html_check import write_check_html
-    from crosscheck.html_page import require_writable
-
-    if html is not None:
-        require_writable(html)
-    task = request.load()
-    count_variables(task.graph)
-    C = fastdual.margins(task.labels, task.graph.output_size)
-    with progress("Checking", len(task.indices), task.notes) as advance:
-        report = run_checks(
-            task.graph,
-            task.ball,
-            C,
-            intermediate,
-            policies={},
-            recovery=cast(Recovery, recovery),
-            examples=task.indices,
-            advance=advance,
-        )
-    title = _heading(request, task)
-    print(report.to_json() if as_json else f"{title}\n\n{report}")
-    if html is not None:
-        write_check_html(html, report, task.graph, task.ball, C, intermediate, title)
-    return report.ok
 
 
 def run_certify(
@@ -59,11 +33,13 @@ def run_certify(
     record_file: Path | None,
     as_json: bool,
     time_limit: float = TIME_LIMIT,
-    counterexamples: Path | None = None,
+    evidence: Evidence = NO_EVIDENCE,
 ) -> None:
     require_seconds("--time-limit", time_limit)
+    if method == "milp":
+        require_milp_norm(request.p)
     task = request.load()
-    make_folder(counterexamples)
+    keeper = _Keeper(request, task, evidence)
     decisions: dict[int, Decision] = {}
     notes, records = list(task.notes), None
     with ExitStack() as stack:
@@ -81,19 +57,55 @@ def run_certify(
         results = stack.enter_context(spread(work, request, task, workers, decisions))
         advance = stack.enter_context(progress("Certifying", len(task.indices), notes))
         advance(len(decisions))
+        keeper.keep(decisions)
         for decided in results:
             # Before the records, so that a resumed run misses no file.
-            for example, decision in decided.items():
-                if counterexamples is not None and decision.witness is not None:
-                    label = int(task.labels[example - task.indices[0]])
-                    save_counterexample(counterexamples, example, decision.witness, label)
+            keeper.keep(decided)
             if records is not None:
                 records.append(decided)
             decisions |= decided
             advance(len(decided))
+    keeper.note_missing()
     document = certify_document(method, decisions)
     text = f"{_heading(request, task)}\n\n{certify_tables(document)}"
     print(json.dumps(document) if as_json else text)
+
+
+class _Keeper:
+    """Saves the counterexamples and the certificates that were asked for."""
+
+    def __init__(self, request: Request, task: Task, evidence: Evidence) -> None:
+        self._request, self._task, self._witnesses = request, task, evidence.counterexamples
+        self._certificates, self._unsaved = None, 0
+        if evidence.certificates is not None:
+            from crosscheck.certificates import CertificateFolder
+
+            shape = task.ball.x[0].numel(), request.p
+            self._certificates = CertificateFolder(evidence.certificates, request.network, *shape)
+        make_folder(self._witnesses)
+
+    def keep(self, decisions: Mapping[int, Decision]) -> None:
+        for example, decision in decisions.items():
+            row = example - self._task.indices[0]
+            x, label = self._task.ball.x[row].numpy(), int(self._task.labels[row])
+            if self._witnesses and decision.witness is not None:
+                save_counterexample(self._witnesses, example, decision.witness, label)
+            elif self._witnesses and decision.verdict == "attacked":
+                self._unsaved += not (self._witnesses / f"{example}.npz").exists()
+            elif self._certificates and decision.verdict == "certified":
+                claim = self._request.claim(x, label)
+                if not self._certificates.has(example, claim):
+                    self._certificates.write(example, claim, within_lp=decision.stage != "milp")
+
+    def note_missing(self) -> None:
+        if self._certificates:
+            self._certificates.note_missing()
+        if self._unsaved:
+            print(
+                f"note: an earlier run attacked {self._unsaved} example(s) and saved nothing; "
+                "delete their records to get their counterexamples",
+                file=sys.stderr,
+            )
 
 
 def run_radius(

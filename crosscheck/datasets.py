@@ -56,7 +56,7 @@ def load_dataset(
     try:
         x, y = _read_idx_folder(path, split) if path.is_dir() else _read_npz(path)
         x, y = _paired(x, y, tuple(shape))
-        indices = _selection(select, len(x))
+        indices = selection(select, len(x))
         divisor, notes = _scaling(x.dtype, pixel_scale)
         examples = _finite(x[indices], indices).reshape(-1, *shape) / divisor
         return Dataset(examples, _labels(y[indices], indices, classes), indices, notes)
@@ -162,7 +162,7 @@ def _long_axes(shape: Shape) -> Shape:
     return tuple(length for length in shape if length != 1)
 
 
-def _selection(select: str | None, count: int) -> NDArray[np.int64]:
+def selection(select: str | None, count: int) -> NDArray[np.int64]:
     match = re.fullmatch(r"\s*(?:(\d+)|(\d*)\s*:\s*(\d*))\s*", ":" if select is None else select)
     if not match:
         raise ValueError(f"--select {select!r} is malformed; write A:B, such as 0:10, or one index")

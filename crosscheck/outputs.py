@@ -3,8 +3,20 @@
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """The folders that get a file for each example that is broken, or proved."""
+
+    counterexamples: Path | None = None
+    certificates: Path | None = None
+
+
+NO_EVIDENCE = Evidence()
 
 
 def make_folder(folder: Path | None) -> None:

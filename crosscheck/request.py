@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from numpy.typing import NDArray
     from torch import Tensor
 
     import fastdual
@@ -70,11 +71,52 @@ class Request:
         clip = "" if self.clip is None else ", clipped to [{:g}, {:g}]".format(*self.clip)
         return f"in the l-{self.p:g} norm{clip}"
 
+    def claim(self, x: NDArray, label: int) -> dict[str, Any]:
+        """That the example is robust, as a certificate states it."""
+        clip = self.clip and [end if math.isfinite(end) else None for end in self.clip]
+        region = {"centre": x.ravel().tolist(), "eps": self.eps, "clip": clip}
+        return {"region": region, "label": label}
+
     def whole_network(self) -> bytes:
         """The network as one ONNX file, with the weights of its side files."""
         from fastdual.importers.onnx_model import read_model
 
         return read_model(self.network).SerializeToString(deterministic=True)
+
+
+@dataclass(frozen=True)
+class QueryRequest:
+    """A VNN-LIB query in place of a data set and its balls."""
+
+    network: Path
+    query: Path
+    select: str | None
+    as_real: bool
+
+
+def request_of(
+    network: Path,
+    data: Path,
+    eps: float | None,
+    p: float,
+    clip: tuple[float, float] | None,
+    select: str | None,
+    split: str,
+    pixel_scale: float | None,
+    as_real: bool,
+) -> Request | QueryRequest:
+    if not data.name.lower().endswith((".vnnlib", ".vnnlib.gz")):
+        if eps is None:
+            raise ValueError(
+                "a data set needs --eps; give it, or a query whose name ends in .vnnlib"
+            )
+        return Request(network, data, eps, p, clip, select, split, pixel_scale)
+    if (eps, p, clip, split, pixel_scale) != (None, math.inf, None, "test", None):
+        raise ValueError(
+            "a query states its own region; "
+            "leave out --eps, --norm, --clip, --split and --pixel-scale"
+        )
+    return QueryRequest(network, data, select, as_real)
 
 
 @dataclass(frozen=True)
@@ -91,6 +133,11 @@ class Workers:
             raise ValueError("--scheduler is empty; give an address, as tcp://HOST:PORT")
         if self.scheduler is not None and self.jobs > 1:
             raise ValueError("--jobs and --scheduler exclude each other; give one of them")
+
+
+def require_milp_norm(p: float) -> None:
+    if p == 2:
+        raise ValueError("the MILP takes --norm inf and 1, but not 2; use the LP for an l-2 ball")
 
 
 def require_seconds(option: str, seconds: float) -> None:

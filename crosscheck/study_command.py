@@ -9,17 +9,17 @@ from pathlib import Path
 
 from torch import Tensor
 
-import fastdual
 from crosscheck.html_page import require_writable
 from crosscheck.progress import progress
-from crosscheck.request import Request
+from crosscheck.request import QueryRequest, Request
 from crosscheck.study_run import DEFAULT_POLICIES, by_name, run_study
+from crosscheck.subject import load_subject
 from fastdual.policies import Alpha
 
 
 def run_alpha(
-    request: Request,
-    eps_values: list[float],
+    request: Request | QueryRequest,
+    eps_values: list[float] | None,
     policies: list[str],
     intermediate: str,
     html: Path | None,
@@ -31,14 +31,12 @@ def run_alpha(
     # What a user's rule prints must not end up in the JSON.
     with redirect_stdout(sys.stderr):
         rules = load_policies(policies)
-        task = request.load()
-        C = fastdual.margins(task.labels, task.graph.output_size)
-        with progress("Studying", len(task.indices) * len(eps_values), task.notes) as advance:
-            result = run_study(
-                task.graph, task.ball, C, eps_values, rules, intermediate, task.indices, advance
-            )
-    examples = f"the margins of {len(task.indices)} example(s)"
-    title = f"{request.network.name}: {examples}, {request.ball_words()}"
+        subject = load_subject(request)
+        problem = subject.graph, subject.region, subject.c
+        total = len(subject.indices) * (len(eps_values) if eps_values else 1)
+        with progress("Studying", total, subject.notes) as advance:
+            result = run_study(*problem, eps_values, rules, intermediate, subject.indices, advance)
+    title = subject.what + (f", {request.ball_words()}" if isinstance(request, Request) else "")
     print(result.to_json() if as_json else f"{title}\n\n{result}")
     if html is not None:
         result.to_html(html, title)

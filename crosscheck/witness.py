@@ -2,6 +2,7 @@
 
 import math
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -40,7 +41,10 @@ def replay(
     return (margins[0] < 0) & (margins[1] < 0), points
 
 
-def save_counterexample(folder: Path, example: int, point: NDArray, label: int) -> None:
-    """As a data set of one example, which `--data` reads."""
+def save_counterexample(folder: Path, example: int, point: NDArray, label: int | None) -> None:
+    """As a data set of one example, which `--data` reads. That of a query has no label."""
+    arrays: dict[str, Any] = (
+        {"x": point[None]} if label is None else {"x": point[None], "y": [label]}
+    )
     with write_file(folder / f"{example}.npz") as file:
-        np.savez(file, x=point[None], y=np.array([label]))
+        np.savez(file, **arrays)

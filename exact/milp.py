@@ -56,10 +56,12 @@ class MILP:
         *,
         time_limit: float = math.inf,
         sign_only: bool = False,
+        cutoff: float = math.inf,
     ) -> Optimum:
         """min c·output + offset. If c has several rows, the minimum of the largest of them.
 
-        With `sign_only` the search stops once lower > 0 or upper < 0.
+        With `sign_only` the search stops once lower > 0 or upper < 0. It also stops once
+        lower > `cutoff`.
         """
         if not time_limit >= 0:
             raise ValueError(f"the time limit is {time_limit}, expected 0 or more seconds")
@@ -67,7 +69,9 @@ class MILP:
         size = self.network.sizes[self.network.output]
         rows = np.stack([as_vector(row, "the objective c", size) for row in np.atleast_2d(c)])
         offsets = as_vector(np.zeros(len(rows)) + np.asarray(offset), "the offset", len(rows))
-        return _Search(self, rows, offsets, sign_only).run(deadline)
+        return _Search(self, rows, offsets, sign_only, min(cutoff, 0) if sign_only else cutoff).run(
+            deadline
+        )
 
 
 @dataclass(order=True)
@@ -82,8 +86,11 @@ class _Node:
 class _Search:
     """Dives from each node, since a child is a few pivots from its parent."""
 
-    def __init__(self, milp: MILP, rows: Array, offsets: Array, sign_only: bool) -> None:
+    def __init__(
+        self, milp: MILP, rows: Array, offsets: Array, sign_only: bool, enough: float
+    ) -> None:
         self.milp, self.rows, self.offsets, self.sign_only = milp, rows, offsets, sign_only
+        self.enough = enough
         output = milp.model.values[milp.network.output]
         self.lp = NodeLP(milp.model, output.through(rows).plus(offsets))
         self.upper, self.refuted = math.inf, False
@@ -94,7 +101,7 @@ class _Search:
 
     @property
     def cutoff(self) -> float:
-        return min(self.upper - _GAP * self.lp.unit, 0.0 if self.sign_only else math.inf)
+        return min(self.upper - _GAP * self.lp.unit, self.enough)
 
     def run(self, deadline: float) -> Optimum:
         waiting: list[_Node] = []
