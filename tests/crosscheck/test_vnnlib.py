@@ -1,0 +1,185 @@
+"""The VNN-LIB reader: what a query means, and what is refused."""
+
+import gzip
+import itertools
+import random
+from fractions import Fraction
+
+import numpy as np
+import pytest
+
+from crosscheck.vnnlib import parse_query, read_query, reader
+
+FLAT = """(declare-const X_0 Real)(declare-const X_1 Real)
+(declare-const Y_0 Real) (declare-const Y_1 Real)
+(assert (>= X_0 0)) (assert (<= X_0 1)) (assert (>= X_1 0)) (assert (<= X_1 1))
+"""
+TENSORS = """(vnnlib-version <2.0>)
+(declare-network clf
+  (declare-input  pix   real [1,2])
+  (declare-output score real [1,3]))
+(assert (and (>= pix[0,0] -0.1) (<= pix[0,0] 0.1)))
+(assert (and (>= pix[0,1] 0.4) (<= pix[0,1] 0.6)))
+(assert (or (>= score[0,1] score[0,0]) (>= score[0,2] score[0,0])))
+"""
+
+
+def meaning(query):
+    return [
+        (region.outer.tolist(), region.rows.tolist(), region.offsets.tolist(), region.cases)
+        for region in query.regions
+    ]
+
+
+def test_version_2_and_the_rounding_of_its_box():
+    query = parse_query(TENSORS)
+    (region,) = query.regions
+    assert (query.network, query.input.shape, query.output.name) == ("clf", (1, 2), "score")
+    assert (region.rows.tolist(), region.cases) == ([[1, -1, 0], [1, 0, -1]], ((0,), (1,)))
+    for position, (low, high) in enumerate([("-0.1", "0.1"), ("0.4", "0.6")]):
+        outer, inner = region.outer[:, position].tolist(), region.inner[:, position].tolist()
+        assert outer[0] < Fraction(low) < inner[0] < inner[1] < Fraction(high) < outer[1]
+        assert outer == pytest.approx(inner, rel=1e-15)
+
+
+def test_it_agrees_with_the_standards_own_parser(tmp_path):
+    vnnlib = pytest.importorskip("vnnlib")
+    (tmp_path / "q.vnnlib").write_text(TENSORS)
+    (case,) = vnnlib.compat.transform(vnnlib.parse_query_file(str(tmp_path / "q.vnnlib")))
+    (region,) = parse_query(TENSORS).regions
+    assert np.array(case.input_box) == pytest.approx(region.outer.T)
+    theirs = sorted((p.coeff_matrix, p.rhs) for p in case.output_constraints)
+    assert theirs == sorted(([row], [0]) for row in region.rows.tolist())
+
+
+def random_condition(rng, depth):
+    """As text, and as Python."""
+    if depth and rng.random() < 0.8:
+        joint = rng.choice(["and", "or"])
+        texts, codes = zip(*(random_condition(rng, depth - 1) for _ in range(2)), strict=True)
+        return f"({joint}{''.join(texts)})", f"({f' {joint} '.join(codes)})"
+    relation, number = (
+        rng.choice(["<", "<=", ">", ">=", "==", "!="]),
+        rng.choice(["0", "5e-1", "1."]),
+    )
+    text, code = rng.choice(
+        [
+            *((name, name) for name in ("X_0", "X_1", "Y_0")),
+            ("(- 1 (* X_0 2))", "1 - X_0 * 2"),
+            ("(+ (- Y_0) (* 2 (- Y_1 .25 0.25) 1) Y_0 Y_0)", "Y_0 + 2 * (Y_1 - .5)"),
+            ("(- Y_1 Y_1)", "0"),
+        ]
+    )
+    return f"({relation} {text} {number})", f"{code} {relation} {number}"
+
+
+def test_random_formulas_keep_their_truth_table():
+    rng, seen = random.Random(0), set()
+    for _ in range(40):
+        (first, one), (second, other) = random_condition(rng, 3), random_condition(rng, 1)
+        regions = parse_query(f"{FLAT}(assert {first})(assert {second})").regions
+        for point in rng.sample([*itertools.product([0.0, 0.25, 0.5, 1.0], repeat=4)], 30):
+            values = dict(zip(["X_0", "X_1", "Y_0", "Y_1"], point, strict=True))
+            truth, x, y = eval(f"{one} and {other}", values), point[:2], point[2:]
+            assert any(r.contains(x) and r.is_bad(y) for r in regions) == truth
+            assert not truth or any(
+                (r.outer[0] <= x).all()
+                and (x <= r.outer[1]).all()
+                and any((r.rows @ y + r.offsets)[list(case)].max() <= 0 for case in r.cases)
+                for r in regions
+            )
+            seen.add(truth)
+    assert seen == {True, False}
+
+
+def test_two_disjunctions_intersect_and_a_tiny_coefficient_stays():
+    text = "(assert (or (<= X_0 0.25) (>= X_0 0.5)))(assert (or (<= (* 1e-10 Y_0) 1) (< Y_1 0)))"
+    assert meaning(parse_query(FLAT + text)) == [
+        (box, [[1e-10, 0], [0, 1]], [-1, 0], ((0,), (1,)))
+        for box in ([[0, 0], [0.25, 1]], [[0.5, 0], [1, 1]])
+    ]
+
+
+@pytest.mark.parametrize("text", [FLAT + "(assert (<= Y_0 Y_1))", TENSORS])
+def test_the_way_a_file_is_saved_changes_nothing(text, tmp_path):
+    commented = "; résumé (\n" + text.replace("\n", " ; ) (assert\n")
+    contents = {
+        "bom.vnnlib": text.encode("utf-8-sig"),
+        "crlf.vnnlib": commented.replace("\n", "\r\n").encode(),
+        "cr.vnnlib": commented.replace("\n", "\r").encode(),
+        "spaced.vnnlib": text.replace("[", " [ ").replace(",", ", ").replace("(", "(\t").encode(),
+        "packed.vnnlib.gz": gzip.compress(commented.encode("utf-8-sig")),
+    }
+    for name, content in contents.items():
+        (tmp_path / name).write_bytes(content)
+        assert meaning(read_query(tmp_path / name)) == meaning(parse_query(text)), name
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("(assert (<= (+ X_0 X_1) 0.5))", "couples an input"),
+        ("(assert (<= Y_0 X_1))", "couples an input"),
+        ("(assert (<= (* Y_0 Y_1) 1))", "'\\*' of two variables"),
+        ("(assert (<= (/ Y_0 2) 1))", "'/' is not supported"),
+        ("(assert (not (<= Y_0 1)))", "'not' is not supported"),
+        ("(assert (<= Y_2 1))", "'Y_2' is neither"),
+        ("(assert (<= Y_0 nan))", "'nan' is neither"),
+        ("(assert (<= Y_0 0,5))", "'0,5' is neither"),
+        ("(assert (<= Y_0 1 2))", "takes two terms"),
+        ("(assert (<= Y_0 1)", "never closed"),
+        ("(check-sat)", "'check-sat' is not supported"),
+        ("(declare-const Z Real)", "declare-const X_i"),
+        ("(declare-const X_1 Real)", "declared twice"),
+        ("(assert (<= Y_0 1e999999999))", "range of float64"),
+        ("(assert (<= (* 1e-399 Y_0) 1))", "coefficient is outside"),
+        ("(assert (<= X_0 1e399))", "beyond 1e300"),
+        (f"(assert (<= Y_0 (* {'1e400 ' * 9})))", "4096 bits"),
+        (f"(assert (<= Y_0 {'1' * 5000}))", "1000 characters"),
+        ("(assert " + "(and " * 100_000, "nested more than 64"),
+        ("(assert (!= Y_0 1))" * 14, "10,000 disjuncts"),
+        (f"(assert (and {'(!= Y_0 1)' * 500}))", "10,000 disjuncts"),
+        ("(assert (!= Y_0 1))" * 13 + "(assert (< Y_0 1))" * 3000, "16,777,216 numbers"),
+    ],
+    ids=lambda text: text[:30],
+)
+def test_refusals_name_the_cause_and_the_line(line, message):
+    with pytest.raises(ValueError, match=f"line 4: .*{message}"):
+        parse_query(FLAT + line)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("pix   real", "pix float32", "line 3: .*'float32'.*--as-real"),
+        ("(declare-output", "(declare-hidden", "line 4: 'declare-hidden'"),
+        ("(declare-output", "(declare-input", "line 4: a second 'declare-input'"),
+        ("(assert (or", "(declare-network b)(assert (or", "line 7: a second 'declare-network'"),
+        ("score[0,2]", "score[0,3]", "line 7: .*outside the shape"),
+        ("(<= pix[0,1] 0.6)", "", r"line 3: pix\[0,1\] has no upper bound"),
+        ("[1,2]", "[99999,99999]", "line 3: .*elements"),
+        ("<2.0>", "<3.0>", "line 1: .*version"),
+    ],
+)
+def test_refusals_of_version_2(old, new, message):
+    with pytest.raises(ValueError, match=message):
+        parse_query(TENSORS.replace(old, new))
+
+
+def test_files_that_are_no_query(tmp_path, monkeypatch):
+    monkeypatch.setattr(reader, "MAX_BYTES", 1 << 20)
+    for name, content, message in [
+        ("empty.vnnlib", b"", "X_0 is not declared"),
+        ("wide.vnnlib", FLAT.encode("utf-16"), "not UTF-8"),
+        ("cut.vnnlib.gz", gzip.compress(FLAT.encode())[:-9], "cut short"),
+        ("large.vnnlib.gz", gzip.compress(b" " * (2 << 20)), "more than 1 MiB"),
+    ]:
+        (tmp_path / name).write_bytes(content)
+        with pytest.raises(ValueError, match=f"{name}.*{message}"):
+            read_query(tmp_path / name)
+
+
+def test_acas_xu_property_6(data):
+    regions = read_query(data / "vnncomp2021/acasxu/prop_6.vnnlib").regions
+    assert [len(region.cases) for region in regions] == [4, 4]
+    assert [region.outer[0, 1] for region in regions] == pytest.approx([0.11140846, -0.499999896])

@@ -1,0 +1,227 @@
+"""The checker accepts what the writer writes, and no false claim, however the file was changed."""
+
+import json
+import math
+from fractions import Fraction
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import exact
+from exact.proof import NotProved, parse_certificate, read_onnx, recheck
+from exact.proof.checker import Proof, least_area, parallel
+from exact.proof_writer import write_certificate
+from tests.exact.cases import mlp
+from tests.fastdual.test_onnx_support import ints, make_model, op, save, weights
+
+DOUBLE = onnx.TensorProto.DOUBLE
+
+
+def model_of(folder, layers):
+    ops, last = [], "x"
+    for index, (weight, bias) in enumerate(layers):
+        weight, bias = np.array(weight, dtype=float), np.array(bias, dtype=float)
+        ops.append(op("Gemm", last, weight, bias, out=f"z{index}", transB=1))
+        ops.append(op("Relu", f"z{index}", out=(last := f"r{index}")))
+    shape, output = [1, np.shape(layers[0][0])[1]], f"z{len(layers) - 1}"
+    return read_onnx(save(folder, make_model(shape, *ops[:-1], outputs=[output], dtype=DOUBLE)))
+
+
+def claim_of(lower, upper, row, offset):
+    return {"region": {"lower": lower, "upper": upper}, "rows": [row], "offsets": [offset]}
+
+
+def proved(model, document):
+    try:
+        return recheck(model, parse_certificate(json.dumps(document), model)).min()
+    except (NotProved, ValueError):
+        return None
+
+
+def bare(model, claim):
+    head = {"format": "dualcheck-certificate", "version": 1, "network_sha256": model.sha256}
+    return {**head, "claim": claim, "boxes": {}, "multipliers": {}}
+
+
+IMAGE = [1, 4, 6, 5]
+GRAPHS = {
+    "conv": [op("Conv", "x", weights(6, 2, 3, 2), weights(6), group=2, strides=[2, 1], pads=[1, 0, 2, 1], dilations=[1, 2])],
+    "pool": [op("AveragePool", "x", kernel_shape=[3, 2], strides=[2, 2], pads=[1, 1, 0, 1])],
+    "pool with its padding": [op("AveragePool", "x", kernel_shape=[2, 2], pads=[1, 1, 0, 0], count_include_pad=1)],
+    "pad and pool": [op("Pad", "x", ints(0, 0, 1, 0, 0, 0, 0, 2), out="a"), op("AveragePool", "a", kernel_shape=[2, 2])],
+    "global pool": [op("GlobalAveragePool", "x", out="a"), op("Squeeze", "a", ints(2, 3))],
+    "batch norm": [op("BatchNormalization", "x", weights(4), weights(4) + 1, -weights(4), abs(weights(4)), epsilon=0.3)],
+    "arithmetic": [op("Sub", weights(6, 1), "x", out="a"), op("Div", "a", weights(5), out="b"), op("Mul", weights(4, 1, 1), "b", out="c"), op("Neg", "c")],
+    "branches": [op("Relu", "x", out="a"), op("Add", "a", "x", out="b"), op("Concat", "b", weights(1, 4, 2, 5), "a", axis=2)],
+    "moves": [op("Transpose", "x", perm=[0, 3, 1, 2], out="a"), op("Gather", "a", ints(-1, 0, 0), axis=1, out="b"), op("Reshape", "b", ints(0, -1, 6), out="c"), op("MatMul", "c", weights(6, 2))],
+    "gemm": [op("Flatten", "x", axis=2, out="a"), op("Gemm", "a", weights(3, 4), weights(3), transA=1, transB=1, alpha=0.3, beta=-2.0)],
+    "weight on the left": [op("Reshape", "x", ints(12, 10), out="a"), op("MatMul", weights(3, 12), "a")],
+    "computed shape": [op("Shape", "x", out="s"), op("Gather", "s", np.array(0), out="n"), op("Unsqueeze", "n", ints(0), out="u"), op("Concat", "u", ints(-1), axis=0, out="t"), op("Reshape", "x", "t")],
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", GRAPHS)
+def test_the_reader_agrees_with_onnxruntime_forward_and_backward(name, tmp_path):
+    path, x = save(tmp_path, make_model(IMAGE, *GRAPHS[name])), weights(*IMAGE)
+    (y,) = onnxruntime.InferenceSession(path).run(None, {"x": x})
+    model, point = read_onnx(path), x.ravel().astype(float)
+    proof = Proof(model, point, point)
+    for _ in model.layers[1:]:
+        proof.extend()
+    backward = proof.least(np.eye(y.size), np.zeros(y.size), parallel)
+    for values in (*proof.boxes[-1], backward):
+        assert values == pytest.approx(y.ravel(), rel=1e-4, abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("node", "message"),
+    [
+        (op("Sigmoid", "x"), "Sigmoid node 'y'"),
+        (op("combine", "x"), "combine node"),
+        (op("Mul", "x", "x"), "not a stored constant"),
+        (op("Div", "x", 0 * weights(5)), "NaN or beyond"),
+        (op("AveragePool", "x", kernel_shape=[2, 2], ceil_mode=1), "ceil_mode"),
+        (op("Conv", "x", weights(1, 4, 2, 2), auto_pad="SAME_UPPER"), "auto_pad"),
+        (op("Pad", "x", ints(*[1] * 8), mode="edge"), "padding with anything but 0"),
+        (op("Relu", "x", slope=0.1), "slope"),
+    ],
+)
+def test_what_the_reader_does_not_know_is_refused_by_name(node, message, tmp_path):
+    with pytest.raises(ValueError, match=f"do not cover.*{message}"):
+        read_onnx(save(tmp_path, make_model(IMAGE, node)))
+
+
+def test_bounds_hold_in_exact_arithmetic_where_plain_floats_do_not(tmp_path):
+    rng, unsafe = np.random.default_rng(0), 0
+    weight = rng.normal(size=(40, 30)) * 10.0 ** rng.integers(-8, 8, size=30)
+    x, bias = rng.normal(size=30), rng.normal(size=40)
+    model = model_of(tmp_path, [(weight, bias)])
+    proof = Proof(model, x, x)
+    for _ in model.layers[1:]:
+        proof.extend()
+    backward = proof.least(np.eye(40), np.zeros(40), least_area)
+    for row, b, l, u, least in zip(weight, bias, *proof.boxes[-1], backward, strict=True):
+        truth = Fraction(b) + sum(Fraction(w) * Fraction(z) for w, z in zip(row, x, strict=True))
+        assert max(l, least) <= truth <= u
+        unsafe += float(row @ x + b) > truth
+    assert unsafe > 5
+
+
+def test_rounding_never_makes_a_false_claim_true(tmp_path):
+    # (x + 2⁵³) − 2⁵³ is 0.75 over the reals, and 0 in float64.
+    absorbing = model_of(tmp_path, [([[1]], [2.0**53]), ([[1]], [-(2.0**53)])])
+    assert proved(absorbing, bare(absorbing, claim_of([0.75], [0.75], [-1], 0.5))) is None
+    identity = model_of(tmp_path, [([[1]], [0])])
+    # The float 0.03 is below the decimal, at which 0.03 − x is 0.
+    ball = {"centre": [0], "eps": 0.03, "clip": None}
+    claim = parse_certificate(
+        json.dumps(bare(identity, claim_of(0, 0, [-1], 1) | {"region": ball})), identity
+    ).claim
+    assert claim.upper[0] >= Fraction("0.03") > 0.03
+    huge = model_of(tmp_path, [([[1e99]], [0]), ([[1e99]], [0]), ([[1e99]], [0]), ([[-1e99]], [1])])
+    assert proved(huge, bare(huge, claim_of([-1], [1], [1], 0))) is None
+
+
+@pytest.fixture(scope="module")
+def tight(tmp_path_factory):
+    """A claim that only an LP for every box proves, and the certificate."""
+    folder, rng = tmp_path_factory.mktemp("tight"), np.random.default_rng(5)
+    shapes = (5, 2), (5, 5), (4, 5), (1, 4)
+    layers = [(rng.normal(size=shape), 0.3 * rng.normal(size=shape[0])) for shape in shapes]
+    network, box = mlp(*layers), exact.Box([-1, -1], [1, 1])
+    lp = exact.ReducedLP(exact.Relaxation(network, box, exact.lp_boxes(network, box)))
+    offset, model = -lp.minimise([1]).value, model_of(folder, layers)
+    assert write_certificate(model, claim_of([-1, -1], [1, 1], [1], offset - 1e-6)) is None
+    text = write_certificate(model, claim_of([-1, -1], [1, 1], [1], offset + 1e-6))
+    return folder, layers, model, text
+
+
+def test_the_writer_reaches_the_lp_and_every_part_of_its_file_is_needed(tight):
+    _, _, model, text = tight
+    assert proved(model, json.loads(text)) == pytest.approx(1e-6, rel=0.1)
+    for key, value in ("boxes", {}), ("multipliers", {}), ("network_sha256", "0"), ("version", 2):
+        assert proved(model, json.loads(text) | {key: value}) is None
+    document = json.loads(text)
+    for box in document["boxes"].values():
+        box["multipliers"] = {}
+    assert proved(model, document) is None
+
+
+def test_boxes_that_would_prove_a_false_claim_are_not_believed(tmp_path):
+    model = model_of(tmp_path, [([[1]], [0]), ([[-1]], [0.5])])  # 0.5 − r(x)
+    box = {"neurons": [0], "lower": [-1.001], "upper": [0.25], "multipliers": {}}
+    assert proved(model, bare(model, claim_of([-1], [0.2], [1], 0)) | {"boxes": {"r0": box}})
+    assert proved(model, bare(model, claim_of([-1], [1], [1], 0)) | {"boxes": {"r0": box}}) is None
+
+
+def places(tree):
+    """(container, key) of every number."""
+    for key, value in tree.items() if isinstance(tree, dict) else enumerate(tree):
+        if isinstance(value, dict | list):
+            yield from places(value)
+        else:
+            yield tree, key
+
+
+CHANGES = st.one_of(
+    st.floats(-2, 2).map(lambda step: lambda value: value + step),
+    st.floats(-1e-7, 1e-7).map(lambda step: lambda value: value + step),
+    st.sampled_from([0, -1, 0.5, 1e30, math.inf, math.nan]).map(lambda k: lambda value: k * value),
+)
+EDITS = st.tuples(
+    st.sampled_from(["claim", "boxes", "multipliers", "weights"]), st.integers(0, 999), CHANGES
+)
+
+
+def test_no_tampering_gets_a_false_claim_accepted(tight):
+    folder, layers, _, text = tight
+    outcomes = []
+
+    @settings(max_examples=300)
+    @given(st.lists(EDITS, min_size=1, max_size=4), st.sampled_from([0, 0, 0.3, -0.3]))
+    def tamper(edits, room):
+        document = json.loads(text)
+        document["claim"]["offsets"][0] += room
+        document["weights"] = [[part.tolist() for part in layer] for layer in layers]
+        for part, position, change in edits:
+            numbers = list(places(document[part]))
+            container, key = numbers[position % len(numbers)]
+            container[key] = change(container[key])
+        changed = document.pop("weights")
+        if not all(abs(container[key]) < 1e9 for container, key in places(changed)):
+            return
+        # A forger would mend the hash too.
+        model = model_of(folder, changed)
+        bound = proved(model, document | {"network_sha256": model.sha256})
+        outcomes.append(bound is not None)
+        if bound is not None:
+            claim, network = document["claim"], mlp(*changed)
+            box = exact.Box(**claim["region"])
+            milp = exact.MILP(network, box, exact.interval_boxes(network, box))
+            assert 0 < bound <= milp.minimise(claim["rows"], claim["offsets"]).upper
+
+    tamper()
+    assert 20 < sum(outcomes) < len(outcomes) - 100
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda text: text[:-20],
+        lambda text: "[" * 100_000,
+        lambda text: text.replace('"claim":', '"claim": {}, "claim":'),
+        lambda text: text.replace('"rows": [[1]]', '"rows": []'),
+        lambda text: text.replace('"rows":', '"label": 0, "rows":'),
+        lambda text: text.replace('"lower": [-1, -1]', '"lower": [2, -1]'),
+        lambda text: text.replace('"lower": [-1, -1]', '"lower": ["-1", -1]'),
+        lambda text: text.replace('"neurons": [0', '"neurons": [-1'),
+    ],
+)
+def test_a_damaged_file_is_refused(tight, damage):
+    _, _, model, text = tight
+    with pytest.raises(ValueError, match=r"cut short|damaged"):
+        parse_certificate(damage(text), model)
