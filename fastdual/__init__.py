@@ -1,16 +1,20 @@
 """Bounds on a network's outputs by one backward pass through the dual of its relaxed LP."""
 
-from fastdual.backward import DualPass, Interval
+from fastdual import models
+from fastdual.backward import DualPass
 from fastdual.bounds import bound, dual_pass, interval_bound
 from fastdual.errors import CrossedBoundsError, UnsupportedError
 from fastdual.graph import Graph
 from fastdual.importers.module import trace
 from fastdual.importers.onnx_file import load_onnx
+from fastdual.interval import Interval
+from fastdual.layers import register
 from fastdual.optimize.settings import Optimizer
 from fastdual.policies import POLICIES
 from fastdual.problem import margins
 from fastdual.regions import Ball, Box
 from fastdual.results import Bounds, Convergence
+from fastdual.text import substitution_box, token_ball
 
 __all__ = [
     "POLICIES",
@@ -29,5 +33,9 @@ __all__ = [
     "interval_bound",
     "load_onnx",
     "margins",
+    "models",
+    "register",
+    "substitution_box",
+    "token_ball",
     "trace",
 ]
