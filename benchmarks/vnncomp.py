@@ -1,6 +1,6 @@
 """`dualcheck verify` on the VNN-COMP 2021 instances, with every `sat` replayed on onnxruntime.
 
-All instances run in this process, so each time-out is shortened by the time that start-up took.
+All instances run in this process, so each time-out is shortened by the CPU time of start-up.
 Rounds with growing limits decide the easy instances first; the last round has the full time-outs.
 Run the same command again to resume from the checkpoint. It prints the table of what is there.
 """
@@ -96,10 +96,9 @@ def main() -> None:
     arguments.checkpoint.touch()
     lines = arguments.checkpoint.read_text().splitlines()
     records = {record["instance"]: record for record in map(json.loads, lines)}
-    start = time.monotonic()
     for module in ("verify.run", "verify.command", "tight_boxes") if arguments.limits else ():
         import_module(f"crosscheck.{module}")
-    start = time.monotonic() - start
+    start = time.process_time()
     for cap in arguments.limits:
         for key, row in instances.items():
             limit, last = min(cap, float(row["timeout"])), records.get(key, {})

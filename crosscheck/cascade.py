@@ -19,6 +19,7 @@ from crosscheck.certification import least_margins
 from crosscheck.request import TIME_LIMIT
 from crosscheck.rounding import rounding_slack
 from crosscheck.witness import least_margin, replay
+from fastdual.box_plan import only_relus
 from fastdual.budget import slices
 from fastdual.errors import TooManyUnstableError
 
@@ -57,6 +58,10 @@ def decide(
     time_limit: float = TIME_LIMIT,
 ) -> list[Decision]:
     """`ball` is in float64. `method` is a fixed policy, "interval", or one of `OPTIMIZING`."""
+    if method == "milp":
+        from crosscheck.tight_boxes import require_piecewise_linear
+
+        require_piecewise_linear(graph)
     size = sum(node.size for node in graph.nodes.values()) + graph.output_size**2
     decisions = []
     for chunk in slices(len(labels), max(1, min(EXAMPLES_AT_ONCE, ELEMENTS_AT_ONCE // size))):
@@ -167,16 +172,19 @@ class _Cascade:
 
     def _optimize_all(self, box_steps: int, steps: int, examples: Tensor) -> tuple[Tensor, Tensor]:
         boxes = fastdual.Optimizer(steps=box_steps, tolerance=TOLERANCE)
+        # Only the boxes of a ReLU network can be optimised, and only there is the gap known.
+        tightest = boxes if only_relus(self.graph.bind(self.ball.x)) else None
         bounds = fastdual.bound(
             self.graph,
             self.ball[examples],
             self.c[examples],
             fastdual.Optimizer(steps=steps, tolerance=TOLERANCE, decide=True),
-            intermediate="wong-kolter" if self.method == "lp-last" else boxes,
+            intermediate="wong-kolter" if self.method == "lp-last" else tightest,
             upper=False,
         )
         history = bounds.convergence
-        assert history is not None
+        if history is None:
+            return bounds.lower.amin(1), torch.zeros_like(examples, dtype=torch.bool)
         feasible = history.upper[-1] if history.ceiling is None else history.ceiling
         return bounds.lower.amin(1), feasible.amin(1) <= 0
 

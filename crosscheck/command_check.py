@@ -19,6 +19,7 @@ from crosscheck.progress import progress
 from crosscheck.report import Report
 from crosscheck.request import QueryRequest, Request, require_milp_norm, require_seconds
 from crosscheck.subject import Subject, load_subject
+from crosscheck.tight_boxes import require_piecewise_linear
 from crosscheck.witness import save_counterexample
 
 
@@ -61,6 +62,8 @@ def run_check(
     subject = load_subject(request)
     graph, count = subject.graph, len(subject.indices)
     count_variables(graph)
+    if time_limit is not None:
+        require_piecewise_linear(graph)
     make_folder(evidence.counterexamples)
     inputs = graph.nodes[graph.inputs[0]].size
     folder = evidence.certificates and CertificateFolder(

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+import torch
 from torch import Tensor
 
 import exact
@@ -9,6 +10,8 @@ import fastdual
 from crosscheck.bridge import to_boxes
 from crosscheck.case import Case
 from fastdual.errors import TooManyUnstableError
+from fastdual.layers import Affine, PiecewiseLinear
+from fastdual.layers.maximum import Max
 from fastdual.regions import Regions
 
 STEPS = 100
@@ -20,6 +23,16 @@ def tight_bounds(graph: fastdual.Graph, region: Regions, c: Tensor) -> fastdual.
         return fastdual.bound(graph, region, c, fastdual.Optimizer(steps=STEPS), upper=False)
     except TooManyUnstableError:
         return fastdual.bound(graph, region, c, upper=False)
+
+
+def require_piecewise_linear(graph: fastdual.Graph) -> None:
+    """Names the node as the user's file does, and needs no LP to be built."""
+    for layer in graph.bind(torch.zeros(())).values():
+        if not (isinstance(layer, Affine | PiecewiseLinear | Max) or layer.node.op == "relu"):
+            raise fastdual.UnsupportedError(
+                f"the MILP takes only piecewise-linear layers, and {layer.node.source} has the op "
+                f"{layer.node.op!r}; use the optimiser or an LP"
+            )
 
 
 def overflows(boxes: Mapping[str, fastdual.Interval]) -> bool:

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 
 from exact.boxes import lp_boxes
 from exact.errors import Array, SolverError, as_vector
-from exact.milp_model import Model
+from exact.milp_model import Model, require_piecewise_linear
 from exact.milp_node import Answer, NodeLP
 from exact.network import Network, Point
 from exact.regions import Box, Regions, checked_boxes, checked_regions
@@ -46,6 +46,7 @@ class MILP:
         self, network: Network, region: Regions, boxes: Mapping[str, Box] | None = None
     ) -> None:
         self.network, self.regions = network, checked_regions(network, region)
+        require_piecewise_linear(network)
         boxes = lp_boxes(network, region) if boxes is None else checked_boxes(network, boxes)
         self.model = Model(network, self.regions, boxes)
 

@@ -6,7 +6,8 @@ Affine layers and stable neurons are substituted away, and every column lies in 
     input in an ℓ1 ball  z = centre + (upper − centre)·a + (lower − centre)·b, within the budget ε
     unstable neuron      ẑ = u·a + l·b,  z = u·a,  a + b ≤ 1,  and a = 0 or b = 0
 
-The last condition is the neuron's binary variable: a ≤ δ and b ≤ 1 − δ.
+The last condition is the neuron's binary variable: a ≤ δ and b ≤ 1 − δ. Every other
+piecewise-linear layer is written as a sum of ReLUs.
 """
 
 from collections.abc import Mapping
@@ -16,12 +17,17 @@ import numpy as np
 import scipy.sparse as sp
 
 from exact.errors import Array, check_size
-from exact.network import Affine, Input, Matrix, Network, Relu
+from exact.network import Affine, Input, Matrix, Network
+from exact.nonlinear import Function
 from exact.regions import Ball, Box, Region
 
 # Rows are divided by their largest entry, but at least by this share of their constant: magnified
 # further, rounding would look like infeasibility.
 _LEAST_ROW_SCALE = 1e-6
+
+
+class NotPiecewiseLinear(ValueError):
+    """The network has a curved layer, or a product."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,6 +65,14 @@ class Expression:
         return self.matrix @ columns[: self.matrix.shape[1]] + self.constant
 
 
+def require_piecewise_linear(network: Network) -> None:
+    for name, layer in network.planars.items():
+        if not (isinstance(layer, Function) and (layer.is_max or layer.kinks is not None)):
+            raise NotPiecewiseLinear(
+                f"the MILP takes only piecewise-linear layers, and {name!r} is not one"
+            )
+
+
 class Model:
     """`values` has each layer as an expression. `rows` are (expression ≤ 0, its lower end).
 
@@ -79,9 +93,15 @@ class Model:
                 value = Expression(sp.csr_array((layer.bias.size, 0)), layer.bias)
                 for source, matrix in layer.terms.items():
                     value += self.values[source].through(matrix)
-            elif isinstance(layer, Relu):
-                box = boxes[layer.source]
-                value = self._relu(self.values[layer.source], box.lower, box.upper)
+            else:
+                (source,) = layer.sources
+                if source not in boxes:
+                    raise ValueError(f"there is no box for {source!r}, which {name!r} reads")
+                z, l, u = self.values[source], boxes[source].lower, boxes[source].upper
+                if isinstance(layer, Function):
+                    value = (self._max if layer.is_max else self._kinked)(layer, z, l, u)
+                else:
+                    value = self._relu(z, l, u)
             self.values[name] = value
             check_size(self.width, sum(row.matrix.nnz for row, _ in self.rows))
 
@@ -109,6 +129,31 @@ class Model:
         self._require((a + b).plus(-1)[unstable])
         self._require((z - a.times(u) - b.times(l))[unstable], lower=0)
         return z.times((l >= 0) & (u > 0)) + a.times(u)
+
+    def _kinked(self, layer: Function, z: Expression, l: Array, u: Array) -> Expression:
+        """f(l) + Σ (change of slope)·relu(z − knot), over l and the kinks in the box."""
+        assert layer.kinks is not None
+        knots = np.vstack([l, np.clip(np.sort(layer.kinks, axis=0), l, u), u])
+        heights, widths = layer.apply({layer.source: knots}), np.diff(knots, axis=0)
+        slopes = np.diff(heights, axis=0) / np.where(widths > 0, widths, np.inf)
+        value = z.times(0).plus(heights[0])
+        for knot, change in zip(knots, np.diff(slopes, axis=0, prepend=0), strict=False):
+            bent = change != 0
+            value += self._relu(z.plus(-knot), bent * (l - knot), bent * (u - knot)).times(change)
+        return value
+
+    def _max(self, layer: Function, z: Expression, l: Array, u: Array) -> Expression:
+        """max(y, z) = y + relu(z − y), from the entry with the highest lower bound down."""
+        order = np.argsort(-l.reshape(layer.size, layer.width), axis=1, kind="stable")
+        first, *others = order.T + layer.width * np.arange(layer.size)
+        value, highest = z[first], u[first]
+        for entry in others:
+            excess = z[entry] - value
+            reach = abs(excess.matrix).sum(axis=1)
+            lower = np.maximum(l[entry] - highest, excess.constant - reach)
+            upper = np.minimum(u[entry] - l[first], excess.constant + reach)
+            value, highest = value + self._relu(excess, lower, upper), np.maximum(highest, u[entry])
+        return value
 
     def _columns(self, chosen: Matrix, lower: float = 0) -> Expression:
         """A new column in [lower, 1] for each chosen neuron, and 0 for the others."""

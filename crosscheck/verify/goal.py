@@ -39,9 +39,10 @@ class Goal:
         # (cases, longest), filled up by repeating a row
         self.cases = torch.tensor([c + c[:1] * (longest - len(c)) for c in region.cases])
         self.open = torch.ones(len(self.cases), dtype=torch.bool)
-        extent = self.shaped(self.lower.abs().maximum(self.upper.abs()))
-        self.slack = rounding_slack(graph, fastdual.Ball(extent, 0.0), self.rows[None]).float64
-        self.slack = self.slack + 4 * DOUBLE.eps * self.offsets.abs()
+        radius = (self.upper - self.lower) / 2
+        ball = fastdual.Ball(self.shaped(self.lower + radius), self.shaped(radius))
+        slack = rounding_slack(graph, ball, self.rows[None]).float64.nan_to_num(math.inf, math.inf)
+        self.slack = slack + 4 * DOUBLE.eps * self.offsets.abs()
 
     def shaped(self, points: Tensor) -> Tensor:
         return points.reshape(-1, *self.graph.input_shapes[0])

@@ -13,6 +13,7 @@ from crosscheck.verify.goal import Goal, require_match
 from crosscheck.verify.outcome import Clock, Outcome
 from crosscheck.verify.splitting import split_inputs
 from crosscheck.vnnlib import Query
+from fastdual.box_plan import only_relus
 from fastdual.errors import TooManyUnstableError
 
 FEW_INPUTS = 12
@@ -29,8 +30,8 @@ def verify(graph: fastdual.Graph, query: Query, clock: Clock) -> Outcome:
     stages: list[tuple[str, Callable[[_Run], Outcome | None]]] = [
         ("attack", partial(_Run.attack, starts=2, steps=20)),
         ("crown", _Run.crown),
-        ("attack", partial(_Run.attack, starts=16, steps=60)),
         ("optimized", partial(_Run.optimize, effort=QUICK)),
+        ("attack", partial(_Run.attack, starts=16, steps=60)),
         ("optimized", partial(_Run.optimize, effort=THOROUGH)),
         ("search", _Run.search),
     ]
@@ -84,8 +85,11 @@ class _Run:
         box_steps, steps, share = effort
         seconds = min(share * self.clock.left, 1e9)
         with suppress(TooManyUnstableError):
-            rows = fastdual.Optimizer(steps, seconds / 3)
-            self._bound(rows, fastdual.Optimizer(box_steps, 2 * seconds / 3))
+            if only_relus(self.goal.graph.bind(self.goal.lower)):
+                rows = fastdual.Optimizer(steps, seconds / 3)
+                self._bound(rows, fastdual.Optimizer(box_steps, 2 * seconds / 3))
+            else:
+                self._bound(fastdual.Optimizer(steps, seconds), None)
 
     def _bound(self, alpha: str | fastdual.Optimizer, boxes: fastdual.Optimizer | None) -> None:
         goal = self.goal
@@ -116,10 +120,13 @@ class _Run:
         # Only this stage needs a solver.
         import exact
         from crosscheck.case import Case
-        from crosscheck.tight_boxes import milp_of
+        from crosscheck.tight_boxes import milp_of, require_piecewise_linear
 
         goal, clock = self.goal, self.clock
         try:
+            require_piecewise_linear(goal.graph)
+            if not goal.slack.isfinite().all():
+                raise exact.SolverError("the outputs may overflow")
             milp = milp_of(Case.of(goal.graph, self.box, goal.rows), self.boxes)
             for case in self.bounds.argsort()[: int(goal.open.sum())].tolist():
                 clock.reached("milp", self.progress)
@@ -134,7 +141,7 @@ class _Run:
                     clock.reached("milp", self.progress)
                     return clock.timed_out
         except (fastdual.UnsupportedError, exact.TooLarge, exact.SolverError) as error:
-            advice = f"The MILP cannot go on ({error}); try a smaller input region"
+            advice = f"The MILP stopped ({str(error).split(';')[0]}); try a smaller input region"
         else:
             advice = "The minimum is within rounding of 0; try moving the output bounds a little"
         if not goal.open.any():

@@ -112,7 +112,7 @@ def test_a_point_counts_only_if_the_original_model_is_wrong_too():
 
 def test_the_lp_stage_survives_an_overflow_but_hides_no_mistake():
     x, c = torch.zeros(1, 1, dtype=torch.float64), torch.ones(1, 1, 1, dtype=torch.float64)
-    layers = [part for _ in range(2) for part in (linear([[1e200]]), torch.nn.ReLU())]
+    layers = [part for _ in range(3) for part in (linear([[1e150]]), torch.nn.ReLU())]
     graph = fastdual.trace(torch.nn.Sequential(*layers), x)
     assert solve_margins(graph, fastdual.Ball(x, 1.0), c, "lp")[0].item() == -math.inf
     with pytest.raises(ValueError, match="intermediate is"):

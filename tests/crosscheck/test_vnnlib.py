@@ -43,9 +43,9 @@ def test_version_2_and_the_rounding_of_its_box():
 
 
 def test_it_agrees_with_the_standards_own_parser(tmp_path):
-    vnnlib = pytest.importorskip("vnnlib")
+    vnnlib, compat = map(pytest.importorskip, ("vnnlib", "vnnlib.compat"))
     (tmp_path / "q.vnnlib").write_text(TENSORS)
-    (case,) = vnnlib.compat.transform(vnnlib.parse_query_file(str(tmp_path / "q.vnnlib")))
+    (case,) = compat.transform(vnnlib.parse_query_file(str(tmp_path / "q.vnnlib")))
     (region,) = parse_query(TENSORS).regions
     assert np.array(case.input_box) == pytest.approx(region.outer.T)
     theirs = sorted((p.coeff_matrix, p.rhs) for p in case.output_constraints)

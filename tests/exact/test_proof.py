@@ -1,5 +1,7 @@
 """The checker accepts what the writer writes, and no false claim, however the file was changed."""
 
+# ruff: noqa: E501
+
 import json
 import math
 from fractions import Fraction
