@@ -30,6 +30,12 @@ def make_folder(folder: Path | None) -> None:
 @contextmanager
 def write_file(path: Path) -> Iterator[BinaryIO]:
     """The file appears whole or not at all."""
+    with _explaining_failure(path):
+        if path.exists() and not path.is_file():  # a pipe or a device must not be replaced
+            with path.open("wb") as file:
+                yield file
+            return
+    path = path.resolve()
     partial = path.with_name(f".{path.name}.partial")
     try:
         with _explaining_failure(path):

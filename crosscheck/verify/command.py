@@ -45,6 +45,8 @@ def run_verify(
     as_real: bool,
     as_json: bool,
 ) -> None:
+    if result_file is not None and result_file.name.endswith((".onnx", ".vnnlib", ".gz")):
+        raise ValueError(f"--result-file would overwrite {result_file}; give it a name of its own")
     # First, so that neither a failure nor a kill leaves an earlier run's verdict in the file.
     _write_result(result_file, "error\n")
     if timeout is not None:

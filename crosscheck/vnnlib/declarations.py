@@ -6,7 +6,7 @@ import re
 from crosscheck.vnnlib.query import Tensor, Variable
 from crosscheck.vnnlib.syntax import Form, QueryError, Word, shown
 
-MAX_ELEMENTS = 1 << 20
+MAX_ELEMENTS, MAX_AXES = 1 << 20, 32
 FLOATS = ("float16", "bfloat16", "float32", "float64")
 
 _FLAT = re.compile(r"([XY])_(0|[1-9][0-9]{0,8})")
@@ -59,9 +59,11 @@ class Declarations:
                 raise QueryError(form.line, f"write ({form.head} NAME real [SHAPE])")
         if kind.lower() != "real" and not (kind in FLOATS and self._as_real):
             remedy = "--as-real reads it over the reals" if kind in FLOATS else "write 'real'"
-            raise QueryError(form.line, f"the element type {kind!r} is not supported; {remedy}")
-        if not 0 < math.prod(shape) <= MAX_ELEMENTS:
-            raise QueryError(form.line, f"{name!r} must have 1 to {MAX_ELEMENTS:,} elements")
+            kind = shown(Word(form.line, kind))
+            raise QueryError(form.line, f"the element type {kind} is not supported; {remedy}")
+        if len(shape) > MAX_AXES or not 0 < math.prod(shape) <= MAX_ELEMENTS:
+            limits = f"1 to {MAX_ELEMENTS:,} elements and at most {MAX_AXES} axes"
+            raise QueryError(form.line, f"{shown(form.items[0])} must have {limits}")
         return Tensor(name, kind, shape, form.line)
 
     def variable(self, word: Word) -> Variable:

@@ -122,6 +122,17 @@ class Ops:
     def GlobalAveragePool(self, x: Value) -> Value:
         return self.AveragePool(x, kernel_shape=x.at.shape[2:])
 
+    def ReduceMean(
+        self, x: Value, axes: Value | Ints, *, keepdims: int = 1, noop_with_empty_axes: int = 0
+    ) -> Value:
+        axes = self._ints(axes)
+        _require(len(axes) > 0, "a mean with no axes")
+        at = np.moveaxis(x.at, axes, range(-len(axes), 0))
+        rows = at.reshape(*at.shape[: -len(axes)], -1)
+        sums = self._product(Value(x.layer, rows), np.ones((rows.shape[-1], 1)))
+        mean = self.combine((sums, 1 / rows.shape[-1])).moved(np.squeeze, -1)
+        return self.Unsqueeze(mean, axes) if keepdims else mean
+
     def BatchNormalization(
         self, x: Value, scale: Value, bias: Value, mean: Value, variance: Value,
         *, epsilon: float = float(np.float32(1e-5)), momentum: float = 0, training_mode: int = 0,

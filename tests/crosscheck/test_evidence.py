@@ -13,21 +13,23 @@ import torch
 
 import exact
 import fastdual
+from crosscheck.bridge import to_network
 from crosscheck.cascade import decide
 from crosscheck.lp_margins import solve_margins
 from crosscheck.witness import replay
 from tests.crosscheck.test_cli import run
 from tests.crosscheck.test_verify import network_file
 from tests.exact.cases import mlp
+from tests.fastdual.test_onnx_support import make_model, op, save, weights
 from tests.networks import linear
 
 
 @pytest.fixture(scope="module")
 def task(tmp_path_factory):
-    folder, rng = tmp_path_factory.mktemp("task"), np.random.default_rng(2)
-    shapes = (10, 4), (10, 10), (3, 10)
+    folder, rng = tmp_path_factory.mktemp("task"), np.random.default_rng(5)
+    shapes = (8, 4), (8, 8), (3, 8)
     layers = [(np.float32(rng.normal(size=s)), np.float32(rng.normal(size=s[0]))) for s in shapes]
-    network, x = mlp(*layers), np.float32(rng.normal(size=(12, 4)))
+    network, x = mlp(*layers), np.float32(rng.normal(size=(10, 4)))
     y = network.forward(x)[network.output].argmax(1)
     np.savez(folder / "data.npz", x=x, y=y)
     least = []
@@ -96,6 +98,59 @@ def test_refusals(task, options, message):
     result = run("certify", *task[0], *options)
     assert result.exit_code == 2
     assert message in result.stderr
+
+
+def constant(value):
+    return np.array(value, dtype=np.float32)
+
+
+PIECEWISE = {
+    "leaky": [op("LeakyRelu", "h", out="a", alpha=0.2)],
+    "abs": [op("Abs", "h", out="a")],
+    "clamp": [op("Clip", "h", constant(-0.3), constant(0.4), out="a")],
+    "min and max": [
+        op("Min", "h", constant(0.2), out="m"),
+        op("Neg", "h", out="n"),
+        op("Max", "m", "n", out="a"),
+    ],
+    "max-pool": [op("MaxPool", "h", out="a", kernel_shape=[3], pads=[1, 1])],
+    "curved": [op("Tanh", "h", out="a")],
+}
+
+
+@pytest.mark.parametrize("name", PIECEWISE)
+def test_the_milp_takes_every_piecewise_linear_layer_and_names_any_other(name, tmp_path):
+    first = op("MatMul", "x", weights(2, 6), out="w"), op("Add", "w", weights(6) / 4, out="h")
+    last = op("Flatten", "a", out="f"), op("MatMul", "f", weights(6, 2))
+    path = save(tmp_path, make_model([1, 1, 2], *first, *PIECEWISE[name], *last))
+    graph, box = fastdual.load_onnx(path), exact.Box([-1, -1], [1, 1])
+    network = to_network(graph)
+    if name == "curved":
+        with pytest.raises(ValueError, match="'a' is not one"):
+            exact.MILP(network, box)
+        np.savez(tmp_path / "data.npz", x=np.float32([[0.1, 0.2]]), y=[0])
+        options = "certify", path, "--data", tmp_path / "data.npz", "--eps", 1, "--method"
+        assert "Tanh node 'a'" in run(*options, "milp").stderr
+        return
+    axis = torch.linspace(-1, 1, 201, dtype=torch.float64)
+    grid = graph(torch.cartesian_prod(axis, axis)[:, None]).numpy()
+    milp, nodes = exact.MILP(network, box, exact.interval_boxes(network, box)), 0
+    for c in [1, 0], [-1, 0], [1, -1], [0.5, 1], [0, -1]:
+        found, least = milp.minimise(c), (grid @ c).min()
+        assert least - 0.05 <= found.upper - 1e-6 <= found.lower <= least
+        nodes += found.nodes
+    assert nodes > 5
+
+
+def test_the_optimiser_stage_takes_a_curved_network():
+    x, labels = torch.zeros(2, 1, dtype=torch.float64), torch.tensor([0, 0])
+    layers = linear([[1], [1]]), torch.nn.Tanh(), linear([[1, -1], [0, 0]], [0.5, 0])
+    graph = fastdual.trace(torch.nn.Sequential(*layers), x)
+    decisions = decide(graph, fastdual.Ball(x, torch.tensor([0.1, 9.0])), labels, "optimized")
+    assert [(d.stage, d.verdict) for d in decisions] == [
+        ("crown", "certified"),
+        ("optimized", "not certified"),
+    ]
 
 
 def test_a_point_counts_only_if_the_original_model_is_wrong_too():

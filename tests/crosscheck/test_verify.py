@@ -149,6 +149,12 @@ def test_bad_input_replaces_an_earlier_result(text, name, message, tmp_path):
     assert (tmp_path / "result").read_text() == "error\n"
 
 
+def test_the_result_file_never_replaces_an_input(tmp_path):
+    query = saved(tmp_path, TENSORS)
+    assert run("verify", query, "--network", "a.onnx", "--result-file", query).exit_code == 2
+    assert query.read_text() == TENSORS
+
+
 def test_the_standards_other_commands():
     assert run("--name").stdout == "dualcheck\n"
     assert run("supports", "--onnx-element-types").stdout == "real\n"

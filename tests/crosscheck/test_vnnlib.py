@@ -45,10 +45,10 @@ def test_version_2_and_the_rounding_of_its_box():
 def test_it_agrees_with_the_standards_own_parser(tmp_path):
     vnnlib, compat = map(pytest.importorskip, ("vnnlib", "vnnlib.compat"))
     (tmp_path / "q.vnnlib").write_text(TENSORS)
-    (case,) = compat.transform(vnnlib.parse_query_file(str(tmp_path / "q.vnnlib")))
+    cases = compat.transform(vnnlib.parse_query_file(str(tmp_path / "q.vnnlib")))
     (region,) = parse_query(TENSORS).regions
-    assert np.array(case.input_box) == pytest.approx(region.outer.T)
-    theirs = sorted((p.coeff_matrix, p.rhs) for p in case.output_constraints)
+    assert all(np.array(case.input_box) == pytest.approx(region.outer.T) for case in cases)
+    theirs = sorted((p.coeff_matrix, p.rhs) for case in cases for p in case.output_constraints)
     assert theirs == sorted(([row], [0]) for row in region.rows.tolist())
 
 
@@ -158,6 +158,9 @@ def test_refusals_name_the_cause_and_the_line(line, message):
         ("score[0,2]", "score[0,3]", "line 7: .*outside the shape"),
         ("(<= pix[0,1] 0.6)", "", r"line 3: pix\[0,1\] has no upper bound"),
         ("[1,2]", "[99999,99999]", "line 3: .*elements"),
+        ("[1,2]", f"[{'1,' * 70}2]", "line 3: .*32 axes"),
+        # Found by atheris: a damaged word was echoed whole.
+        pytest.param("pix   real", "pix rea" + "\0" * 99, r"line 3: .{,200}…' is not", id="nul"),
         ("<2.0>", "<3.0>", "line 1: .*version"),
     ],
 )

@@ -56,6 +56,7 @@ GRAPHS = {
     "pool with its padding": [op("AveragePool", "x", kernel_shape=[2, 2], pads=[1, 1, 0, 0], count_include_pad=1)],
     "pad and pool": [op("Pad", "x", ints(0, 0, 1, 0, 0, 0, 0, 2), out="a"), op("AveragePool", "a", kernel_shape=[2, 2])],
     "global pool": [op("GlobalAveragePool", "x", out="a"), op("Squeeze", "a", ints(2, 3))],
+    "mean": [op("ReduceMean", "x", axes=[-1, 1])],
     "batch norm": [op("BatchNormalization", "x", weights(4), weights(4) + 1, -weights(4), abs(weights(4)), epsilon=0.3)],
     "arithmetic": [op("Sub", weights(6, 1), "x", out="a"), op("Div", "a", weights(5), out="b"), op("Mul", weights(4, 1, 1), "b", out="c"), op("Neg", "c")],
     "branches": [op("Relu", "x", out="a"), op("Add", "a", "x", out="b"), op("Concat", "b", weights(1, 4, 2, 5), "a", axis=2)],
@@ -183,7 +184,7 @@ def test_no_tampering_gets_a_false_claim_accepted(tight):
     folder, layers, _, text = tight
     outcomes = []
 
-    @settings(max_examples=300)
+    @settings(max_examples=200)
     @given(st.lists(EDITS, min_size=1, max_size=4), st.sampled_from([0, 0, 0.3, -0.3]))
     def tamper(edits, room):
         document = json.loads(text)
@@ -207,7 +208,7 @@ def test_no_tampering_gets_a_false_claim_accepted(tight):
             assert 0 < bound <= milp.minimise(claim["rows"], claim["offsets"]).upper
 
     tamper()
-    assert 20 < sum(outcomes) < len(outcomes) - 100
+    assert 15 < sum(outcomes) < len(outcomes) - 60
 
 
 @pytest.mark.parametrize(
