@@ -8,7 +8,8 @@ from torch import Tensor
 from crosscheck.verify.goal import Goal
 from crosscheck.verify.outcome import Clock
 
-FIRST_STEP, LAST_STEP = 0.25, 0.002  # as shares of the box's width
+# As shares of the box's width. Points take turns: long first steps leave a plateau.
+FIRST_STEPS, LAST_STEP = (1.0, 0.25), 0.002
 ELEMENTS_AT_ONCE = 1 << 23
 KEPT = 16
 
@@ -28,8 +29,9 @@ def nearest_points(
     generator = torch.Generator().manual_seed(starts)
 
     def random(count: int) -> Tensor:
-        # A share of the coordinates lands on the box's faces, where witnesses often are.
-        shares = 1.2 * torch.rand(count, len(goal.lower), generator=generator) - 0.1
+        # Up to two thirds of the coordinates land on the box's faces, where witnesses often are.
+        spread = 1 + 2 * torch.rand(count, 1, generator=generator)
+        shares = 0.5 + spread * (torch.rand(count, len(goal.lower), generator=generator) - 0.5)
         return goal.lower + shares.clamp(0, 1) * (goal.upper - goal.lower)
 
     cases, limit = goal.open.nonzero()[:, 0], batch_limit(goal)
@@ -50,6 +52,9 @@ def descend(
     """Signed gradient steps with momentum, in float32. Each point has its own case."""
     x, lower, upper = x.float(), lower.float(), upper.float()
     best, least, momentum = x, torch.full_like(x[:, 0], torch.inf), torch.zeros_like(x)
+    # The n-th point of each case, so that every case gets every length.
+    order = cases.argsort(stable=True).argsort()
+    first = x.new_tensor(FIRST_STEPS)[order % len(FIRST_STEPS), None]
     for step in range(steps + 1):
         with torch.enable_grad():
             x = x.detach().requires_grad_()
@@ -61,6 +66,6 @@ def descend(
             break
         scale = gradient.abs().amax(1, keepdim=True)
         momentum = momentum / 2 + (gradient / scale).nan_to_num(0.0)
-        size = FIRST_STEP * (LAST_STEP / FIRST_STEP) ** (step / steps)
+        size = first * (LAST_STEP / first) ** (step / steps)
         x = (x - size * (upper - lower) * momentum.sign()).clamp(lower, upper)
     return best[least.argsort()[:KEPT]].double().clamp(goal.lower, goal.upper)
