@@ -39,6 +39,7 @@ from crosscheck.cli_options import (
 )
 from crosscheck.outputs import Evidence
 from crosscheck.request import TIME_LIMIT, VERIFY_THREAD, Request, Workers, request_of
+from crosscheck.train.cli import train
 
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
 
@@ -264,6 +265,9 @@ def alpha(
         from crosscheck.study_command import run_alpha
 
         run_alpha(request, eps, policy or [], intermediate.value, html, as_json)
+
+
+app.command()(train)
 
 
 @contextmanager
