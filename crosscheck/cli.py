@@ -1,10 +1,8 @@
-"""The `dualcheck` command: its arguments and exit status. The work is in `commands`."""
+"""The `dualcheck` command: the arguments of those that take a data set, and the entry point."""
 
 import os
 import sys
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated
@@ -37,11 +35,11 @@ from crosscheck.cli_options import (
     SplitOption,
     TimeLimit,
 )
+from crosscheck.cli_status import FAILED, exit_status
+from crosscheck.cli_verify import recheck, supports, verify
 from crosscheck.outputs import Evidence
 from crosscheck.request import TIME_LIMIT, VERIFY_THREAD, Request, Workers, request_of
 from crosscheck.train.cli import train
-
-FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
 
 app = typer.Typer(
     add_completion=False,
@@ -100,7 +98,7 @@ def check(
     as_json: Json = False,
 ) -> None:
     """Check the dual's bounds on the margins, or on a query's conditions, against the LP."""
-    with _exit_status():
+    with exit_status():
         request = request_of(
             network, data, eps, float(norm), clip, select, split, pixel_scale, as_real
         )
@@ -146,58 +144,12 @@ def certify(
         if records is None
         else f"run the same command again to resume from {records}"
     )
-    with _exit_status(f"interrupted; {resuming}"):
+    with exit_status(f"interrupted; {resuming}"):
         from crosscheck.commands import run_certify
 
         workers = Workers(jobs, scheduler, chunk_size)
         evidence = Evidence(counterexamples, certificates)
         run_certify(request, method.value, workers, records, as_json, time_limit, evidence)
-
-
-@app.command()
-def verify(
-    query: Annotated[Path, typer.Argument(metavar="QUERY", help="A .vnnlib or .vnnlib.gz file.")],
-    network: Annotated[
-        list[str], typer.Option(metavar="NAME=MODEL.onnx", help="The network. NAME= is optional.")
-    ],
-    timeout: Annotated[
-        float | None, typer.Option(metavar="SECONDS", help="Give up by then.")
-    ] = None,
-    result_file: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Also write the competition's result file.")
-    ] = None,
-    as_real: AsReal = False,
-    as_json: Json = False,
-) -> None:
-    """Decide a VNN-LIB query: sat, unsat, unknown or timed-out."""
-    with _exit_status():
-        from crosscheck.verify.command import run_verify
-
-        run_verify(query, network, timeout, result_file, as_real, as_json)
-
-
-@app.command()
-def recheck(
-    network: Network,
-    certificates: Annotated[list[Path], typer.Argument(help="Certificates, or their folders.")],
-    as_json: Json = False,
-) -> None:
-    """Prove certificates again over the reals, with no torch and no solver."""
-    with _exit_status():
-        from crosscheck.certificates import run_recheck
-
-        proved = run_recheck(network, certificates, as_json)
-    if not proved:
-        raise typer.Exit(FAILED)
-
-
-@app.command(context_settings={"ignore_unknown_options": True})
-def supports(flag: Annotated[str, typer.Argument(help="Such as --onnx-operators.")]) -> None:
-    """Say what verify supports, in the terms of the VNN-LIB standard."""
-    with _exit_status():
-        from crosscheck.verify.capabilities import capability
-
-        print(*capability(flag), sep="\n")
 
 
 @app.command()
@@ -219,7 +171,7 @@ def radius(
 ) -> None:
     """Find a certified radius for each example, by bisection."""
     request = Request(network, data, 0.0, float(norm), clip, select, split, pixel_scale)
-    with _exit_status():
+    with exit_status():
         from crosscheck.commands import run_radius
 
         workers = Workers(jobs, scheduler, chunk_size)
@@ -256,7 +208,7 @@ def alpha(
     as_json: Json = False,
 ) -> None:
     """Compare policies for alpha by their gap to the LP."""
-    with _exit_status():
+    with exit_status():
         largest = max(eps) if eps else None
         select = "0:10" if select is None and eps else select
         request = request_of(
@@ -268,18 +220,9 @@ def alpha(
 
 
 app.command()(train)
-
-
-@contextmanager
-def _exit_status(interrupted: str = "interrupted") -> Iterator[None]:
-    try:
-        yield
-    except (ValueError, ArithmeticError, ChildProcessError) as error:
-        print("error:", *str(error).split(), file=sys.stderr)
-        raise typer.Exit(BAD_INPUT if isinstance(error, ValueError) else FAILED) from None
-    except KeyboardInterrupt:
-        print(interrupted, file=sys.stderr)
-        raise typer.Exit(INTERRUPTED) from None
+app.command()(verify)
+app.command(context_settings={"ignore_unknown_options": True})(supports)
+app.command()(recheck)
 
 
 def main() -> None:

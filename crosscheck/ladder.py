@@ -85,7 +85,7 @@ def _witness(subject: Subject, example: int, point: Tensor) -> NDArray | None:
         broken, rounded = replay(subject.graph, subject.ball[one], subject.labels[one], point)
         return rounded[0].numpy() if broken else None
     found = Goal(subject.network, subject.boxes[example]).witness(point.flatten(1))
-    return found and np.reshape(found.x, point.shape[1:])
+    return None if found is None else np.reshape(found.x, point.shape[1:])
 
 
 def _true_minimum(

@@ -1,5 +1,6 @@
 """What `check` and `alpha` work on: the margins of a data set, or the conditions of a query."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -23,7 +24,7 @@ class Subject:
     graph: fastdual.Graph
     region: fastdual.Ball | fastdual.Box  # in float64
     c: Tensor
-    cases: list[tuple[tuple[int, ...], ...]]
+    cases: Sequence[tuple[tuple[int, ...], ...]]
     indices: list[int]
     notes: tuple[str, ...]
     what: str

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
+from crosscheck.cli_status import exit_status
 from crosscheck.train.download import MIRROR
 from crosscheck.train.recipe import Job, Recipe
 
@@ -124,9 +125,7 @@ def train(
     as_json: Annotated[bool, Option("--json", help="Print the result as JSON.")] = False,
 ) -> None:
     """Train a classifier, normally or on a bound of its worst loss."""
-    from crosscheck.cli import _exit_status  # not at the top: that module imports this one
-
-    with _exit_status("interrupted; run the same command again to resume"):
+    with exit_status("interrupted; run the same command again to resume"):
         suits_bounds = method != Method.STANDARD and ":" not in architecture
         recipe = Recipe(
             architecture=architecture,

@@ -197,8 +197,8 @@ def _windows(
     widths = [(0, 0), (0, 0), *np.reshape(pads or [0] * 2 * rank, (2, rank)).T]
     spans = [(k - 1) * d + 1 for k, d in zip(kernel_shape, dilations, strict=True)]
     padded = np.pad(at, widths, constant_values=ZERO)
-    view = sliding_window_view(padded, spans, tuple(range(2, 2 + rank)))  # type: ignore[call-overload]
-    view = view[(..., *(slice(None, None, step) for step in [*strides, *dilations]))]
+    view = sliding_window_view(padded, spans, tuple(range(2, 2 + rank)))
+    view = view[tuple(slice(None, None, step) for step in [1, 1, *strides, *dilations])]
     return np.moveaxis(view.reshape(*view.shape[:-rank], -1), 1, -2)
 
 

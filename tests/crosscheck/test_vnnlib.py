@@ -44,11 +44,13 @@ def test_version_2_and_the_rounding_of_its_box():
 
 def test_it_agrees_with_the_standards_own_parser(tmp_path):
     vnnlib, compat = map(pytest.importorskip, ("vnnlib", "vnnlib.compat"))
-    (tmp_path / "q.vnnlib").write_text(TENSORS)
-    cases = compat.transform(vnnlib.parse_query_file(str(tmp_path / "q.vnnlib")))
+    # Its helper takes a box inside an `and` for several boxes.
+    text = TENSORS.replace("(and ", "").replace(") (<= pix", "))(assert (<= pix")
+    (tmp_path / "q.vnnlib").write_text(text.replace("0.1)))", "0.1))").replace("0.6)))", "0.6))"))
+    (case,) = compat.transform(vnnlib.parse_query_file(str(tmp_path / "q.vnnlib")))
     (region,) = parse_query(TENSORS).regions
-    assert all(np.array(case.input_box) == pytest.approx(region.outer.T) for case in cases)
-    theirs = sorted((p.coeff_matrix, p.rhs) for case in cases for p in case.output_constraints)
+    assert np.array(case.input_box) == pytest.approx(region.outer.T)
+    theirs = sorted((p.coeff_matrix, p.rhs) for p in case.output_constraints)
     assert theirs == sorted(([row], [0]) for row in region.rows.tolist())
 
 
