@@ -1,19 +1,45 @@
-"""The `dualcheck` command: its arguments and exit status. The work is in `commands`."""
+"""The `dualcheck` command: the arguments of those that take a data set, and the entry point."""
 
+import os
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
-from enum import StrEnum
+import threading
 from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from crosscheck.request import Request, Workers
+from crosscheck.cli_options import (
+    AsReal,
+    BoxMethod,
+    Certificates,
+    ChunkSize,
+    Clip,
+    Counterexamples,
+    Data,
+    DataOrQuery,
+    Eps,
+    Html,
+    Jobs,
+    Json,
+    Method,
+    MethodOption,
+    Network,
+    Norm,
+    NormOption,
+    PixelScale,
+    Recovery,
+    Scheduler,
+    Select,
+    Split,
+    SplitOption,
+    TimeLimit,
+)
+from crosscheck.cli_status import FAILED, exit_status
+from crosscheck.cli_verify import recheck, supports, verify
+from crosscheck.outputs import Evidence
+from crosscheck.request import TIME_LIMIT, VERIFY_THREAD, Request, Workers, request_of
 from crosscheck.train.cli import train
-
-FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
 
 app = typer.Typer(
     add_completion=False,
@@ -23,85 +49,17 @@ app = typer.Typer(
 )
 
 
-class Norm(StrEnum):
-    INF = "inf"
-    TWO = "2"
-    ONE = "1"
-
-
-class Split(StrEnum):
-    TEST = "test"
-    TRAIN = "train"
-
-
-class Method(StrEnum):
-    WONG_KOLTER = "wong-kolter"
-    CROWN = "crown"
-    ZERO = "zero"
-    ONE = "one"
-    INTERVAL = "interval"
-    OPTIMIZED = "optimized"
-    LP_LAST = "lp-last"
-    LP_ALL = "lp-all"
-
-
-class BoxMethod(StrEnum):
-    WONG_KOLTER = "wong-kolter"
-    CROWN = "crown"
-    ZERO = "zero"
-    ONE = "one"
-    INTERVAL = "interval"
-    OPTIMIZED = "optimized"
-    LP = "lp"
-
-
-class Recovery(StrEnum):
-    A = "A"
-    B = "B"
-    PAPER = "paper"
-
-
-Network = Annotated[Path, typer.Argument(metavar="NET.onnx", help="The network.")]
-Data = Annotated[Path, typer.Option(help="An .npz with x and y, or a folder of MNIST IDX files.")]
-Eps = Annotated[float, typer.Option(help="The radius of the ball around each example.")]
-NormOption = Annotated[Norm, typer.Option("--norm", help="The ball's norm.")]
-Clip = Annotated[
-    tuple[float, float] | None, typer.Option(metavar="LO HI", help="Keep inputs in this range.")
-]
-Select = Annotated[
-    str | None, typer.Option(metavar="A:B", help="Examples A to B - 1.  [default: all]")
-]
-SplitOption = Annotated[Split, typer.Option("--split", help="Which files of an IDX folder.")]
-PixelScale = Annotated[
-    float | None, typer.Option(help="Divide the data by this.  [default: 255 for bytes, else 1]")
-]
-Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
-Html = Annotated[
-    Path | None, typer.Option(metavar="FILE", help="Also write a self-contained HTML report.")
-]
-MethodOption = Annotated[
-    Method, typer.Option("--method", help="A policy for alpha, intervals, or an LP.")
-]
-Jobs = Annotated[int, typer.Option(metavar="N", help="Work in this many local processes.")]
-Scheduler = Annotated[
-    str | None, typer.Option(metavar="ADDRESS", help="Work on the Dask cluster at this address.")
-]
-ChunkSize = Annotated[
-    int | None,
-    typer.Option(metavar="N", help="Examples in one piece of work.  [default: 16 to 200]"),
-]
-
-
 @app.callback(invoke_without_command=True)
 def overview(
     show_version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
+    show_name: Annotated[bool, typer.Option("--name", help="Print the name.")] = False,
 ) -> None:
     """Fast dual bounds on neural networks, cross-checked against the full relaxed LP.
 
     Exit status: 0 done, 1 a check or a worker failed, 2 bad input, 130 interrupted.
     """
-    if show_version:
-        print(f"dualcheck {version('dualcheck')}")
+    if show_version or show_name:
+        print(f"dualcheck {version('dualcheck')}" if show_version else "dualcheck")
         raise typer.Exit
 
 
@@ -116,8 +74,10 @@ def demo(as_json: Json = False) -> None:
 @app.command()
 def check(
     network: Network,
-    data: Data,
-    eps: Eps,
+    data: DataOrQuery,
+    eps: Annotated[
+        float | None, typer.Option(help="The radius of each ball. A query has none.")
+    ] = None,
     norm: NormOption = Norm.INF,
     clip: Clip = None,
     select: Select = None,
@@ -127,17 +87,27 @@ def check(
     recovery: Annotated[
         Recovery, typer.Option(help="How alpha is read from the LP's multipliers.")
     ] = Recovery.A,
+    milp: Annotated[bool, typer.Option("--milp", help="Also find the true minimum.")] = False,
+    time_limit: TimeLimit = TIME_LIMIT,
+    counterexamples: Counterexamples = None,
+    certificates: Certificates = None,
+    as_real: AsReal = False,
     html: Html = None,
     split: SplitOption = Split.TEST,
     pixel_scale: PixelScale = None,
     as_json: Json = False,
 ) -> None:
-    """Check the dual's bounds on the margins against the LP."""
-    request = Request(network, data, eps, float(norm), clip, select, split, pixel_scale)
-    with _exit_status():
-        from crosscheck.commands import run_check
+    """Check the dual's bounds on the margins, or on a query's conditions, against the LP."""
+    with exit_status():
+        request = request_of(
+            network, data, eps, float(norm), clip, select, split, pixel_scale, as_real
+        )
+        from crosscheck.command_check import run_check
 
-        passed = run_check(request, intermediate.value, recovery.value, html, as_json)
+        limit, evidence = time_limit if milp else None, Evidence(counterexamples, certificates)
+        passed = run_check(
+            request, intermediate.value, recovery.value, html, as_json, limit, evidence
+        )
     if not passed:
         raise typer.Exit(FAILED)
 
@@ -157,6 +127,9 @@ def certify(
             metavar="FILE", help="Write a line for each example here, and resume from it."
         ),
     ] = None,
+    time_limit: TimeLimit = TIME_LIMIT,
+    counterexamples: Counterexamples = None,
+    certificates: Certificates = None,
     jobs: Jobs = 1,
     scheduler: Scheduler = None,
     chunk_size: ChunkSize = None,
@@ -171,10 +144,12 @@ def certify(
         if records is None
         else f"run the same command again to resume from {records}"
     )
-    with _exit_status(f"interrupted; {resuming}"):
+    with exit_status(f"interrupted; {resuming}"):
         from crosscheck.commands import run_certify
 
-        run_certify(request, method.value, Workers(jobs, scheduler, chunk_size), records, as_json)
+        workers = Workers(jobs, scheduler, chunk_size)
+        evidence = Evidence(counterexamples, certificates)
+        run_certify(request, method.value, workers, records, as_json, time_limit, evidence)
 
 
 @app.command()
@@ -196,7 +171,7 @@ def radius(
 ) -> None:
     """Find a certified radius for each example, by bisection."""
     request = Request(network, data, 0.0, float(norm), clip, select, split, pixel_scale)
-    with _exit_status():
+    with exit_status():
         from crosscheck.commands import run_radius
 
         workers = Workers(jobs, scheduler, chunk_size)
@@ -206,11 +181,15 @@ def radius(
 @app.command()
 def alpha(
     network: Network,
-    data: Data,
-    eps: Annotated[list[float], typer.Option(help="A radius of the balls. Repeat it for several.")],
+    data: DataOrQuery,
+    eps: Annotated[
+        list[float] | None, typer.Option(help="A radius of the balls. Repeat it for several.")
+    ] = None,
     norm: NormOption = Norm.INF,
     clip: Clip = None,
-    select: Annotated[str, typer.Option(metavar="A:B", help="Examples A to B - 1.")] = "0:10",
+    select: Annotated[
+        str | None, typer.Option(metavar="A:B", help="Examples A to B - 1.  [default: 0:10]")
+    ] = None,
     policy: Annotated[
         list[str] | None,
         typer.Option(
@@ -222,33 +201,36 @@ def alpha(
     intermediate: Annotated[
         BoxMethod, typer.Option(help="How the boxes of the policies and the LP are found.")
     ] = BoxMethod.WONG_KOLTER,
+    as_real: AsReal = False,
     html: Html = None,
     split: SplitOption = Split.TEST,
     pixel_scale: PixelScale = None,
     as_json: Json = False,
 ) -> None:
     """Compare policies for alpha by their gap to the LP."""
-    request = Request(network, data, max(eps), float(norm), clip, select, split, pixel_scale)
-    with _exit_status():
+    with exit_status():
+        largest = max(eps) if eps else None
+        select = "0:10" if select is None and eps else select
+        request = request_of(
+            network, data, largest, float(norm), clip, select, split, pixel_scale, as_real
+        )
         from crosscheck.study_command import run_alpha
 
         run_alpha(request, eps, policy or [], intermediate.value, html, as_json)
 
 
 app.command()(train)
-
-
-@contextmanager
-def _exit_status(interrupted: str = "interrupted") -> Iterator[None]:
-    try:
-        yield
-    except (ValueError, ArithmeticError, ChildProcessError) as error:
-        print("error:", *str(error).split(), file=sys.stderr)
-        raise typer.Exit(BAD_INPUT if isinstance(error, ValueError) else FAILED) from None
-    except KeyboardInterrupt:
-        print(interrupted, file=sys.stderr)
-        raise typer.Exit(INTERRUPTED) from None
+app.command()(verify)
+app.command(context_settings={"ignore_unknown_options": True})(supports)
+app.command()(recheck)
 
 
 def main() -> None:
-    app()
+    try:
+        app()
+    except SystemExit as stop:
+        # Work that verify gave up on may be inside torch or HiGHS, which a normal exit would abort.
+        if any(thread.name == VERIFY_THREAD for thread in threading.enumerate()):
+            sys.stdout.flush()
+            os._exit(stop.code if isinstance(stop.code, int) else FAILED)
+        raise

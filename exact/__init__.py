@@ -22,9 +22,11 @@ if TYPE_CHECKING:
     from exact.audit import BoxAudit, audit_boxes, audit_claims
     from exact.dual import solve_dual, solve_kkt
     from exact.lp import FullLP, solve_lp
+    from exact.milp import MILP, Optimum
     from exact.reduced import ReducedLP
 
 __all__ = [
+    "MILP",
     "Affine",
     "Ball",
     "Box",
@@ -35,6 +37,7 @@ __all__ = [
     "Layer",
     "Multipliers",
     "Network",
+    "Optimum",
     "Parameters",
     "PlaneError",
     "Product",
@@ -72,6 +75,8 @@ _LAZY = {
     "solve_kkt": "dual",
     "FullLP": "lp",
     "solve_lp": "lp",
+    "MILP": "milp",
+    "Optimum": "milp",
     "ReducedLP": "reduced",
 }
 
