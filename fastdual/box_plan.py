@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fastdual.interval import Interval
 from fastdual.layers import Curve, Elementwise, Layer
+from fastdual.layers.bilinear import Normalise
 from fastdual.layers.dense import ScaleShift
 from fastdual.layers.nonlinear import Nonlinear
 from fastdual.layers.planar import Planar
@@ -43,11 +44,13 @@ class BoxPlan:
                 if name in plan.boxed and (sources := _imaged_from(name, layers)):
                     plan.derived.add(name)
                     plan.whole.update(sources)
+                elif name not in plan.boxed and isinstance(layers[name], Normalise):
+                    plan.derived.add(name)  # its limit cuts its other planes, which takes a β
         return plan
 
     @property
     def boxed(self) -> set[str]:
-        return {*self.readers, *self.whole}
+        return {*self.readers, *self.whole, *self.derived}
 
     def needs_rows(self, name: str, screen: Interval) -> Tensor:
         """The neurons for which a tighter box than the screen's would gain something."""

@@ -62,9 +62,10 @@ class BoxSweep:
         self.centred = CentredNetwork(graph, layers, supports)
         self.plan, self.only_relus = BoxPlan.of(layers), only_relus(layers)
         self.with_intervals = method.with_intervals or method.policy is None or not self.only_relus
-        # Screens that are also known end by end, which keeps a small end beside a large one.
-        self.ends: dict[str, Interval] = {}
-        self.screens = {name: BoxSupport(*s.enclosure()) for name, s in supports.items()}
+        self.screens = {
+            name: s if isinstance(s, BoxSupport) else BoxSupport(*s.enclosure())
+            for name, s in supports.items()
+        }
         # Nodes whose entries range independently, and nodes whose screen is the dual's own box.
         self.independent = {name for name, s in supports.items() if isinstance(s, BoxSupport)}
         self.tight = set(supports)
@@ -101,9 +102,9 @@ class BoxSweep:
 
     def _advance_affine(self, layer: Affine) -> None:
         name, sources = layer.node.name, layer.node.inputs
-        known = all(j in self.ends for j in sources)
-        if known and (ends := layer.ends(*(self.ends[j] for j in sources))) is not None:
-            self._screen_by(name, ends)
+        boxes = [box for j in sources if (box := self._ends(j)) is not None]
+        if len(boxes) == len(sources) and (ends := layer.ends(*boxes)) is not None:
+            self.screens[name] = box_support(*ends)
         else:
             centres = [self.screens[j].centre for j in sources]
             radius = layer.magnitude(*(self.screens[j].radius for j in sources))
@@ -122,11 +123,11 @@ class BoxSweep:
     def _advance_nonlinear(self, layer: Nonlinear, boxes: list[Interval]) -> None:
         name, policy = layer.node.name, self.method.policy
         if self.with_intervals:
-            self._screen_by(name, layer.image(*boxes))
+            self.screens[name] = box_support(*layer.image(*boxes))
         if policy is None:
             return
         if isinstance(layer, Fused):
-            self.centred.add_fused(layer, boxes, self.ends[name])
+            self.centred.add_fused(layer, boxes, self.screens[name].centre)
             return
         family = layer.over(*(box.per_row() for box in boxes))
         planes = family.relax(policy.choose(layer, family, boxes[0]))
@@ -140,7 +141,7 @@ class BoxSweep:
 
     def _find_box(self, name: str) -> Interval:
         screen = self.screens[name]
-        box = self.ends.get(name) or Interval(
+        box = self._ends(name) or Interval(
             screen.centre - screen.radius, screen.centre + screen.radius
         )
         if name in self.tight or name in self.plan.derived or self.method.policy is None:
@@ -159,18 +160,7 @@ class BoxSweep:
     def _tighten(self, name: str, box: Interval, neurons: Tensor) -> Interval:
         """Replace the screen's box by the dual's on these neurons."""
         target, scale = self._source_of_rows(name)
-        rows: DenseRows | WindowRows = DenseRows(self.centred, target)
-        shape = self.graph.nodes[target].shape
-        if len(shape) > 1 and (windowed := WindowRows(self.centred, target)).applies:
-            rows = windowed
-        signs = 1 if self.centred.symmetric else 2
-
-        def reach(groups: Tensor, columns: Tensor) -> Tensor:
-            return rows.reach(groups, columns, signs == 2).unflatten(1, (signs, -1)).movedim(1, 0)
-
-        wanted = rows.by_group(neurons.reshape(-1, *shape))
-        groups, columns, reaches = map_rows(wanted, self.budget.rows(rows.width * signs), reach)
-        index = rows.flat_index(groups, columns)
+        index, reaches = self._reaches(target, neurons.reshape(-1, *self.graph.nodes[target].shape))
         above, below = reaches[0], reaches[-1]
         if scale is not None:
             factor = scale[index % len(scale)]
@@ -194,6 +184,22 @@ class BoxSweep:
             box.lower.flatten().index_copy(0, index, lower).view(box.lower.shape),
             box.upper.flatten().index_copy(0, index, upper).view(box.upper.shape),
         )
+
+    def _reaches(self, target: str, neurons: Tensor) -> tuple[Tensor, Tensor]:
+        """The neurons' flat indices, and H(e) followed by H(−e) unless the two are equal."""
+        rows: DenseRows | WindowRows = DenseRows(self.centred, target)
+        if neurons.dim() > 2 and (windowed := WindowRows(self.centred, target)).applies:
+            rows = windowed
+        elif isinstance(rows, DenseRows) and len(neurons) > 1 and rows.are_shared:
+            return rows.reach_together(neurons.flatten(1), self.budget.rows(rows.width))
+        signs = 1 if self.centred.symmetric else 2
+
+        def reach(groups: Tensor, columns: Tensor) -> Tensor:
+            return rows.reach(groups, columns, signs == 2).unflatten(1, (signs, -1)).movedim(1, 0)
+
+        capacity = self.budget.rows(rows.width * signs)
+        groups, columns, reaches = map_rows(rows.by_group(neurons), capacity, reach)
+        return rows.flat_index(groups, columns), reaches
 
     def _source_of_rows(self, name: str) -> tuple[str, Tensor | None]:
         """Skip the reshapes, scales and shifts before a node, keeping the product of the scales."""
@@ -219,12 +225,11 @@ class BoxSweep:
             self.independent.discard(name)
             self.tight.discard(name)
         if name not in self.tight or self.method.all_boxes:
-            self._screen_by(name, box)
+            self.screens[name] = box_support(*box)
 
-    def _screen_by(self, name: str, box: Interval) -> None:
-        self.screens[name] = box_support(*box)
-        if not self.only_relus:
-            self.ends[name] = box
+    def _ends(self, name: str) -> Interval | None:
+        """A screen end by end, where it is known so. A ReLU has no use for that precision."""
+        return None if self.only_relus else self.screens[name].ends
 
 
 def _unbounded_where(examples: Tensor, box: Interval) -> Interval:

@@ -27,7 +27,7 @@ from fastdual.layers.nonlinear import Planes, Take
 from fastdual.layers.planar import VectorPlanes
 from fastdual.layers.softmax import Differences, PlanesInScores, Softmax
 from fastdual.layers.structure import Gather, Reshape
-from fastdual.support import Support
+from fastdual.support import BoxSupport, Support
 
 # Copying a row of W costs as much as multiplying it with this many duals.
 PRUNE_OVERHEAD = 30
@@ -91,10 +91,10 @@ class CentredNetwork:
                 planes = PlanesInScores(planes)
         self.slabs[name] = Slab(planes, gap, parallel, shares)
 
-    def add_fused(self, layer: Fused, boxes: Sequence[Interval], image: Interval) -> None:
-        self.middle[layer.node.name] = image.centre
+    def add_fused(self, layer: Fused, boxes: Sequence[Interval], middle: Tensor) -> None:
+        self.middle[layer.node.name] = middle
         inputs = [self.middle[j] for j in layer.node.inputs]
-        self.slabs[layer.node.name] = Shifted(layer, boxes, inputs, image.centre)
+        self.slabs[layer.node.name] = Shifted(layer, boxes, inputs, middle)
 
     def step(self, name: str, v: Tensor, take: Take) -> tuple[Sequence[Tensor], Tensor | None]:
         overwrite = name in self._unshared and not v.requires_grad
@@ -168,6 +168,34 @@ class DenseRows:
             return network.step(name, v, take)
 
         return total(walk(network.graph, duals, step))
+
+    @property
+    def are_shared(self) -> bool:
+        """Whether only affine layers lie between boxes and the node, so no row needs an example."""
+        network = self.network
+        return all(
+            isinstance(network.layers.get(name) or network.supports[name], Affine | BoxSupport)
+            for name in network.ancestors(self.node.name)
+        )
+
+    def reach_together(self, wanted: Tensor, capacity: int) -> tuple[Tensor, Tensor]:
+        """The flat indices of `wanted` (batch, neurons) and their H, by one row for each neuron."""
+        network, name = self.network, self.node.name
+
+        def step(name: str, v: Tensor) -> tuple[Sequence[Tensor], Tensor | None]:
+            if isinstance(support := network.supports.get(name), BoxSupport):
+                return (), support.radius.flatten(1) @ v[0].flatten(1).abs().T
+            handed, term = network.step(name, v, lambda tensor: tensor)
+            return handed, None if term is None else term.expand(len(wanted), -1)
+
+        columns, layer = wanted.any(0).nonzero()[:, 0], network.layers.get(name)
+        parts = (
+            unit_duals(self.node, layer, part[None], network.middle[name])
+            for part in columns.split(capacity)
+        )
+        reaches = torch.cat([total(walk(network.graph, duals, step)) for duals in parts], 1)
+        examples, places = wanted[:, columns].nonzero(as_tuple=True)
+        return self.flat_index(examples, columns[places]), reaches[examples, places][None]
 
     @cached_property
     def _prunable(self) -> dict[str, Band]:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fastdual.graph import row_dot
+from fastdual.interval import Interval
 from fastdual.layers.nonlinear import Take
 from fastdual.regions import Ball, Region
 
@@ -17,6 +18,7 @@ from fastdual.regions import Ball, Region
 class BoxSupport:
     centre: Tensor
     radius: Tensor
+    ends: Interval | None = None  # as they were given: centre − radius can lose a small one
 
     symmetric = True
 
@@ -24,7 +26,8 @@ class BoxSupport:
         return row_dot(v.abs_() if overwrite else v.abs(), take(self.radius))
 
     def __getitem__(self, examples: slice | Tensor) -> BoxSupport:
-        return BoxSupport(self.centre[examples], self.radius[examples])
+        ends = self.ends and Interval(*(end[examples] for end in self.ends))
+        return BoxSupport(self.centre[examples], self.radius[examples], ends)
 
     def enclosure(self) -> tuple[Tensor, Tensor]:
         """The centre and radius of the smallest box around the region."""
@@ -76,7 +79,7 @@ def support_of(region: Region) -> Support:
 
 def box_support(lower: Tensor, upper: Tensor) -> BoxSupport:
     radius = (upper - lower) / 2
-    return BoxSupport(lower + radius, radius)
+    return BoxSupport(lower + radius, radius, Interval(lower, upper))
 
 
 def _dual_norm(v: Tensor, p: float) -> Tensor:

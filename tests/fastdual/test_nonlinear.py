@@ -260,3 +260,10 @@ def test_a_vision_transformer_is_bounded_more_tightly_than_by_auto_lirpa(data):
     assert plain.lower.mean() > np.mean(peer["crown_lse"][:2])
     assert best.lower.mean() > np.mean(peer["alpha_crown"])
     assert (best.lower < (c @ model(x).unsqueeze(2)).squeeze(2)).all()
+
+
+def test_the_small_end_of_an_input_box_is_kept():
+    model = graph((1,), lambda x: nonlinear.elementwise("reciprocal", x))
+    box = fastdual.Box(torch.tensor([[2e-5]]).float(), torch.tensor([[2.0]]).float())
+    for bounds in (fastdual.bound(model, box), fastdual.interval_bound(model, box)):
+        assert bounds.upper.item() == pytest.approx(50000, rel=1e-6)
