@@ -5,14 +5,17 @@ import math
 import runpy
 from collections import OrderedDict
 from collections.abc import Callable
-from functools import partial
+from typing import Any
 
 from torch import nn
 
 from fastdual.graph import Shape
 from fastdual.models import FourierTransformer, PatchEmbedding, Transformer
 
+# The Transformers have one block of this width, on a grid of patches. Their norms only subtract
+# the mean: LayerNorm's boxes soon fill its whole range, and then pass no gradient.
 GRID, WIDTH = 4, 32
+BLOCK: dict[str, Any] = {"norm": "centre", "norm_first": True, "pooling": "flatten"}
 
 
 def mlp(shape: Shape, classes: int) -> nn.Module:
@@ -44,33 +47,33 @@ def cnn(shape: Shape, classes: int) -> nn.Module:
     return nn.Sequential(layers)
 
 
-def on_patches(classifier: Callable[..., nn.Module], shape: Shape, classes: int) -> nn.Module:
-    """One Transformer block of width 32, on a 4 × 4 grid of patches.
+def transformer(shape: Shape, classes: int) -> nn.Module:
+    """Attention. Intervals are all that it can afford, and they need a ReLU right on the pixels."""
+    patches, body = _patches(shape), Transformer(GRID**2, WIDTH, classes, **BLOCK)
+    return nn.Sequential(OrderedDict(patches=patches, relu=nn.ReLU(), body=body))
 
-    Its norms only subtract the mean: LayerNorm's boxes fill its whole range, and pass no gradient.
-    """
+
+def fourier_transformer(shape: Shape, classes: int) -> nn.Module:
+    """Fourier mixing. It is affine up to the block's ReLUs, so their boxes are exact and cheap."""
+    patches, body = _patches(shape), FourierTransformer(GRID**2, WIDTH, classes, gain=0.3, **BLOCK)
+    return nn.Sequential(OrderedDict(patches=patches, body=body))
+
+
+def _patches(shape: Shape) -> nn.Module:
     if len(shape) != 3 or shape[1] != shape[2] or shape[1] % GRID:
         raise ValueError(
             f"the Transformers take square images whose side is a multiple of {GRID}, not the "
             f"shape {shape}; build one for it from fastdual.models, and give file.py:function"
         )
-    return nn.Sequential(
-        OrderedDict(
-            patches=PatchEmbedding(shape[0], shape[1] // GRID, WIDTH),
-            body=classifier(
-                GRID**2, WIDTH, classes, norm="centre", norm_first=True, pooling="flatten"
-            ),
-        )
-    )
+    return PatchEmbedding(shape[0], shape[1] // GRID, WIDTH)
 
 
 # Each takes the shape of an example, with a channel axis if it is an image, and the classes.
 ARCHITECTURES: dict[str, Callable[[Shape, int], nn.Module]] = {
     "mlp": mlp,
     "cnn": cnn,
-    "transformer": partial(on_patches, Transformer),
-    # A DFT widens intervals about 14-fold here, so its share starts small.
-    "fourier-transformer": partial(on_patches, partial(FourierTransformer, gain=0.05)),
+    "transformer": transformer,
+    "fourier-transformer": fourier_transformer,
 }
 
 

@@ -1,6 +1,7 @@
 """The trained network as an ONNX file, which is read back before it counts."""
 
 import io
+import logging
 import tempfile
 import warnings
 from pathlib import Path
@@ -34,6 +35,7 @@ def onnx_bytes(model: nn.Module, x: Tensor) -> bytes:
 
 def _exported(model: nn.Module, x: Tensor, has_fft: bool) -> bytes:
     file = io.BytesIO()
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # it warns of torchvision's absence
     with warnings.catch_warnings(action="ignore"):
         try:
             torch.onnx.export(
