@@ -78,7 +78,8 @@ def bound(
     )
     budget = Budget(memory, problem.like)
     parts = []
-    for examples, part in groups.parts(problem, budget.examples(problem.graph), layers):
+    most = budget.examples(problem.graph, problem.layers)
+    for examples, part in groups.parts(problem, most, layers):
         boxes = BoxSweep(part.graph, part.layers, part.supports, method[examples], budget).run()
         network = DualNetwork(part.graph, part.layers, part.supports, boxes)
         chosen = multipliers.pick(examples).with_alpha(network, policy[examples])
@@ -106,7 +107,7 @@ def interval_bound(
     problem = Problem.of(groups.model, groups.region, C, None)
     budget = Budget(memory, problem.like)
     parts = []
-    for _, part in groups.parts(problem, budget.examples(problem.graph), None):
+    for _, part in groups.parts(problem, budget.examples(problem.graph, {}), None):
         sweep = BoxSweep(part.graph, part.layers, part.supports, BoxMethod(None, {}), budget)
         boxes = sweep.run()
         ranges = {

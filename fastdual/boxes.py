@@ -144,8 +144,13 @@ class BoxSweep:
         box = self._ends(name) or Interval(
             screen.centre - screen.radius, screen.centre + screen.radius
         )
-        if name in self.tight or name in self.plan.derived or self.method.policy is None:
-            return box
+        if not (name in self.tight or name in self.plan.derived or self.method.policy is None):
+            box = self._with_rows(name, box)
+        if type(layer := self.layers.get(name)) is Differences:
+            return layer.with_rounding(box, self.screens[layer.node.inputs[0]].centre)
+        return box
+
+    def _with_rows(self, name: str, box: Interval) -> Interval:
         if self.method.all_boxes:
             self.tight.add(name)
             neurons = torch.ones_like(box.lower, dtype=torch.bool)

@@ -1,10 +1,12 @@
 """How a memory budget becomes chunk sizes."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from torch import Tensor
 
 from fastdual.graph import Graph
+from fastdual.layers import Layer
 
 DEFAULT_MEMORY = 256 << 20
 # On a CPU, one dual of this size stays in the cache; larger ones are slower per row.
@@ -25,9 +27,10 @@ class Budget:
         if not self.memory > 0:
             raise ValueError(f"memory is {self.memory}; give a positive number of bytes")
 
-    def examples(self, graph: Graph) -> int:
-        size = sum(node.size for node in graph.nodes.values()) * self.like.element_size()
-        return max(1, int(self.memory) // 2 // (COPIES_PER_NODE * size))
+    def examples(self, graph: Graph, layers: Mapping[str, Layer]) -> int:
+        entries = COPIES_PER_NODE * sum(node.size for node in graph.nodes.values())
+        entries += max((layer.workspace for layer in layers.values()), default=0)
+        return max(1, int(self.memory) // 2 // (entries * self.like.element_size()))
 
     def rows(self, width: int) -> int:
         room = int(self.memory) // 2 // COPIES_PER_ROW

@@ -105,6 +105,8 @@ class Problem:
     def require_finite_weights(self) -> None:
         for name, layer in self.layers.items():
             for key, weight in layer.weights.items():
+                if layer.node.op == "clamp":  # an infinite limit is no limit
+                    weight = weight.masked_fill(weight.isinf(), 0)
                 require_finite(weight, f"the {key} of layer '{name}'")
 
     def shape_of(self, name: str, argument: str) -> tuple[int, ...]:

@@ -6,6 +6,7 @@ A mask is a recipe like any weight: which entries it hides is decided anew on ev
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -22,7 +23,7 @@ HIDDEN = -1e38
 def unmasked(x: Value, axes: list[int]) -> tuple[Value, Constant | None]:
     """A softmax's scores with 0 for the hidden ones, and booleans for those that count."""
     # Any tensor of the module may be a mask that hides nothing yet.
-    z, shift = _split(x, lambda part: part.parameter is not None or _is_mask(part))
+    z, shift = _split(x, lambda part: part.parameter is not None or _is_mask(part), axes)
     return z, shift and derive(lambda s: _counts(s, axes), shift)
 
 
@@ -40,7 +41,9 @@ def without_hidden(x: Value, axes: list[int]) -> Value:
     return lowering.select(move, [z], [derive(lambda s: s <= HIDDEN, shift)])
 
 
-def _split(x: Value, may_hide: Callable[[Constant], bool]) -> tuple[Value, Constant | None]:
+def _split(
+    x: Value, may_hide: Callable[[Constant], bool], softmax_axes: list[int] | None = None
+) -> tuple[Value, Constant | None]:
     """x with 0 for its hidden entries, and its whole shift, if some part of that `may_hide`."""
     steps: list[Node] = []
     z = x
@@ -59,8 +62,18 @@ def _split(x: Value, may_hide: Callable[[Constant], bool]) -> tuple[Value, Const
             scale, shift = derive(torch.mul, scale, factor), derive(_scaled, shift, factor)
         if "shift" in step.weights:
             shift = derive(torch.add, shift, _spread(step, "shift", x))
-    finite = [derive(lambda w, s: w.where(~(s <= HIDDEN), 0.0), w, shift) for w in (scale, shift)]
+    moved = shift
+    if softmax_axes is not None:
+        moved = derive(partial(_without_common_fill, axes=softmax_axes), scale, shift)
+    finite = [derive(lambda w, s: w.where(~(s <= HIDDEN), 0.0), w, shift) for w in (scale, moved)]
     return lowering.scale_shift(lowering.reshape(z, x.shape), *finite), shift
+
+
+def _without_common_fill(scale: Tensor, shift: Tensor, axes: list[int]) -> Tensor:
+    """A row that is all fill moves up to 0. Its dual sums to 0, but times −10⁹ only in theory."""
+    top = shift.detach().amax(axes, keepdim=True)
+    filled = ((scale == 0) | (shift <= HIDDEN)).all(axes, keepdim=True)
+    return shift - top.where(filled & (top > HIDDEN), 0.0)
 
 
 def _parts(constants: list[Constant]) -> set[Constant]:

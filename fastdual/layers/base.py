@@ -28,6 +28,11 @@ class Layer(ABC):
         self.node = node
         self.weights = weights
 
+    @property
+    def workspace(self) -> int:
+        """The entries in one example's temporaries, if they are far more than the node has."""
+        return 0
+
     @abstractmethod
     def forward(self, *inputs: Tensor) -> Tensor:
         """(batch, *input shape) for each input to (batch, *node.shape)."""

@@ -17,6 +17,11 @@ class Max(Vector):
 
     parallel = (1, 1)
 
+    @property
+    def workspace(self) -> int:
+        """Each of n entries brings a plane with n slopes, which the heap holds about twice."""
+        return 2 * self.node.size * self.node.input_shapes[0][-1] ** 2
+
     def forward(self, *inputs: Tensor) -> Tensor:
         return inputs[0].amax(-1)
 

@@ -18,6 +18,8 @@ from fastdual.layers.planar import Curve, Sides
 
 GRID_STEPS = 33  # odd: many lines would tie for the least area at a grid point in the middle
 
+GRID_COPIES = 8  # tensors of the grid's size that are alive at once
+
 
 class Sampled(Curve):
     """The lines are the hull's at l, the chord's parallel, the middle's, level, the hull's at u."""
@@ -121,6 +123,10 @@ class Smooth(Sampled):
     curvature: ClassVar[float]
     # Outside ±bends_within, f is a straight line to the last bit, and needs no grid.
     bends_within: ClassVar[float] = math.inf
+
+    @property
+    def workspace(self) -> int:
+        return GRID_COPIES * GRID_STEPS * self.node.size
 
     def samples(self, lower: Tensor, upper: Tensor) -> Tensor:
         first = upper.minimum(lower.clamp(min=-self.bends_within))

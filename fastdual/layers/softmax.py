@@ -22,6 +22,9 @@ from fastdual.layers.planar import Plane, Sides, Vector, VectorPlanes
 
 # A tangent to 1/S touches no lower than the greatest S over this, which keeps its slope in range.
 STEEPEST = 16
+SCORE_ROUNDINGS = 4  # how many a score is taken to have been through
+SWAMPED = 0.1  # the rounding error past which a difference is given up
+NEGLIGIBLE = 100  # a score this far below another has no weight
 MIDDLE = 0.1  # the share of the weight that `central_value` averages over
 
 
@@ -46,6 +49,18 @@ class Differences(Affine):
 
     def magnitude(self, *radii: Tensor) -> Tensor:
         return self._masked(radii[0].unsqueeze(-2) + radii[0].unsqueeze(-1))
+
+    def with_rounding(self, box: Interval, scores: Tensor) -> Interval:
+        """The box, widened by what rounding takes from large scores, such as those near −10⁹.
+
+        Where that swamps a difference which counts, the box grows to the scores' own size. The
+        planes are then level, so that no dual is multiplied by those scores and left to cancel.
+        """
+        size = self.magnitude(scores.detach().abs())
+        room = SCORE_ROUNDINGS * torch.finfo(scores.dtype).eps * size
+        counts = (box.lower - room < NEGLIGIBLE) & (box.upper + room > -NEGLIGIBLE)
+        room = size.where(counts & (room > SWAMPED), room)
+        return Interval(box.lower - room, box.upper + room)
 
     def rows(self, outputs: Tensor, like: Tensor) -> tuple[Tensor, ...]:
         n, shape = self.node.shape[-1], self.node.input_shapes[0]

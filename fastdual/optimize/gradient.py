@@ -106,7 +106,9 @@ class _Ascent:
             if step % ROUND == 0:
                 little = (STALLED * (value - first)).maximum(settings.tolerance * (1 + value.abs()))
                 halvings, earlier = halvings + ~(value - earlier > little), value
-        return replace(_parameters(best), gamma=self._pass(best, keep=True).gamma)
+        # An example that overflowed has no γ, and must not spoil a warm start for the others.
+        gamma = {k: g.nan_to_num(0, 0, 0) for k, g in self._pass(best, keep=True).gamma.items()}
+        return replace(_parameters(best), gamma=gamma)
 
     def _gradients(self) -> tuple[Tensor, dict[Key, Tensor]]:
         def total(point: dict[Key, Tensor]) -> tuple[Tensor, Tensor]:
