@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.grad import conv2d_weight
 
 from fastdual.layers.base import Affine
 from fastdual.layers.subpixel import phase_kernel, spread_by_phases
@@ -144,7 +145,7 @@ class _Spread(torch.autograd.Function):
         if ctx.needs_input_grad[0]:
             of_v = F.conv2d(gradient, weight, None, stride, padding)
         if ctx.needs_input_grad[1]:
-            of_weight = torch.nn.grad.conv2d_weight(gradient, weight.shape, v, stride, padding)
+            of_weight = conv2d_weight(gradient, weight.shape, v, stride, padding)
         return of_v, of_weight, None, None, None, None
 
 

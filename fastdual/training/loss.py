@@ -18,7 +18,7 @@ from fastdual.regions import Ball, Regions, as_regions
 from fastdual.training.modes import as_trained
 
 METHODS = ("dual", "crown-ibp", "ibp")
-REDUCTIONS = {"mean": torch.mean, "sum": torch.sum, "none": lambda losses: losses}
+REDUCTIONS = ("mean", "sum", "none")
 
 
 def robust_loss(
@@ -70,7 +70,10 @@ def robust_loss(
     if clean_weight > 0:
         assert outputs is not None
         terms.append(clean_weight * F.cross_entropy(outputs, labels.long(), reduction="none"))
-    return REDUCTIONS[reduction](sum(terms[1:], terms[0]))
+    losses = sum(terms[1:], terms[0])
+    if reduction == "none":
+        return losses
+    return losses.mean() if reduction == "mean" else losses.sum()
 
 
 class RobustLoss(nn.Module):

@@ -50,11 +50,12 @@ def test_a_linear_models_loss_is_the_worst_in_the_region(method):
 
 
 def test_each_method_and_policy_uses_its_own_bound():
-    model, x, y = convolutional()
-    ball, c = fastdual.Ball(x, 0.15), fastdual.margins(y, 3)
+    torch.manual_seed(0)
+    model, y = mlp(3, 8, 8, 8, 3).double(), torch.tensor([0, 2])
+    ball, c = fastdual.Ball(torch.rand(2, 3).double(), 1.0), fastdual.margins(y, 3)
     bounds = {
         ("ibp", "crown"): fastdual.interval_bound(model, ball, c),
-        ("crown-ibp", "one"): fastdual.bound(model, ball, c, "one", intermediate="interval"),
+        ("crown-ibp", "crown"): fastdual.bound(model, ball, c, intermediate="interval"),
         ("dual", "crown"): fastdual.bound(model, ball, c),
         ("dual", "one"): fastdual.bound(model, ball, c, "one"),
     }
@@ -114,6 +115,18 @@ def test_gradients_pass_gradcheck(method, alpha, p, normalised):
 
     inputs = [t.detach().clone().requires_grad_() for t in (x, *weights)]
     assert torch.autograd.gradcheck(loss, inputs, fast_mode=True, atol=1e-8, rtol=1e-5)
+
+
+@pytest.mark.parametrize("geometry", [(4, 2, 1), (3, 2, 0), ((2, 3), (3, 2), (0, 2))])
+def test_a_convolutions_transpose_has_the_right_gradient(geometry):
+    torch.manual_seed(0)
+    conv, x = nn.Conv2d(2, 3, *geometry).double(), torch.rand(2, 2, 6, 7).double().requires_grad_()
+    (layer,) = fastdual.trace(nn.Sequential(conv), x).bind(x).values()
+    v, direction = torch.randn_like(conv(x)).requires_grad_(), torch.randn_like(x)
+    ours, plain = layer.transpose(v), torch.autograd.grad(conv(x), x, v, create_graph=True)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(handed, (v, conv.weight), direction) for handed in (ours, plain))
+    )
 
 
 def test_batch_norm_in_training_mode_holds_the_clean_batchs_statistics():
