@@ -54,7 +54,7 @@ def load_dataset(
     if split != "test" and path.is_file():
         raise ValueError(f"{path}: an .npz file has no splits; leave out --split")
     try:
-        x, y = _read_idx_folder(path, split) if path.is_dir() else _read_npz(path)
+        x, y = read_arrays(path, split)
         x, y = _paired(x, y, tuple(shape))
         indices = selection(select, len(x))
         divisor, notes = _scaling(x.dtype, pixel_scale)
@@ -62,6 +62,11 @@ def load_dataset(
         return Dataset(examples, _labels(y[indices], indices, classes), indices, notes)
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
+
+
+def read_arrays(path: Path, split: str) -> tuple[NDArray, NDArray]:
+    """x and y as they are stored."""
+    return _read_idx_folder(path, split) if path.is_dir() else _read_npz(path)
 
 
 def _read_npz(path: Path) -> tuple[NDArray, NDArray]:

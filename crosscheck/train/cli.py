@@ -50,7 +50,8 @@ def train(
     architecture: Annotated[
         str,
         typer.Argument(
-            metavar="ARCHITECTURE", help="mlp, cnn, module:function or file.py:function."
+            metavar="ARCHITECTURE",
+            help="mlp, cnn, transformer, fourier-transformer, module:function or file.py:function.",
         ),
     ],
     data: Annotated[Path, Option(help="An .npz with x and y, or a folder of MNIST IDX files.")],

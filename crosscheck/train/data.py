@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from crosscheck.datasets import _read_idx_folder, _read_npz, load_dataset
+from crosscheck.datasets import load_dataset, read_arrays
 from crosscheck.request import MAX_CLASSES
 from crosscheck.train.recipe import Job, Recipe
 from fastdual.graph import Shape
@@ -43,7 +43,7 @@ class Splits:
 def layout(job: Job) -> tuple[Shape, int]:
     """The shape of one example as it is saved, and the number of classes that the labels show."""
     try:
-        x, y = _read_idx_folder(job.data, "train") if job.data.is_dir() else _read_npz(job.data)
+        x, y = read_arrays(job.data, "train")
         if x.ndim < 2 or not x.size or not y.size:
             raise ValueError(f"x has shape {x.shape}; save examples as (n, *shape), with labels")
         one_hot = y.ndim == 2 and y.shape[1] > 1
@@ -100,12 +100,13 @@ def draw_epoch(recipe: Recipe, difficulty: Tensor, draws: torch.Generator) -> tu
 
 
 def shifted(images: Tensor, pixels: float, draws: torch.Generator) -> Tensor:
-    """Each image moved by up to `pixels` along each axis, interpolated, with its edge repeated."""
+    """Each image moved by up to `pixels` along each axis, with its edge repeated.
+
+    Moves are rounded to whole pixels. Interpolation would add greys that real images do not have.
+    """
     count, _, height, width = images.shape
     moves = (2 * torch.rand(count, 2, generator=draws) - 1) * pixels
     transforms = torch.eye(2, 3).repeat(count, 1, 1)
     transforms[:, :, 2] = 2 * moves / torch.tensor([width, height])
     grid = F.affine_grid(transforms, list(images.shape), align_corners=False)
-    moved = F.grid_sample(images, grid, padding_mode="border", align_corners=False)
-    # Interpolation can round past the data's range, and so past --clip.
-    return moved.clamp(images.amin((2, 3), keepdim=True), images.amax((2, 3), keepdim=True))
+    return F.grid_sample(images, grid, "nearest", padding_mode="border", align_corners=False)

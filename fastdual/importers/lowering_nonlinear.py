@@ -5,6 +5,7 @@ They follow the conventions of `lowering`.
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,6 +19,9 @@ from fastdual.importers.lowering_masks import unmasked, without_hidden
 
 HIGHEST_POWER = 16
 ROOTS = {0.5: "sqrt", -0.5: "rsqrt"}
+
+# A maximum of n entries has n planes of n slopes, so a longer one is taken in groups.
+LONGEST_MAX = 32
 
 
 def elementwise(
@@ -75,6 +79,14 @@ def max_over(x: Value, axes: Sequence[int], keepdim: bool) -> Value:
     shape = [1 if i in axes else n for i, n in enumerate(x.shape) if keepdim or i in others]
     outer = (1, *per_example(tuple(x.shape[axis] for axis in others)))
     vectors = reshape(lowering.permute(without_hidden(x, axes), [*others, *axes]), (*outer, -1))
+    count = vectors.shape[1]
+    while vectors.shape[-1] > LONGEST_MAX:
+        groups = -(-vectors.shape[-1] // LONGEST_MAX)
+        index = torch.arange(groups * LONGEST_MAX, device="cpu").clamp(max=vectors.shape[-1] - 1)
+        grouped = lowering.rearrange(vectors, partial(torch.index_select, dim=2, index=index))
+        vectors = x.builder.add(
+            "max", [reshape(grouped, (1, count, groups, -1))], (1, count, groups)
+        )
     if vectors.shape[-1] > 1:
         vectors = x.builder.add("max", [vectors], outer)
     return reshape(vectors, shape)

@@ -48,7 +48,7 @@ class Optimization:
     def _by_gradients(
         self, problem: Problem, network: DualNetwork, start: Bounds, budget: Budget
     ) -> Bounds:
-        if self.objectives is None or self.boxes not in (None, self.objectives):
+        if self.objectives is None or (self.boxes or self.objectives) is not self.objectives:
             raise UnsupportedError(
                 "boxes are optimised only where every nonlinearity is a ReLU; "
                 "give a fixed policy as intermediate"

@@ -59,7 +59,7 @@ def fsync(file, calls=iter(range(100))):
 os.fsync = fsync
 main()
 """
-BUSY = "--method crown-ibp --ibp-epochs 1 --focus 0.5 --shift 0.5 --clean-weight 0.3"
+BUSY = "--method crown-ibp --ibp-epochs 1 --focus 0.5 --shift 1 --clean-weight 0.3"
 
 
 @pytest.fixture(autouse=True)
@@ -252,8 +252,7 @@ def test_focus_favours_difficult_examples_without_bias():
 
 def test_a_shift_is_in_pixels_along_both_axes():
     dot = nn.functional.pad(torch.ones(200, 1, 1, 1), (8, 8, 3, 3))
-    moved = shifted(dot, 1.5, torch.Generator().manual_seed(0))[:, 0]
+    moved = shifted(dot, 2, torch.Generator().manual_seed(0))[:, 0]
     for axis, middle in ((1, 8), (2, 3)):
         moves = moved.sum(axis) @ torch.arange(-middle, middle + 1.0)
-        assert -1.5 <= moves.min() < -1.4
-        assert 1.4 < moves.max() <= 1.5
+        assert set(moves.tolist()) == {-2, -1, 0, 1, 2}

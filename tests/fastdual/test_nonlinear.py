@@ -180,8 +180,8 @@ every_policy = pytest.mark.parametrize("alpha", [*fastdual.POLICIES, fastdual.Op
 def test_large_logits(dtype, alpha):
     model = graph((2,), lambda x: nonlinear.softmax(x, -1))
     lower, upper = ends(model, [999.0] * 2, [1001.0] * 2, dtype, alpha=alpha)
-    assert (-1 < lower).all() and (lower <= 1 / (1 + math.e**2) + 1e-4).all()  # noqa: PT018
-    assert (1 / (1 + math.e**-2) - 1e-4 <= upper).all() and (upper < 2).all()  # noqa: PT018
+    assert -1 < lower.min() <= lower.max() <= 1 / (1 + math.e**2) + 1e-4
+    assert 1 / (1 + math.e**-2) - 1e-4 <= upper.min() <= upper.max() < 2
 
 
 @both_dtypes
@@ -267,3 +267,17 @@ def test_the_small_end_of_an_input_box_is_kept():
     box = fastdual.Box(torch.tensor([[2e-5]]).float(), torch.tensor([[2.0]]).float())
     for bounds in (fastdual.bound(model, box), fastdual.interval_bound(model, box)):
         assert bounds.upper.item() == pytest.approx(50000, rel=1e-6)
+
+
+def test_a_long_maximum_is_taken_in_groups():
+    model, x = (
+        graph((2, 1100), lambda x: nonlinear.max_over(x, [-1], False)),
+        torch.randn(1, 2, 1100),
+    )
+    assert [node.input_shapes[0][-1] for node in model.nodes.values() if node.op == "max"] == [
+        32,
+        32,
+        2,
+    ]
+    bounds = fastdual.bound(model, fastdual.Ball(x, 1e-4))
+    torch.testing.assert_close((bounds.lower, bounds.upper), (x.amax(2) - 1e-4, x.amax(2) + 1e-4))
