@@ -53,7 +53,9 @@ def run_certify(
             }
         if decisions:
             notes.append(f"resuming: {record_file} already holds {len(decisions)} example(s)")
-        work = partial(decide, method=method, time_limit=time_limit)
+        work = partial(decide, method=method)
+        if method == "milp":
+            work = partial(work, time_limit=time_limit)
         results = stack.enter_context(spread(work, request, task, workers, decisions))
         advance = stack.enter_context(progress("Certifying", len(task.indices), notes))
         advance(len(decisions))
