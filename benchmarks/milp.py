@@ -19,10 +19,14 @@ from pathlib import Path
 TIME_LIMITS = (2, 15, 60, 240, 960, 3600)
 
 
-def verdicts(records: Path) -> Counter[str]:
-    """By each image's last record. A killed run may leave a last line that is not whole."""
+def last_records(records: Path) -> list[dict]:
+    """One for each image. A killed run may leave a last line that is not whole."""
     lines = records.read_text().split("\n")[1:-1] if records.exists() else []
-    return Counter({r["example"]: r["verdict"] for r in map(json.loads, lines)}.values())
+    return list({record["example"]: record for record in map(json.loads, lines)}.values())
+
+
+def verdicts(records: Path) -> Counter[str]:
+    return Counter(record["verdict"] for record in last_records(records))
 
 
 def main() -> None:
@@ -43,8 +47,9 @@ def main() -> None:
     command += ["--counterexamples", folder / "counterexamples"]
     for limit in TIME_LIMITS:
         counts, left = verdicts(records), 60 * arguments.minutes - spent["wall"]
-        if left <= 0 or (counts.total() == 10_000 and not counts["undecided"]):
-            break
+        tried = [record.get("time_limit", limit) >= limit for record in last_records(records)]
+        if left <= 0 or sum(tried) == 10_000:
+            continue
         # After the first round, each image is recorded as soon as it is decided.
         options = [
             "--time-limit",

@@ -41,6 +41,7 @@ def run_certify(
     task = request.load()
     keeper = _Keeper(request, task, evidence)
     decisions: dict[int, Decision] = {}
+    retried: dict[int, float] = {}
     notes, records = list(task.notes), None
     with ExitStack() as stack:
         if record_file is not None:
@@ -51,12 +52,13 @@ def run_certify(
                 for example, decision in records.finished.items()
                 if decision.time_limit is None or decision.time_limit >= time_limit
             }
+            retried = {i: d.margin for i, d in records.finished.items() if i not in decisions}
         if decisions:
             notes.append(f"resuming: {record_file} already holds {len(decisions)} example(s)")
         work = partial(decide, method=method)
         if method == "milp":
             work = partial(work, time_limit=time_limit)
-        results = stack.enter_context(spread(work, request, task, workers, decisions))
+        results = stack.enter_context(spread(work, request, task, workers, decisions, retried))
         advance = stack.enter_context(progress("Certifying", len(task.indices), notes))
         advance(len(decisions))
         keeper.keep(decisions)

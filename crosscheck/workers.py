@@ -1,10 +1,11 @@
 """Runs chunks in this process, in local processes, or on a Dask cluster."""
 
+import math
 import operator
 import pickle
 import signal
 import sys
-from collections.abc import Container, Generator, Iterator
+from collections.abc import Container, Generator, Iterator, Mapping
 from concurrent.futures import BrokenExecutor, CancelledError
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
@@ -25,10 +26,20 @@ Results = Iterator[dict[int, Any]]
 
 
 def spread(
-    work: Work, request: Request, task: Task, workers: Workers, finished: Container[int] = ()
+    work: Work,
+    request: Request,
+    task: Task,
+    workers: Workers,
+    finished: Container[int] = (),
+    promise: Mapping[int, float] | None = None,
 ) -> AbstractContextManager[Results]:
-    """Yields an iterator over each chunk's results by example, in the order that they finish."""
+    """Yields an iterator over each chunk's results by example, in the order that they finish.
+
+    Chunks start in the order of their best `promise`. An example that has none comes first.
+    """
     chunks = chunks_of(task, workers.chunk_size, finished)
+    if promise:
+        chunks.sort(key=lambda chunk: -max(promise.get(example, math.inf) for example in chunk[0]))
     if not chunks or (workers.scheduler is None and workers.jobs == 1):
         return nullcontext(run_chunk(work, request, task.graph, chunk) for chunk in chunks)
     portable = PortableWork(work, request, request.whole_network())

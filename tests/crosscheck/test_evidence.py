@@ -70,7 +70,12 @@ def test_a_longer_time_limit_retries_what_ran_out_of_time(task, tmp_path):
     before = (tmp_path / "records").read_text()
     result_of(*options, "--time-limit", 1e-9)
     assert (tmp_path / "records").read_text() == before
-    done = result_of(*options)
+    done = result_of(*options, "--chunk-size", 1)
+    records = [*map(json.loads, (tmp_path / "records").read_text().splitlines()[1:])]
+    first_margins = {record["example"]: record["margin"] for record in records[:10]}
+    order = [first_margins[record["example"]] for record in records[10:]]
+    assert len(order) > 1
+    assert order == sorted(order, reverse=True)
     assert (done["undecided"], done["certified"]) == (0, (task[2] > 0).sum())
     assert result_of(*options) == done
 
