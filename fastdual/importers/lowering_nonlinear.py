@@ -79,14 +79,11 @@ def max_over(x: Value, axes: Sequence[int], keepdim: bool) -> Value:
     shape = [1 if i in axes else n for i, n in enumerate(x.shape) if keepdim or i in others]
     outer = (1, *per_example(tuple(x.shape[axis] for axis in others)))
     vectors = reshape(lowering.permute(without_hidden(x, axes), [*others, *axes]), (*outer, -1))
-    count = vectors.shape[1]
     while vectors.shape[-1] > LONGEST_MAX:
         groups = -(-vectors.shape[-1] // LONGEST_MAX)
         index = torch.arange(groups * LONGEST_MAX, device="cpu").clamp(max=vectors.shape[-1] - 1)
-        grouped = lowering.rearrange(vectors, partial(torch.index_select, dim=2, index=index))
-        vectors = x.builder.add(
-            "max", [reshape(grouped, (1, count, groups, -1))], (1, count, groups)
-        )
+        grouped = lowering.rearrange(vectors, partial(torch.index_select, dim=-1, index=index))
+        vectors = x.builder.add("max", [reshape(grouped, (*outer, groups, -1))], (*outer, groups))
     if vectors.shape[-1] > 1:
         vectors = x.builder.add("max", [vectors], outer)
     return reshape(vectors, shape)

@@ -270,14 +270,9 @@ def test_the_small_end_of_an_input_box_is_kept():
 
 
 def test_a_long_maximum_is_taken_in_groups():
-    model, x = (
-        graph((2, 1100), lambda x: nonlinear.max_over(x, [-1], False)),
-        torch.randn(1, 2, 1100),
-    )
-    assert [node.input_shapes[0][-1] for node in model.nodes.values() if node.op == "max"] == [
-        32,
-        32,
-        2,
-    ]
-    bounds = fastdual.bound(model, fastdual.Ball(x, 1e-4))
-    torch.testing.assert_close((bounds.lower, bounds.upper), (x.amax(2) - 1e-4, x.amax(2) + 1e-4))
+    model = graph((2, 2, 1030), lambda x: nonlinear.max_over(x, [-1], False))
+    lengths = [node.input_shapes[0][-1] for node in model.nodes.values() if node.op == "max"]
+    assert lengths == [32, 32, 2]
+    x = torch.randn(1, 2, 2, 1030)
+    bounds, largest = fastdual.bound(model, fastdual.Ball(x, 1e-4)), x.amax(3).flatten(1)
+    torch.testing.assert_close((bounds.lower, bounds.upper), (largest - 1e-4, largest + 1e-4))
