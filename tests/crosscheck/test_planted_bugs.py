@@ -1,5 +1,6 @@
 """Each bug that is planted in the dual has to be caught, and its layer named."""
 
+import os
 from dataclasses import replace
 
 import pytest
@@ -14,6 +15,7 @@ from tests.networks import interval, linear, mlp
 
 Relu, Linear = LAYERS["relu"], LAYERS["linear"]
 RELUS, LINEARS = {"1", "3"}, {"0", "2", "4"}
+SEEDS = range(12 if "DUALCHECK_SEEDS" in os.environ else 3)
 
 
 class ChordTooLow(Relu):
@@ -67,12 +69,12 @@ def blamed(report, check):
     return {finding.layer for finding in report.failures if finding.check == check}
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", SEEDS)
 def test_the_true_layers_pass(seed):
     assert crosscheck.check(*small_case(seed)).ok
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize(
     ("op", "bug", "check", "layers"),
     [
@@ -94,7 +96,7 @@ def test_a_wrong_layer_is_caught_and_named(op, bug, check, layers, seed):
     assert not crosscheck.check(*small_case(seed), layers={op: bug}).ok
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", SEEDS)
 def test_a_box_too_small_is_caught(monkeypatch, seed):
     find_box = boxes.BoxSweep._find_box
 

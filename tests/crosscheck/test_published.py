@@ -2,6 +2,7 @@
 
 import csv
 import json
+import os
 from collections import Counter
 
 import numpy as np
@@ -12,12 +13,15 @@ import fastdual
 from crosscheck.cascade import decide
 from crosscheck.request import Request
 
+# `make test` takes one image for each network, and one row for each way of training.
+SWEEP = "DUALCHECK_SEEDS" in os.environ
+
 
 def load(data, network, eps, select=None):
     return Request(data / network, data / "mnist", eps, np.inf, (0, 1), select, "test", None).load()
 
 
-@pytest.mark.parametrize("line", range(8))
+@pytest.mark.parametrize("line", range(8) if SWEEP else [1, 3, 5, 7])
 def test_reference_margins(data, line):
     row = json.loads((data / "margins.jsonl").read_text().splitlines()[line])
     task = load(data, row["network"], row["eps"], str(row["image"]))
@@ -27,7 +31,7 @@ def test_reference_margins(data, line):
     np.testing.assert_allclose(report.lp[0], row["lp"], rtol=0, atol=1e-7)
 
 
-@pytest.mark.parametrize("line", range(9))
+@pytest.mark.parametrize("line", range(9) if SWEEP else [2, 4, 7])
 def test_published_certified_error(data, line):
     row = list(csv.DictReader((data / "lp-barrier/table1.csv").read_text().splitlines()))[line]
     task = load(data, f"lp-barrier/{row['network']}.onnx", float(row["eps"]))

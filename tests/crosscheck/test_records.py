@@ -37,9 +37,9 @@ def batches(monkeypatch):
     """The size of each batch that is decided."""
     sizes = []
 
-    def counting(graph, ball, labels, method):
+    def counting(graph, ball, labels, **options):
         sizes.append(len(labels))
-        return decide(graph, ball, labels, method)
+        return decide(graph, ball, labels, **options)
 
     monkeypatch.setattr(commands, "decide", counting)
     return sizes
@@ -86,10 +86,10 @@ def test_a_file_saved_by_an_editor_resumes(edit, whole, path, batches):
 
 
 def test_ctrl_c_keeps_the_finished_chunks_and_says_how_to_resume(whole, path, monkeypatch):
-    def interrupted(graph, ball, labels, method):
+    def interrupted(graph, ball, labels, **options):
         if examples_in(path):
             raise KeyboardInterrupt
-        return decide(graph, ball, labels, method)
+        return decide(graph, ball, labels, **options)
 
     with monkeypatch.context() as patch:
         patch.setattr(commands, "decide", interrupted)
@@ -101,10 +101,10 @@ def test_ctrl_c_keeps_the_finished_chunks_and_says_how_to_resume(whole, path, mo
 
 
 def test_a_second_run_is_refused_while_the_first_holds_the_file(whole, path, monkeypatch):
-    def with_a_rival(graph, ball, labels, method):
+    def with_a_rival(graph, ball, labels, **options):
         monkeypatch.undo()
         assert_refused(certify(path), "in use by another run")
-        return decide(graph, ball, labels, method)
+        return decide(graph, ball, labels, **options)
 
     monkeypatch.setattr(commands, "decide", with_a_rival)
     assert certify(path).exit_code == 0
@@ -178,7 +178,7 @@ def test_every_verdict_is_counted_and_survives_the_file(path, monkeypatch):
         Decision("not certified", "lp", -0.5),
         Decision("undecided", "lp", -0.1),
     ]
-    monkeypatch.setattr(commands, "decide", lambda *arguments, method: decisions)
+    monkeypatch.setattr(commands, "decide", lambda *_, **__: decisions)
     options = "--method", "lp-all", "--chunk-size", 8
     counts = json.loads(certify(path, *options).stdout)
     errors = [counts[f"{kind}_error"] for kind in ("clean", "attack", "certified")]
@@ -186,7 +186,7 @@ def test_every_verdict_is_counted_and_survives_the_file(path, monkeypatch):
     assert (counts["certified_examples"], counts["undecided_examples"]) == ([3, 4, 5], [7])
     assert {"stage": "crown", "verdict": "certified", "examples": 2} in counts["stages"]
 
-    monkeypatch.setattr(commands, "decide", lambda *arguments, method: pytest.fail("done twice"))
+    monkeypatch.setattr(commands, "decide", lambda *_, **__: pytest.fail("done twice"))
     assert json.loads(certify(path, *options).stdout) == counts
     table = run("certify", NETWORK, "--data", DIGITS, "--eps", 0.05, "--records", path, *options)
     rows = [" ".join(line.split()) for line in table.stdout.splitlines()]

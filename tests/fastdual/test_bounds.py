@@ -169,9 +169,9 @@ def test_an_affine_layer_needs_only_its_forward_function():
                 vars(fastdual.bound(graph, region, layers=overrides)),
                 vars(fastdual.bound(graph, region)),
             )
-        if seen > set(LAYERS):
+        if seen > set(overrides):
             break
-    assert seen > set(LAYERS)
+    assert seen > set(overrides)
 
 
 def directional_check(function, tensors):
@@ -295,7 +295,7 @@ BALL = fastdual.Ball(X, 1.0)
         (lambda m: fastdual.bound(m, BALL, intermediate="intervals"), "optimized, interval"),
         (lambda m: fastdual.Ball(X, 1.0, clip=(0, None)), "math.inf for no end"),
         (lambda m: fastdual.bound(m, BALL, beta={"2": 1.0}), "has no box"),
-        (lambda m: fastdual.bound(m, BALL, layers={"gelu": Affine}), "no op 'gelu'"),
+        (lambda m: fastdual.bound(m, BALL, layers={"rleu": Affine}), "no op 'rleu'"),
         (lambda m: fastdual.bound(m, BALL, memory=0), "memory"),
         (lambda m: fastdual.margins(torch.tensor([0, 2]), 2), r"out of range at index \[1\]"),
         (lambda m: fastdual.Ball(X, -0.1), "eps is negative"),
