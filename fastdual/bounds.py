@@ -32,7 +32,7 @@ from fastdual.support import box_support
 
 
 def bound(
-    model: Model,
+    model: Model | Groups,
     region: Regions,
     C: Tensor | None = None,
     alpha: Alpha | Optimizer = DEFAULT_POLICY,
@@ -100,7 +100,7 @@ def bound(
 
 
 def interval_bound(
-    model: Model, region: Regions, C: Tensor | None = None, *, memory: int = DEFAULT_MEMORY
+    model: Model | Groups, region: Regions, C: Tensor | None = None, *, memory: int = DEFAULT_MEMORY
 ) -> Bounds:
     """Bound C·model(z) by interval arithmetic, with C folded into the last affine layers."""
     groups = Groups.of(model, region)

@@ -6,7 +6,7 @@ module is traced once, and each value gets the same nodes with its own constants
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -30,7 +30,9 @@ class Groups:
     examples: tuple[Tensor, ...] = ()  # those that each graph serves
 
     @staticmethod
-    def of(model: Model, region: Regions) -> Groups:
+    def of(model: Model | Groups, region: Regions) -> Groups:
+        if isinstance(model, Groups):
+            return model
         fixed = held_inputs(region)
         if not (fixed and isinstance(model, nn.Module)):
             return Groups(model, region)
@@ -58,6 +60,13 @@ class Groups:
     def order(self) -> Tensor | None:
         """Puts results that were joined group by group back in the order of the examples."""
         return torch.cat(self.examples).argsort() if len(self.graphs) > 1 else None
+
+    def outputs(self, inputs: Sequence[Tensor]) -> Tensor:
+        """The model's answers, for one batch of each floating-point input."""
+        if len(self.graphs) < 2:
+            return self.model(*inputs)
+        pairs = zip(self.graphs, self.examples, strict=True)
+        return torch.cat([graph(*(x[own] for x in inputs)) for graph, own in pairs])[self.order]
 
     def parts(
         self, problem: Problem, most: int, layers: Overrides | None

@@ -32,7 +32,7 @@ def save_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
         for name, tensor in checkpoint.tensors.items()
     }
     run = json.dumps({"settings": checkpoint.settings, "log": checkpoint.log})
-    metadata = {"format": FORMAT, "version": str(VERSION), "run": run}
+    metadata = {"format": FORMAT, "version": str(VERSION), "run": run, "layout": _layout(tensors)}
     metadata["sha256"] = _digest(run, tensors)
     write_atomically(path, safetensors.torch.save(tensors, metadata))
 
@@ -54,7 +54,8 @@ def load_checkpoint(path: Path, settings: dict[str, Any]) -> Checkpoint | None:
             f"{path} has version {metadata.get('version')} of the checkpoint format, and this "
             f"dualcheck reads version {VERSION}; upgrade dualcheck, or {_ANOTHER_FOLDER}"
         )
-    if metadata.get("sha256") != _digest(metadata.get("run", ""), tensors):
+    layout, digest = _layout(tensors), _digest(metadata.get("run", ""), tensors)
+    if metadata.get("sha256") != digest or metadata.get("layout", layout) != layout:
         raise ValueError(f"{path} is damaged; copy it again, or {_ANOTHER_FOLDER}")
     checkpoint = Checkpoint(**json.loads(metadata["run"]), tensors=tensors)
     differences = [
@@ -72,6 +73,11 @@ def load_checkpoint(path: Path, settings: dict[str, Any]) -> Checkpoint | None:
 
 def _named(setting: str) -> str:
     return "the architecture" if setting == "architecture" else flag(setting)
+
+
+def _layout(tensors: dict[str, Tensor]) -> str:
+    """What the digest leaves out: how the bytes are read. The earliest checkpoints lack it."""
+    return json.dumps([(str(tensors[name].dtype), tensors[name].shape) for name in sorted(tensors)])
 
 
 def _digest(run: str, tensors: dict[str, Tensor]) -> str:

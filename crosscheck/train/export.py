@@ -56,6 +56,7 @@ def _exported(model: nn.Module, x: Tensor, has_fft: bool) -> bytes:
     exported = onnx.load_from_string(file.getvalue())
     modules = [node.name.strip("/").rpartition("/")[0] for node in exported.graph.node]
     for node, module in zip(exported.graph.node, modules, strict=True):
+        del node.metadata_props[:]  # stack traces, with the paths of the user's machine
         if module and modules.count(module) == 1:
             node.name = module.replace("/", ".")  # "/fc1/Gemm" becomes "fc1"
     return exported.SerializeToString()

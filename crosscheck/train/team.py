@@ -26,8 +26,11 @@ class Team:
         """This process's part of any sequence."""
         return slice(self.rank, None, self.size)
 
-    def wrap(self, module: nn.Module) -> nn.Module:
-        return nn.parallel.DistributedDataParallel(module) if self.size > 1 else module
+    def wrap(self, module: nn.Module, idle_weights: bool) -> nn.Module:
+        """Unless it is told, DistributedDataParallel waits for a gradient of every weight."""
+        if self.size == 1:
+            return module
+        return nn.parallel.DistributedDataParallel(module, find_unused_parameters=idle_weights)
 
     def total(self, tensor: Tensor) -> Tensor:
         if self.size == 1:

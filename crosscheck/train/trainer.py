@@ -12,6 +12,8 @@ import fastdual
 from crosscheck.train.data import Examples, draw_epoch, shifted, steps_per_epoch
 from crosscheck.train.recipe import Recipe
 from crosscheck.train.team import Team
+from fastdual.importers.module_run import only_output
+from fastdual.training.modes import evaluating
 
 WARM_UP = 0.05  # the share of the run over which the rate rises; then it falls to 0
 BETAS = 0.9, 0.99
@@ -30,7 +32,7 @@ class Losses(nn.Module):
 
     def forward(self, x: Tensor, y: Tensor, method: str, eps: float) -> Tensor:
         if method == "standard" or eps == 0:
-            return F.cross_entropy(self.model(x).flatten(1), y, reduction="none")
+            return F.cross_entropy(only_output(self.model(x)).flatten(1), y, reduction="none")
         return fastdual.robust_loss(
             self.model,
             ball(self.recipe, x, eps),
@@ -64,7 +66,7 @@ class Trainer:
         )
         # 1 − exp(−loss) when each example was last seen, which is about the size of its gradient.
         self.difficulty = torch.ones(len(examples))
-        self._losses = team.wrap(Losses(model, recipe))
+        self._losses = team.wrap(Losses(model, recipe), team.size > 1 and self._has_idle_weights())
 
     @_without_denormals()
     def run_epoch(self, epoch: int, advance: Callable[[int], None]) -> float:
@@ -116,6 +118,14 @@ class Trainer:
         kept = {i: tensors for i, tensors in moments.items() if tensors}
         self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": kept})
         self.difficulty = state["difficulty"]
+
+    def _has_idle_weights(self) -> bool:
+        with evaluating(self.model):
+            outputs = only_output(self.model(self.examples.x[:1].to(self.team.device, copy=True)))
+        weights = list(self.weights.values())
+        return any(
+            g is None for g in torch.autograd.grad(outputs.sum(), weights, allow_unused=True)
+        )
 
     def _descend(self, loss: Tensor, epochs_done: float, where: str) -> float:
         share = epochs_done / self.recipe.epochs

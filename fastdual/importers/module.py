@@ -68,8 +68,8 @@ def _first_examples(example: Tensor | tuple[Tensor, ...]) -> tuple[tuple[Tensor,
             )
         if (x != x[0]).any():
             raise ValueError(
-                f"an input of dtype {x.dtype} differs between the examples, which only bound and "
-                "interval_bound allow; give the examples that share a value"
+                f"an input of dtype {x.dtype} differs between the examples, which only bound, "
+                "interval_bound and robust_loss allow; give the examples that share a value"
             )
     with torch.inference_mode(False):
         held = {i: x[:1].clone() for i, x in enumerate(batches) if not x.is_floating_point()}

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from fastdual.bounds import bound, interval_bound
 from fastdual.budget import DEFAULT_MEMORY
-from fastdual.graph import Graph
+from fastdual.fixed_inputs import Groups
 from fastdual.optimize.settings import Optimizer
 from fastdual.policies import DEFAULT_POLICY, Alpha
 from fastdual.problem import Model, margins
@@ -54,18 +54,20 @@ def robust_loss(
             "a bound never calls the model's forward, so DistributedDataParallel would not average "
             "its gradients; wrap fastdual.RobustLoss(model) in it instead, and call that"
         )
-    centres = [r.x if isinstance(r, Ball) else (r.lower + r.upper) / 2 for r in as_regions(region)]
-    graph, outputs = as_trained(model, region, centres, run=clean_weight > 0)
+    centres = [
+        r.x if isinstance(r, Ball) else r.lower / 2 + r.upper / 2 for r in as_regions(region)
+    ]
+    groups, outputs = as_trained(model, region, centres, run=clean_weight > 0)
     labels = torch.as_tensor(labels, device=centres[0].device)
     if labels.shape != centres[0].shape[:1]:
         raise ValueError(
             f"labels has shape {tuple(labels.shape)}; give one class number for each of the "
             f"{len(centres[0])} examples"
         )
-    c = margins(labels, graph.output_size)
+    c = margins(labels, groups.graphs[0].output_size)
     terms = []
     if clean_weight < 1:
-        lower = _lower_bounds(graph, region, c, alpha, method, memory)
+        lower = _lower_bounds(groups, region, c, alpha, method, memory)
         terms.append((1 - clean_weight) * F.pad(-lower, (1, 0)).logsumexp(1))
     if clean_weight > 0:
         assert outputs is not None
@@ -88,9 +90,9 @@ class RobustLoss(nn.Module):
 
 
 def _lower_bounds(
-    graph: Graph, region: Regions, c: Tensor, alpha: Alpha | Optimizer, method: str, memory: int
+    groups: Groups, region: Regions, c: Tensor, alpha: Alpha | Optimizer, method: str, memory: int
 ) -> Tensor:
     if method == "ibp":
-        return interval_bound(graph, region, c, memory=memory).lower
+        return interval_bound(groups, region, c, memory=memory).lower
     boxes = "interval" if method == "crown-ibp" else None
-    return bound(graph, region, c, alpha, intermediate=boxes, upper=False, memory=memory).lower
+    return bound(groups, region, c, alpha, intermediate=boxes, upper=False, memory=memory).lower

@@ -14,30 +14,31 @@ import torch
 from torch import Tensor, nn
 
 from fastdual.errors import UnsupportedError
+from fastdual.fixed_inputs import Groups
 from fastdual.graph import Graph
 from fastdual.importers.module_checks import BATCH_NORMS
-from fastdual.importers.module_run import only_output
+from fastdual.importers.module_run import interleave, only_output
 from fastdual.importers.module_state import as_module_inputs, describe
 from fastdual.problem import Model, graph_of
-from fastdual.regions import Regions
+from fastdual.regions import Regions, held_inputs
 
 
 def as_trained(
     model: Model, region: Regions, centres: Sequence[Tensor], run: bool
-) -> tuple[Graph, Tensor | None]:
-    """The graph to bound and, at least if `run`, the model's (batch, outputs) at the centres."""
+) -> tuple[Groups, Tensor | None]:
+    """The graphs to bound and, at least if `run`, the model's (batch, outputs) at the centres."""
     if not isinstance(model, nn.Module) or not any(m.training for m in model.modules()):
-        graph = graph_of(model, region)
-        return graph, graph(*centres).reshape(len(centres[0]), -1) if run else None
+        groups = _traced(model, region)
+        return groups, groups.outputs(centres).reshape(len(centres[0]), -1) if run else None
     with evaluating(model):
-        graph = graph_of(model, region)
+        groups = _traced(model, region)
     norms = {
         describe(path, module): module
         for path, module in model.named_modules()
         if isinstance(module, BATCH_NORMS) and module.training
     }
     if not (run or norms):
-        return graph, None
+        return groups, None
     statistics: dict[int, Tensor] = {}  # by the id of the buffer that each stands in for
     with ExitStack() as stack:
         for name, norm in norms.items():
@@ -45,14 +46,27 @@ def as_trained(
                 raise UnsupportedError(f"{name} is in training mode; use a plain BatchNorm")
             stack.enter_context(norm.register_forward_pre_hook(partial(_measure, statistics, name)))
         (like,) = as_module_inputs(model, [centres[0][:0]])
-        outputs = only_output(model(*(x.to(like, copy=True) for x in centres)))
+        held = {i: x.to(like.device, copy=True) for i, x in held_inputs(region).items()}
+        outputs = only_output(model(*interleave([x.to(like, copy=True) for x in centres], held)))
 
-    def lookup(name: str) -> Tensor:
-        tensor = graph.lookup(name)
-        return statistics.get(id(tensor), tensor)
+    def measured(graph: Graph) -> Graph:
+        def lookup(name: str) -> Tensor:
+            tensor = graph.lookup(name)
+            return statistics.get(id(tensor), tensor)
 
-    outputs = outputs.reshape(len(centres[0]), -1).to(centres[0])
-    return replace(graph, lookup=lookup) if norms else graph, outputs
+        return replace(graph, lookup=lookup)
+
+    if norms:
+        graphs = tuple(map(measured, groups.graphs))
+        groups = replace(groups, model=graphs[0], graphs=graphs)
+    return groups, outputs.reshape(len(centres[0]), -1).to(centres[0])
+
+
+def _traced(model: Model, region: Regions) -> Groups:
+    """With at least one graph, so that no bound reads the module's mode again."""
+    groups = Groups.of(model, region)
+    graph = graph_of(groups.model, groups.region)
+    return replace(groups, model=graph, graphs=groups.graphs or (graph,))
 
 
 @contextmanager
