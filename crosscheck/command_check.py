@@ -31,7 +31,7 @@ class QueryReport(Report):
 
     @property
     def certified(self) -> NDArray[np.bool_]:
-        return self.ok & np.array([rungs.lp > 0 for rungs in self.ladder])
+        return np.array([rungs.lp > 0 and rungs.verdict == "certified" for rungs in self.ladder])
 
     def _bounds_table(self) -> str:
         """With no verdict, which does not follow from the least row."""

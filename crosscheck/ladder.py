@@ -16,6 +16,7 @@ from crosscheck.attack import attack
 from crosscheck.bridge import to_numpy
 from crosscheck.case import Case
 from crosscheck.report import Report, plain, table
+from crosscheck.rounding import rounding_slack
 from crosscheck.subject import Subject
 from crosscheck.tight_boxes import milp_of, tight_bounds
 from crosscheck.verify.falsify import nearest_points
@@ -54,16 +55,24 @@ def climb(subject: Subject, report: Report, example: int, time_limit: float | No
     points = [_attack_point(subject, example)]
     lower, upper, attacked = -math.inf, math.inf, _value(subject, example, points[0])
     if time_limit is not None:
-        with suppress(exact.SolverError):
+        with suppress(exact.SolverError, exact.TooLarge):
             lower, upper, point = _true_minimum(subject, example, lp, points[0], time_limit)
             points.insert(0, point)
     witnesses = (_witness(subject, example, point) for point in points)
     witness = next((found for found in witnesses if found is not None), None)
-    least_lp = subject.least(example, lp)
-    proved = report.ok and (least_lp > 0 or lower > 0)
+    least_lp, slack = subject.least(example, lp), _slack(subject, example)
+    proved = report.ok and (least_lp > slack or lower > slack)
     verdict = "violated" if witness is not None else "certified" if proved else "unknown"
     dual = subject.least(example, report.dual["crown"][example])
     return Rungs(dual, least_lp, lower, upper, attacked, verdict, witness)
+
+
+def _slack(subject: Subject, example: int) -> float:
+    """A minimum of exactly 0 is not safe, and its bound may round to either side."""
+    if subject.labels is None:
+        return float(Goal(subject.network, subject.boxes[example]).slack.max())
+    one = slice(example, example + 1)
+    return float(rounding_slack(subject.graph, subject.ball[one], subject.c[one]).float64)
 
 
 def _attack_point(subject: Subject, example: int) -> Tensor:

@@ -111,7 +111,8 @@ class _Run:
         self.goal.open = ~(self.bounds > 0)
 
     def search(self) -> Outcome:
-        outcome = split_inputs(self.goal, self.clock) if self.few_inputs else self._milp()
+        bound = float(self.bounds.min())
+        outcome = split_inputs(self.goal, self.clock, bound) if self.few_inputs else self._milp()
         if outcome.verdict == "unsat":
             self.goal.open[:] = False
         return outcome

@@ -38,9 +38,10 @@ class Boxes(NamedTuple):
         return Boxes(*map(torch.cat, zip(self, other, strict=True)))
 
 
-def split_inputs(goal: Goal, clock: Clock) -> Outcome:
-    unknown = goal.lower.new_full((1,), -torch.inf)
-    waiting = Boxes(goal.lower[None], goal.upper[None], goal.open[None], unknown, unknown)
+def split_inputs(goal: Goal, clock: Clock, bound: float) -> Outcome:
+    """`bound` is the best one so far on the nearest open case."""
+    start = goal.lower.new_full((1,), bound)
+    waiting = Boxes(goal.lower[None], goal.upper[None], goal.open[None], start, start)
     batch = max(1, min(BATCH, batch_limit(goal) // len(goal.rows)))
     width, done, rounds = goal.upper - goal.lower, 0, 0
     influence = _influence(goal)
