@@ -11,6 +11,7 @@ from torch.testing import assert_close
 
 import fastdual
 from fastdual.layers import LAYERS, Affine
+from tests import blocks
 from tests.fastdual.module_cases import CASES
 from tests.networks import FAMILIES, Lambda, mlp, random_network, random_region, sample
 
@@ -156,12 +157,19 @@ def test_an_affine_layer_needs_only_its_forward_function():
             return LAYERS[self.node.op](self.node, self.weights).forward(*inputs)
 
     overrides = {op: ForwardOnly for op, layer in LAYERS.items() if issubclass(layer, Affine)}
+
+    def problems():
+        for kind in blocks.KINDS:
+            block = blocks.Block.random(kind, 0)
+            yield block.graph(), block.regions()
+        for make in CASES.values():
+            torch.manual_seed(0)
+            model, shape = make()
+            region = fastdual.Ball(torch.rand(2, *shape, dtype=torch.float64), 0.1)
+            yield fastdual.trace(model.double().eval(), region.x), region
+
     seen = set()
-    for make in CASES.values():
-        torch.manual_seed(0)
-        model, shape = make()
-        region = fastdual.Ball(torch.rand(2, *shape, dtype=torch.float64), 0.1)
-        graph = fastdual.trace(model.double().eval(), region.x)
+    for graph, region in problems():
         ops = {node.op for node in graph.nodes.values()}
         if not ops <= seen:
             seen |= ops
