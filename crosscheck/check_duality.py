@@ -101,6 +101,9 @@ class DualityCheck:
     def _check_solution(self, objective: int, solution: exact.Solution) -> None:
         network, c, where = self.case.network, solution.c, (self.case.first, objective)
         self.ledger.lp[where] = solution.value
+        self.ledger.rounding[where] = (
+            len(network.layers) * np.finfo(float).eps * self.relaxation.objective_unit(c)
+        )
         self.ledger.replayed[where] = c @ network.forward(solution.input)[network.output]
         residuals = exact.kkt_residuals(
             self.relaxation, c, solution.activations, solution.multipliers

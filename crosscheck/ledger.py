@@ -18,7 +18,7 @@ class Ledger:
             return np.full((len(examples), objectives), np.nan)
 
         self.examples = examples
-        self.lp, self.replayed = blank(), blank()
+        self.lp, self.replayed, self.rounding = blank(), blank(), blank()
         self.dual = {name: blank() for name in duals}
         self.kkt: dict[str, dict[str, Array]] = defaultdict(
             lambda: {condition: blank() for condition in CONDITIONS}
@@ -51,6 +51,7 @@ class Ledger:
             self._worst,
             tuple(self._failures),
             tuple(self._assumptions),
+            self.rounding,
         )
 
     def _numbered(self, finding: Finding) -> Finding:

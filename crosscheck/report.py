@@ -50,6 +50,7 @@ class Report:
         policy's backward pass. A loose α breaks complementarity and nothing else.
     worst: the largest error of each check that ran, passed or not.
     assumptions: supplied boxes that were neither proved nor refuted.
+    rounding: an estimate of the rounding error in `lp`, which it must exceed to certify.
     """
 
     examples: Sequence[int]
@@ -60,6 +61,7 @@ class Report:
     worst: Mapping[str, float]
     failures: tuple[Finding, ...]
     assumptions: tuple[Finding, ...]
+    rounding: Array | float = 0.0
 
     @property
     def ok(self) -> bool:
@@ -70,7 +72,7 @@ class Report:
     def certified(self) -> NDArray[np.bool_]:
         """For each example, whether every objective is proved positive, with nothing assumed."""
         assumed = np.isin(self.examples, [finding.example for finding in self.assumptions])
-        return self.ok & ~assumed & (self.lp > 0).all(1)
+        return self.ok & ~assumed & (self.lp > self.rounding).all(1)
 
     @property
     def verdicts(self) -> list[str]:

@@ -20,6 +20,7 @@ RECIPES = {
     "standard": "--method standard --epochs 10 --epoch-size 20000 --focus 0.8 "
     "--evaluate 100 --evaluate-last 1000",
 }
+SPLITS = {"robust": "validation", "standard": "test"}
 
 
 def dualcheck(*words: object) -> None:
@@ -40,8 +41,9 @@ def main() -> None:
         dualcheck("train", "cnn", *task, "--out", arguments.out / name, *RECIPES[name].split())
         lines = (arguments.out / name / "log.jsonl").read_text(encoding="utf-8").splitlines()
         log = [json.loads(line) for line in lines]
-        logs[f"{name.capitalize()} training, {log[0]['examples']} test images"] = log
+        logs[f"{name.capitalize()} training, {log[0]['examples']} {SPLITS[name]} images"] = log
     (arguments.out / "curves.png").write_bytes(curves_png(logs))
+    dualcheck("certify", arguments.out / "robust/model.onnx", *task, "--method", "crown")
     dualcheck("check", arguments.out / "robust/model.onnx", *task, "--select", "0:20")
 
 

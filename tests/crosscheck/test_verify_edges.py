@@ -44,3 +44,14 @@ def test_splitting_reports_the_bound_that_earlier_stages_reached(tmp_path):
     result = run("verify", query, "--network", network_file(tmp_path, *IDENTITY))
     assert result.stdout == "unknown\n"
     assert -1e-12 < float(result.stderr.split("the bound is ")[1].split(",")[0]) <= 0
+
+
+def test_an_lp_that_is_positive_by_rounding_alone_certifies_nothing():
+    model = torch.nn.Linear(1, 1).double()
+    box = fastdual.Box(*(torch.tensor([[end]], dtype=torch.float64) for end in (1.0, 2.0)))
+    for margin, certified in ((2.0**-52, False), (1e-9, True)):
+        model.load_state_dict({"weight": box.lower, "bias": box.lower[0] * (margin - 1)})
+        report = crosscheck.check(model, box)
+        assert report.ok
+        assert report.lp[0, 0] > 0
+        assert report.certified[0] == certified
