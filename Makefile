@@ -18,8 +18,7 @@ test: $(INSTALLED)
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 sweep: $(INSTALLED)
-	DUALCHECK_SEEDS=18 $(BIN)/pytest --numprocesses 2 tests/crosscheck/test_random_*.py \
-		tests/crosscheck/test_planted_bugs.py tests/crosscheck/test_published.py
+	DUALCHECK_SEEDS=18 $(BIN)/pytest --numprocesses 2 --dist worksteal
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

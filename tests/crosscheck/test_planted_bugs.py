@@ -1,6 +1,5 @@
 """Each bug that is planted in the dual has to be caught, and its layer named."""
 
-import os
 from dataclasses import replace
 
 import pytest
@@ -12,10 +11,11 @@ import fastdual
 from fastdual import boxes, centred, windows
 from fastdual.layers import LAYERS
 from tests.networks import interval, linear, mlp
+from tests.sweep import SWEEP
 
 Relu, Linear = LAYERS["relu"], LAYERS["linear"]
 RELUS, LINEARS = {"1", "3"}, {"0", "2", "4"}
-SEEDS = range(12 if "DUALCHECK_SEEDS" in os.environ else 3)
+SEEDS = range(12 if SWEEP else 3)
 
 
 class ChordTooLow(Relu):

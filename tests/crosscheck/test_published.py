@@ -2,7 +2,6 @@
 
 import csv
 import json
-import os
 from collections import Counter
 
 import numpy as np
@@ -12,16 +11,14 @@ import crosscheck
 import fastdual
 from crosscheck.cascade import decide
 from crosscheck.request import Request
-
-# `make test` takes one image for each network, and one row for each way of training.
-SWEEP = "DUALCHECK_SEEDS" in os.environ
+from tests.sweep import SWEEP
 
 
 def load(data, network, eps, select=None):
     return Request(data / network, data / "mnist", eps, np.inf, (0, 1), select, "test", None).load()
 
 
-@pytest.mark.parametrize("line", range(8) if SWEEP else [1, 3, 5, 7])
+@pytest.mark.parametrize("line", range(8) if SWEEP else [1, 3])
 def test_reference_margins(data, line):
     row = json.loads((data / "margins.jsonl").read_text().splitlines()[line])
     task = load(data, row["network"], row["eps"], str(row["image"]))

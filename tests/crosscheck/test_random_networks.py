@@ -1,4 +1,4 @@
-"""The dual against the LP on seeded networks: 36 of them, or 324 under `make sweep`."""
+"""The dual against the LP on seeded networks: 18 of them, or 324 under `make sweep`."""
 
 import os
 
@@ -9,6 +9,7 @@ import torch
 import crosscheck
 import fastdual
 from tests.networks import FAMILIES, random_network, random_region
+from tests.sweep import some
 
 SEEDS_PER_CASE = int(os.environ.get("DUALCHECK_SEEDS", "2"))
 C = torch.tensor([[1.0, -1.0, 0.0], [-0.5, 0.0, 1.0]])
@@ -24,7 +25,7 @@ def assert_tight(report, tolerance=1e-7):
     assert (report.lp <= report.replayed + allowed).all()
 
 
-@pytest.mark.parametrize("depth", range(1, 7))
+@pytest.mark.parametrize("depth", some(range(1, 7), 2))
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_policy_is_below_the_lp_and_recovered_parameters_reach_it(family, depth):
     loose = 0
@@ -45,7 +46,7 @@ def test_every_policy_is_below_the_lp_and_recovered_parameters_reach_it(family, 
 @pytest.mark.parametrize("kind", ["l2", "clipped l2"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_l2_balls_match_the_conic_problem(family, kind):
-    for seed in range(4):
+    for seed in some(range(4), 2):
         model, shape = random_network(family, 1 + seed, seed)
         region = random_region(shape, seed, batch=2, kinds=[kind])
         assert_tight(crosscheck.check(model, region, C), tolerance=1e-6)

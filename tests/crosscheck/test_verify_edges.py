@@ -4,8 +4,11 @@ import json
 from decimal import Decimal, localcontext
 
 import numpy as np
+import torch
 
+import crosscheck
 import exact
+import fastdual
 from tests.crosscheck.test_cli import run
 from tests.crosscheck.test_verify import IDENTITY, TWINS, network_file, query_text, saved
 

@@ -16,6 +16,7 @@ from fastdual.ragged import map_rows
 from tests.fastdual.module_cases import CASES
 from tests.fastdual.plain_dual import plain_boxes
 from tests.networks import FAMILIES, Lambda, mlp, random_network, random_region
+from tests.sweep import some
 
 
 def assert_equals_plain_dual(model, shape, policy, batch=2, eps=0.15):
@@ -35,12 +36,13 @@ def assert_equals_plain_dual(model, shape, policy, batch=2, eps=0.15):
         unstable = (l < -1e-10) & (u > 1e-10)
         assert_close((lower[unstable], upper[unstable]), (l[unstable], u[unstable]))
         assert ((lower <= l + 1e-10) & (upper >= u - 1e-10)).all()
+    return graph, region, fast
 
 
 @pytest.mark.parametrize("policy", fastdual.POLICIES)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_random_networks(family, policy):
-    for depth in range(1, 6):
+    for depth in some(range(1, 6), 3, first=1):
         assert_equals_plain_dual(*random_network(family, depth, seed=depth), policy)
 
 
@@ -50,8 +52,9 @@ def test_every_layer_under_every_policy_at_batch_1_and_3(name):
     model, shape = CASES[name]()
     model = model.double().eval()
     for policy in fastdual.POLICIES:
-        for batch in (1, 3):
-            assert_equals_plain_dual(model, shape, policy, batch)
+        graph, region, together = assert_equals_plain_dual(model, shape, policy, batch=3)
+        alone = fastdual.bound(graph, region[-1:], alpha=policy)
+        assert_close((alone.lower, alone.upper), (together.lower[-1:], together.upper[-1:]))
 
 
 @st.composite

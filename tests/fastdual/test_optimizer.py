@@ -1,5 +1,6 @@
 """The optimiser: valid at every step, never worse than its start, and aware of its own gap."""
 
+import itertools
 import math
 
 import numpy as np
@@ -19,6 +20,7 @@ from fastdual import Optimizer
 from fastdual.optimize import ascent, run, splitting
 from fastdual.problem import graph_of
 from tests.networks import FAMILIES, Lambda, ends, interval, linear, random_network, random_region
+from tests.sweep import some
 
 KINDS = ("inf", "box", "clipped", "l1", "clipped l1", "l2", "clipped l2")
 RELU = nn.Sequential(nn.ReLU())
@@ -45,8 +47,7 @@ def case():
     return model.requires_grad_(False), fastdual.Ball(torch.rand(3, *shape).double(), 1.0)
 
 
-@pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(("family", "kind"), some(itertools.product(FAMILIES, KINDS), 3))
 def test_it_reaches_the_lp_from_both_sides(family, kind):
     seed = KINDS.index(kind)
     model, shape = random_network(family, 2 + seed % 3, seed)
@@ -63,7 +64,7 @@ def test_it_reaches_the_lp_from_both_sides(family, kind):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", some(range(3), 3))
 def test_optimised_boxes_enclose_lp_all_at_any_budget(family, seed):
     model, shape = random_network(family, 3, seed)
     region = random_region(shape, seed, batch=2, kinds=["inf", "clipped l1", "box"])
