@@ -71,7 +71,7 @@ def test_an_infinite_limit_of_a_clamp_is_not_blamed_for_a_pole():
 
 
 @pytest.mark.parametrize(
-    ("layer", "entries"), [(nn.GELU(), 36 * 256), (nn.AdaptiveMaxPool1d(1), 256 * 256)]
+    ("layer", "entries"), [(nn.GELU(), 36 * 256), (nn.AdaptiveMaxPool1d(1), 256 * 32)]
 )
 def test_a_chunk_of_examples_leaves_room_for_grids_and_for_the_planes_of_a_maximum(layer, entries):
     x, memory = torch.zeros(1, 1, 256), 16 << 20
