@@ -92,6 +92,9 @@ def train(
             "[default: bounds for a built-in architecture in robust training]"
         ),
     ] = None,
+    start_from: Annotated[
+        Path | None, Option(metavar="FOLDER", help="Start from the weights of an earlier run.")
+    ] = None,
     epoch_size: Annotated[
         int | None, Option(metavar="N", help="Examples drawn for an epoch.  [default: all]")
     ] = None,
@@ -150,6 +153,7 @@ def train(
             shift=shift,
             validation=validation,
             seed=seed,
+            start_from=None if start_from is None else str(start_from),
         )
         job = Job(
             recipe,

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import asdict
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -86,6 +87,8 @@ class _Run:
         path = self.job.out / CHECKPOINT
         checkpoint = self.team.by_leader(partial(load_checkpoint, path, self.settings))
         if checkpoint is None:
+            if self.job.recipe.start_from is not None:
+                self._start_from(Path(self.job.recipe.start_from) / CHECKPOINT)
             return
         try:
             self.trainer.restore(checkpoint.tensors)
@@ -96,6 +99,21 @@ class _Run:
             ) from None
         self.log = checkpoint.log
         self.notes.append(f"resuming after epoch {len(self.log)}, from {path}")
+
+    def _start_from(self, path: Path) -> None:
+        """Take an earlier run's weights and, on the same data, what it knows of hard examples."""
+        earlier = self.team.by_leader(partial(load_checkpoint, path, {}))
+        if earlier is None:
+            raise ValueError(f"{path} does not exist; give --start-from an earlier run's --out")
+        kept = {name: t for name, t in earlier.tensors.items() if not name.startswith("optimizer.")}
+        if earlier.settings["data"] != self.settings["data"]:
+            kept["difficulty"] = self.trainer.difficulty
+        try:
+            self.trainer.restore(kept)
+        except RuntimeError:
+            raise ValueError(
+                f"the weights in {path} do not fit this architecture; give that run's own"
+            ) from None
 
     def train(self) -> None:
         epochs, steps = self.job.recipe.epochs, self.trainer.steps

@@ -28,6 +28,7 @@ class Recipe:
     shift: float = 0.0
     validation: int = 0
     seed: int = 0
+    start_from: str | None = None  # the folder of an earlier run
 
     def __post_init__(self) -> None:
         for name in ("eps", "train_eps", "weight_decay", "shift", "validation", "seed"):

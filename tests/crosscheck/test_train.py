@@ -115,6 +115,18 @@ def test_it_trains_logs_draws_and_exports_what_certify_and_check_read():
     assert run(["check", *common, "--select", "0"])["ok"]
 
 
+def test_a_run_starts_from_the_weights_of_an_earlier_one():
+    run(arguments(options="--epochs 1"))
+    later = "--epochs 1 --rate 1e-9 --seed 1 --out later --select :20 --start-from"
+    assert "does not exist" in run(arguments(options=f"{later} nowhere"), status=2)
+    assert "do not fit" in run(arguments("mlp", f"{later} run"), status=2)
+    run(arguments(options=f"{later} run"))
+    weights = {name: t for name, t in tensors().items() if name.startswith("model.")}
+    assert weights
+    for name, weight in weights.items():
+        assert (tensors("later")[name] - weight).abs().max() < 1e-6
+
+
 def test_robust_training_certifies_what_standard_training_does_not():
     options = "--epochs 1 --epoch-size 800 --rate 0.01 --evaluate 1 --certify-by interval --method "
     standard = run(arguments("mlp", options + "standard"))
