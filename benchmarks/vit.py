@@ -87,7 +87,14 @@ def peer(name: str, method: str) -> Tool:
     path, probe = data_folder() / f"vit/{name}.onnx", torch.randn(1, 3, 32, 32)
     model = Vit(onnx.load(path)).eval().requires_grad_(False)
     torch.testing.assert_close(model(probe), fastdual.load_onnx(path)(probe), atol=1e-3, rtol=1e-3)
-    bounded = BoundedModule(model, probe, bound_opts={"softmax": "lse", "conv_mode": "matrix"})
+    options = {"softmax": "lse", "conv_mode": "matrix"}
+    if method != "CROWN":
+        # Its sparse α fails on these networks, so it is switched off.
+        sparse = ("sparse_features_alpha", "sparse_spec_alpha", "sparse_intermediate_bounds")
+        options |= dict.fromkeys(sparse, False)
+        # Over the log-sum-exp softmax its steps gain nothing.
+        options |= {"softmax": "complex", "fixed_reducemax_index": True}
+    bounded = BoundedModule(model, probe, bound_opts=options)
 
     def run(ends: Tensor, c: Tensor) -> Tensor:
         given = BoundedTensor(ends.mean(1), PerturbationLpNorm(x_L=ends[:, 0], x_U=ends[:, 1]))
