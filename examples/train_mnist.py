@@ -13,14 +13,12 @@ from crosscheck.cli import app
 from crosscheck.train.curves import curves_png
 
 RECIPES = {
-    "robust": "--method crown-ibp --epochs 44 --ibp-epochs 38 --epoch-size 25000 --focus 0.8 "
-    "--batch-size 100 --rate 0.006 --weight-decay 0.01 --train-eps 0.105 --ramp 0 6 --shift 1 "
-    "--clean-weight 0.5 --validation 1000 --evaluate 200",
+    "robust": "--method crown-ibp --epochs 17 --ibp-epochs 8 --epoch-size 20000 --focus 0.8 "
+    "--train-eps 0.085 --ramp 0 3 --clean-weight 0.5 --rate 0.004",
     # Its bounds take far longer than its training, so it is evaluated on fewer images.
     "standard": "--method standard --epochs 10 --epoch-size 20000 --focus 0.8 "
     "--evaluate 100 --evaluate-last 1000",
 }
-SPLITS = {"robust": "validation", "standard": "test"}
 
 
 def dualcheck(*words: object) -> None:
@@ -41,7 +39,7 @@ def main() -> None:
         dualcheck("train", "cnn", *task, "--out", arguments.out / name, *RECIPES[name].split())
         lines = (arguments.out / name / "log.jsonl").read_text(encoding="utf-8").splitlines()
         log = [json.loads(line) for line in lines]
-        logs[f"{name.capitalize()} training, {log[0]['examples']} {SPLITS[name]} images"] = log
+        logs[f"{name.capitalize()} training, {log[0]['examples']} test images"] = log
     (arguments.out / "curves.png").write_bytes(curves_png(logs))
     dualcheck("certify", arguments.out / "robust/model.onnx", *task, "--method", "crown")
     dualcheck("check", arguments.out / "robust/model.onnx", *task, "--select", "0:20")
