@@ -15,7 +15,7 @@ from tests.sweep import SWEEP
 
 Relu, Linear = LAYERS["relu"], LAYERS["linear"]
 RELUS, LINEARS = {"1", "3"}, {"0", "2", "4"}
-SEEDS = range(12 if SWEEP else 3)
+SEEDS = range(12 if SWEEP else 2)
 
 
 class ChordTooLow(Relu):

@@ -18,7 +18,7 @@ def load(data, network, eps, select=None):
     return Request(data / network, data / "mnist", eps, np.inf, (0, 1), select, "test", None).load()
 
 
-@pytest.mark.parametrize("line", range(8) if SWEEP else [1, 3])
+@pytest.mark.parametrize("line", range(8) if SWEEP else [1])
 def test_reference_margins(data, line):
     row = json.loads((data / "margins.jsonl").read_text().splitlines()[line])
     task = load(data, row["network"], row["eps"], str(row["image"]))
@@ -28,7 +28,7 @@ def test_reference_margins(data, line):
     np.testing.assert_allclose(report.lp[0], row["lp"], rtol=0, atol=1e-7)
 
 
-@pytest.mark.parametrize("line", range(9) if SWEEP else [2, 4, 7])
+@pytest.mark.parametrize("line", range(9) if SWEEP else [2])
 def test_published_certified_error(data, line):
     row = list(csv.DictReader((data / "lp-barrier/table1.csv").read_text().splitlines()))[line]
     task = load(data, f"lp-barrier/{row['network']}.onnx", float(row["eps"]))

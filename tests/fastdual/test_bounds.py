@@ -14,6 +14,7 @@ from fastdual.layers import LAYERS, Affine
 from tests import blocks
 from tests.fastdual.module_cases import CASES
 from tests.networks import FAMILIES, Lambda, mlp, random_network, random_region, sample
+from tests.sweep import some
 
 KINDS = ("inf", "box", "clipped", "l1", "clipped l1", "l2", "clipped l2")
 
@@ -198,7 +199,7 @@ def directional_check(function, tensors):
 
 
 @pytest.mark.parametrize("policy", ["wong-kolter", "crown"])
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", some(KINDS, 2))
 @pytest.mark.parametrize("family", FAMILIES)
 def test_gradients_in_the_weights(family, kind, policy):
     model, shape = random_network(family, 3, seed=3)
