@@ -13,12 +13,12 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from functools import cache
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from networks import as_sequential, data_folder, mnist
+from timing import peak_memory
 from torch import Tensor, nn
 
 import fastdual
@@ -68,7 +68,7 @@ def step(tool: str, policy: str) -> Step:
     loss.backward()
     optimizer.step()
     seconds, cpu_seconds = time.perf_counter() - start, time.process_time() - cpu_start
-    peak = int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024e-9
+    peak = peak_memory() * 2**20 / 1e9
     norm = nn.utils.get_total_norm([weight.grad for weight in model.parameters()])
     return Step(seconds, cpu_seconds, peak, loss.item(), norm.item())
 

@@ -1,7 +1,5 @@
 """The work behind `dualcheck alpha`."""
 
-import importlib
-import runpy
 import sys
 from collections.abc import Callable
 from contextlib import redirect_stdout
@@ -14,6 +12,7 @@ from crosscheck.progress import progress
 from crosscheck.request import QueryRequest, Request
 from crosscheck.study_run import DEFAULT_POLICIES, by_name, run_study
 from crosscheck.subject import load_subject
+from crosscheck.user_code import names_in
 from fastdual.policies import Alpha
 
 
@@ -64,8 +63,7 @@ def _load_rule(spec: str) -> Callable[[Tensor, Tensor], Tensor]:
             "module:function or file.py:function"
         )
     try:
-        is_file = source.endswith(".py")
-        names = runpy.run_path(source) if is_file else vars(importlib.import_module(source))
+        names = names_in(source)
     except Exception as error:
         raise ValueError(
             f"the policy {spec!r} does not load ({_one_line(error)}); "

@@ -1,14 +1,13 @@
 """The networks that `dualcheck train` knows by name, and users' own."""
 
-import importlib
 import math
-import runpy
 from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
 from torch import nn
 
+from crosscheck.user_code import names_in
 from fastdual.graph import Shape
 from fastdual.models import FourierTransformer, PatchEmbedding, Transformer
 
@@ -86,8 +85,7 @@ def own_model(spec: str) -> nn.Module:
             "module:function or file.py:function"
         )
     try:
-        is_file = source.endswith(".py")
-        names = runpy.run_path(source) if is_file else vars(importlib.import_module(source))
+        names = names_in(source)
         model = names[name]() if name in names else None
     except Exception as error:
         raise ValueError(

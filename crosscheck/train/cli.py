@@ -7,17 +7,12 @@ from typing import Annotated
 import typer
 from typer import Option
 
+from crosscheck.cli_options import Clip, Data, Eps, Norm, NormOption
 from crosscheck.cli_status import exit_status
 from crosscheck.train.download import MIRROR
 from crosscheck.train.recipe import Job, Recipe
 
 RAMP_SHARE = 0.4
-
-
-class Norm(StrEnum):
-    INF = "inf"
-    TWO = "2"
-    ONE = "1"
 
 
 class Method(StrEnum):
@@ -54,13 +49,11 @@ def train(
             help="mlp, cnn, transformer, fourier-transformer, module:function or file.py:function.",
         ),
     ],
-    data: Annotated[Path, Option(help="An .npz with x and y, or a folder of MNIST IDX files.")],
-    eps: Annotated[float, Option(help="The radius of the ball around each example.")],
+    data: Data,
+    eps: Eps,
     out: Annotated[Path, Option(help="The folder to write to, and to resume from.")],
-    norm: Annotated[Norm, Option(help="The ball's norm.")] = Norm.INF,
-    clip: Annotated[
-        tuple[float, float] | None, Option(metavar="LO HI", help="Keep inputs in this range.")
-    ] = None,
+    norm: NormOption = Norm.INF,
+    clip: Clip = None,
     method: Annotated[Method, Option(help="The bound to train on, if any.")] = Method.DUAL,
     alpha: Annotated[Policy, Option(help="The policy of dual and crown-ibp.")] = Policy.CROWN,
     epochs: Annotated[int, Option(help="Each ends with a checkpoint.")] = Recipe.epochs,
