@@ -18,7 +18,7 @@ from crosscheck.ledger import Ledger
 from crosscheck.report import Finding, Report
 from fastdual.backward import boxes_of
 from fastdual.budget import slices
-from fastdual.optimize.settings import Optimizer
+from fastdual.optimize.settings import Optimizer, as_optimizer
 from fastdual.policies import Alpha, Policy
 from fastdual.problem import Boxes, Model, Overrides, graph_of
 from fastdual.regions import Regions
@@ -79,7 +79,7 @@ def run_checks(
         case.network.require_relu_only(f"the recovery rule {recovery!r}")
     problem = case.problem
     rules = {
-        name: Optimizer.of(rule) or Policy.of(rule, problem.layers, problem.like)
+        name: as_optimizer(rule) or Policy.of(rule, problem.layers, problem.like)
         for name, rule in {**{name: name for name in fastdual.POLICIES}, **policies}.items()
     }
     given = problem.given_boxes(intermediate) if isinstance(intermediate, Mapping) else None

@@ -15,7 +15,7 @@ from fastdual.layers.nonlinear import Nonlinear
 from fastdual.layers.softmax import Softmax
 from fastdual.objective import Parameters, evaluate
 from fastdual.optimize.improve import Optimization
-from fastdual.optimize.settings import Optimizer
+from fastdual.optimize.settings import Optimizer, as_optimizer, starting_point
 from fastdual.policies import (
     DEFAULT_POLICY,
     POLICIES,
@@ -62,13 +62,13 @@ def bound(
     """
     groups = Groups.of(model, region)
     problem = Problem.of(groups.model, groups.region, C, layers)
-    optimizer = Optimizer.of(alpha)
-    box_optimizer = optimizer if intermediate is None else Optimizer.of(intermediate)
+    optimizer = as_optimizer(alpha)
+    box_optimizer = optimizer if intermediate is None else as_optimizer(intermediate)
     optimization = Optimization.of(optimizer, box_optimizer, len(problem.like))
-    start, start_beta, start_gamma = optimizer.starting_point() if optimizer else (alpha, {}, {})
+    start, start_beta, start_gamma = starting_point(optimizer) if optimizer else (alpha, {}, {})
     policy = Policy.of(start, problem.layers, problem.like)
     if box_optimizer and intermediate is not None:
-        box_start = box_optimizer.starting_point()[0]
+        box_start = starting_point(box_optimizer)[0]
         method = _box_method(problem, Policy.of(box_start, problem.layers, problem.like), None)
     else:
         method = _box_method(problem, policy, intermediate)

@@ -1,7 +1,5 @@
 """What a user tells the optimiser."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -40,14 +38,16 @@ class Optimizer:
         if not (self.tolerance >= 0 and (self.seconds is None or self.seconds >= 0)):
             raise ValueError("tolerance or seconds is negative or NaN; give a number, at least 0")
 
-    def starting_point(self) -> tuple[Alpha, Mapping[str, Tensor], Mapping[str, Tensor]]:
-        """α, β and γ. An earlier result's boxes are not taken: they may be for another region."""
-        if isinstance(self.start, Bounds):
-            return self.start.alpha, self.start.beta, self.start.gamma
-        return self.start, {}, {}
 
-    @staticmethod
-    def of(argument: object) -> Optimizer | None:
-        if isinstance(argument, str):
-            return Optimizer() if argument == "optimized" else None
-        return argument if isinstance(argument, Optimizer) else None
+def as_optimizer(argument: object) -> Optimizer | None:
+    """The settings that an `alpha` or `intermediate` stands for, or None for a fixed one."""
+    if isinstance(argument, str):
+        return Optimizer() if argument == "optimized" else None
+    return argument if isinstance(argument, Optimizer) else None
+
+
+def starting_point(settings: Optimizer) -> tuple[Alpha, Mapping[str, Tensor], Mapping[str, Tensor]]:
+    """α, β and γ. An earlier result's boxes are not taken: they may be for another region."""
+    if isinstance(start := settings.start, Bounds):
+        return start.alpha, start.beta, start.gamma
+    return start, {}, {}
