@@ -10,8 +10,8 @@ from statistics import fmean
 
 from networks import data_folder
 
+from crosscheck.commands.request import Request
 from crosscheck.radius import find_radii
-from crosscheck.request import Request
 
 PUBLISHED = {
     "cnn-small-nor": 0.01498,

@@ -3,31 +3,27 @@
 Names are loaded on first use, so that the command line starts without torch or a solver.
 """
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from crosscheck.lazy import loader
 
 if TYPE_CHECKING:
-    from crosscheck.checker import check
-    from crosscheck.html_check import write_html
+    from crosscheck.checks.run import check
+    from crosscheck.pages.check import write_html
     from crosscheck.report import Finding, Report
-    from crosscheck.study_result import Study
-    from crosscheck.study_run import study
+    from crosscheck.studies.result import Study
+    from crosscheck.studies.run import study
 
 __all__ = ["Finding", "Report", "Study", "check", "study", "write_html"]
 
 _HOMES = {
     "Finding": "report",
     "Report": "report",
-    "Study": "study_result",
-    "check": "checker",
-    "study": "study_run",
-    "write_html": "html_check",
+    "Study": "studies.result",
+    "check": "checks.run",
+    "study": "studies.run",
+    "testing": "testing",
+    "write_html": "pages.check",
 }
 
-
-def __getattr__(name: str) -> Any:
-    if name == "testing":
-        return import_module("crosscheck.testing")
-    if name not in _HOMES:
-        raise AttributeError(f"module 'crosscheck' has no attribute {name!r}")
-    return getattr(import_module(f"crosscheck.{_HOMES[name]}"), name)
+__getattr__ = loader(__name__, _HOMES)

@@ -16,7 +16,7 @@ from torch import Tensor
 import fastdual
 from crosscheck.attack import attack as find_points
 from crosscheck.certification import least_margins
-from crosscheck.request import TIME_LIMIT
+from crosscheck.limits import TIME_LIMIT
 from crosscheck.rounding import rounding_slack
 from crosscheck.witness import least_margin, replay
 from fastdual.box_plan import only_relus

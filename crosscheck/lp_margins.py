@@ -10,7 +10,7 @@ import exact
 import fastdual
 from crosscheck.bridge import to_boxes, to_numpy
 from crosscheck.case import Case
-from crosscheck.check_boxes import find_boxes
+from crosscheck.case_boxes import find_boxes
 from crosscheck.tight_boxes import overflows
 from exact.reduced import minimiser
 

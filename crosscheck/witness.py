@@ -1,16 +1,11 @@
-"""Counterexamples: rounded to the network's dtype, replayed on the original model, and saved."""
+"""Counterexamples: rounded to the network's dtype, and replayed on the original model."""
 
 import math
-from pathlib import Path
-from typing import Any
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 import fastdual
-from crosscheck.outputs import write_file
 
 
 def rounded_within(points: Tensor, lower: Tensor, upper: Tensor, dtype: torch.dtype) -> Tensor:
@@ -39,12 +34,3 @@ def replay(
     points = rounded_within(points, *box, graph.dtype)
     margins = [least_margin(run(points).flatten(1), labels) for run in (graph, graph.original)]
     return (margins[0] < 0) & (margins[1] < 0), points
-
-
-def save_counterexample(folder: Path, example: int, point: NDArray, label: int | None) -> None:
-    """As a data set of one example, which `--data` reads. That of a query has no label."""
-    arrays: dict[str, Any] = (
-        {"x": point[None]} if label is None else {"x": point[None], "y": [label]}
-    )
-    with write_file(folder / f"{example}.npz") as file:
-        np.savez(file, **arrays)

@@ -3,8 +3,9 @@
 Names are loaded on first use, since pytest imports this package's plugin in every run.
 """
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from crosscheck.lazy import loader
 
 if TYPE_CHECKING:
     from crosscheck.testing.failure import DualLayerError, Failure
@@ -29,8 +30,4 @@ _HOMES = {
     "small_network": "zoo",
 }
 
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'crosscheck.testing' has no attribute {name!r}")
-    return getattr(import_module(f"crosscheck.testing.{_HOMES[name]}"), name)
+__getattr__ = loader(__name__, _HOMES)

@@ -109,7 +109,7 @@ def _placement(subject: Subject) -> tuple[float, float]:
 
 
 def five_checks(deep: bool, trial: Trial) -> Iterator[Violation]:
-    from crosscheck.checker import check
+    from crosscheck.checks.run import check
 
     with op_of(trial.subject) as op:
         report = check(around(trial.subject, op, deep), fastdual.Box(*trial.boxes[0]), trial.v)

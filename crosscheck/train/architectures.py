@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from crosscheck.user_code import names_in
+from crosscheck.commands.user_code import names_in
 from fastdual.graph import Shape
 from fastdual.models import FourierTransformer, PatchEmbedding, Transformer
 

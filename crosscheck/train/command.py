@@ -16,7 +16,7 @@ import torch
 from torch import nn
 
 import fastdual
-from crosscheck.progress import progress
+from crosscheck.commands.progress import progress
 from crosscheck.train.architectures import ARCHITECTURES, own_model
 from crosscheck.train.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
 from crosscheck.train.curves import curves_png

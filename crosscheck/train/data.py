@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from crosscheck.datasets import load_dataset, read_arrays
-from crosscheck.request import MAX_CLASSES
+from crosscheck.limits import MAX_CLASSES
 from crosscheck.train.recipe import Job, Recipe
 from fastdual.graph import Shape
 

@@ -10,9 +10,9 @@ from dataclasses import asdict, dataclass, field
 from decimal import Decimal
 from pathlib import Path
 
-from crosscheck.outputs import write_file
-from crosscheck.request import VERIFY_THREAD, require_seconds
-from crosscheck.verify.outcome import Clock, Outcome, Witness
+from crosscheck.commands.outputs import write_file
+from crosscheck.limits import require_seconds
+from crosscheck.verify.outcome import VERIFY_THREAD, Clock, Outcome, Witness
 from crosscheck.vnnlib import Query, read_query
 
 # The work stops this long before the time-out, and is waited for during half of that.

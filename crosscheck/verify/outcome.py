@@ -4,6 +4,8 @@ import time
 from dataclasses import dataclass
 from typing import Literal
 
+VERIFY_THREAD = "dualcheck-verify"
+
 
 @dataclass(frozen=True)
 class Witness:

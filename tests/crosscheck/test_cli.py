@@ -15,6 +15,7 @@ from typer.testing import CliRunner
 import crosscheck
 import fastdual
 from crosscheck import cli
+from crosscheck.cli.options import BoxMethod, Method
 from fastdual.layers import LAYERS
 
 DEMO = Path(crosscheck.__file__).parent / "demo_data"
@@ -94,7 +95,7 @@ def test_certify_prints_a_table_and_keeps_progress_off_standard_output():
 
 def test_alpha_takes_several_radii_and_policies(monkeypatch):
     calls = []
-    monkeypatch.setattr("crosscheck.study_command.run_alpha", lambda *given: calls.append(given))
+    monkeypatch.setattr("crosscheck.commands.alpha.run_alpha", lambda *given: calls.append(given))
     options = "--eps 0.2 --eps 0.1 --policy zero --policy my.py:rule --intermediate lp --html a"
     assert run("alpha", NETWORK, "--data", DIGITS, *options.split()).exit_code == 0
     ((request, *rest),) = calls
@@ -104,8 +105,8 @@ def test_alpha_takes_several_radii_and_policies(monkeypatch):
 
 def test_the_command_offers_every_policy():
     shared = {*fastdual.POLICIES, "interval", "optimized"}
-    assert set(cli.Method) == {*shared, "lp-last", "lp-all", "milp"}
-    assert set(cli.BoxMethod) == {*shared, "lp"}
+    assert set(Method) == {*shared, "lp-last", "lp-all", "milp"}
+    assert set(BoxMethod) == {*shared, "lp"}
 
 
 def test_data_saved_in_other_ways_gives_the_same_bounds(tmp_path):

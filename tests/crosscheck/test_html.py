@@ -11,8 +11,8 @@ from torch import nn
 import crosscheck
 import exact
 import fastdual
-from crosscheck.html_check_plot import output_picture
-from crosscheck.html_outputs import lp_polygon, sampled_outputs
+from crosscheck.pages.check_plot import output_picture
+from crosscheck.pages.output_sets import lp_polygon, sampled_outputs
 from tests.networks import interval, linear, mlp
 
 # Markup in HTML, and a formula that matplotlib cannot parse.
@@ -121,7 +121,7 @@ def test_the_polygon_has_the_lps_value_in_every_direction_and_holds_the_samples(
 
 
 def test_a_round_set_is_marked_as_incomplete(monkeypatch):
-    monkeypatch.setattr("crosscheck.html_outputs.MOST_LPS", 12)
+    monkeypatch.setattr("crosscheck.pages.output_sets.MOST_LPS", 12)
     polygon = lp_polygon(relaxed([np.eye(2)], exact.Ball(np.zeros(2), 1.0, p=2)))
     assert not polygon.complete
     assert np.hypot(*polygon.vertices.T) == pytest.approx(np.ones(12), abs=1e-6)

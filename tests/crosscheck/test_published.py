@@ -10,7 +10,7 @@ import pytest
 import crosscheck
 import fastdual
 from crosscheck.cascade import decide
-from crosscheck.request import Request
+from crosscheck.commands.request import Request
 from tests.sweep import SWEEP
 
 

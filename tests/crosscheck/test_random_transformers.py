@@ -13,8 +13,8 @@ import crosscheck
 import exact
 from crosscheck.bridge import from_boxes
 from crosscheck.case import Case
-from crosscheck.check_duality import dual_parameters
-from crosscheck.study_case import boxes_for, relaxation_of
+from crosscheck.case_boxes import boxes_for, relaxation_of
+from crosscheck.checks.duality import dual_parameters
 from tests.blocks import KINDS, Block
 from tests.crosscheck.test_random_networks import C, assert_tight
 

@@ -8,8 +8,8 @@ import numpy as np
 import onnx
 import pytest
 
-from crosscheck import commands
 from crosscheck.cascade import Decision, decide
+from crosscheck.commands import certify as command
 from tests.crosscheck.test_cli import DIGITS, NETWORK, X, Y, assert_refused, run, saved
 
 
@@ -41,7 +41,7 @@ def batches(monkeypatch):
         sizes.append(len(labels))
         return decide(graph, ball, labels, **options)
 
-    monkeypatch.setattr(commands, "decide", counting)
+    monkeypatch.setattr(command, "decide", counting)
     return sizes
 
 
@@ -92,7 +92,7 @@ def test_ctrl_c_keeps_the_finished_chunks_and_says_how_to_resume(whole, path, mo
         return decide(graph, ball, labels, **options)
 
     with monkeypatch.context() as patch:
-        patch.setattr(commands, "decide", interrupted)
+        patch.setattr(command, "decide", interrupted)
         result = certify(path)
     assert (result.exit_code, result.stdout, examples_in(path)) == (130, "", [0, 1, 2])
     assert result.stderr.endswith(f"run the same command again to resume from {path}\n")
@@ -106,7 +106,7 @@ def test_a_second_run_is_refused_while_the_first_holds_the_file(whole, path, mon
         assert_refused(certify(path), "in use by another run")
         return decide(graph, ball, labels, **options)
 
-    monkeypatch.setattr(commands, "decide", with_a_rival)
+    monkeypatch.setattr(command, "decide", with_a_rival)
     assert certify(path).exit_code == 0
     assert path.read_bytes() == whole[0]
 
@@ -178,7 +178,7 @@ def test_every_verdict_is_counted_and_survives_the_file(path, monkeypatch):
         Decision("not certified", "lp", -0.5),
         Decision("undecided", "lp", -0.1),
     ]
-    monkeypatch.setattr(commands, "decide", lambda *_, **__: decisions)
+    monkeypatch.setattr(command, "decide", lambda *_, **__: decisions)
     options = "--method", "lp-all", "--chunk-size", 8
     counts = json.loads(certify(path, *options).stdout)
     errors = [counts[f"{kind}_error"] for kind in ("clean", "attack", "certified")]
@@ -186,7 +186,7 @@ def test_every_verdict_is_counted_and_survives_the_file(path, monkeypatch):
     assert (counts["certified_examples"], counts["undecided_examples"]) == ([3, 4, 5], [7])
     assert {"stage": "crown", "verdict": "certified", "examples": 2} in counts["stages"]
 
-    monkeypatch.setattr(commands, "decide", lambda *_, **__: pytest.fail("done twice"))
+    monkeypatch.setattr(command, "decide", lambda *_, **__: pytest.fail("done twice"))
     assert json.loads(certify(path, *options).stdout) == counts
     table = run("certify", NETWORK, "--data", DIGITS, "--eps", 0.05, "--records", path, *options)
     rows = [" ".join(line.split()) for line in table.stdout.splitlines()]

@@ -13,8 +13,8 @@ from torch import nn
 import crosscheck
 import exact
 import fastdual
-from crosscheck.study_result import Curve
-from crosscheck.study_tally import Tally
+from crosscheck.studies.result import Curve
+from crosscheck.studies.tally import Tally
 from fastdual.layers.relu import Relu
 from tests.networks import interval, linear, random_network, random_region
 

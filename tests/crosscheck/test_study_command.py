@@ -8,9 +8,9 @@ import pytest
 import torch
 
 import crosscheck
-from crosscheck.request import Request
-from crosscheck.study_command import load_policies, run_alpha
-from crosscheck.study_run import DEFAULT_POLICIES
+from crosscheck.commands.alpha import load_policies, run_alpha
+from crosscheck.commands.request import Request
+from crosscheck.studies.run import DEFAULT_POLICIES
 
 DEMO = Path(crosscheck.__file__).parent / "demo_data"
 RULES = """

@@ -14,8 +14,8 @@ import numpy as np
 import pytest
 from distributed import Client
 
-from crosscheck import workers
-from crosscheck.records import Records
+from crosscheck.commands import workers
+from crosscheck.commands.records import Records
 from tests.crosscheck.test_cli import DIGITS, NETWORK, X, Y, assert_refused, run, saved
 
 EXAMPLES = 120

@@ -1,0 +1,88 @@
+"""Check 2: `exact` audits the boxes that both sides will use, and the planes over them."""
+
+import math
+from collections.abc import Mapping
+
+import exact
+import fastdual
+from crosscheck.bridge import Array, to_boxes, to_numpy
+from crosscheck.bridge_nonlinear import node_of, to_alpha
+from crosscheck.case import Case
+from crosscheck.checks.ledger import Ledger
+from crosscheck.report import Finding
+from fastdual.policies import POLICIES, Alpha, is_rule
+from fastdual.problem import Boxes
+
+
+def check_boxes(
+    case: Case,
+    boxes: Mapping[str, fastdual.Interval],
+    intermediate: Alpha | Boxes,
+    ledger: Ledger,
+    tolerance: float,
+    origin: str = "",
+) -> dict[str, exact.Box] | None:
+    """Audit the boxes of a case with one example, which `intermediate` gave.
+
+    Returns the boxes for the LP, unless they or their planes are infinite. One that is proved only
+    within the tolerance is widened to what was proved: later weights may magnify the difference.
+    """
+    for name, box in boxes.items():
+        if not (box.upper - box.lower).isfinite().all():
+            ledger.fail(Finding("boxes", name, math.inf, case.first, "the box is infinite"))
+            return None
+    network, regions, claims = case.network, case.exact_regions(0), to_boxes(boxes, 0)
+    try:
+        alphas = _likely_alphas(case, boxes, intermediate)
+        audits, violations = exact.audit_claims(network, regions, claims, tolerance, alphas)
+        valid = {k: a.box if a.status == "proved" else claims[k] for k, a in audits.items()}
+        if any(audit.status != "proved" for audit in audits.values()):
+            # The LP's planes are then not those that the audit rested on.
+            violations = exact.audit_planes(network, regions, valid) | violations
+    except exact.PlaneError as error:
+        ledger.fail(Finding("boxes", node_of(error.layer), math.inf, case.first, str(error)))
+        return None
+    for name, violation in violations.items():
+        message = f"over the {origin}boxes, {violation.message}"
+        ledger.fail(Finding("boxes", node_of(name), violation.excess, case.first, message))
+    # A network with no nonlinearity has no box, and passes.
+    ledger.judge(Finding("boxes", case.graph.output, 0.0, case.first, ""), 0.0)
+    supplied = intermediate if isinstance(intermediate, Mapping) else ()
+    assumed: set[str] = set()
+    for name, audit in audits.items():
+        message, witness = (
+            f"the {origin}box of neuron {audit.neuron} is {audit.status}",
+            audit.witness,
+        )
+        if witness is not None:
+            message += ": a real input leaves it"
+            witness = witness if isinstance(witness, dict) else {case.graph.inputs[0]: witness}
+        finding = Finding("boxes", name, audit.excess, case.first, message, witness=witness)
+        if audit.status == "proved":
+            ledger.judge(finding, math.inf)
+            continue
+        earlier = network.up_to(name).layers.keys()
+        if audit.status == "unproved" and earlier & violations.keys():
+            # The violated plane has failed already, and is the cause.
+            continue
+        if audit.status == "unproved" and (name in supplied or earlier & assumed):
+            # The dual's own boxes inherit the standing of the supplied ones that they rest on.
+            assumed.add(name)
+            ledger.assume(finding)
+        else:
+            ledger.fail(finding)
+    return valid
+
+
+def _likely_alphas(
+    case: Case, boxes: Mapping[str, fastdual.Interval], intermediate: Alpha | Boxes
+) -> list[dict[str, Array]]:
+    """The α that may have given the boxes. The audit does not trust it, but needs fewer LPs."""
+    if not case.network.planars or intermediate in ("lp", "interval"):
+        return []
+    known = intermediate in POLICIES or is_rule(intermediate)
+    alphas = []
+    for policy in [intermediate] if known else ["crown", "wong-kolter"]:
+        alpha = case.bound(alpha=policy, intermediate=boxes, upper=False).alpha
+        alphas.append(to_alpha(case.network, {k: to_numpy(a).ravel() for k, a in alpha.items()}))
+    return alphas

@@ -1,0 +1,56 @@
+"""The `dualcheck` command: its entry point here, and its arguments in the files beside this.
+
+None of them loads torch or a solver; each command imports its work when it runs.
+"""
+
+import os
+import sys
+import threading
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from crosscheck.cli.data_sets import alpha, certify, check, demo, radius
+from crosscheck.cli.status import FAILED
+from crosscheck.cli.train import train
+from crosscheck.cli.verify import recheck, supports, verify
+from crosscheck.verify.outcome import VERIFY_THREAD
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+
+@app.callback(invoke_without_command=True)
+def overview(
+    show_version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
+    show_name: Annotated[bool, typer.Option("--name", help="Print the name.")] = False,
+) -> None:
+    """Fast dual bounds on neural networks, cross-checked against the full relaxed LP.
+
+    Exit status: 0 done, 1 a check or a worker failed, 2 bad input, 130 interrupted.
+    """
+    if show_version or show_name:
+        print(f"dualcheck {version('dualcheck')}" if show_version else "dualcheck")
+        raise typer.Exit
+
+
+for command in (demo, check, certify, radius, alpha, train, verify):
+    app.command()(command)
+app.command(context_settings={"ignore_unknown_options": True})(supports)
+app.command()(recheck)
+
+
+def main() -> None:
+    try:
+        app()
+    except SystemExit as stop:
+        # Work that verify gave up on may be inside torch or HiGHS, which a normal exit would abort.
+        if any(thread.name == VERIFY_THREAD for thread in threading.enumerate()):
+            sys.stdout.flush()
+            os._exit(stop.code if isinstance(stop.code, int) else FAILED)
+        raise

@@ -1,0 +1,188 @@
+"""The arguments of the commands that bound a network over a data set."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from crosscheck.cli.options import (
+    AsReal,
+    BoxMethod,
+    Certificates,
+    ChunkSize,
+    Clip,
+    Counterexamples,
+    Data,
+    DataOrQuery,
+    Eps,
+    Html,
+    Jobs,
+    Json,
+    Method,
+    MethodOption,
+    Network,
+    Norm,
+    NormOption,
+    PixelScale,
+    Recovery,
+    Scheduler,
+    Select,
+    Split,
+    SplitOption,
+    TimeLimit,
+)
+from crosscheck.cli.status import FAILED, exit_status
+from crosscheck.commands.outputs import Evidence
+from crosscheck.commands.request import Request, Workers, request_of
+from crosscheck.limits import TIME_LIMIT
+
+
+def demo(as_json: Json = False) -> None:
+    """Cross-check a small MNIST network that comes with the package."""
+    folder = Path(__file__).parents[1] / "demo_data"
+    network, data = folder / "mnist-small.onnx", folder / "digits.npz"
+    check(network, data, eps=0.05, clip=(0, 1), select="0:5", as_json=as_json)
+
+
+def check(
+    network: Network,
+    data: DataOrQuery,
+    eps: Annotated[
+        float | None, typer.Option(help="The radius of each ball. A query has none.")
+    ] = None,
+    norm: NormOption = Norm.INF,
+    clip: Clip = None,
+    select: Select = None,
+    intermediate: Annotated[
+        BoxMethod, typer.Option(help="How the boxes of both sides are found.")
+    ] = BoxMethod.WONG_KOLTER,
+    recovery: Annotated[
+        Recovery, typer.Option(help="How alpha is read from the LP's multipliers.")
+    ] = Recovery.A,
+    milp: Annotated[bool, typer.Option("--milp", help="Also find the true minimum.")] = False,
+    time_limit: TimeLimit = TIME_LIMIT,
+    counterexamples: Counterexamples = None,
+    certificates: Certificates = None,
+    as_real: AsReal = False,
+    html: Html = None,
+    split: SplitOption = Split.TEST,
+    pixel_scale: PixelScale = None,
+    as_json: Json = False,
+) -> None:
+    """Check the dual's bounds on the margins, or on a query's conditions, against the LP."""
+    with exit_status():
+        request = request_of(
+            network, data, eps, float(norm), clip, select, split, pixel_scale, as_real
+        )
+        from crosscheck.commands.check import run_check
+
+        limit, evidence = time_limit if milp else None, Evidence(counterexamples, certificates)
+        passed = run_check(
+            request, intermediate.value, recovery.value, html, as_json, limit, evidence
+        )
+    if not passed:
+        raise typer.Exit(FAILED)
+
+
+def certify(
+    network: Network,
+    data: Data,
+    eps: Eps,
+    norm: NormOption = Norm.INF,
+    clip: Clip = None,
+    select: Select = None,
+    method: MethodOption = Method.CROWN,
+    records: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE", help="Write a line for each example here, and resume from it."
+        ),
+    ] = None,
+    time_limit: TimeLimit = TIME_LIMIT,
+    counterexamples: Counterexamples = None,
+    certificates: Certificates = None,
+    jobs: Jobs = 1,
+    scheduler: Scheduler = None,
+    chunk_size: ChunkSize = None,
+    split: SplitOption = Split.TEST,
+    pixel_scale: PixelScale = None,
+    as_json: Json = False,
+) -> None:
+    """Count the examples of a data set that a method proves robust."""
+    request = Request(network, data, eps, float(norm), clip, select, split, pixel_scale)
+    resuming = (
+        "with --records FILE, a run can be resumed"
+        if records is None
+        else f"run the same command again to resume from {records}"
+    )
+    with exit_status(f"interrupted; {resuming}"):
+        from crosscheck.commands.certify import run_certify
+
+        workers = Workers(jobs, scheduler, chunk_size)
+        evidence = Evidence(counterexamples, certificates)
+        run_certify(request, method.value, workers, records, as_json, time_limit, evidence)
+
+
+def radius(
+    network: Network,
+    data: Data,
+    norm: NormOption = Norm.INF,
+    clip: Clip = None,
+    select: Select = None,
+    method: MethodOption = Method.CROWN,
+    tolerance: Annotated[float, typer.Option(help="Bisect until this close.")] = 1e-5,
+    max_eps: Annotated[float, typer.Option(help="The largest radius to try.")] = 100.0,
+    jobs: Jobs = 1,
+    scheduler: Scheduler = None,
+    chunk_size: ChunkSize = None,
+    split: SplitOption = Split.TEST,
+    pixel_scale: PixelScale = None,
+    as_json: Json = False,
+) -> None:
+    """Find a certified radius for each example, by bisection."""
+    request = Request(network, data, 0.0, float(norm), clip, select, split, pixel_scale)
+    with exit_status():
+        from crosscheck.commands.radius import run_radius
+
+        workers = Workers(jobs, scheduler, chunk_size)
+        run_radius(request, method.value, tolerance, max_eps, workers, as_json)
+
+
+def alpha(
+    network: Network,
+    data: DataOrQuery,
+    eps: Annotated[
+        list[float] | None, typer.Option(help="A radius of the balls. Repeat it for several.")
+    ] = None,
+    norm: NormOption = Norm.INF,
+    clip: Clip = None,
+    select: Annotated[
+        str | None, typer.Option(metavar="A:B", help="Examples A to B - 1.  [default: 0:10]")
+    ] = None,
+    policy: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="POLICY",
+            help="A built-in name, module:function or file.py:function. Repeat it for several. "
+            "If no built-in policy is named, all of them run.",
+        ),
+    ] = None,
+    intermediate: Annotated[
+        BoxMethod, typer.Option(help="How the boxes of the policies and the LP are found.")
+    ] = BoxMethod.WONG_KOLTER,
+    as_real: AsReal = False,
+    html: Html = None,
+    split: SplitOption = Split.TEST,
+    pixel_scale: PixelScale = None,
+    as_json: Json = False,
+) -> None:
+    """Compare policies for alpha by their gap to the LP."""
+    with exit_status():
+        largest = max(eps) if eps else None
+        select = "0:10" if select is None and eps else select
+        request = request_of(
+            network, data, largest, float(norm), clip, select, split, pixel_scale, as_real
+        )
+        from crosscheck.commands.alpha import run_alpha
+
+        run_alpha(request, eps, policy or [], intermediate.value, html, as_json)

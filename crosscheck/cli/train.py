@@ -1,0 +1,165 @@
+"""The arguments of `dualcheck train`."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from crosscheck.cli.options import Clip, Data, Eps, Norm, NormOption
+from crosscheck.cli.status import exit_status
+from crosscheck.train.download import MIRROR
+from crosscheck.train.recipe import Job, Recipe
+
+RAMP_SHARE = 0.4
+
+
+class Method(StrEnum):
+    DUAL = "dual"
+    CROWN_IBP = "crown-ibp"
+    IBP = "ibp"
+    STANDARD = "standard"
+
+
+class Policy(StrEnum):
+    CROWN = "crown"
+    WONG_KOLTER = "wong-kolter"
+    ZERO = "zero"
+    ONE = "one"
+    OPTIMIZED = "optimized"
+
+
+class Certifier(StrEnum):
+    CROWN = "crown"
+    WONG_KOLTER = "wong-kolter"
+    INTERVAL = "interval"
+
+
+class Init(StrEnum):
+    BOUNDS = "bounds"
+    KEEP = "keep"
+
+
+def train(
+    architecture: Annotated[
+        str,
+        typer.Argument(
+            metavar="ARCHITECTURE",
+            help="mlp, cnn, transformer, fourier-transformer, module:function or file.py:function.",
+        ),
+    ],
+    data: Data,
+    eps: Eps,
+    out: Annotated[Path, Option(help="The folder to write to, and to resume from.")],
+    norm: NormOption = Norm.INF,
+    clip: Clip = None,
+    method: Annotated[Method, Option(help="The bound to train on, if any.")] = Method.DUAL,
+    alpha: Annotated[Policy, Option(help="The policy of dual and crown-ibp.")] = Policy.CROWN,
+    epochs: Annotated[int, Option(help="Each ends with a checkpoint.")] = Recipe.epochs,
+    ibp_epochs: Annotated[
+        int, Option(help="Train this many of the first epochs on intervals alone.")
+    ] = Recipe.ibp_epochs,
+    train_eps: Annotated[
+        float | None, Option(help="The radius to train with.  [default: --eps]")
+    ] = None,
+    ramp: Annotated[
+        tuple[float, float] | None,
+        Option(metavar="START END", help="The radius grows between these epochs.  [default: 40%]"),
+    ] = None,
+    clean_weight: Annotated[
+        float, Option(help="The clean loss's share of the loss.")
+    ] = Recipe.clean_weight,
+    batch_size: Annotated[
+        int, Option(help="Examples in a step, over all processes.")
+    ] = Recipe.batch_size,
+    rate: Annotated[float, Option(help="AdamW's highest learning rate.")] = Recipe.rate,
+    weight_decay: Annotated[float, Option(help="AdamW's weight decay.")] = Recipe.weight_decay,
+    max_gradient: Annotated[
+        float, Option(help="Clip the gradient to this norm.")
+    ] = Recipe.max_gradient,
+    init: Annotated[
+        Init | None,
+        Option(
+            help="Draw weights that suit bounds, or keep the architecture's own.  "
+            "[default: bounds for a built-in architecture in robust training]"
+        ),
+    ] = None,
+    start_from: Annotated[
+        Path | None, Option(metavar="FOLDER", help="Start from the weights of an earlier run.")
+    ] = None,
+    epoch_size: Annotated[
+        int | None, Option(metavar="N", help="Examples drawn for an epoch.  [default: all]")
+    ] = None,
+    focus: Annotated[
+        float, Option(help="The share of draws that favours examples with a high loss.")
+    ] = Recipe.focus,
+    shift: Annotated[
+        float, Option(help="Move each image at random by up to this many pixels.")
+    ] = Recipe.shift,
+    seed: Annotated[int, Option(help="Of the weights and of every draw.")] = Recipe.seed,
+    select: Annotated[
+        str | None, Option(metavar="A:B", help="Training examples A to B - 1.  [default: all]")
+    ] = None,
+    validation: Annotated[
+        int, Option(metavar="N", help="Evaluate on the last N training examples, held out.")
+    ] = Recipe.validation,
+    evaluate: Annotated[
+        int, Option(metavar="N", help="Examples to evaluate after each epoch.")
+    ] = Job.evaluate,
+    evaluate_last: Annotated[
+        int | None, Option(metavar="N", help="Examples to evaluate at the end.  [default: all]")
+    ] = None,
+    certify_by: Annotated[Certifier, Option(help="The bound to evaluate.")] = Certifier.CROWN,
+    pixel_scale: Annotated[
+        float | None, Option(help="Divide the data by this.  [default: 255 for bytes, else 1]")
+    ] = None,
+    download: Annotated[
+        bool, Option("--download", help="Fetch the MNIST files that the --data folder lacks.")
+    ] = False,
+    mirror: Annotated[str, Option(metavar="URL", help="Where --download fetches from.")] = MIRROR,
+    device: Annotated[str, Option(help="Where to train, such as cuda.")] = Job.device,
+    as_json: Annotated[bool, Option("--json", help="Print the result as JSON.")] = False,
+) -> None:
+    """Train a classifier, normally or on a bound of its worst loss."""
+    with exit_status("interrupted; run the same command again to resume"):
+        suits_bounds = method != Method.STANDARD and ":" not in architecture
+        recipe = Recipe(
+            architecture=architecture,
+            eps=eps,
+            train_eps=eps if train_eps is None else train_eps,
+            norm=norm.value,
+            clip=clip,
+            method=method.value,
+            alpha=alpha.value,
+            epochs=epochs,
+            ibp_epochs=ibp_epochs,
+            ramp=ramp or (0, RAMP_SHARE * epochs),
+            clean_weight=clean_weight,
+            batch_size=batch_size,
+            rate=rate,
+            weight_decay=weight_decay,
+            max_gradient=max_gradient,
+            init=(init or (Init.BOUNDS if suits_bounds else Init.KEEP)).value,
+            epoch_size=epoch_size,
+            focus=focus,
+            shift=shift,
+            validation=validation,
+            seed=seed,
+            start_from=None if start_from is None else str(start_from),
+        )
+        job = Job(
+            recipe,
+            data,
+            out,
+            select=select,
+            pixel_scale=pixel_scale,
+            mirror=mirror if download else None,
+            certify_by=certify_by.value,
+            evaluate=evaluate,
+            evaluate_last=evaluate_last,
+            device=device,
+        )
+        from crosscheck.train.command import run_train
+
+        run_train(job, as_json)

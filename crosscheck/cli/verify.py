@@ -1,0 +1,52 @@
+"""The arguments of `verify`, `supports` and `recheck`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from crosscheck.cli.options import AsReal, Json, Network
+from crosscheck.cli.status import FAILED, exit_status
+
+
+def verify(
+    query: Annotated[Path, typer.Argument(metavar="QUERY", help="A .vnnlib or .vnnlib.gz file.")],
+    network: Annotated[
+        list[str], typer.Option(metavar="NAME=MODEL.onnx", help="The network. NAME= is optional.")
+    ],
+    timeout: Annotated[
+        float | None, typer.Option(metavar="SECONDS", help="Give up by then.")
+    ] = None,
+    result_file: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Also write the competition's result file.")
+    ] = None,
+    as_real: AsReal = False,
+    as_json: Json = False,
+) -> None:
+    """Decide a VNN-LIB query: sat, unsat, unknown or timed-out."""
+    with exit_status():
+        from crosscheck.verify.command import run_verify
+
+        run_verify(query, network, timeout, result_file, as_real, as_json)
+
+
+def recheck(
+    network: Network,
+    certificates: Annotated[list[Path], typer.Argument(help="Certificates, or their folders.")],
+    as_json: Json = False,
+) -> None:
+    """Prove certificates again over the reals, with no torch and no solver."""
+    with exit_status():
+        from crosscheck.commands.certificates import run_recheck
+
+        proved = run_recheck(network, certificates, as_json)
+    if not proved:
+        raise typer.Exit(FAILED)
+
+
+def supports(flag: Annotated[str, typer.Argument(help="Such as --onnx-operators.")]) -> None:
+    """Say what verify supports, in the terms of the VNN-LIB standard."""
+    with exit_status():
+        from crosscheck.verify.capabilities import capability
+
+        print(*capability(flag), sep="\n")

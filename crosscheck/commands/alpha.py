@@ -1,0 +1,89 @@
+"""The work behind `dualcheck alpha`."""
+
+import sys
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from pathlib import Path
+
+from torch import Tensor
+
+from crosscheck.commands.progress import progress
+from crosscheck.commands.request import QueryRequest, Request
+from crosscheck.commands.subject import load_subject
+from crosscheck.commands.user_code import names_in
+from crosscheck.pages.markup import require_writable
+from crosscheck.studies.run import DEFAULT_POLICIES, by_name, run_study
+from fastdual.policies import Alpha
+
+
+def run_alpha(
+    request: Request | QueryRequest,
+    eps_values: list[float] | None,
+    policies: list[str],
+    intermediate: str,
+    html: Path | None,
+    as_json: bool,
+) -> None:
+    """Print the study. If a policy is unsound, raise ArithmeticError after all is written."""
+    if html is not None:
+        require_writable(html)
+    # What a user's rule prints must not end up in the JSON.
+    with redirect_stdout(sys.stderr):
+        rules = load_policies(policies)
+        subject = load_subject(request)
+        problem = subject.graph, subject.region, subject.c
+        total = len(subject.indices) * (len(eps_values) if eps_values else 1)
+        with progress("Studying", total, subject.notes) as advance:
+            result = run_study(*problem, eps_values, rules, intermediate, subject.indices, advance)
+    title = subject.what + (f", {request.ball_words()}" if isinstance(request, Request) else "")
+    print(result.to_json() if as_json else f"{title}\n\n{result}")
+    if html is not None:
+        result.to_html(html, title)
+    if result.unsound:
+        raise ArithmeticError(f"UNSOUND, above the LP: {', '.join(result.unsound)}")
+
+
+def load_policies(specs: list[str]) -> dict[str, Alpha]:
+    """Built-in names, `module:function` and `file.py:function`. Without the first, the defaults."""
+    built_in = [spec for spec in specs if spec in DEFAULT_POLICIES] or DEFAULT_POLICIES
+    own = [spec for spec in dict.fromkeys(specs) if spec not in DEFAULT_POLICIES]
+    taken = [*DEFAULT_POLICIES, "LP", *(spec.rpartition(":")[2] for spec in own)]
+    rules: list[tuple[str, Alpha]] = [(name, name) for name in dict.fromkeys(built_in)]
+    for spec in own:
+        function = spec.rpartition(":")[2]
+        rules.append((function if taken.count(function) == 1 else spec, _load_rule(spec)))
+    return by_name(rules)
+
+
+def _load_rule(spec: str) -> Callable[[Tensor, Tensor], Tensor]:
+    source, _, name = spec.rpartition(":")
+    if not source or not name:
+        raise ValueError(
+            f"{spec!r} is no policy; give one of {', '.join(DEFAULT_POLICIES)}, "
+            "module:function or file.py:function"
+        )
+    try:
+        names = names_in(source)
+    except Exception as error:
+        raise ValueError(
+            f"the policy {spec!r} does not load ({_one_line(error)}); "
+            "give a working file.py, or a module that is installed"
+        ) from error
+    if not callable(function := names.get(name)):
+        raise ValueError(f"{source} has no function {name!r}; define {name}(lower, upper) in it")
+
+    def rule(lower: Tensor, upper: Tensor) -> Tensor:
+        try:
+            alpha = function(lower, upper)
+            return lower.new_tensor(alpha) if not isinstance(alpha, Tensor) else alpha
+        except Exception as error:
+            raise ValueError(
+                f"it failed ({_one_line(error)}); it must take the tensors (lower, upper) "
+                "and return a tensor of their shape"
+            ) from error
+
+    return rule
+
+
+def _one_line(error: Exception) -> str:
+    return " ".join([f"{type(error).__name__}:", *str(error).split()])

@@ -1,0 +1,98 @@
+"""Writes certificates for `check` and `certify`, and rechecks them. It needs no torch."""
+
+import json
+import math
+import sys
+from collections.abc import Mapping, Sequence
+from decimal import ROUND_FLOOR, Context, Decimal
+from pathlib import Path
+from typing import Any
+
+from crosscheck.commands.outputs import make_folder, write_file
+from exact.proof import Model, NotProved, parse_certificate, read_onnx, recheck
+
+
+class CertificateFolder:
+    """Refuses a network or a region that certificates do not cover, before any work is done."""
+
+    def __init__(self, folder: Path, network: Path, inputs: int, p: float = math.inf) -> None:
+        if p != math.inf:
+            raise ValueError("certificates cover boxes and --norm inf; leave out --certificates")
+        self._folder, self._model = folder, read_onnx(network)
+        if self._model.inputs != inputs:
+            raise ValueError(f"{network}: certificates need a batch size that is dynamic or 1")
+        make_folder(folder)
+        self._missing: list[int] = []
+
+    def has(self, example: int, claim: dict[str, Any]) -> bool:
+        try:
+            document = json.loads(self._path(example).read_bytes())
+            return (document["network_sha256"], document["claim"]) == (self._model.sha256, claim)
+        except (OSError, ValueError, KeyError, TypeError):
+            return False
+
+    def write(self, example: int, claim: dict[str, Any], within_lp: bool = True) -> None:
+        from exact.proof_writer import write_certificate
+
+        if not within_lp or (text := write_certificate(self._model, claim)) is None:
+            self._missing.append(example)
+            return
+        with write_file(self._path(example)) as file:
+            file.write(text.encode())
+
+    def note_missing(self) -> None:
+        if self._missing:
+            shown = ", ".join(map(str, sorted(self._missing)[:20]))
+            print(
+                f"note: {len(self._missing)} certified example(s) have no certificate, since the "
+                f"LP does not prove them beyond rounding: {shown}",
+                file=sys.stderr,
+            )
+
+    def _path(self, example: int) -> Path:
+        return self._folder / f"{example}.json"
+
+
+def run_recheck(network: Path, paths: Sequence[Path], as_json: bool) -> bool:
+    model = read_onnx(network)
+    files = [file for path in paths for file in _files(path)]
+    results = []
+    for file in files:
+        results.append(result := {"file": str(file), **_rechecked(model, file)})
+        if not as_json:
+            print(_line(result), flush=True)
+    proved = sum(result["proved"] for result in results)
+    ok = proved == len(results)
+    document = {"format": "dualcheck-recheck", "version": 1, "ok": ok, "certificates": results}
+    print(json.dumps(document) if as_json else f"{proved} of {len(results)} proved over the reals.")
+    return ok
+
+
+def _files(path: Path) -> list[Path]:
+    if not path.is_dir():
+        return [path]
+    if not (files := sorted(path.glob("*.json"), key=lambda file: (len(file.name), file.name))):
+        raise ValueError(f"{path} holds no .json file; give certificates, or their folder")
+    return files
+
+
+def _rechecked(model: Model, file: Path) -> dict[str, Any]:
+    try:
+        certificate = parse_certificate(file.read_bytes(), model)
+    except OSError as error:
+        raise ValueError(f"cannot read {file} ({error.strerror}); give a certificate") from None
+    except ValueError as error:
+        raise ValueError(f"{file} {error}; write it again with --certificates") from None
+    try:
+        bound, reason = float(recheck(model, certificate).min()), None
+    except NotProved as error:
+        bound, reason = None, str(error)
+    claim = certificate.claim.text
+    return {"proved": reason is None, "claim": claim, "bound": bound, "reason": reason}
+
+
+def _line(result: Mapping[str, Any]) -> str:
+    if not result["proved"]:
+        return f"{result['file']}: NOT PROVED: {result['reason']}"
+    bound = Context(prec=6, rounding=ROUND_FLOOR).plus(Decimal(result["bound"]))
+    return f"{result['file']}: proved, by at least {bound}: {result['claim']}"

@@ -1,0 +1,114 @@
+"""The work behind `dualcheck certify`."""
+
+import json
+import sys
+from collections.abc import Mapping
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+
+from crosscheck.cascade import Decision, decide
+from crosscheck.commands.counterexamples import save_counterexample
+from crosscheck.commands.outputs import NO_EVIDENCE, Evidence, make_folder
+from crosscheck.commands.progress import progress
+from crosscheck.commands.records import open_records, settings_of
+from crosscheck.commands.request import Request, Task, Workers
+from crosscheck.commands.summaries import (
+    certify_document,
+    certify_tables,
+)
+from crosscheck.commands.workers import spread
+from crosscheck.limits import TIME_LIMIT, require_milp_norm, require_seconds
+
+
+def run_certify(
+    request: Request,
+    method: str,
+    workers: Workers,
+    record_file: Path | None,
+    as_json: bool,
+    time_limit: float = TIME_LIMIT,
+    evidence: Evidence = NO_EVIDENCE,
+) -> None:
+    require_seconds("--time-limit", time_limit)
+    if method == "milp":
+        require_milp_norm(request.p)
+    task = request.load()
+    keeper = _Keeper(request, task, evidence)
+    decisions: dict[int, Decision] = {}
+    retried: dict[int, float] = {}
+    notes, records = list(task.notes), None
+    with ExitStack() as stack:
+        if record_file is not None:
+            settings = settings_of(request, task, method)
+            records = stack.enter_context(open_records(record_file, settings))
+            decisions |= {
+                example: decision
+                for example, decision in records.finished.items()
+                if decision.time_limit is None or decision.time_limit >= time_limit
+            }
+            retried = {i: d.margin for i, d in records.finished.items() if i not in decisions}
+        if decisions:
+            notes.append(f"resuming: {record_file} already holds {len(decisions)} example(s)")
+        work = partial(decide, method=method)
+        if method == "milp":
+            work = partial(work, time_limit=time_limit)
+        results = stack.enter_context(spread(work, request, task, workers, decisions, retried))
+        advance = stack.enter_context(progress("Certifying", len(task.indices), notes))
+        advance(len(decisions))
+        keeper.keep(decisions)
+        for decided in results:
+            # Before the records, so that a resumed run misses no file.
+            keeper.keep(decided)
+            if records is not None:
+                records.append(decided)
+            decisions |= decided
+            advance(len(decided))
+    keeper.note_missing()
+    document = certify_document(method, decisions)
+    text = f"{_heading(request, task)}\n\n{certify_tables(document)}"
+    print(json.dumps(document) if as_json else text)
+
+
+class _Keeper:
+    """Saves the counterexamples and the certificates that were asked for."""
+
+    def __init__(self, request: Request, task: Task, evidence: Evidence) -> None:
+        self._request, self._task, self._witnesses = request, task, evidence.counterexamples
+        self._certificates, self._unsaved = None, 0
+        if evidence.certificates is not None:
+            from crosscheck.commands.certificates import CertificateFolder
+
+            shape = task.ball.x[0].numel(), request.p
+            self._certificates = CertificateFolder(evidence.certificates, request.network, *shape)
+        make_folder(self._witnesses)
+
+    def keep(self, decisions: Mapping[int, Decision]) -> None:
+        for example, decision in decisions.items():
+            row = example - self._task.indices[0]
+            x, label = self._task.ball.x[row].numpy(), int(self._task.labels[row])
+            if self._witnesses and decision.witness is not None:
+                save_counterexample(self._witnesses, example, decision.witness, label)
+            elif self._witnesses and decision.verdict == "attacked":
+                self._unsaved += not (self._witnesses / f"{example}.npz").exists()
+            elif self._certificates and decision.verdict == "certified":
+                claim = self._request.claim(x, label)
+                if not self._certificates.has(example, claim):
+                    self._certificates.write(example, claim, within_lp=decision.stage != "milp")
+
+    def note_missing(self) -> None:
+        if self._certificates:
+            self._certificates.note_missing()
+        if self._unsaved:
+            print(
+                f"note: an earlier run attacked {self._unsaved} example(s) and saved nothing; "
+                "delete their records to get their counterexamples",
+                file=sys.stderr,
+            )
+
+
+def _heading(request: Request, task: Task) -> str:
+    return (
+        f"{request.network.name}: the margins of {len(task.indices)} example(s), "
+        f"eps {request.eps:g} {request.ball_words()}"
+    )

@@ -1,0 +1,130 @@
+"""The work behind `dualcheck check`."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from crosscheck.bridge import count_variables
+from crosscheck.checks.duality import Recovery
+from crosscheck.checks.run import run_checks
+from crosscheck.commands.certificates import CertificateFolder
+from crosscheck.commands.counterexamples import save_counterexample
+from crosscheck.commands.ladder import Rungs, climb, ladder_table, with_ladder
+from crosscheck.commands.outputs import NO_EVIDENCE, Evidence, make_folder
+from crosscheck.commands.progress import progress
+from crosscheck.commands.request import QueryRequest, Request
+from crosscheck.commands.subject import Subject, load_subject
+from crosscheck.limits import require_milp_norm, require_seconds
+from crosscheck.pages.check import write_check_html
+from crosscheck.pages.markup import require_writable
+from crosscheck.report import Report
+from crosscheck.tight_boxes import require_piecewise_linear
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class QueryReport(Report):
+    """A case needs only one positive row, and one negative row does not violate it."""
+
+    ladder: tuple[Rungs, ...] = ()
+
+    @property
+    def certified(self) -> NDArray[np.bool_]:
+        return np.array([rungs.lp > 0 and rungs.verdict == "certified" for rungs in self.ladder])
+
+    def _bounds_table(self) -> str:
+        """With no verdict, which does not follow from the least row."""
+        lines = super()._bounds_table().splitlines()
+        return "\n".join(line.rsplit(maxsplit=1)[0] for line in lines)
+
+    @property
+    def verdicts(self) -> list[str]:
+        return [rungs.verdict for rungs in self.ladder]
+
+
+def run_check(
+    request: Request | QueryRequest,
+    intermediate: str,
+    recovery: str,
+    html: Path | None,
+    as_json: bool,
+    time_limit: float | None = None,
+    evidence: Evidence = NO_EVIDENCE,
+) -> bool:
+    """With a `time_limit`, each example's true minimum is sought too."""
+    p = request.p if isinstance(request, Request) else np.inf
+    if time_limit is not None:
+        require_seconds("--time-limit", time_limit)
+        require_milp_norm(p)
+    if html is not None:
+        require_writable(html)
+    subject = load_subject(request)
+    graph, count = subject.graph, len(subject.indices)
+    count_variables(graph)
+    if time_limit is not None:
+        require_piecewise_linear(graph)
+    make_folder(evidence.counterexamples)
+    inputs = graph.nodes[graph.inputs[0]].size
+    folder = evidence.certificates and CertificateFolder(
+        evidence.certificates, request.network, inputs, p
+    )
+    with progress("Checking", count, subject.notes) as advance:
+        report = run_checks(
+            graph,
+            subject.region,
+            subject.c,
+            intermediate,
+            policies={},
+            recovery=cast(Recovery, recovery),
+            examples=subject.indices,
+            advance=advance,
+        )
+    ladder: list[Rungs] = []
+    if time_limit is not None or subject.boxes or evidence.counterexamples:
+        with progress("Climbing", count) as advance:
+            for example in range(count):
+                ladder.append(climb(subject, report, example, time_limit))
+                advance(1)
+    if subject.boxes:
+        report = QueryReport(**vars(report), ladder=tuple(ladder))
+    title = subject.what
+    if isinstance(request, Request):
+        title += f", eps {request.eps:g} {request.ball_words()}"
+    if as_json:
+        print(with_ladder(report, ladder) if ladder else report.to_json())
+    else:
+        print(f"{title}\n\n{report}")
+        if ladder:
+            print(f"\n{ladder_table(subject.indices, ladder, time_limit is not None)}")
+    if html is not None:
+        write_check_html(html, report, graph, subject.region, subject.c, intermediate, title)
+    for example, rungs in enumerate(ladder):
+        if evidence.counterexamples and rungs.witness is not None:
+            label = None if subject.labels is None else int(subject.labels[example])
+            number = subject.indices[example]
+            save_counterexample(evidence.counterexamples, number, rungs.witness, label)
+    if folder:
+        for example, number in enumerate(subject.indices):
+            if report.certified[example] or (ladder and ladder[example].verdict == "certified"):
+                folder.write(number, _claim(request, subject, example, report.lp[example]))
+        folder.note_missing()
+    return report.ok and all(rungs.ordered for rungs in ladder)
+
+
+def _claim(
+    request: Request | QueryRequest, subject: Subject, example: int, lp: NDArray
+) -> dict[str, Any]:
+    """For a query: that the best row of each case is positive all over the box."""
+    if isinstance(request, Request):
+        assert subject.labels is not None
+        return request.claim(subject.ball.x[example].numpy(), int(subject.labels[example]))
+    box = subject.boxes[example]
+    rows = sorted({max(case, key=lambda row: lp[row]) for case in box.cases})
+    region = dict(zip(("lower", "upper"), box.outer.tolist(), strict=True))
+    return {
+        "region": region,
+        "rows": box.rows[rows].tolist(),
+        "offsets": box.offsets[rows].tolist(),
+    }

@@ -1,0 +1,58 @@
+"""Work on a data set, cut into chunks that can travel to another process."""
+
+from collections.abc import Callable, Container
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+import fastdual
+from crosscheck.commands.request import Request, Task
+
+# Large batches are faster per example, but many chunks keep workers busy and lose little.
+SMALLEST_CHUNK, LARGEST_CHUNK, CHUNKS_WANTED = 16, 200, 16
+
+Work = Callable[[fastdual.Graph, fastdual.Ball, Tensor], list[Any]]  # one result for each example
+Chunk = tuple[list[int], NDArray, NDArray]  # the examples' numbers, x and labels
+
+
+def chunks_of(task: Task, size: int | None, finished: Container[int]) -> list[Chunk]:
+    """The cuts depend neither on the workers nor on `finished`, since batches affect rounding."""
+    total = len(task.indices)
+    size = size or min(max(total // CHUNKS_WANTED, SMALLEST_CHUNK), LARGEST_CHUNK)
+    x, labels = task.ball.x.numpy(), task.labels.numpy()
+    groups = (
+        [row for row in range(total)[start : start + size] if task.indices[row] not in finished]
+        for start in range(0, total, size)
+    )
+    return [([task.indices[row] for row in rows], x[rows], labels[rows]) for rows in groups if rows]
+
+
+def run_chunk(work: Work, request: Request, graph: fastdual.Graph, chunk: Chunk) -> dict[int, Any]:
+    examples, x, labels = chunk
+    ball = fastdual.Ball(torch.tensor(x), request.eps, request.p, request.clip)
+    return dict(zip(examples, work(graph, ball, torch.tensor(labels)), strict=True))
+
+
+@dataclass(frozen=True, repr=False)
+class PortableWork:
+    """`run_chunk` for a process that has none of the request's files."""
+
+    work: Work
+    request: Request
+    network: bytes
+
+    def __call__(self, chunk: Chunk) -> dict[int, Any]:
+        return run_chunk(self.work, self.request, _graph_of(self.network), chunk)
+
+
+@lru_cache(maxsize=1)
+def _graph_of(network: bytes) -> fastdual.Graph:
+    import onnx
+
+    from fastdual.importers.onnx_graph import to_graph
+
+    return to_graph(onnx.load_model_from_string(network))

@@ -1,0 +1,36 @@
+"""The work behind `dualcheck radius`."""
+
+import json
+import math
+from functools import partial
+
+from crosscheck.commands.progress import progress
+from crosscheck.commands.request import Request, Workers
+from crosscheck.commands.summaries import radius_document, radius_table
+from crosscheck.commands.workers import spread
+from crosscheck.radius import Radius, find_radii
+
+
+def run_radius(
+    request: Request, method: str, tolerance: float, max_eps: float, workers: Workers, as_json: bool
+) -> None:
+    for option, value in {"--tolerance": tolerance, "--max-eps": max_eps}.items():
+        if not 0 < value < math.inf:
+            raise ValueError(f"{option} is {value:g}; give a positive, finite number")
+    task = request.load()
+    radii: dict[int, Radius] = {}
+    work = partial(find_radii, method=method, tolerance=tolerance, max_eps=max_eps)
+    with (
+        spread(work, request, task, workers) as results,
+        progress("Bisecting", len(task.indices), task.notes) as advance,
+    ):
+        advance(0)
+        for found in results:
+            radii |= found
+            advance(len(found))
+    document = radius_document(method, tolerance, max_eps, radii)
+    heading = (
+        f"{request.network.name}: the certified radii of {len(radii)} example(s), "
+        f"to {tolerance:g} {request.ball_words()}"
+    )
+    print(json.dumps(document) if as_json else f"{heading}\n\n{radius_table(document)}")

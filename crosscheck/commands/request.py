@@ -1,0 +1,132 @@
+"""What the commands share: a network, some examples, a ball around each, and the workers."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from crosscheck.limits import MAX_CLASSES
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+    from torch import Tensor
+
+    import fastdual
+
+
+@dataclass(frozen=True)
+class Task:
+    graph: fastdual.Graph
+    ball: fastdual.Ball  # in float64
+    labels: Tensor
+    indices: list[int]  # the examples' positions in the data set
+    notes: tuple[str, ...]  # how the data was scaled
+
+
+@dataclass(frozen=True)
+class Request:
+    network: Path
+    data: Path
+    eps: float
+    p: float
+    clip: tuple[float, float] | None
+    select: str | None
+    split: str
+    pixel_scale: float | None
+
+    def load(self) -> Task:
+        import torch
+
+        import fastdual
+        from crosscheck.datasets import load_dataset
+
+        graph = fastdual.load_onnx(self.network)
+        if len(graph.inputs) != 1 or not 2 <= graph.output_size <= MAX_CLASSES:
+            raise ValueError(
+                f"{self.network}: has {len(graph.inputs)} input(s) and {graph.output_size} "
+                "output(s), but the command needs a classifier with one input and 2 to "
+                f"{MAX_CLASSES} outputs; use crosscheck.check or fastdual.bound from Python"
+            )
+        examples = load_dataset(
+            self.data,
+            graph.input_shapes[0],
+            graph.output_size,
+            pixel_scale=self.pixel_scale,
+            split=self.split,
+            select=self.select,
+        )
+        # The ball is around the example as the network receives it, however it was saved.
+        x = torch.from_numpy(examples.x).to(graph.dtype)
+        x = x if x.dtype == torch.float64 else x.float()
+        ball = fastdual.Ball(x, self.eps, self.p, self.clip).to(torch.float64)
+        labels = torch.from_numpy(examples.y)
+        return Task(graph, ball, labels, examples.indices.tolist(), examples.notes)
+
+    def ball_words(self) -> str:
+        clip = "" if self.clip is None else ", clipped to [{:g}, {:g}]".format(*self.clip)
+        return f"in the l-{self.p:g} norm{clip}"
+
+    def claim(self, x: NDArray, label: int) -> dict[str, Any]:
+        """That the example is robust, as a certificate states it."""
+        clip = self.clip and [end if math.isfinite(end) else None for end in self.clip]
+        region = {"centre": x.ravel().tolist(), "eps": self.eps, "clip": clip}
+        return {"region": region, "label": label}
+
+    def whole_network(self) -> bytes:
+        """The network as one ONNX file, with the weights of its side files."""
+        from fastdual.importers.onnx_model import read_model
+
+        return read_model(self.network).SerializeToString(deterministic=True)
+
+
+@dataclass(frozen=True)
+class QueryRequest:
+    """A VNN-LIB query in place of a data set and its balls."""
+
+    network: Path
+    query: Path
+    select: str | None
+    as_real: bool
+
+
+def request_of(
+    network: Path,
+    data: Path,
+    eps: float | None,
+    p: float,
+    clip: tuple[float, float] | None,
+    select: str | None,
+    split: str,
+    pixel_scale: float | None,
+    as_real: bool,
+) -> Request | QueryRequest:
+    if not data.name.lower().endswith((".vnnlib", ".vnnlib.gz")):
+        if eps is None:
+            raise ValueError(
+                "a data set needs --eps; give it, or a query whose name ends in .vnnlib"
+            )
+        return Request(network, data, eps, p, clip, select, split, pixel_scale)
+    if (eps, p, clip, split, pixel_scale) != (None, math.inf, None, "test", None):
+        raise ValueError(
+            "a query states its own region; "
+            "leave out --eps, --norm, --clip, --split and --pixel-scale"
+        )
+    return QueryRequest(network, data, select, as_real)
+
+
+@dataclass(frozen=True)
+class Workers:
+    jobs: int = 1
+    scheduler: str | None = None
+    chunk_size: int | None = None
+
+    def __post_init__(self) -> None:
+        for option, count in {"--jobs": self.jobs, "--chunk-size": self.chunk_size}.items():
+            if count is not None and count < 1:
+                raise ValueError(f"{option} is {count}; give 1 or more")
+        if self.scheduler == "":
+            raise ValueError("--scheduler is empty; give an address, as tcp://HOST:PORT")
+        if self.scheduler is not None and self.jobs > 1:
+            raise ValueError("--jobs and --scheduler exclude each other; give one of them")

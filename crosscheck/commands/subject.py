@@ -1,0 +1,103 @@
+"""What `check` and `alpha` work on: the margins of a data set, or the conditions of a query."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import fastdual
+from crosscheck.commands.request import QueryRequest, Request
+from crosscheck.datasets import selection
+from crosscheck.limits import MAX_CLASSES
+from crosscheck.verify.goal import require_match
+from crosscheck.vnnlib import Region, read_query
+from fastdual.constants import literal
+from fastdual.graph import Node, one_hot
+
+
+@dataclass(frozen=True)
+class Subject:
+    """An example is safe if each of its cases has a positive row of c·graph."""
+
+    graph: fastdual.Graph
+    region: fastdual.Ball | fastdual.Box  # in float64
+    c: Tensor
+    cases: Sequence[tuple[tuple[int, ...], ...]]
+    indices: list[int]
+    notes: tuple[str, ...]
+    what: str
+    network: fastdual.Graph  # as it was loaded; a query's `graph` ends in its conditions
+    labels: Tensor | None = None
+    boxes: tuple[Region, ...] = ()
+
+    @property
+    def ball(self) -> fastdual.Ball:
+        assert isinstance(self.region, fastdual.Ball)
+        return self.region
+
+    def least(self, example: int, rows: Any) -> float:
+        """From a value for each row, that of the nearest case."""
+        return float(np.min([np.max(rows[list(case)]) for case in self.cases[example]]))
+
+
+def load_subject(request: Request | QueryRequest) -> Subject:
+    if isinstance(request, QueryRequest):
+        return _of_query(request)
+    task = request.load()
+    c = fastdual.margins(task.labels, task.graph.output_size).double()
+    cases = [tuple((row,) for row in range(c.shape[1]))] * len(c)
+    what = f"{request.network.name}: the margins of {len(c)} example(s)"
+    return Subject(
+        task.graph, task.ball, c, cases, task.indices, task.notes, what, task.graph, task.labels
+    )
+
+
+def _of_query(request: QueryRequest) -> Subject:
+    """Each box of the query is an example. One with fewer rows than another repeats its last."""
+    query = read_query(request.query, request.as_real)
+    network = fastdual.load_onnx(request.network)
+    require_match(query, network)
+    if not query.regions:
+        raise ValueError(f"{request.query}: no input satisfies its bounds; mend them")
+    indices = selection(request.select, len(query.regions)).tolist()
+    boxes = tuple(query.regions[index] for index in indices)
+    stacked = np.concatenate([np.column_stack([box.rows, box.offsets]) for box in boxes])
+    distinct, numbers = np.unique(stacked, axis=0, return_inverse=True)
+    if len(distinct) > MAX_CLASSES:
+        raise ValueError(f"{request.query} has more than {MAX_CLASSES} conditions; use --select")
+    counts = np.array([len(box.rows) for box in boxes])[:, None]
+    chosen = counts.cumsum(0) - counts + np.minimum(np.arange(counts.max()), counts - 1)
+    outer = torch.tensor(np.stack([box.outer for box in boxes], axis=1))
+    c = one_hot(torch.tensor(numbers.ravel()[chosen]), len(distinct), outer)
+    return Subject(
+        _with_conditions(network, torch.tensor(distinct[:, :-1]), torch.tensor(distinct[:, -1])),
+        fastdual.Box(*outer.reshape(2, len(boxes), *network.input_shapes[0])),
+        c,
+        [box.cases for box in boxes],
+        indices,
+        (),
+        f"{request.network.name}: the conditions of {request.query.name}, in {len(c)} box(es)",
+        network,
+        boxes=boxes,
+    )
+
+
+def _with_conditions(graph: fastdual.Graph, rows: Tensor, offsets: Tensor) -> fastdual.Graph:
+    """The graph, followed by rows·output + offsets."""
+    name = "conditions"
+    while any(taken.startswith(name) for taken in graph.nodes):
+        name += "'"
+    output, shape = graph.nodes[graph.output], (graph.output_size,)
+    flat = Node(f"{name} input", "reshape", shape, (output.name,), (output.shape,))
+    weights = {"weight": literal(rows), "bias": literal(offsets)}
+    last = Node(name, "linear", (len(rows),), (flat.name,), (shape,), weights=weights)
+
+    def original(x: Tensor) -> Tensor:
+        y = graph.original(x).reshape(len(x), -1)
+        return y @ rows.T.to(y) + offsets.to(y)
+
+    nodes = {**graph.nodes, flat.name: flat, name: last}
+    return replace(graph, nodes=nodes, output=name, original=original)

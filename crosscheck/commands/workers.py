@@ -1,0 +1,116 @@
+"""Runs chunks in this process, in local processes, or on a Dask cluster."""
+
+import math
+import operator
+import pickle
+import signal
+import sys
+from collections.abc import Container, Generator, Iterator, Mapping
+from concurrent.futures import BrokenExecutor, CancelledError
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from crosscheck.commands.chunks import Chunk, PortableWork, Work, chunks_of, run_chunk
+from crosscheck.commands.request import Request, Task, Workers
+
+if TYPE_CHECKING:
+    from distributed import Client
+
+CONNECT_SECONDS = 5
+IDLE_SECONDS = 10  # after which the processes of a killed run end by themselves
+_WORKER_DIED = "a worker died, perhaps out of memory; try fewer workers or a smaller --chunk-size"
+
+Results = Iterator[dict[int, Any]]
+
+
+def spread(
+    work: Work,
+    request: Request,
+    task: Task,
+    workers: Workers,
+    finished: Container[int] = (),
+    promise: Mapping[int, float] | None = None,
+) -> AbstractContextManager[Results]:
+    """Yields an iterator over each chunk's results by example, in the order that they finish.
+
+    Chunks start in the order of their best `promise`. An example that has none comes first.
+    """
+    chunks = chunks_of(task, workers.chunk_size, finished)
+    if promise:
+        chunks.sort(key=lambda chunk: -max(promise.get(example, math.inf) for example in chunk[0]))
+    if not chunks or (workers.scheduler is None and workers.jobs == 1):
+        return nullcontext(run_chunk(work, request, task.graph, chunk) for chunk in chunks)
+    portable = PortableWork(work, request, request.whole_network())
+    if workers.scheduler is None:
+        return closing(_in_processes(portable, chunks, min(workers.jobs, len(chunks))))
+    return _on_cluster(portable, chunks, workers.scheduler)
+
+
+def _in_processes(
+    work: PortableWork, chunks: list[Chunk], jobs: int
+) -> Generator[dict[int, Any], None, None]:
+    from joblib import Parallel, delayed, parallel_config
+
+    # loky spawns its processes; torch can hang after a fork.
+    with parallel_config("loky", inner_max_num_threads=max(1, torch.get_num_threads() // jobs)):
+        parallel = Parallel(
+            jobs,
+            return_as="generator_unordered",
+            batch_size=1,
+            max_nbytes=None,
+            idle_worker_timeout=IDLE_SECONDS,
+            # Ctrl-C reaches the whole process group. This process answers it, and ends the others.
+            initializer=signal.signal,
+            initargs=(signal.SIGINT, signal.SIG_IGN),
+        )
+    try:
+        yield from parallel(map(delayed(work), chunks))
+    except BrokenExecutor:
+        raise ChildProcessError(_WORKER_DIED) from None
+
+
+@contextmanager
+def _on_cluster(work: PortableWork, chunks: list[Chunk], address: str) -> Iterator[Results]:
+    try:
+        import dask
+        from distributed import Client
+    except ImportError:
+        raise ValueError(
+            "--scheduler needs Dask, which is not installed; run: pip install 'dualcheck[dask]'"
+        ) from None
+    try:
+        client = Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
+    except (OSError, ValueError) as error:
+        raise ValueError(
+            f"cannot reach a Dask scheduler at {address!r} ({error}); "
+            "start one with 'dask scheduler', and give its address as tcp://HOST:PORT"
+        ) from None
+    # The data is sent with the tasks on purpose: scattered data would die with its worker.
+    with (
+        closing(client),
+        dask.config.set({"distributed.admin.large-graph-warning-threshold": "1TB"}),
+    ):
+        yield _gather(client, work, chunks)
+
+
+def _gather(client: "Client", work: PortableWork, chunks: list[Chunk]) -> Results:
+    from distributed import KilledWorker, as_completed
+
+    if not client.nthreads():
+        print("note: the cluster has no workers yet; waiting for one", file=sys.stderr)
+    try:
+        # Sent once, and as bytes, so that the scheduler need not import torch.
+        shared = client.submit(pickle.loads, pickle.dumps(work), pure=False)
+        futures = [client.submit(operator.call, shared, chunk, pure=False) for chunk in chunks]
+        for future in as_completed(futures, loop=client.loop):
+            yield future.result()
+    except ImportError as error:
+        raise ValueError(
+            f"a worker cannot run dualcheck ({error}); install the same version on every worker"
+        ) from None
+    except KilledWorker:
+        raise ChildProcessError(_WORKER_DIED) from None
+    except (CancelledError, OSError):
+        raise ChildProcessError("the Dask scheduler was lost; restart it and run again") from None

@@ -1,0 +1,136 @@
+"""The plots of an α study."""
+
+import math
+
+import numpy as np
+from matplotlib import colormaps
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+from crosscheck.pages.figures import COLOURS, colour, legend, line_style, literal, panels
+from crosscheck.report import Array
+from crosscheck.studies.result import ALPHA_EDGES, Study, Trial
+
+# Logarithmic axes draw smaller gaps here: they are below the solver's tolerance.
+LEAST_GAP = 1e-8
+
+
+def gap_by_policy(study: Study) -> Figure:
+    figure, grid = _policy_panels(study)
+    for axes, trial in zip(grid, study.trials, strict=True):
+        for row, outcome in enumerate(trial.policies.values()):
+            if (gaps := outcome.gap[np.isfinite(outcome.gap)]).size:
+                least, low, median, high, most = _floored(np.percentile(gaps, range(0, 101, 25)))
+                axes.plot([least, most], [row, row], color=colour(row), marker="|", lw=1)
+                axes.plot([low, high], [row, row], color=colour(row), lw=9, solid_capstyle="butt")
+                axes.plot(median, row, "o", color="white", markeredgecolor="black", markersize=5)
+        axes.set_xlabel("LP − J")
+    _log_scale(grid, "x")
+    return figure
+
+
+def gap_against_eps(study: Study) -> Figure:
+    trials = sorted(study.trials, key=lambda trial: trial.eps or 0)
+    eps = [trial.eps or 0 for trial in trials]
+    figure, (gap, log_gap, certified) = panels(3, 3.4)
+    handles = {}
+    for position, name in enumerate(study.policies):
+        outcomes, style = [trial.policies[name] for trial in trials], line_style(position)
+        means = np.array([one.statistics["mean"] for one in outcomes])
+        (handles[name],) = gap.plot(eps, means, **style)
+        log_gap.plot(eps, _floored(means), **style)
+        certified.plot(eps, [one.certified.mean() for one in outcomes], **style)
+    shares = [trial.lp_certified.mean() for trial in trials]
+    (handles["LP"],) = certified.plot(eps, shares, "k--", marker="x")
+    gap.set(xlabel="ε", ylabel="mean of LP − J")
+    log_gap.set(xlabel="ε", ylabel="the same, logarithmic")
+    _log_scale([log_gap], "y")
+    certified.set(xlabel="ε", ylabel="certified", ylim=(-0.04, 1.04))
+    certified.yaxis.set_major_formatter(PercentFormatter(1))
+    for axes in gap, log_gap, certified:
+        axes.xaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10]))
+    legend(figure, handles)
+    return figure
+
+
+def convergence(study: Study) -> Figure:
+    figure, grid = panels(len(study.trials), 3.2, sharey=True)
+    handles = {}
+    for axes, trial in zip(grid, study.trials, strict=True):
+        for position, (name, outcome) in enumerate(trial.policies.items()):
+            if (curve := outcome.convergence) is not None:
+                style = line_style(position)
+                style["markevery"] = [-1]
+                (handles[name],) = axes.plot(curve.steps, _floored(curve.below), **style)
+                axes.plot(curve.steps, _floored(curve.above), linestyle=":", **style)
+        axes.set(title=_title(trial), xlabel="step")
+        axes.xaxis.set_major_locator(MaxNLocator(4, integer=True))
+    grid[0].set_ylabel("mean distance from the LP")
+    _log_scale(grid, "y")
+    handles["dual bound, below"] = Line2D([], [], color="grey")
+    handles["feasible point, above"] = Line2D([], [], color="grey", linestyle=":")
+    legend(figure, handles)
+    return figure
+
+
+def gap_by_layer(study: Study) -> Figure:
+    figure, grid = _policy_panels(study, sharex=False)
+    handles = {}
+    for axes, trial in zip(grid, study.trials, strict=True):
+        outcomes = list(trial.policies.values())
+        layers, left = list(outcomes[0].by_layer), np.zeros(len(outcomes))
+        for layer, shade in zip(layers, np.linspace(0.05, 0.95, len(layers)), strict=True):
+            parts = np.nan_to_num([one.by_layer[layer] for one in outcomes], posinf=0)
+            handles[layer] = axes.barh(
+                range(len(parts)), parts, 0.6, left, color=colormaps["viridis"](shade)
+            )
+            left = left + parts
+        axes.set(xlabel="mean of LP − J", xlim=(0, 1.05 * max(left.max(), LEAST_GAP)))
+        axes.xaxis.set_major_locator(MaxNLocator(3))
+    legend(figure, handles)
+    return figure
+
+
+def optimal_alpha(study: Study) -> Figure:
+    layers = list(study.trials[0].optimal_alpha)
+    figure, grid = panels(len(layers), 2.4, sharey=True)
+    edges = np.array(ALPHA_EDGES)
+    inner, ends = (edges[1:-2] + edges[2:-1]) / 2, [-0.1, 1.1]
+    for axes, layer in zip(grid, layers, strict=True):
+        counts = np.sum([trial.optimal_alpha[layer] for trial in study.trials], axis=0)
+        shares = counts / max(counts.sum(), 1)
+        axes.bar(ends, shares[[0, -1]], 0.09, color=COLOURS[0])
+        axes.bar(inner, shares[1:-1], 0.09, color=COLOURS[1])
+        axes.set_xticks([ends[0], 0.2, 0.5, 0.8, ends[1]], ["= 0", "0.2", "0.5", "0.8", "= 1"])
+        axes.set(title=f"{literal(layer)} (n = {counts.sum():,})", xlabel="α", ylim=(0, 1))
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+    return figure
+
+
+def _policy_panels(study: Study, sharex: bool = True) -> tuple[Figure, list[Axes]]:
+    """One panel for each ε, with one row for each policy."""
+    count = len(study.policies)
+    figure, grid = panels(len(study.trials), 1.3 + 0.3 * count, sharex=sharex, sharey=True)
+    for axes, trial in zip(grid, study.trials, strict=True):
+        axes.set_title(_title(trial))
+        axes.tick_params(labelbottom=True)
+    grid[0].set_yticks(range(count), map(literal, study.policies))
+    grid[0].set_ylim(count - 0.5, -0.5)
+    return figure, grid
+
+
+def _title(trial: Trial) -> str:
+    return "" if trial.eps is None else f"ε = {trial.eps:g}"
+
+
+def _floored(gaps: Array) -> Array:
+    return np.where(gaps == math.inf, math.nan, np.maximum(gaps, LEAST_GAP))
+
+
+def _log_scale(grid: list[Axes], axis: str) -> None:
+    """For axes that share it. If every LP failed there is nothing to take the logarithm of."""
+    values = (getattr(line, f"get_{axis}data")() for axes in grid for line in axes.lines)
+    if any(np.isfinite(one).any() for one in values):
+        grid[0].set(**{f"{axis}scale": "log"})

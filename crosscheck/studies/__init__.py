@@ -1,0 +1,1 @@
+"""The α study of `crosscheck.study`."""

@@ -1,0 +1,187 @@
+"""The result of an α study, and its JSON."""
+
+from __future__ import annotations
+
+import heapq
+import json
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from crosscheck.report import Array, plain
+from crosscheck.studies.tables import as_text
+
+Mask = NDArray[np.bool_]
+
+FORMAT_VERSION = 1
+NEURONS_IN_JSON = 20
+ROUNDING = 1e-12  # a neuron with less of the gap than this is not to blame
+# Most optimal α are 0 or 1, so each end has a bin to itself, as wide as a solver's error.
+ALPHA_EDGES = (0.0, 1e-4, *(tenths / 10 for tenths in range(1, 10)), 1 - 1e-4, 1.0)
+
+
+class Neuron(NamedTuple):
+    layer: str
+    position: int  # in the flattened layer
+    gap: float
+
+
+@dataclass(frozen=True, eq=False)
+class Curve:
+    """An optimiser's mean distance from the LP after each of `steps`."""
+
+    steps: Array
+    below: Array  # LP − the best dual bound so far
+    above: Array  # the best feasible value so far − LP
+
+
+@dataclass(frozen=True, eq=False)
+class Outcome:
+    """One policy at one ε. Arrays are (examples, objectives), and means leave out failed LPs.
+
+    lower: the dual's bound J.
+    gap: LP − J, NaN where the solver failed.
+    unsound: where J is above the LP by more than the tolerance.
+    seconds: for all examples, without finding the boxes.
+    by_layer: each input's and layer's part of the mean gap.
+    by_neuron: the same for each neuron of those layers, flattened.
+    convergence: None unless the policy is an optimiser.
+    """
+
+    lower: Array
+    gap: Array
+    unsound: Mask
+    seconds: float
+    by_layer: Mapping[str, float]
+    by_neuron: Mapping[str, Array]
+    convergence: Curve | None
+
+    @property
+    def certified(self) -> Mask:
+        """For each example, whether every objective's bound is positive and not unsound."""
+        return np.asarray(((self.lower > 0) & ~self.unsound).all(1))
+
+    @property
+    def statistics(self) -> dict[str, float]:
+        """The mean, median and max of the gap."""
+        known = self.gap[~np.isnan(self.gap)]
+        measures: dict[str, Any] = {"mean": np.mean, "median": np.median, "max": np.max}
+        return {key: float(of(known)) if known.size else math.nan for key, of in measures.items()}
+
+    def worst_neurons(self, count: int) -> list[Neuron]:
+        """The neurons with the largest parts of the mean gap, largest first."""
+        candidates = (
+            Neuron(layer, int(position), float(parts[position]))
+            for layer, parts in self.by_neuron.items()
+            for position in np.argsort(-parts)[:count]
+            if parts[position] > ROUNDING
+        )
+        return heapq.nlargest(count, candidates, key=lambda neuron: neuron.gap)
+
+
+@dataclass(frozen=True, eq=False)
+class Trial:
+    """The LP and every policy at one ε, over the same boxes.
+
+    eps: None if the region has no single radius.
+    lp: (examples, objectives), NaN where the solver failed.
+    optimal_alpha: by ReLU, how often the LP's α fell in each bin of `ALPHA_EDGES`. Only unstable
+        neurons with v̂ < 0 count, since α does nothing on the others.
+    """
+
+    eps: float | None
+    lp: Array
+    lp_seconds: float
+    box_seconds: float
+    policies: Mapping[str, Outcome]
+    optimal_alpha: Mapping[str, Array]
+
+    @property
+    def lp_certified(self) -> Mask:
+        return np.asarray((self.lp > 0).all(1))
+
+    @property
+    def lp_failures(self) -> int:
+        return int(np.isnan(self.lp).sum())
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Study:
+    """One `Trial` for each ε, in the order given. `intermediate` names the boxes."""
+
+    examples: Sequence[int]
+    intermediate: str
+    trials: tuple[Trial, ...]
+
+    @property
+    def policies(self) -> list[str]:
+        return list(self.trials[0].policies)
+
+    @property
+    def unsound(self) -> list[str]:
+        """The policies that rose above the LP anywhere."""
+        return [
+            name
+            for name in self.policies
+            if any(trial.policies[name].unsound.any() for trial in self.trials)
+        ]
+
+    def to_json(self) -> str:
+        """Strict JSON, with null for NaN and infinity."""
+        document = {
+            "format": "dualcheck-study",
+            "version": FORMAT_VERSION,
+            "examples": self.examples,
+            "intermediate": self.intermediate,
+            "unsound": self.unsound,
+            "alpha_edges": ALPHA_EDGES,
+            "trials": [_trial_document(trial) for trial in self.trials],
+        }
+        return json.dumps(plain(document), allow_nan=False)
+
+    def to_html(self, path: str | Path, title: str = "α study") -> None:
+        """Write one self-contained page, with the tables and the plots."""
+        # Imported here because only pages need matplotlib.
+        from crosscheck.pages.study import write_study_html
+
+        write_study_html(Path(path), self, title)
+
+    def __str__(self) -> str:
+        return as_text(self)
+
+    def __repr__(self) -> str:
+        eps = [trial.eps for trial in self.trials]
+        return f"Study(eps={eps}, policies={self.policies}, unsound={self.unsound})"
+
+
+def _trial_document(trial: Trial) -> dict[str, Any]:
+    return {
+        "eps": trial.eps,
+        "box_seconds": trial.box_seconds,
+        "lp": {
+            "lower": trial.lp,
+            "certified": trial.lp_certified.mean(),
+            "failures": trial.lp_failures,
+            "seconds": trial.lp_seconds,
+        },
+        "policies": {name: _outcome_document(one) for name, one in trial.policies.items()},
+        "optimal_alpha": trial.optimal_alpha,
+    }
+
+
+def _outcome_document(outcome: Outcome) -> dict[str, Any]:
+    return {
+        "lower": outcome.lower,
+        "gap": outcome.statistics,
+        "certified": outcome.certified.mean(),
+        "unsound": outcome.unsound.sum(),
+        "seconds": outcome.seconds,
+        "by_layer": outcome.by_layer,
+        "worst_neurons": [neuron._asdict() for neuron in outcome.worst_neurons(NEURONS_IN_JSON)],
+        "convergence": outcome.convergence and vars(outcome.convergence),
+    }
