@@ -28,7 +28,7 @@ def walk_back(
         dual = duals[name]
         handed: Mapping[str, Matrix]
         if isinstance(layer, Affine):
-            handed = {source: dual @ matrix for source, matrix in layer.terms.items()}
+            handed = layer.hand_back(dual)
         elif planar is not None and isinstance(layer, Planar):
             handed = planar(name, dual)
         else:

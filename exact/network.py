@@ -45,9 +45,24 @@ class Affine:
         return tuple(self.terms)
 
     @cached_property
-    def transposes(self) -> dict[str, tuple[sp.csc_array, sp.csc_array]]:
-        """Wᵀ and |W|ᵀ by source. On a small layer, making them costs more than using them."""
-        return {source: (matrix.T, abs(matrix).T) for source, matrix in self.terms.items()}
+    def _transposes(self) -> dict[str, sp.csc_array]:
+        # For one vector, making a transpose costs more than using it.
+        return {source: matrix.T for source, matrix in self.terms.items()}
+
+    @cached_property
+    def absolute(self) -> "Affine":
+        """|W| and |b|, which map the sizes of numbers as the layer maps their values."""
+        return Affine({s: abs(matrix) for s, matrix in self.terms.items()}, np.abs(self.bias))
+
+    def hand_back(self, dual: Matrix) -> dict[str, Matrix]:
+        """dual @ W by source, for a vector or for dense or sparse rows."""
+        if sp.issparse(dual):
+            return {source: dual @ matrix for source, matrix in self.terms.items()}
+        return {source: (matrix @ dual.T).T for source, matrix in self._transposes.items()}
+
+    def apply(self, values: Mapping[str, Array]) -> Array:
+        """The layer's value from those of its sources, each (n,) or (batch, n)."""
+        return sum(((matrix @ values[s].T).T for s, matrix in self.terms.items()), self.bias)
 
 
 @dataclass(frozen=True)
@@ -232,7 +247,5 @@ def walk_forward(
         elif isinstance(layer, Relu):
             values[name] = relu(name, values[layer.source])
         else:
-            values[name] = np.tile(layer.bias, (*batch, 1))
-            for source, matrix in layer.terms.items():
-                values[name] += (matrix @ values[source].T).T
+            values[name] = layer.apply(values) if layer.terms else np.tile(layer.bias, (*batch, 1))
     return values

@@ -124,8 +124,7 @@ class Relaxation:
         units: dict[str, Array] = {}
         for name, layer in self.network.layers.items():
             if isinstance(layer, Affine):
-                parts = (abs(matrix) @ units[source] for source, matrix in layer.terms.items())
-                units[name] = sum(parts, np.abs(layer.bias))
+                units[name] = layer.absolute.apply(units)
             elif isinstance(layer, Relu):
                 relu, source = self.triangles[name], units[layer.source]
                 largest = np.where(relu.on, np.minimum(relu.u, source), relu.u)

@@ -88,8 +88,7 @@ def _rows(
 ) -> Iterator[_Rows]:
     layer, z = relaxation.network.layers[name], values[name]
     if isinstance(layer, Affine):
-        image = sum((matrix @ values[source] for source, matrix in layer.terms.items()), layer.bias)
-        yield _Rows(z - image, m.v[name], equality=True)
+        yield _Rows(z - layer.apply(values), m.v[name], equality=True)
     elif isinstance(layer, Relu):
         relu, z_hat = relaxation.triangles[name], values[layer.source]
         yield _Rows(z, m.p[name], relu.off, equality=True)
@@ -146,9 +145,10 @@ def _gradient(
     for name, layer in network.layers.items():
         if isinstance(layer, Affine):
             add(name, m.v[name])
-            for source, (transpose, magnitude) in layer.transposes.items():
-                gradient[source] -= transpose @ m.v[name]
-                size[source] += magnitude @ np.abs(m.v[name])
+            magnitudes = layer.absolute.hand_back(np.abs(m.v[name]))
+            for source, back in layer.hand_back(m.v[name]).items():
+                gradient[source] -= back
+                size[source] += magnitudes[source]
         elif isinstance(layer, Relu):
             l, u = relaxation.triangles[name].l, relaxation.triangles[name].u
             add(name, m.p[name], m.q[name], -m.mu[name], -m.tau[name], m.lam[name] * (u - l))
