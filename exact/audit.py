@@ -8,16 +8,16 @@ from typing import Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
+from exact.arrays import Array, Indices, Mask
 from exact.boxes import box_from_sides, interval_step, sides_of
 from exact.claims import Violation, violation_of
-from exact.errors import Array, SolverError
+from exact.errors import SolverError
 from exact.hull import Hull, hull_of
 from exact.multipliers import checked_alpha
 from exact.network import Network, Point, by_input
-from exact.nonlinear import Indices
 from exact.reduced import minimiser
 from exact.regions import Box, Regions, checked_boxes, checked_regions
-from exact.relaxation import Mask, Relaxation, relax_up_to
+from exact.relaxation import Relaxation, relax_up_to
 from exact.substitution import LOWER_SLOPES, side_bounds, side_corners, side_rows
 
 # Two computations of one bound may differ by this share of the neuron's unit.

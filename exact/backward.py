@@ -12,15 +12,13 @@ def walk_back(
     network: Network,
     seeds: Mapping[str, Matrix],
     relu: Callable[[str, Matrix], Matrix],
-    planar: Callable[[str, Matrix], Mapping[str, Matrix]] | None = None,
+    planar: Callable[[str, Matrix], Mapping[str, Matrix]],
 ) -> dict[str, Matrix]:
     """The dual at each layer that the seeds reach: its seed plus what its consumers hand back.
 
     An Affine hands back v @ W, a Relu `relu(name, v̂)`, and any other layer `planar(name, v̂)`, by
     source. Seeds are vectors, or dense or sparse matrices with one row per objective.
     """
-    if planar is None:
-        network.require_relu_only("this backward pass")
     duals = dict(seeds)
     for name, layer in reversed(list(network.layers.items())):
         if name not in duals:
@@ -29,7 +27,7 @@ def walk_back(
         handed: Mapping[str, Matrix]
         if isinstance(layer, Affine):
             handed = layer.hand_back(dual)
-        elif planar is not None and isinstance(layer, Planar):
+        elif isinstance(layer, Planar):
             handed = planar(name, dual)
         else:
             handed = {source: relu(name, dual) for source in layer.sources}

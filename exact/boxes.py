@@ -4,7 +4,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from exact.errors import Array, SolverError
+from exact.arrays import Array
+from exact.errors import SolverError
 from exact.hull import Hull, hull_of, image_of
 from exact.network import Affine, Network, Relu
 from exact.regions import Ball, Box, Region, Regions, checked_regions

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import numpy as np
 import scipy.sparse as sp
 
+from exact.arrays import Array
 from exact.backward import walk_back
-from exact.errors import Array
 from exact.hull import Hull, claimed_interval
 from exact.network import Affine, Network
 from exact.nonlinear import Function, Product

@@ -4,11 +4,12 @@ import cvxpy as cp
 import numpy as np
 from numpy.typing import ArrayLike
 
-from exact.errors import Array, SolverError
+from exact.arrays import Array, Mask, positive
+from exact.errors import SolverError
 from exact.lp import Primal
 from exact.network import Affine, Relu
 from exact.regions import Ball
-from exact.relaxation import Mask, Relaxation, positive
+from exact.relaxation import Relaxation
 from exact.solution import Hints, Solution, sound_solution
 from exact.solvers import check_full_size, run, scaled_variable, value_of
 

@@ -1,9 +1,4 @@
-"""What `exact` raises, and the checks on input that its modules share."""
-
-import numpy as np
-from numpy.typing import ArrayLike, NDArray
-
-Array = NDArray[np.float64]
+"""What `exact` raises, and its limits."""
 
 MAX_VARIABLES = 100_000
 MAX_NONZEROS = 5_000_000
@@ -48,13 +43,7 @@ def empty_lp() -> SolverError:
     )
 
 
-def as_vector(values: ArrayLike, what: str, size: int | None = None, finite: bool = True) -> Array:
-    """A read-only float64 copy of shape (size,), or a ValueError that names `what`."""
-    vector = np.array(values, dtype=np.float64, ndmin=1)
-    if vector.ndim != 1 or (size is not None and vector.size != size):
-        expected = "a flat vector" if size is None else f"({size},)"
-        raise ValueError(f"{what} has shape {vector.shape}, expected {expected}")
-    if finite and not np.isfinite(vector).all():
-        raise ValueError(f"{what} is NaN or infinite at index {np.isfinite(vector).argmin()}")
-    vector.flags.writeable = False
-    return vector
+def checked_seconds(time_limit: float) -> float:
+    if not time_limit >= 0:
+        raise ValueError(f"the time limit is {time_limit}, expected 0 or more seconds")
+    return float(time_limit)

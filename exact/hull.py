@@ -11,7 +11,8 @@ from functools import cached_property
 import numpy as np
 import scipy.sparse as sp
 
-from exact.errors import Array, PlaneError
+from exact.arrays import Array
+from exact.errors import PlaneError
 from exact.network import Network
 from exact.nonlinear import Function, Plane, Product, Sides
 from exact.regions import Box

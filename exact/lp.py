@@ -1,5 +1,6 @@
 """The full LP in cvxpy: one variable per neuron, one line of code per kind of row."""
 
+import math
 from collections import defaultdict
 from dataclasses import dataclass
 
@@ -7,10 +8,11 @@ import cvxpy as cp
 import numpy as np
 from numpy.typing import ArrayLike
 
-from exact.errors import Array
+from exact.arrays import Array, Mask, positive
+from exact.errors import checked_seconds
 from exact.network import Affine, Relu
 from exact.regions import Ball
-from exact.relaxation import Mask, Relaxation, positive
+from exact.relaxation import Relaxation
 from exact.solution import Hints, Solution, sound_solution
 from exact.solvers import check_full_size, run, scaled_variable, value_of
 
@@ -129,10 +131,7 @@ class Primal:
 
 
 class FullLP:
-    """The LP of one relaxation, built once for any number of objectives.
-
-    HiGHS solves it by simplex, or by its `interior_point` method, whose multipliers need not be
-    a vertex. With an ℓ2 ball Clarabel does. `time_limit` is in seconds per solver run.
+    """The LP of one relaxation, built once for any number of objectives. See `solve_lp`.
 
     A box row joins the problem once an optimum breaks it, which implied boxes never do. With all
     of them in place, presolve cannot remove the stable neurons and a CNN takes minutes. The boxes
@@ -140,11 +139,11 @@ class FullLP:
     """
 
     def __init__(
-        self, relaxation: Relaxation, interior_point: bool = False, time_limit: float | None = None
+        self, relaxation: Relaxation, interior_point: bool = False, time_limit: float = math.inf
     ) -> None:
         network = relaxation.network
         self.relaxation = relaxation
-        self._interior_point, self._time_limit = interior_point, time_limit
+        self._interior_point, self._time_limit = interior_point, checked_seconds(time_limit)
         self._primal = Primal(relaxation)
         self._c = cp.Parameter(network.sizes[network.output])
         objective = cp.Minimize(self._c @ self._primal.z[network.output])
@@ -154,7 +153,7 @@ class FullLP:
                 self._primal.add_box(name, self._pending.pop(name))
         self._problem = cp.Problem(objective, self._primal.constraints)
 
-    def solve(self, c: ArrayLike) -> Solution:
+    def minimise(self, c: ArrayLike) -> Solution:
         """min c·output, for c of shape (outputs,)."""
         relaxation = self.relaxation
         objective = relaxation.objective(c)
@@ -182,6 +181,12 @@ class FullLP:
         return True
 
 
-def solve_lp(relaxation: Relaxation, c: ArrayLike, interior_point: bool = False) -> Solution:
-    """min c·output over the relaxation. For several objectives, keep one `FullLP`."""
-    return FullLP(relaxation, interior_point).solve(c)
+def solve_lp(
+    relaxation: Relaxation, c: ArrayLike, interior_point: bool = False, time_limit: float = math.inf
+) -> Solution:
+    """min c·output over the relaxation. For several objectives, `ReducedLP` is far quicker.
+
+    HiGHS solves it by simplex, or by its `interior_point` method, whose multipliers need not be
+    a vertex. With an ℓ2 ball Clarabel does. `time_limit` is in seconds per solver run.
+    """
+    return FullLP(relaxation, interior_point, time_limit).minimise(c)

@@ -9,8 +9,9 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import ArrayLike
 
+from exact.arrays import Array, as_vector
 from exact.boxes import lp_boxes
-from exact.errors import Array, SolverError, as_vector
+from exact.errors import SolverError, checked_seconds
 from exact.milp_model import Model, require_piecewise_linear
 from exact.milp_node import Answer, NodeLP
 from exact.network import Network, Point
@@ -64,15 +65,12 @@ class MILP:
         With `sign_only` the search stops once lower > 0 or upper < 0. It also stops once
         lower > `cutoff`.
         """
-        if not time_limit >= 0:
-            raise ValueError(f"the time limit is {time_limit}, expected 0 or more seconds")
-        deadline = time.monotonic() + time_limit
+        deadline = time.monotonic() + checked_seconds(time_limit)
         size = self.network.sizes[self.network.output]
         rows = np.stack([as_vector(row, "the objective c", size) for row in np.atleast_2d(c)])
         offsets = as_vector(np.zeros(len(rows)) + np.asarray(offset), "the offset", len(rows))
-        return _Search(self, rows, offsets, sign_only, min(cutoff, 0) if sign_only else cutoff).run(
-            deadline
-        )
+        enough = min(cutoff, 0) if sign_only else cutoff
+        return _Search(self, rows, offsets, sign_only, enough).run(deadline)
 
 
 @dataclass(order=True)

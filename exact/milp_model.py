@@ -16,7 +16,8 @@ from dataclasses import dataclass
 import numpy as np
 import scipy.sparse as sp
 
-from exact.errors import Array, check_size
+from exact.arrays import Array
+from exact.errors import check_size
 from exact.network import Affine, Input, Matrix, Network
 from exact.nonlinear import Function
 from exact.regions import Ball, Box, Region
@@ -24,10 +25,6 @@ from exact.regions import Ball, Box, Region
 # Rows are divided by their largest entry, but at least by this share of their constant: magnified
 # further, rounding would look like infeasibility.
 _LEAST_ROW_SCALE = 1e-6
-
-
-class NotPiecewiseLinear(ValueError):
-    """The network has a curved layer, or a product."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,7 +65,7 @@ class Expression:
 def require_piecewise_linear(network: Network) -> None:
     for name, layer in network.planars.items():
         if not (isinstance(layer, Function) and (layer.is_max or layer.kinks is not None)):
-            raise NotPiecewiseLinear(
+            raise ValueError(
                 f"the MILP takes only piecewise-linear layers, and {name!r} is not one"
             )
 

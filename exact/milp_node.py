@@ -12,17 +12,15 @@ import highspy
 import numpy as np
 import scipy.sparse as sp
 
-from exact.errors import Array, SolverError
+from exact.arrays import Array
+from exact.errors import SolverError
+from exact.highs import DUAL_SIMPLEX, allow, run_highs, warm_highs
 from exact.milp_model import Expression, Model
 
 # Taken off each bound, as a share of the numbers that were added up for it.
 _ROUNDING = 1e-13
 _OPTIONS = {
-    "output_flag": False,
-    "presolve": "off",
-    "simplex_scale_strategy": 0,
-    "simplex_strategy": 1,
-    "small_matrix_value": 1e-12,
+    "simplex_strategy": DUAL_SIMPLEX,
     "primal_feasibility_tolerance": 1e-9,
     "dual_feasibility_tolerance": 1e-9,
     # A node takes a few pivots, and undoing a perturbation would cost as much again.
@@ -63,9 +61,7 @@ class NodeLP:
         extent = np.maximum(np.abs(self._lower), np.abs(self._upper))
         self._row_size = abs(rows) @ extent + np.abs(self._row_upper)
         self._switched = model.switches[:2].ravel()
-        self._highs = highs = highspy.Highs()
-        for option, value in _OPTIONS.items():
-            highs.setOptionValue(option, value)
+        self._highs = highs = warm_highs(_OPTIONS)
         entries = rows.nnz, rows.indptr[:-1], rows.indices, rows.data
         statuses = [
             highs.addVars(width, self._lower, self._upper),
@@ -80,16 +76,12 @@ class NodeLP:
         highs, upper = self._highs, allowed.ravel().astype(float)
         self._upper[self._switched] = upper
         highs.changeColsBounds(upper.size, self._switched, np.zeros(upper.size), upper)
-        highs.setOptionValue("time_limit", highs.getRunTime() + seconds)
+        allow(highs, seconds)
         answer = Answer(-math.inf)
         # The second attempt starts from scratch, and runs to its end.
         for limit in (cutoff / self.unit - self._shift + 1e-6, math.inf):
             highs.setOptionValue("objective_bound", limit)
-            try:
-                highs.run()
-            except Exception as error:
-                raise SolverError(f"HiGHS failed: {error}") from error
-            status = highs.getModelStatus()
+            status = run_highs(highs)
             if status in _ANSWERS:
                 answer = self._answer(status)
             if answer.bound > cutoff or status in (_STATUS.kOptimal, _STATUS.kTimeLimit):

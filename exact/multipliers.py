@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import ArrayLike
 
-from exact.errors import Array, as_vector
+from exact.arrays import Array, as_vector
 from exact.network import Affine, Relu
 from exact.relaxation import Relaxation
 from exact.support import region_multipliers, support_term

@@ -9,7 +9,7 @@ import numpy as np
 import scipy.sparse as sp
 from numpy.typing import ArrayLike
 
-from exact.errors import Array, as_vector
+from exact.arrays import Array, as_vector
 from exact.nonlinear import Planar, Product
 
 # A numpy array or a scipy sparse array; scipy has no type that covers both.
@@ -137,7 +137,7 @@ class Network:
     def relus(self) -> dict[str, Relu]:
         return {name: layer for name, layer in self.layers.items() if isinstance(layer, Relu)}
 
-    @property
+    @cached_property
     def relu_sources(self) -> list[str]:
         sources = {relu.source for relu in self.relus.values()}
         return [name for name in self.layers if name in sources]

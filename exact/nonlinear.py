@@ -10,11 +10,10 @@ from functools import cached_property
 
 import numpy as np
 import scipy.sparse as sp
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
-from exact.errors import Array
+from exact.arrays import Array, Indices
 
-Indices = NDArray[np.intp]
 # (slope, offset). They broadcast to (size, width) and (size,); for width 1, both to (size,).
 Plane = tuple[ArrayLike, ArrayLike]
 Sides = tuple[Sequence[Plane], Sequence[Plane]]  # the lower planes, the upper planes

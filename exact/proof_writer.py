@@ -12,7 +12,7 @@ import numpy as np
 import scipy.sparse as sp
 
 import exact
-from exact.errors import Array
+from exact.arrays import Array
 from exact.proof import Claim, Model, NotProved, parse_certificate, recheck
 from exact.proof.certificate import FORMAT, VERSION, BoxClaim, Multipliers
 from exact.proof.checker import Proof, Rule, given, least_area, parallel

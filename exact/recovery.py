@@ -10,9 +10,9 @@ from typing import Literal
 
 import numpy as np
 
-from exact.errors import Array
+from exact.arrays import Array, Mask
 from exact.multipliers import Multipliers
-from exact.relaxation import Mask, Relaxation, relax_up_to
+from exact.relaxation import Relaxation, relax_up_to
 from exact.solution import Hints, Solution, split_handed_back
 
 # Multipliers below this share of those around them are rounding.

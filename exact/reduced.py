@@ -19,10 +19,10 @@ import numpy as np
 import scipy.sparse as sp
 from numpy.typing import ArrayLike
 
+from exact.arrays import Array, Indices, as_vector
 from exact.backward import walk_back
-from exact.errors import Array, as_vector
+from exact.errors import checked_seconds
 from exact.network import Matrix, walk_forward
-from exact.nonlinear import Indices
 from exact.regions import Ball
 from exact.relaxation import Relaxation
 from exact.solution import Hints, Solution, sound_solution
@@ -40,11 +40,11 @@ class ReducedLP:
     `time_limit` is in seconds per objective.
     """
 
-    def __init__(self, relaxation: Relaxation, time_limit: float | None = None) -> None:
+    def __init__(self, relaxation: Relaxation, time_limit: float = math.inf) -> None:
         if relaxation.is_conic:
-            raise ValueError("the region is an ℓ2 ball, which is not an LP: use FullLP")
+            raise ValueError("the region is an ℓ2 ball, which is not an LP: use solve_lp")
         self.relaxation = relaxation
-        self._time_limit = math.inf if time_limit is None else time_limit
+        self._time_limit = checked_seconds(time_limit)
         # Each input, and each Relu's unstable part, as a matrix that acts on the columns.
         self._basis: dict[str, sp.csr_array] = {}
         # The value of each input and each hull where all columns are 0.
@@ -222,4 +222,4 @@ def minimiser(relaxation: Relaxation) -> Callable[[Array], Solution]:
     # Imported here because cvxpy takes a second to load, and only ℓ2 balls need it.
     from exact.lp import FullLP
 
-    return FullLP(relaxation).solve
+    return FullLP(relaxation).minimise

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from exact.errors import Array, as_vector
+from exact.arrays import Array, as_vector
 from exact.network import Network, by_input
 
 

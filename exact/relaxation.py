@@ -5,14 +5,12 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
-from exact.errors import Array, as_vector
+from exact.arrays import Array, Mask, as_vector, positive
 from exact.hull import Hull, hull_of
 from exact.network import Affine, Network, Relu
 from exact.regions import Ball, Box, Region, Regions, checked_boxes, checked_regions
-
-Mask = NDArray[np.bool_]
 
 # A triangle with a side this short, relative to its source's unit, is a segment to a solver.
 _THIN = 1e-4
@@ -156,7 +154,7 @@ class Relaxation:
     def enforced(self, name: str) -> Mask:
         """The neurons of a boxed layer that an unstable triangle keeps inside the box."""
         box = self.boxes[name]
-        return (box.lower < 0) & (box.upper > 0) & (name in self._relu_sources)
+        return (box.lower < 0) & (box.upper > 0) & (name in self.network.relu_sources)
 
     def thin(self, name: str) -> Mask:
         """Those of `enforced` where it does so in exact arithmetic only."""
@@ -179,10 +177,6 @@ class Relaxation:
     def objective(self, c: ArrayLike) -> Array:
         return as_vector(c, "the objective c", self.network.sizes[self.network.output])
 
-    @cached_property
-    def _relu_sources(self) -> set[str]:
-        return set(self.network.relu_sources)
-
 
 def relax_up_to(
     network: Network,
@@ -200,8 +194,3 @@ def relax_up_to(
         earlier = {n: boxes[n] for n in head.layers if n in boxes and n != layer}
         return Relaxation(head, region, earlier, built=hulls or {})
     return Relaxation(head, region, {n: boxes[n] for n in head.relu_sources}, box_rows=False)
-
-
-def positive(unit: Array) -> Array:
-    """A unit that can be divided by: 1 where it was 0."""
-    return np.where(unit > 0, unit, 1.0)

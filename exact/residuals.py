@@ -6,11 +6,11 @@ from dataclasses import dataclass, fields
 import numpy as np
 from numpy.typing import ArrayLike
 
-from exact.errors import Array, as_vector
+from exact.arrays import Array, Mask, as_vector, positive
 from exact.multipliers import Multipliers, backward_multipliers
 from exact.network import Affine, Relu
 from exact.regions import Ball
-from exact.relaxation import Mask, Relaxation, positive
+from exact.relaxation import Relaxation
 
 # A multiplier that moves the objective by less than this share of its unit is measured against
 # that share rather than against itself, so that a solver's noise around 0 counts as small.

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from exact.errors import Array
+from exact.arrays import Array
 from exact.nonlinear import Function
 
 GRID = 257  # points along a single variable

@@ -12,8 +12,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from exact.arrays import Array
 from exact.backward import walk_back
-from exact.errors import Array, SolverError
+from exact.errors import SolverError
 from exact.multipliers import Multipliers, backward_multipliers, dual_objective
 from exact.network import Point
 from exact.relaxation import Relaxation, Triangles

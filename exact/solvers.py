@@ -1,12 +1,14 @@
 """Running a cvxpy problem, so that anything short of an accurate optimum raises."""
 
+import math
 import warnings
 from typing import Any
 
 import cvxpy as cp
 import numpy as np
 
-from exact.errors import Array, SolverError, check_size, empty_lp
+from exact.arrays import Array
+from exact.errors import SolverError, check_size, empty_lp
 from exact.highs import HIGHS_OPTIONS
 from exact.relaxation import Relaxation
 
@@ -32,13 +34,13 @@ def value_of(expression: cp.Expression) -> Array:
 
 
 def run(
-    problem: cp.Problem, conic: bool, interior_point: bool = False, time_limit: float | None = None
+    problem: cp.Problem, conic: bool, interior_point: bool = False, time_limit: float = math.inf
 ) -> None:
     """Solve by HiGHS, or by Clarabel if `conic`. Raises SolverError unless that finds an optimum.
 
     A relaxation is bounded, so a primal or dual without an optimum means that it is empty.
     """
-    limit = {} if time_limit is None else {"time_limit": float(time_limit)}
+    limit = {"time_limit": time_limit} if time_limit < math.inf else {}
     failure = SolverError()
     for options in _clarabel_attempts(limit) if conic else _highs_attempts(limit, interior_point):
         try:

@@ -5,11 +5,10 @@ from collections.abc import Callable, Mapping
 import numpy as np
 import scipy.sparse as sp
 
+from exact.arrays import Array, Indices, Mask, positive
 from exact.backward import walk_back
-from exact.errors import Array
 from exact.network import Matrix, Network
-from exact.nonlinear import Indices
-from exact.relaxation import Mask, Relaxation, Triangles, positive
+from exact.relaxation import Relaxation, Triangles
 from exact.support import maximiser, support
 
 LowerSlope = Callable[[Triangles], Array]

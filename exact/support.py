@@ -6,7 +6,7 @@ Directions have shape (n,) or (rows, n). Every Ball here has p = 1 or 2 and a po
 
 import numpy as np
 
-from exact.errors import Array
+from exact.arrays import Array
 from exact.regions import Ball, Region
 
 

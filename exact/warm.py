@@ -4,14 +4,9 @@ import highspy
 import numpy as np
 import scipy.sparse as sp
 
-from exact.errors import Array, SolverError, check_size, empty_lp
-from exact.highs import HIGHS_OPTIONS
-from exact.nonlinear import Indices
-
-# Presolve would discard the basis, and the model is scaled already.
-_OPTIONS = {"output_flag": False, "presolve": "off", "simplex_scale_strategy": 0, **HIGHS_OPTIONS}
-# Every column is bounded, which lets dual simplex flip many at once: several times faster here.
-_DUAL_SIMPLEX, _PRIMAL_SIMPLEX = 1, 4
+from exact.arrays import Array, Indices
+from exact.errors import SolverError, check_size, empty_lp
+from exact.highs import DUAL_SIMPLEX, PRIMAL_SIMPLEX, allow, run_highs, warm_highs
 
 
 class WarmModel:
@@ -19,9 +14,7 @@ class WarmModel:
 
     def __init__(self, width: int) -> None:
         check_size(width, 0)
-        self.width, self._highs = width, highspy.Highs()
-        for option, value in _OPTIONS.items():
-            self._highs.setOptionValue(option, value)
+        self.width, self._highs = width, warm_highs()
 
     def add_columns(self, count: int, lower: float) -> Indices:
         """Columns in [lower, 1]. Returns their indices."""
@@ -43,19 +36,15 @@ class WarmModel:
 
     def set_objective(self, cost: Array, seconds: float) -> None:
         self._highs.changeColsCost(self.width, np.arange(self.width, dtype=np.int32), cost)
-        self._highs.setOptionValue("time_limit", self._highs.getRunTime() + seconds)
+        allow(self._highs, seconds)
 
     def solve(self) -> Array:
         """The columns at the optimum."""
         statuses = highspy.HighsModelStatus
         # The first attempt starts from the last basis, and the others from scratch.
-        for strategy in (_DUAL_SIMPLEX, _DUAL_SIMPLEX, _PRIMAL_SIMPLEX):
+        for strategy in (DUAL_SIMPLEX, DUAL_SIMPLEX, PRIMAL_SIMPLEX):
             self._highs.setOptionValue("simplex_strategy", strategy)
-            try:
-                self._highs.run()
-            except Exception as error:
-                raise SolverError(f"HiGHS failed: {error}") from error
-            status = self._highs.getModelStatus()
+            status = run_highs(self._highs)
             if status == statuses.kOptimal:
                 return np.array(self._highs.getSolution().col_value)
             self._highs.clearSolver()

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 import exact
 from exact import Affine, Ball, Box, Input, Network, Relaxation, Relu
+from exact.lp import FullLP
 from exact.solution import Hints, complete
 from tests.exact.cases import (
     BOXES,
@@ -101,9 +102,11 @@ def test_models_are_reusable_in_any_order_and_on_any_layer(seed):
     relaxation = Relaxation(network, region, boxes)
     reduced, rng = exact.ReducedLP(relaxation), np.random.default_rng(seed)
     for layer in ["relu0", network.output, "x"]:
-        full = exact.FullLP(Relaxation(Network(network.layers, layer), region, boxes))
+        full = FullLP(Relaxation(Network(network.layers, layer), region, boxes))
         for c in rng.normal(size=(3, network.sizes[layer])):
-            assert reduced.minimise(c, layer).value == pytest.approx(full.solve(c).value, abs=1e-9)
+            assert reduced.minimise(c, layer).value == pytest.approx(
+                full.minimise(c).value, abs=1e-9
+            )
 
 
 @pytest.mark.parametrize("solve", SOLVERS)
@@ -149,9 +152,17 @@ def wide():
 
 def test_a_time_out_raises(wide):
     with pytest.raises(exact.SolverError, match="limit"):
-        exact.FullLP(wide, time_limit=0).solve(np.ones(30))
+        exact.solve_lp(wide, np.ones(30), time_limit=0)
     with pytest.raises(exact.SolverError, match="limit"):
         exact.ReducedLP(wide, time_limit=0).minimise(np.ones(30))
+
+
+@pytest.mark.parametrize("seconds", [-1, math.nan])
+def test_a_bad_time_limit_is_refused_rather_than_ignored(wide, seconds):
+    with pytest.raises(ValueError, match="time limit"):
+        exact.solve_lp(wide, np.ones(30), time_limit=seconds)
+    with pytest.raises(ValueError, match="time limit"):
+        exact.ReducedLP(wide, time_limit=seconds)
 
 
 def test_a_solver_exception_raises(wide, monkeypatch):
@@ -178,5 +189,5 @@ def test_a_large_lp_is_refused(solve):
 
 
 def test_the_reduced_model_refuses_an_l2_ball():
-    with pytest.raises(ValueError, match="use FullLP"):
+    with pytest.raises(ValueError, match="use solve_lp"):
         exact.ReducedLP(Relaxation(mlp(IDENTITY), Ball([0], 1, p=2), {}))
