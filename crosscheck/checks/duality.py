@@ -74,10 +74,7 @@ class DualityCheck:
 
     def run(self, policies: Mapping[str, Alpha | fastdual.Optimizer], recovery: Recovery) -> None:
         try:
-            # cvxpy takes longer to compile a Transformer's LP than HiGHS takes to solve it.
-            warm = bool(self.case.network.planars)
-            solve = minimiser(self.relaxation) if warm else exact.FullLP(self.relaxation).solve
-            solutions = [solve(c) for c in self.objectives]
+            solutions = self._solve()
             recovered = [exact.recover(self.relaxation, s, recovery) for s in solutions]
         except exact.SolverError as error:
             output = self.case.graph.output
@@ -97,6 +94,14 @@ class DualityCheck:
             )
             gap = abs(reading.value - optimum) / (1 + abs(optimum))
             self._judge("tightness", reading.layer, gap, objective, message)
+
+    def _solve(self) -> list[exact.Solution]:
+        """Any model will do: the KKT residuals test its answer against every row of the full LP."""
+        try:
+            return list(map(minimiser(self.relaxation), self.objectives))
+        except exact.TooLarge:
+            # Substituting the stable neurons away fills the rows in, so the full LP may be smaller.
+            return [exact.solve_lp(self.relaxation, c) for c in self.objectives]
 
     def _check_solution(self, objective: int, solution: exact.Solution) -> None:
         network, c, where = self.case.network, solution.c, (self.case.first, objective)

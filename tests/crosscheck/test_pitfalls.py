@@ -5,6 +5,8 @@ import math
 from dataclasses import replace
 
 import cvxpy
+import highspy
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -13,6 +15,7 @@ import crosscheck
 import exact
 import fastdual
 from crosscheck.cascade import decide
+from exact.warm import WarmModel
 from fastdual.layers import LAYERS
 from tests.networks import Lambda, ends, interval, linear
 
@@ -109,9 +112,10 @@ def test_an_overflow_in_one_example_spares_the_others():
     assert b.lower.flatten().tolist() == pytest.approx([-math.inf, 1e30])
 
 
+@pytest.mark.parametrize("p", [math.inf, 2])  # by highspy, and by cvxpy
 @pytest.mark.parametrize("failure", ["raises", "times out", "infeasible"])
-def test_a_solver_failure_is_no_proof(monkeypatch, failure):
-    model, region = relu_net([[1]], None, [[1]], [5]), interval(-1, 1)
+def test_a_solver_failure_is_no_proof(monkeypatch, failure, p):
+    model, region = relu_net([[1]], None, [[1]], [5]), fastdual.Ball(torch.zeros(1, 1), 1.0, p)
     assert crosscheck.check(model, region).certified.all()
 
     def solve(problem, *arguments, **options):
@@ -119,10 +123,35 @@ def test_a_solver_failure_is_no_proof(monkeypatch, failure):
             raise cvxpy.SolverError("out of order")
         problem._status = cvxpy.USER_LIMIT if failure == "times out" else cvxpy.INFEASIBLE
 
+    statuses = highspy.HighsModelStatus
+    status = statuses.kTimeLimit if failure == "times out" else statuses.kInfeasible
     monkeypatch.setattr(cvxpy.Problem, "solve", solve)
+    monkeypatch.setattr(highspy.Highs, "run", solve)
+    monkeypatch.setattr(highspy.Highs, "getModelStatus", lambda _: status)
     report = crosscheck.check(model, region)
     assert not report.ok
     assert not report.certified.any()
+
+
+def test_a_wrong_reduced_lp_breaks_the_full_kkt_conditions(monkeypatch):
+    """Here it lacks the triangle's top edge, so its minimiser is not a point of the LP."""
+    model, region = relu_net([[1], [1]], None, [[1, -1]]), interval(-1, 1)
+    assert crosscheck.check(model, region).lp.item() == pytest.approx(-0.5)
+    add_rows = WarmModel.add_rows
+
+    def loosened(model, rows, lower, upper):
+        return add_rows(model, rows, lower, 2 if np.isinf(lower).all() else upper)
+
+    monkeypatch.setattr(WarmModel, "add_rows", loosened)
+    failures = crosscheck.check(model, region).failures
+    assert any("breaks the primal condition" in finding.message for finding in failures)
+
+
+def test_the_full_lp_serves_where_the_reduced_one_is_too_large(monkeypatch):
+    monkeypatch.setattr("exact.warm.check_size", lambda *_: exact.errors.check_size(10**9, 0))
+    report = crosscheck.check(relu_net([[1], [1]], None, [[1, -1]]), interval(-1, 1))
+    assert report.ok
+    assert report.lp.item() == pytest.approx(-0.5)
 
 
 def test_a_narrow_box_is_not_a_point():
