@@ -63,7 +63,8 @@ def interface(trial: Trial) -> Iterator[Violation]:
 def expected_outputs(trial: Trial) -> Tensor:
     if trial.sample.expected is not None:
         return trial.sample.expected
-    assert trial.subject.case.reference is not None
+    if trial.subject.case.reference is None:
+        raise ValueError("the reference raised, so this failure has no values to compare with")
     y = trial.subject.case.reference(*(z.double().flatten(0, 1) for z in trial.points))
     return y.unflatten(0, trial.v.shape[:2])
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from itertools import product
 from os import PathLike
@@ -15,10 +15,10 @@ import torch
 from torch import Tensor
 
 from crosscheck.report import table
-from crosscheck.testing import hull
 from crosscheck.testing.arguments import layer_class, subjects_of
 from crosscheck.testing.checks_shared import REFERENCE, expected_outputs
 from crosscheck.testing.failure import DualLayerError, Failure
+from crosscheck.testing.looseness import looseness
 from crosscheck.testing.networks import ATTACKS, FIVE_CHECKS, network_checks
 from crosscheck.testing.plan import LAYER_CHECKS, layer_checks
 from crosscheck.testing.samples import Sample, Sampler
@@ -29,6 +29,8 @@ from fastdual.layers import Affine, Fused, Layer
 
 CHECKS = {check.name: check for check in (*LAYER_CHECKS, *ATTACKS, *FIVE_CHECKS)}
 LAYER_ATTEMPTS, NETWORK_ATTEMPTS = 600, 8  # at shrinking
+
+Verdict = Literal["passed", "not refuted"]
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,7 @@ class LayerResult:
     """
 
     layer: str
-    verdict: Literal["passed", "not refuted"]
+    verdict: Verdict
     seed: int
     checks: Mapping[str, int]
     looseness: tuple[Mapping[str, float], ...]
@@ -98,8 +100,8 @@ def assert_dual_layer(
             if violation := check.run(subject, sample):
                 _fail(check, subject, sample, violation, seed, save)
             tried[check.name] += len(sample.v)
-        ratios = tuple(hull.looseness(s, Sampler(s, seed)) for s in subjects if s.entrywise)
-    verdict: Any = "not refuted" if issubclass(kind, Fused) else "passed"
+        ratios = tuple(looseness(s, Sampler(s, seed)) for s in subjects if s.entrywise)
+    verdict: Verdict = "not refuted" if issubclass(kind, Fused) else "passed"
     return LayerResult(kind.__name__, verdict, seed, dict(tried), ratios)
 
 
@@ -133,8 +135,9 @@ def _fail(
     small = Shrinker(check, subject, sample, violation, attempts)
     small.run()
     subject, sample, violation = small.subject, small.sample, small.violation
-    if check is REFERENCE and violation.error is None:
-        sample = replace(sample, expected=expected_outputs(Trial(subject, sample)).detach())
+    if check is REFERENCE:
+        with suppress(Exception):  # the reference itself may be what raised
+            sample = replace(sample, expected=expected_outputs(Trial(subject, sample)).detach())
     case = replace(subject.case, output_shape=subject.shape, reference=None)
     has_alpha = not issubclass(subject.layer, Affine | Fused)
     reads = tuple(part for part in check.reads if has_alpha or part != "alpha")

@@ -15,7 +15,7 @@ import crosscheck
 import fastdual
 from crosscheck.testing import DualLayerError, Failure, networks, replay
 from crosscheck.testing.cases import CASES
-from crosscheck.testing.hull import lower_envelope
+from crosscheck.testing.looseness import lower_envelope
 from crosscheck.testing.samples import Sampler
 from crosscheck.testing.subject import Subject
 from fastdual.layers import LAYERS, Affine, Fused, PiecewiseLinear
@@ -161,6 +161,21 @@ def test_a_damaged_file_is_refused(failure, edit, words, tmp_path):
     path.write_text(json.dumps(document))
     with pytest.raises(ValueError, match=words):
         replay(path, "relu")
+
+
+class ReluThatRaises(LAYERS["relu"]):
+    def forward(self, z):
+        if z.abs().max() > 8:
+            raise OverflowError("too large")
+        return z.relu()
+
+
+def test_an_exception_against_the_reference_replays_until_it_is_mended():
+    found = failure_of(ReluThatRaises)
+    assert found.check == "reference"
+    with pytest.raises(DualLayerError, match="too large"):
+        replay(found, ReluThatRaises)
+    replay(found, "relu")
 
 
 def test_a_pickle_is_refused(tmp_path):
