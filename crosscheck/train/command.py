@@ -30,7 +30,7 @@ from crosscheck.train.team import Team, joined
 from crosscheck.train.trainer import Diverged, Trainer, ball
 
 CHECKPOINT, LOG, CURVES, MODEL = "checkpoint.safetensors", "log.jsonl", "curves.png", "model.onnx"
-LOG_VERSION = 1
+LOG_VERSION = RESULT_VERSION = 1
 EXPORT_EXAMPLES = 3
 
 
@@ -132,6 +132,8 @@ class _Run:
         with self._progress("Evaluating", count, []) as advance:
             scores = self._scores(count, advance)
         return {
+            "format": "dualcheck-train",
+            "version": RESULT_VERSION,
             "model": str(self.job.out / MODEL),
             "eps": self.job.recipe.eps,
             "certified_by": self.job.certify_by,
