@@ -102,6 +102,7 @@ def logged(out="run"):
 
 def test_it_trains_logs_draws_and_exports_what_certify_and_check_read():
     result = run(arguments("cnn", "--epochs 4 --eps 0.17 --validation 9"))
+    assert (result["format"], result["version"]) == ("dualcheck-train", 1)
     assert (result["split"], result["examples"], result["clean_error"]) == ("validation", 9, 0)
     log = logged()
     assert [entry["epoch"] for entry in log] == [1, 2, 3, 4]
