@@ -14,11 +14,12 @@ import exact
 import fastdual
 from crosscheck.bridge import to_boxes, to_network, to_region
 from crosscheck.cascade import decide
+from exact.regions import Region
 from exact.relaxation import relax_up_to
 
 
 def least_margin(
-    network: exact.Network, region: exact.Region, boxes: dict[str, exact.Box], c: np.ndarray
+    network: exact.Network, region: Region, boxes: dict[str, exact.Box], c: np.ndarray
 ) -> float:
     regions = {network.inputs[0]: region}
     for name in network.relu_sources[1:]:

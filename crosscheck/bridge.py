@@ -15,6 +15,9 @@ from torch import Tensor
 import exact
 import fastdual
 from crosscheck.bridge_nonlinear import nonlinear_layers
+from exact.errors import check_size
+from exact.network import Layer as ExactLayer
+from exact.regions import Region as ExactRegion
 from fastdual.budget import slices
 from fastdual.graph import Shape, one_hot
 from fastdual.layers import Affine
@@ -37,7 +40,7 @@ def count_variables(graph: fastdual.Graph) -> int:
     variables = sum(node.size for node in graph.nodes.values())
     products = (node for node in graph.nodes.values() if node.op == "matmul")
     variables += sum(node.size * node.input_shapes[0][-1] for node in products)
-    exact.check_size(variables, nonzeros=variables)
+    check_size(variables, nonzeros=variables)
     return variables
 
 
@@ -48,7 +51,7 @@ def to_network(graph: fastdual.Graph, overrides: Overrides | None = None) -> exa
     like = torch.zeros((), dtype=torch.float64, device="cpu")
     bound = graph.bind(like)
     duals = graph.bind(like, overrides) if overrides else bound
-    layers: dict[str, exact.Layer] = {}
+    layers: dict[str, ExactLayer] = {}
     nonzeros = 0
     for name, node in graph.nodes.items():
         layer = bound.get(name)
@@ -82,13 +85,13 @@ def _probe(layer: Affine, like: Tensor, variables: int, nonzeros: int) -> exact.
             columns = (forward(len(units), position, units * PROBE_SCALE) - bias) / PROBE_SCALE
             blocks.append(sp.csr_array(columns.numpy()))
             nonzeros += blocks[-1].nnz
-            exact.check_size(variables, nonzeros)
+            check_size(variables, nonzeros)
         matrix = sp.vstack(blocks).T
         terms[source] = terms[source] + matrix if source in terms else matrix
     return exact.Affine(terms, bias[0].numpy())
 
 
-def to_region(region: Region, example: int) -> exact.Region:
+def to_region(region: Region, example: int) -> ExactRegion:
     """One example's region, from the user's own numbers."""
     if isinstance(region, fastdual.Box):
         return exact.Box(*(to_numpy(end[example]).ravel() for end in region))

@@ -15,7 +15,9 @@ from torch import Tensor
 import exact
 import fastdual
 from crosscheck.report import Array
+from exact.network import Layer as ExactLayer
 from exact.nonlinear import Sides
+from exact.recovery import Parameters
 from fastdual.graph import Node
 from fastdual.layers import Elementwise, Layer, PiecewiseLinear
 from fastdual.layers.bilinear import Matmul, Normalise, Product
@@ -27,7 +29,7 @@ from fastdual.layers.softmax import Softmax
 TERMS = " (terms)"
 
 
-def nonlinear_layers(reference: Layer, dual: Layer) -> dict[str, exact.Layer]:
+def nonlinear_layers(reference: Layer, dual: Layer) -> dict[str, ExactLayer]:
     node = reference.node
     if node.op == "relu" and isinstance(dual, Elementwise):
         return {node.name: exact.Relu(node.inputs[0])}
@@ -40,7 +42,7 @@ def nonlinear_layers(reference: Layer, dual: Layer) -> dict[str, exact.Layer]:
     )
 
 
-def _product(node: Node, dual: Product) -> dict[str, exact.Layer]:
+def _product(node: Node, dual: Product) -> dict[str, ExactLayer]:
     shapes = (*node.input_shapes, node.shape)
     x, y, output = (np.arange(math.prod(shape)).reshape(shape) for shape in shapes)
     if isinstance(dual, Matmul):
@@ -124,7 +126,7 @@ def to_alpha(network: exact.Network, alpha: Mapping[str, Array]) -> dict[str, Ar
     return converted
 
 
-def from_alpha(layers: Mapping[str, Layer], recovered: exact.Parameters) -> dict[str, Array]:
+def from_alpha(layers: Mapping[str, Layer], recovered: Parameters) -> dict[str, Array]:
     """The reverse. An Elementwise layer has one α for both sides, so the side in use sets it."""
     converted = {}
     for name, own in recovered.alpha.items():

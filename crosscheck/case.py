@@ -11,6 +11,7 @@ from torch import Tensor
 import exact
 import fastdual
 from crosscheck.bridge import to_network, to_region
+from exact.regions import Region as ExactRegion
 from fastdual.graph import Shape
 from fastdual.layers.nonlinear import Nonlinear
 from fastdual.problem import Overrides, Problem
@@ -62,7 +63,7 @@ class Case:
         layers = self.graph.bind(self.like, self.layers).items()
         return {k: one.alpha_shape(self.like) for k, one in layers if isinstance(one, Nonlinear)}
 
-    def exact_regions(self, example: int) -> dict[str, exact.Region]:
+    def exact_regions(self, example: int) -> dict[str, ExactRegion]:
         pairs = zip(self.graph.inputs, self.regions, strict=True)
         return {name: to_region(region, example) for name, region in pairs}
 

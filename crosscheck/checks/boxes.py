@@ -10,6 +10,8 @@ from crosscheck.bridge_nonlinear import node_of, to_alpha
 from crosscheck.case import Case
 from crosscheck.checks.ledger import Ledger
 from crosscheck.report import Finding
+from exact.audit import audit_claims
+from exact.errors import PlaneError
 from fastdual.policies import POLICIES, Alpha, is_rule
 from fastdual.problem import Boxes
 
@@ -34,12 +36,12 @@ def check_boxes(
     network, regions, claims = case.network, case.exact_regions(0), to_boxes(boxes, 0)
     try:
         alphas = _likely_alphas(case, boxes, intermediate)
-        audits, violations = exact.audit_claims(network, regions, claims, tolerance, alphas)
+        audits, violations = audit_claims(network, regions, claims, tolerance, alphas)
         valid = {k: a.box if a.status == "proved" else claims[k] for k, a in audits.items()}
         if any(audit.status != "proved" for audit in audits.values()):
             # The LP's planes are then not those that the audit rested on.
             violations = exact.audit_planes(network, regions, valid) | violations
-    except exact.PlaneError as error:
+    except PlaneError as error:
         ledger.fail(Finding("boxes", node_of(error.layer), math.inf, case.first, str(error)))
         return None
     for name, violation in violations.items():

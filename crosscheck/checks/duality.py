@@ -15,7 +15,10 @@ from crosscheck.bridge_nonlinear import TERMS, from_alpha, node_of, to_alpha, wi
 from crosscheck.case import Case
 from crosscheck.checks.ledger import Ledger
 from crosscheck.report import CONDITIONS, Finding
+from exact.multipliers import dual_terms
+from exact.recovery import Parameters
 from exact.reduced import minimiser
+from exact.residuals import Residuals
 from fastdual.graph import Shape
 from fastdual.policies import Alpha
 
@@ -35,7 +38,7 @@ class _Reading:
     """One row of a backward pass, read as multipliers of the LP."""
 
     value: float  # J
-    residuals: exact.Residuals
+    residuals: Residuals
     layer: str  # the layer that departs most from the LP's rows
     error: float
 
@@ -47,7 +50,7 @@ def _shapes(case: Case) -> dict[str, dict[str, Shape]]:
     return {"alpha": case.alpha_shapes, "beta": nodes, "gamma": sums}
 
 
-def dual_parameters(case: Case, recovered: list[exact.Parameters]) -> dict[str, dict[str, Tensor]]:
+def dual_parameters(case: Case, recovered: list[Parameters]) -> dict[str, dict[str, Tensor]]:
     """`bound`'s alpha, beta and gamma for a case with one example, from those of each objective."""
     layers, shapes = case.problem.layers, _shapes(case)
     rows = {
@@ -160,7 +163,7 @@ class DualityCheck:
             row(laid_open.gamma, self.shapes["gamma"]),
         )
         residuals = exact.kkt_residuals(relaxation, solution.c, solution.activations, multipliers)
-        terms = exact.dual_terms(relaxation, multipliers)
+        terms = dual_terms(relaxation, multipliers)
         scale = 1 + sum(map(abs, terms.values()))
         errors = [
             (
@@ -182,7 +185,7 @@ class DualityCheck:
         name, nodes = node_of(name), self.case.graph.nodes.values()
         return " or ".join(node.name for node in nodes if name in node.inputs) or name
 
-    def _store_residuals(self, name: str, objective: int, residuals: exact.Residuals) -> None:
+    def _store_residuals(self, name: str, objective: int, residuals: Residuals) -> None:
         for condition, sizes in self.ledger.kkt[name].items():
             sizes[self.case.first, objective] = getattr(residuals, condition).size
 

@@ -7,6 +7,8 @@ import pytest
 from scipy.special import softmax
 
 import exact
+from exact.audit import audit_claims
+from exact.errors import PlaneError
 
 UNIT = exact.Box([-1.0], [1.0])
 
@@ -191,7 +193,7 @@ def test_no_box_is_proved_from_a_violated_plane():
         return below, [(slope, offset - 1e-6) for slope, offset in above]
 
     network, region = gated(0, lifted)
-    audits, found = exact.audit_claims(network, region, exact.interval_boxes(network, region))
+    audits, found = audit_claims(network, region, exact.interval_boxes(network, region))
     assert list(found) == ["e"]
     assert {name for name, audit in audits.items() if audit.status != "proved"} == {"e", "sum"}
 
@@ -201,7 +203,7 @@ def test_a_wrong_alpha_cannot_prove_a_wrong_box():
     boxes = exact.interval_boxes(network, region)
     boxes["e"] = exact.Box(boxes["e"].centre, boxes["e"].upper)
     alphas = [{"e": np.outer([-5.0, 6.0, np.nan], np.ones(3))}]
-    assert exact.audit_claims(network, region, boxes, alphas=alphas)[0]["e"].status == "refuted"
+    assert audit_claims(network, region, boxes, alphas=alphas)[0]["e"].status == "refuted"
 
 
 def test_what_is_for_relus_only_refuses_by_name():
@@ -225,5 +227,5 @@ def test_bad_layers_are_named():
     with pytest.raises(ValueError, match="no box for 'x', which 'f' reads"):
         exact.Relaxation(network, UNIT, {})
     wide = exact.Box([0.0], [1000.0])
-    with pytest.raises(exact.PlaneError, match="'f' has a NaN or infinite plane"):
+    with pytest.raises(PlaneError, match="'f' has a NaN or infinite plane"):
         exact.solve_lp(exact.Relaxation(network, wide, {"x": wide}), [1.0])

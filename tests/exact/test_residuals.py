@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 import exact
 from exact import Ball, Box, Relaxation
+from exact.multipliers import dual_terms
 from tests.exact.cases import NORMS, backward, cutting_boxes, mlp, random_problem, sample
 
 
@@ -104,4 +105,4 @@ def test_dual_terms_by_layer():
         relaxation, backward(relaxation, np.ones(1))[1], {}, {}
     )
     expected = {"input": -2.25, "affine1": 0, "relu1": -0.75, "affine2": 1}
-    assert exact.dual_terms(relaxation, multipliers) == pytest.approx(expected)
+    assert dual_terms(relaxation, multipliers) == pytest.approx(expected)
