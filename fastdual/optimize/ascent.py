@@ -10,13 +10,17 @@ import torch
 from torch import Tensor
 
 from fastdual.optimize.condensed import CondensedLP, Rows
+from fastdual.optimize.iteration import Iteration
 
 FIRST_RATE, RATE_DECAY = 0.5, 0.85
 MOMENTUM, MEMORY = 0.5, 0.99
 AVERAGING = 0.15  # the weight of each step's point in the primal hint
 
 
-class Ascent:
+class Ascent(Iteration):
+    per_example = ("lp",)
+    per_row = ("alpha", "mean", "square", "t", "y")
+
     def __init__(self, lp: CondensedLP, c: Rows, nu: Tensor) -> None:
         self.alpha = lp.parameters(c, nu)[0].float()
         self.lp, self.c, self.steps = lp.float(), Rows(*(part.float() for part in c)), 0
@@ -46,13 +50,8 @@ class Ascent:
         self.y.lerp_(y, weight)
 
     def hints(self) -> tuple[Tensor, Tensor, Tensor]:
-        """ν, t and y."""
         return self.lp.backward_pass(self.c, self.alpha)[0], self.t, self.y
 
     def keep(self, examples: Tensor, rows: Tensor) -> None:
-        """Go on with these examples, and these rows (examples, count) of each."""
-        if len(examples) < len(self.t):
-            self.lp = self.lp[examples]
+        super().keep(examples, rows)
         self.c = self.c.pick(examples, rows)
-        for name in ("alpha", "mean", "square", "t", "y"):
-            setattr(self, name, getattr(self, name)[examples[:, None], rows])

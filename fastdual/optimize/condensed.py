@@ -160,5 +160,11 @@ class CondensedLP:
         return z, y
 
 
+def true_first(chosen: Tensor) -> Tensor:
+    """For each row of booleans, the places that are true and then the others, both ascending."""
+    # As bytes, since not every torch sorts booleans on CUDA.
+    return chosen.byte().argsort(dim=1, descending=True, stable=True)
+
+
 def _handed(a: Tensor, slope: Tensor, alpha: Tensor) -> Tensor:
     return (slope * a).addcmul_(alpha - slope, a.relu())

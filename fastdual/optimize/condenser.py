@@ -13,7 +13,7 @@ from fastdual.budget import Budget, slices
 from fastdual.graph import Node, row_dot
 from fastdual.interval import Interval
 from fastdual.layers import Affine
-from fastdual.optimize.condensed import CondensedLP, Rows
+from fastdual.optimize.condensed import CondensedLP, Rows, true_first
 from fastdual.optimize.inputs import UnitRegion, scale_of
 
 
@@ -27,7 +27,7 @@ class Neurons:
     @staticmethod
     def where(chosen: Tensor) -> Neurons:
         count = int(chosen.sum(1).max())
-        index = chosen.argsort(dim=1, descending=True, stable=True)[:, :count]
+        index = true_first(chosen)[:, :count]
         return Neurons(index, chosen.gather(1, index))
 
     def read(self, tensor: Tensor, padding: float = 0.0) -> Tensor:
@@ -55,8 +55,7 @@ def unstable(box: Interval) -> Tensor:
 
 class Condenser:
     def __init__(self, network: DualNetwork, budget: Budget, with_inner: bool) -> None:
-        self.network, self.budget = network, budget
-        self.like = next(iter(network.supports.values())).centre
+        self.network, self.budget, self.like = network, budget, network.like
         self.lp = CondensedLP.empty(UnitRegion.of(network.supports.values()), self.like, with_inner)
         self.neurons: dict[str, Neurons] = {}  # the unstable ones, by ReLU
         self._on: dict[str, Tensor] = {}

@@ -17,7 +17,7 @@ from torch import Tensor
 from fastdual.backward import DualNetwork, DualPass
 from fastdual.budget import Budget, slices
 from fastdual.objective import Parameters
-from fastdual.optimize.clock import Clock
+from fastdual.optimize.allowance import Allowance
 from fastdual.optimize.settings import Optimizer
 from fastdual.problem import Problem
 from fastdual.results import join
@@ -37,29 +37,25 @@ def ascend(
     network: DualNetwork,
     sign: int,
     start: Parameters,
-    settings: Optimizer,
-    clock: Clock,
-    share: float,
+    allowance: Allowance,
     budget: Budget,
 ) -> Parameters:
-    """Maximise J for each row of sign·C, in this share of the examples' time."""
+    """Maximise J for each row of sign·C."""
     like, count = problem.like, problem.objectives
     sizes = [node.size for node in problem.graph.nodes.values()]
     sizes += [math.prod(layer.alpha_shape(like)) for layer in network.nonlinear.values()]
     capacity = max(1, int(budget.memory) // (COPIES_PER_ROW * sum(sizes) * like.element_size()))
     blocks = []
     for examples in slices(len(like), max(1, capacity // count)):
-        parts = []
-        for rows in slices(count, capacity):
-            c = sign * problem[examples].rows(rows)
-            with clock.share(share * len(c) * c.shape[1] / count) as deadline:
-                ascent = _Ascent(network[examples], c, start.pick(examples, rows))
-                parts.append(ascent.run(settings, deadline))
+        part, parts = problem[examples], []
+        for rows, deadline in allowance.deadlines(len(part.like), slices(count, capacity)):
+            adam = _Adam(network[examples], sign * part.rows(rows), start.pick(examples, rows))
+            parts.append(adam.run(allowance.settings, deadline))
         blocks.append(join(parts, axis=1))
     return join(blocks)
 
 
-class _Ascent:
+class _Adam:
     """γ is held as the difference to the one that the softmax would pick, so that it follows α."""
 
     def __init__(self, network: DualNetwork, c: Tensor, start: Parameters) -> None:

@@ -11,7 +11,7 @@ from fastdual.budget import Budget
 from fastdual.errors import UnsupportedError
 from fastdual.layers.relu import Relu
 from fastdual.objective import Parameters, evaluate
-from fastdual.optimize.clock import Clock
+from fastdual.optimize.allowance import Allowance, Clock
 from fastdual.optimize.gradient import ascend
 from fastdual.optimize.run import Run, similar_examples
 from fastdual.optimize.settings import Optimizer
@@ -24,18 +24,16 @@ from fastdual.results import Bounds, join
 class Optimization:
     """What to optimise in one call: the objectives, the boxes, or both."""
 
-    objectives: Optimizer | None
-    boxes: Optimizer | None
-    objective_clock: Clock
-    box_clock: Clock
+    objectives: Allowance | None
+    boxes: Allowance | None
 
     @staticmethod
     def of(objectives: Optimizer | None, boxes: Optimizer | None, examples: int) -> Optimization:
         if objectives is not None and objectives is boxes:
-            shared = Clock(objectives.seconds, 2 * examples)
-            return Optimization(objectives, boxes, shared, shared)
-        first, second = (Clock(s.seconds if s else None, examples) for s in (objectives, boxes))
-        return Optimization(objectives, boxes, first, second)
+            shared = Allowance(objectives, Clock(objectives.seconds, 2 * examples))
+            return Optimization(shared, shared)
+        own = (s and Allowance(s, Clock(s.seconds, examples)) for s in (objectives, boxes))
+        return Optimization(*own)
 
     def improve(
         self, problem: Problem, network: DualNetwork, policy: Policy, start: Bounds, budget: Budget
@@ -53,17 +51,17 @@ class Optimization:
                 "boxes are optimised only where every nonlinearity is a ReLU; "
                 "give a fixed policy as intermediate"
             )
-        clock, settings = self.objective_clock, self.objectives
         # The boxes' part of a shared clock goes to the objectives.
-        share = (1 + (self.boxes is not None)) / (1 + (start.upper is not None))
+        whole = self.objectives.times(1 + (self.boxes is not None))
+        each = whole.times(1 / (1 + (start.upper is not None)))
         for_lower, for_upper = Parameters(start.alpha, start.beta, start.gamma), None
         with torch.no_grad():
             # A copy, whose planes autograd does not record.
             fixed = replace(network, _biases={})
-            for_lower = ascend(problem, fixed, 1, for_lower, settings, clock, share, budget)
+            for_lower = ascend(problem, fixed, 1, for_lower, each, budget)
             if start.upper is not None:
-                undecided, first = replace(settings, decide=False), Parameters(start.alpha)
-                for_upper = ascend(problem, fixed, -1, first, undecided, clock, share, budget)
+                first = Parameters(start.alpha)
+                for_upper = ascend(problem, fixed, -1, first, each.undecided(), budget)
         ends = evaluate(problem, network, for_lower, for_upper, budget)
         found = Bounds(*ends, network.boxes, for_lower.alpha, for_lower.beta, gamma=for_lower.gamma)
         return _no_worse(found, start)
@@ -76,20 +74,17 @@ class Optimization:
         for examples in groups:
             part, beta = problem[examples], {k: b[examples] for k, b in start.beta.items()}
             with torch.no_grad():
-                run = Run(network[examples], budget, self.boxes, self.box_clock)
+                run = Run(network[examples], budget, self.boxes)
             dual = replace(run.network, boxes=run.boxes)
             for_lower = Parameters({}, beta).with_alpha(dual, policy[examples])
             for_upper = None if start.upper is None else Parameters(for_lower.alpha)
             convergence = None
             if self.objectives is not None:
-                clock, share = self.objective_clock, 1 / (1 + bool(for_upper))
-                undecided = replace(self.objectives, decide=False)
+                each = self.objectives.times(1 / (1 + (for_upper is not None)))
                 with torch.no_grad():
-                    for_lower, convergence = run.objectives(
-                        part, 1, for_lower, share, self.objectives, clock
-                    )
+                    for_lower, convergence = run.objectives(part, 1, for_lower, each)
                     if for_upper is not None:
-                        for_upper = run.objectives(part, -1, for_upper, share, undecided, clock)[0]
+                        for_upper = run.objectives(part, -1, for_upper, each.undecided())[0]
             ends = evaluate(part, dual, for_lower, for_upper, budget)
             parts.append(Bounds(*ends, run.boxes, for_lower.alpha, for_lower.beta, convergence))
         result = join(parts, order=torch.cat(groups).argsort())

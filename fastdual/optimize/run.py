@@ -13,7 +13,7 @@ from fastdual.errors import TooManyUnstableError
 from fastdual.interval import Interval
 from fastdual.layers.relu import Relu
 from fastdual.objective import Parameters
-from fastdual.optimize.clock import Clock
+from fastdual.optimize.allowance import Allowance
 from fastdual.optimize.condensed import Rows
 from fastdual.optimize.condenser import Condenser, Neurons, unstable
 from fastdual.optimize.settings import Optimizer
@@ -29,7 +29,7 @@ COPIES_PER_ROW = 6
 PEAK_FACTOR = 8
 
 
-def relus_of(network: DualNetwork) -> list[Relu]:
+def _relus_of(network: DualNetwork) -> list[Relu]:
     return [layer for layer in network.nonlinear.values() if isinstance(layer, Relu)]
 
 
@@ -38,7 +38,7 @@ def similar_examples(
 ) -> list[Tensor]:
     """Groups of examples with about as many unstable neurons, each small enough to run at once."""
     like = network.like
-    layers = [unstable(network.boxes[relu.node.inputs[0]]).sum(1) for relu in relus_of(network)]
+    layers = [unstable(network.boxes[relu.node.inputs[0]]).sum(1) for relu in _relus_of(network)]
     counts = torch.stack([like.new_zeros(len(like), dtype=torch.long), *layers])
     totals, order = counts.sum(0).sort(descending=True, stable=True)
     if totals[0] > MAX_UNSTABLE:
@@ -65,45 +65,35 @@ def _room(budget: Budget) -> int:
 class Run:
     """One group of examples."""
 
-    def __init__(
-        self, network: DualNetwork, budget: Budget, settings: Optimizer | None, clock: Clock
-    ) -> None:
-        """Condense the network, and optimise each box on the way if there are `settings`."""
+    def __init__(self, network: DualNetwork, budget: Budget, for_boxes: Allowance | None) -> None:
+        """Condense the network and, given an allowance, optimise each box on the way."""
         self.network, self.budget = network, budget
-        self.condenser = Condenser(network, budget, with_inner=settings is not None)
+        self.condenser = Condenser(network, budget, with_inner=for_boxes is not None)
         self.boxes = dict(network.boxes)
-        relus = relus_of(network)
+        relus = _relus_of(network)
         for relu in relus:
             source = network.graph.nodes[relu.node.inputs[0]]
             candidates = Neurons.where(unstable(self.boxes[source.name]))
             rows, inner = self.condenser.rows_of(source, candidates), None
-            if settings is not None:
+            if for_boxes is not None:
                 inner = self._tighten(
-                    source.name, candidates, rows, settings, clock, 1 / len(relus)
+                    source.name, candidates, rows, for_boxes.times(1 / len(relus))
                 )
             self.condenser.add_relu(relu.node, self.boxes[source.name], candidates, rows, inner)
 
-    def _tighten(
-        self,
-        name: str,
-        neurons: Neurons,
-        rows: Rows,
-        settings: Optimizer,
-        clock: Clock,
-        share: float,
-    ) -> Interval:
+    def _tighten(self, name: str, neurons: Neurons, rows: Rows, allowance: Allowance) -> Interval:
         """Improve a layer's box. Returns values that the neurons attain, as their inner box."""
         lp, old, (examples, count) = self.condenser.lp, self.boxes[name], neurons.index.shape
         known = neurons.read_box(old)
         # Before the first ReLU the dual's boxes are exact, so they are their own inner boxes.
         if count == 0 or not lp.blocks:
-            with clock.share(share * examples):  # leaves this layer's time to the others
-                return known
+            allowance.forgo(examples)
+            return known
         crown, parts = (lp.box.upper > -lp.box.lower).to(rows.t.dtype), []
-        for chunk in self._row_chunks(count, 2):
+        for chunk, deadline in allowance.deadlines(examples, self._row_chunks(count, 2)):
             c = Rows(*(part[:, chunk] for part in rows)).both_signs()
-            with clock.share(share * examples * (chunk.stop - chunk.start) / count) as deadline:
-                best = solve(lp, c, lp.backward_pass(c, crown)[0], settings, deadline, _stable)
+            nu = lp.backward_pass(c, crown)[0]
+            best = solve(lp, c, nu, allowance.settings, deadline, _stable)
             parts.append(torch.stack([*best.lower.chunk(2, 1), *best.inner.chunk(2, 1)]))
         lower, negated_upper, least, negated_most = torch.cat(parts, 2)
         lower, upper = lower.maximum(known.lower), (-negated_upper).minimum(known.upper)
@@ -114,22 +104,13 @@ class Run:
         return Interval(least, -negated_most)
 
     def objectives(
-        self,
-        problem: Problem,
-        sign: int,
-        start: Parameters,
-        share: float,
-        settings: Optimizer,
-        clock: Clock,
+        self, problem: Problem, sign: int, start: Parameters, allowance: Allowance
     ) -> tuple[Parameters, Convergence]:
-        """Maximise J for each row of sign·C, in this share of the examples' time."""
-        parameters, histories = [], []
-        for rows in self._row_chunks(problem.objectives, 1):
-            c = sign * problem.rows(rows)
-            with clock.share(share * len(c) * c.shape[1] / problem.objectives) as deadline:
-                found, history = self._maximise(
-                    c, start.pick(slice(None), rows), settings, deadline
-                )
+        """Maximise J for each row of sign·C."""
+        parameters, histories, chunks = [], [], self._row_chunks(problem.objectives, 1)
+        for rows, deadline in allowance.deadlines(len(problem.like), chunks):
+            c, first = sign * problem.rows(rows), start.pick(slice(None), rows)
+            found, history = self._maximise(c, first, allowance.settings, deadline)
             parameters.append(found)
             histories.append(history)
         return join(parameters, axis=1), join(histories, axis=1)

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from fastdual.optimize.ascent import Ascent
-from fastdual.optimize.condensed import CondensedLP, Rows
+from fastdual.optimize.condensed import CondensedLP, Rows, true_first
+from fastdual.optimize.iteration import Iteration
 from fastdual.optimize.settings import Optimizer
 from fastdual.optimize.splitting import Splitting
 
@@ -53,7 +54,7 @@ def solve(
     t, y = lp.region.minimiser(of_t), torch.where(a < 0, math.inf, 0.0).to(a.dtype)
     _offer_dual(best, (examples[:, None], rows), lp, c, nu)
     point: tuple[Tensor, ...] = (t, *_offer_primal(best, (examples[:, None], rows), lp, c, t, y))
-    method: Ascent | Splitting | None = None
+    method: Iteration | None = None
     step = 0
     while True:
         best.history.append((step, best.lower.clone(), best.upper.clone()))
@@ -123,4 +124,4 @@ def _repacked(running: Tensor) -> tuple[Tensor, Tensor] | None:
     work = len(examples) * (most + EXAMPLE_OVERHEAD)
     if work > REPACK_BELOW * len(running) * (running.shape[1] + EXAMPLE_OVERHEAD):
         return None
-    return examples, running[examples].argsort(dim=1, descending=True, stable=True)[:, :most]
+    return examples, true_first(running[examples])[:, :most]

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from fastdual.optimize.condensed import CondensedLP, Rows
+from fastdual.optimize.iteration import Iteration
 
 RESTART_EVERY = 40
 # These two were tuned on the MNIST networks. Three times more or less costs up to twice the steps.
@@ -22,7 +23,10 @@ FIRST_STEP = 2.0
 LEAST_SHARE = 0.1  # of the mean, for a neuron's weight in the objectives
 
 
-class Splitting:
+class Splitting(Iteration):
+    per_example = ("region", "q_matrix", "q", "to_nu", "sigma", "lower", "upper")
+    per_row = ("gamma", "cost", "w", "w_anchor", "w_next", "lam", "lam_anchor", "lam_next")
+
     def __init__(
         self, lp: CondensedLP, c: Rows, nu: Tensor, point: tuple[Tensor, ...], dtype: torch.dtype
     ) -> None:
@@ -52,9 +56,8 @@ class Splitting:
         self.gamma = gamma.to(dtype)
         self.cost = (gamma * torch.cat([c.t, torch.zeros_like(c.y), c.y * sigma], 2)).to(dtype)
         self.w = self.w_anchor = self.w_next = torch.cat([t, z / sigma, y / sigma], 2).to(dtype)
-        self.lam = self.lam_anchor = self.lam_next = ((gamma * nu * sigma).double() @ factor).to(
-            dtype
-        )
+        lam = (gamma * nu * sigma).double() @ factor
+        self.lam = self.lam_anchor = self.lam_next = lam.to(dtype)
 
     def step(self) -> None:
         if self.since_restart == RESTART_EVERY:
@@ -71,18 +74,8 @@ class Splitting:
         self.lam = (self.lam_next + residual).lerp_(self.lam_anchor, pull)
 
     def hints(self) -> tuple[Tensor, Tensor, Tensor]:
-        """ν, t and y."""
         t, _, y = self._parts(self.w_next)
         return self.lam_next @ self.to_nu / self.gamma, t, y * self.sigma
-
-    def keep(self, examples: Tensor, rows: Tensor) -> None:
-        """Go on with these examples, and these rows (examples, count) of each."""
-        if len(examples) < len(self.q):
-            self.region = self.region[examples]
-            for name in ("q_matrix", "q", "to_nu", "sigma", "lower", "upper"):
-                setattr(self, name, getattr(self, name)[examples])
-        for name in ("gamma", "cost", "w", "w_anchor", "w_next", "lam", "lam_anchor", "lam_next"):
-            setattr(self, name, getattr(self, name)[examples[:, None], rows])
 
     def _restart(self) -> None:
         """Anchor anew, and move γ towards where both sides have travelled equally far."""
