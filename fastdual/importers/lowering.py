@@ -23,11 +23,7 @@ Operand = Value | Constant
 
 def reshape(x: Value, shape: Sequence[int]) -> Value:
     """`shape` may hold one −1."""
-    return replace(x, shape=tuple(torch.empty(x.shape, device="meta").reshape(*[shape]).shape))
-
-
-def reshape_operand(x: Operand, shape: Sequence[int]) -> Operand:
-    return reshape(x, shape) if isinstance(x, Value) else derive(lambda w: w.reshape(shape), x)
+    return replace(x, shape=tuple(_blank(x.shape).reshape(*[shape]).shape))
 
 
 def permute(x: Value, order: Sequence[int]) -> Value:
@@ -68,7 +64,8 @@ def select(
     if len(sources) == 1:
         joined = as_value(builder, sources[0])
     else:
-        joined = concat([reshape_operand(x, (1, -1)) for x in sources if 0 not in x.shape], 1)
+        filled = [as_value(builder, x) for x in sources if 0 not in x.shape]
+        joined = concat([reshape(x, (1, -1)) for x in filled], 1)
     positions = derive(moved, *indices) if indices else literal(moved())
     index = derive(torch.flatten, positions) if indices else literal(positions.example.flatten())
     return builder.add("gather", [joined], positions.shape, {"index": index})
@@ -103,7 +100,7 @@ def concat(operands: Sequence[Operand], axis: int) -> Value:
     parts = [as_value(builder, x) for x in operands if 0 not in x.shape]
     if len(parts) == 1:
         return parts[0]
-    shape = torch.cat([torch.empty(x.shape, device="meta") for x in parts], axis).shape
+    shape = torch.cat([_blank(x.shape) for x in parts], axis).shape
     return builder.add("concat", parts, shape, outer=math.prod(shape[: axis % len(shape)]))
 
 
@@ -185,7 +182,7 @@ def linear(x: Value, weight: Constant, bias: Constant | None = None) -> Value:
 
 
 def matmul(a: Operand, b: Operand) -> Value:
-    shape = (torch.empty(a.shape, device="meta") @ torch.empty(b.shape, device="meta")).shape
+    shape = _product_shape(a.shape, b.shape)
     if isinstance(a, Value) and isinstance(b, Value):
         return reshape(_matrix_product(a, b), shape)
     x, weight = value_and_constant(a, b)
@@ -207,6 +204,13 @@ def matmul(a: Operand, b: Operand) -> Value:
     return reshape(x.builder.add("batched_matmul", [rows], full, weights), shape)
 
 
+def _product_shape(a: Shape, b: Shape) -> Shape:
+    if not a or a[-1:] != b[-2:][:1]:
+        raise ValueError(f"the shapes {a} and {b} have no matrix product")
+    rows, columns = a[-2:-1], b[1:][-1:]  # a vector has neither
+    return (*broadcast(a[:-2], b[:-2]), *rows, *columns)
+
+
 def _matrix_product(a: Value, b: Value) -> Value:
     a = a if len(a.shape) > 1 else reshape(a, (1, -1))
     b = b if len(b.shape) > 1 else reshape(b, (-1, 1))
@@ -216,25 +220,13 @@ def _matrix_product(a: Value, b: Value) -> Value:
     return a.builder.add("matmul", factors, (*stack, a.shape[-2], b.shape[-1]))
 
 
-def batch_norm(
-    x: Value,
-    mean: Constant,
-    variance: Constant,
-    weight: Constant | None,
-    bias: Constant | None,
-    eps: float,
-) -> Value:
-    """Normalise axis 1 by running statistics."""
-    per_channel = (-1, *[1] * (len(x.shape) - 2))
-    scale = derive(lambda v, w: w / (v + eps).sqrt(), variance, weight or literal(1.0))
-    shift = derive(lambda m, s, b: b - m * s, mean, scale, bias or literal(0.0))
-    return scale_shift(x, *(derive(lambda w: w.reshape(per_channel), w) for w in (scale, shift)))
-
-
 def broadcast(*shapes: Shape) -> Shape:
-    # Not torch.broadcast_shapes, whose first call spends half a second importing sympy.
-    empties = (torch.empty((), device="cpu").expand(shape) for shape in shapes)
-    return tuple(torch.broadcast_tensors(*empties)[0].shape)
+    return tuple(torch.broadcast_tensors(*map(_blank, shapes))[0].shape)
+
+
+def _blank(shape: Shape) -> Tensor:
+    """Only a shape. The meta device and `torch.broadcast_shapes` take seconds on first use."""
+    return torch.empty((), dtype=torch.bool, device="cpu").expand(shape)
 
 
 def _swap_last_axes(x: Value) -> Value:

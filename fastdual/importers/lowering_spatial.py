@@ -1,4 +1,4 @@
-"""Convolution, pooling and padding for both importers, on (count, channels, *spatial) values."""
+"""The operations on (count, channels, *spatial) values that both importers call."""
 
 from collections.abc import Sequence
 
@@ -12,6 +12,26 @@ from fastdual.importers.builder import Value
 from fastdual.layers.convolution import CONVOLVE
 
 Padding = Sequence[tuple[int, int]]  # (before, after) for each of the last axes
+
+
+def per_channel(weight: Constant, x: Value) -> Constant:
+    """A weight with one entry for each channel, shaped to broadcast against x."""
+    shape = (-1, *[1] * (len(x.shape) - 2))
+    return derive(lambda w: w.reshape(shape), weight)
+
+
+def batch_norm(
+    x: Value,
+    mean: Constant,
+    variance: Constant,
+    weight: Constant | None,
+    bias: Constant | None,
+    eps: float,
+) -> Value:
+    """Normalise each channel by running statistics."""
+    scale = derive(lambda v, w: w / (v + eps).sqrt(), variance, weight or literal(1.0))
+    shift = derive(lambda m, s, b: b - m * s, mean, scale, bias or literal(0.0))
+    return lowering.scale_shift(x, per_channel(scale, x), per_channel(shift, x))
 
 
 def convolve(

@@ -20,6 +20,7 @@ from fastdual.importers import (
 )
 from fastdual.importers.builder import Value
 from fastdual.importers.lowering import Operand
+from fastdual.importers.lowering_operands import matmul_operands, reshape_operand, scale_operand
 from fastdual.importers.module_folding import dtypes, leaves
 from fastdual.importers.module_moves import MOVES, each
 from fastdual.importers.module_nonlinear import Number, operand
@@ -65,21 +66,12 @@ def is_complex(node: fx.Node, args: Any) -> bool:
     return any(d.is_complex for d in dtypes(node)) or bool(leaves(args, module_fourier.Spectrum))
 
 
-def _times(x: Number, factor: Number) -> Operand:
-    x = operand(x)
-    if factor == 1:
-        return x
-    if isinstance(x, Value):
-        return lowering.multiply(x, operand(factor))
-    return derive(lambda w: w * factor, x)
-
-
 def _add(a: Number, b: Number, alpha: float = 1) -> Value:
-    return lowering.add(operand(a), _times(b, alpha))
+    return lowering.add(operand(a), scale_operand(operand(b), alpha))
 
 
 def _subtract(a: Number, b: Number, alpha: float = 1) -> Value:
-    return lowering.subtract(operand(a), _times(b, alpha))
+    return lowering.subtract(operand(a), scale_operand(operand(b), alpha))
 
 
 def _divide(a: Number, b: Number, rounding_mode: str | None = None) -> Value:
@@ -88,14 +80,8 @@ def _divide(a: Number, b: Number, rounding_mode: str | None = None) -> Value:
     return lowering.divide(operand(a), operand(b))
 
 
-def _product(a: Operand, b: Operand) -> Operand:
-    if isinstance(a, Constant) and isinstance(b, Constant):
-        return derive(torch.matmul, a, b)
-    return lowering.matmul(a, b)
-
-
 def _addmm(bias: Operand, a: Operand, b: Operand, beta: float = 1, alpha: float = 1) -> Operand:
-    product = _times(_product(a, b), alpha)
+    product = scale_operand(matmul_operands(a, b), alpha)
     return product if beta == 0 else _add(product, bias, beta)
 
 
@@ -107,7 +93,7 @@ def _linear(x: Operand, weight: Operand, bias: Operand | None = None) -> Operand
         return lowering.linear(x, weight, bias if isinstance(bias, Constant) else None)
     else:
         weight = derive(torch.t, weight)
-    return _product(x, weight) if bias is None else _addmm(bias, x, weight)
+    return matmul_operands(x, weight) if bias is None else _addmm(bias, x, weight)
 
 
 def _convolution(x: Value, weight: Constant, bias: Constant | None, *geometry: Any) -> Value:
@@ -120,7 +106,7 @@ def _convolution(x: Value, weight: Constant, bias: Constant | None, *geometry: A
 
 
 def _batch_norm(x: Value, weight: Any, bias: Any, mean: Any, variance: Any, *rest: float) -> Any:
-    return (lowering.batch_norm(x, mean, variance, weight, bias, eps=rest[-1]),)
+    return (lowering_spatial.batch_norm(x, mean, variance, weight, bias, eps=rest[-1]),)
 
 
 def _reduce(
@@ -142,7 +128,7 @@ def _pad(x: Value, amounts: Sequence[int], mode: str = "constant", fill: Any = N
 def _stack(operands: Sequence[Operand], axis: int = 0) -> Value:
     shape = list(operands[0].shape)
     shape.insert(axis % (len(shape) + 1), 1)
-    return lowering.concat([lowering.reshape_operand(x, shape) for x in operands], axis)
+    return lowering.concat([reshape_operand(x, shape) for x in operands], axis)
 
 
 def _copy(destination: Operand, source: Operand, non_blocking: bool = False) -> Operand:
@@ -207,7 +193,7 @@ ON_ARGUMENTS: dict[str, Callable[..., Any]] = {
     "rsub": lambda a, b, alpha=1: _subtract(b, a, alpha),
     **each("mul multiply", lambda a, b: lowering.multiply(operand(a), operand(b))),
     **each("div divide true_divide", _divide),
-    **each("neg negative", lambda x: _times(x, -1)),
+    **each("neg negative", lambda x: scale_operand(x, -1)),
     "linear": _linear,
     **each("matmul linalg_matmul mm bmm mv dot", lowering.matmul),
     **each("addmm addmv baddbmm", _addmm),

@@ -12,6 +12,12 @@ from fastdual.errors import UnsupportedError
 from fastdual.importers import lowering, lowering_nonlinear
 from fastdual.importers.builder import Value
 from fastdual.importers.lowering import Operand
+from fastdual.importers.lowering_operands import (
+    matmul_operands,
+    permute_operand,
+    rearrange_operand,
+    scale_operand,
+)
 
 STACKS = (nn.TransformerEncoder, nn.TransformerDecoder)
 
@@ -31,8 +37,9 @@ def attention(
     builder = next(x.builder for x in (query, key, value, attn_mask) if isinstance(x, Value))
     if enable_gqa:
         key, value = (_for_each_head(x, query.shape[-3]) for x in (key, value))
-    factor = literal(1 / math.sqrt(query.shape[-1]) if scale is None else float(scale))
-    scores = _scores(query, key, factor)
+    # The factor goes on the queries, where the weights of their projection can absorb it.
+    query = scale_operand(query, 1 / math.sqrt(query.shape[-1]) if scale is None else scale)
+    scores = matmul_operands(query, permute_operand(key, (*range(len(key.shape) - 2), -1, -2)))
     keep = None
     if is_causal:
         keep = literal(torch.ones(scores.shape[-2:], dtype=torch.bool, device="cpu").tril())
@@ -44,27 +51,9 @@ def attention(
     return lowering.matmul(shares, value)
 
 
-def _scores(query: Operand, key: Operand, factor: Constant) -> Operand:
-    """The factor goes on the queries, where the weights of their projection can absorb it."""
-    if isinstance(key, Value):
-        key = lowering.permute(key, (*range(len(key.shape) - 2), -1, -2))
-    else:
-        key = derive(lambda w: w.mT, key)
-    if isinstance(query, Value):
-        return lowering.matmul(lowering.multiply(query, factor), key)
-    query = derive(torch.mul, query, factor)
-    return (
-        lowering.matmul(query, key) if isinstance(key, Value) else derive(torch.matmul, query, key)
-    )
-
-
 def _for_each_head(x: Operand, heads: int) -> Operand:
     copies = heads // x.shape[-3]
-
-    def repeat(z: torch.Tensor) -> torch.Tensor:
-        return z.repeat_interleave(copies, -3)
-
-    return lowering.rearrange(x, repeat) if isinstance(x, Value) else derive(repeat, x)
+    return rearrange_operand(x, lambda z: z.repeat_interleave(copies, -3))
 
 
 def without_causal_guess(stack: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from fastdual.errors import UnsupportedError
 from fastdual.graph import Graph
 from fastdual.importers import module_state
+from fastdual.importers.messages import first_line
 from fastdual.importers.module_cache import Trace
 from fastdual.importers.module_run import only_output
 from fastdual.importers.module_state import describe
@@ -82,10 +83,6 @@ def culprit(module: nn.Module, error: BaseException) -> str:
     known = {id(submodule): (path, submodule) for path, submodule in module.named_modules()}
     owners = [id(frame.f_locals.get("self")) for frame, _ in traceback.walk_tb(error.__traceback__)]
     return describe(*next((known[key] for key in reversed(owners) if key in known), ("", module)))
-
-
-def first_line(error: BaseException) -> str:
-    return (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
 
 
 def compare(module: nn.Module, trace: Trace, examples: tuple[Tensor, ...]) -> bool:

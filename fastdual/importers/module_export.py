@@ -27,7 +27,8 @@ from fastdual.importers import (
     module_state,
 )
 from fastdual.importers.builder import Builder, Value
-from fastdual.importers.module_checks import culprit, first_line, mutation_error
+from fastdual.importers.messages import first_line
+from fastdual.importers.module_checks import culprit, mutation_error
 from fastdual.importers.module_moves import RESHAPES
 from fastdual.importers.module_run import only_output
 from fastdual.importers.module_state import PRECISIONS, describe, qualify

@@ -7,12 +7,13 @@ from typing import Any
 
 import torch
 
-from fastdual.constants import Constant, derive, literal
+from fastdual.constants import Constant, literal
 from fastdual.errors import UnsupportedError
 from fastdual.importers import lowering, lowering_nonlinear
 from fastdual.importers.builder import Value
 from fastdual.importers.lowering import Operand
 from fastdual.importers.lowering_nonlinear import elementwise
+from fastdual.importers.lowering_spatial import per_channel
 
 Number = Operand | float
 Axes = int | Sequence[int] | None
@@ -27,8 +28,7 @@ def leaky_relu(x: Value, negative_slope: float = 0.01) -> Value:
 
 
 def prelu(x: Value, slope: Constant) -> Value:
-    per_channel = (-1, *[1] * (len(x.shape) - 2))
-    return elementwise("leaky_relu", x, {"slope": derive(lambda w: w.reshape(per_channel), slope)})
+    return elementwise("leaky_relu", x, {"slope": per_channel(slope, x)})
 
 
 def clamp(x: Number, low: Number | None = None, high: Number | None = None) -> Value:
@@ -109,8 +109,7 @@ def group_norm(
 ) -> Value:
     y = lowering.reshape(x, (x.shape[0], groups, -1))
     y = lowering.reshape(lowering_nonlinear.layer_norm(y, 1, None, None, eps), x.shape)
-    per_channel = (-1, *[1] * (len(x.shape) - 2))
-    scale, shift = (w and derive(lambda t: t.reshape(per_channel), w) for w in (weight, bias))
+    scale, shift = (w and per_channel(w, x) for w in (weight, bias))
     return lowering.scale_shift(y, scale, shift) if scale or shift else y
 
 

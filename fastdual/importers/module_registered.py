@@ -16,18 +16,18 @@ from fastdual.graph import Shape
 from fastdual.importers import lowering, module_state
 from fastdual.importers.builder import Builder, Value
 from fastdual.importers.module_folding import dtypes, leaves, op_name, substitute
-from fastdual.layers.registry import REGISTERED
+from fastdual.layers.registry import newest_op
 
 MARKER = "registered_call"
 
 
 def op_of_module(module: nn.Module) -> str | None:
     """A subclass may compute something else, so only the type itself counts."""
-    return next((op for op, r in reversed([*REGISTERED.items()]) if r.module is type(module)), None)
+    return newest_op(lambda entry: entry.module is type(module))
 
 
 def op_of_function(name: str) -> str | None:
-    return next((op for op, r in reversed([*REGISTERED.items()]) if r.function == name), None)
+    return newest_op(lambda entry: entry.function == name)
 
 
 @dataclass(frozen=True)

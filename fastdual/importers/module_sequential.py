@@ -40,7 +40,7 @@ def _is_stock(layer: nn.Module) -> bool:
         return False
     if module_registered.op_of_module(layer):
         return True
-    known = type(layer) is nn.Sequential or type(layer) in LAYERS
+    known = type(layer) is nn.Sequential or type(layer) in STOCK_MODULES
     return (
         known
         and not getattr(layer, "return_indices", False)
@@ -56,7 +56,7 @@ def lower(module: nn.Module, x: Value, example: Tensor) -> Value:
         if module_registered.op_of_module(layer):
             x = _registered(x, layer, path, example)
         else:
-            x = LAYERS[type(layer)](x, layer, path)
+            x = STOCK_MODULES[type(layer)](x, layer, path)
         x.builder.name_result(x, path or str(module_registered.op_of_module(layer)))
     return x
 
@@ -108,7 +108,7 @@ def _batch_norm(x: Value, layer: Any, path: str) -> Value:
     mean, variance, weight, bias = _weights(
         layer, path, "running_mean", "running_var", "weight", "bias"
     )
-    return lowering.batch_norm(x, mean, variance, weight, bias, layer.eps)
+    return lowering_spatial.batch_norm(x, mean, variance, weight, bias, layer.eps)
 
 
 def _average_pool(rank: int, x: Value, layer: Any, path: str) -> Value:
@@ -147,7 +147,7 @@ def _reshape(x: Value, layer: nn.Module, path: str) -> Value:
     return lowering.reshape(x, layer(torch.empty(x.shape, device="cpu")).shape)
 
 
-LAYERS: dict[type[nn.Module], Callable[..., Value]] = {
+STOCK_MODULES: dict[type[nn.Module], Callable[..., Value]] = {
     nn.Linear: _linear,
     nn.ReLU: lambda x, *_: lowering.relu(x),
     nn.LeakyReLU: lambda x, layer, _: module_nonlinear.leaky_relu(x, layer.negative_slope),

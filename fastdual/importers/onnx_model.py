@@ -10,6 +10,7 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped, 
 from onnx.checker import ValidationError
 from onnx.inliner import inline_selected_functions
 
+from fastdual.importers.messages import first_line
 from fastdual.importers.onnx_registered import registered_op
 
 STANDARD_DOMAINS = ("", "ai.onnx")
@@ -55,7 +56,7 @@ def read_model(path: Path) -> onnx.ModelProto:
         name = next((f"'{e.value}' " for e in entries if e.key == "location"), "")
         raise ValueError(
             f"{path} keeps its weights in a side file {name}that is missing or cut short "
-            f"({one_line(error)}); copy that whole file into the model's folder"
+            f"({first_line(error)}); copy that whole file into the model's folder"
         ) from None
     if not model.functions:
         return model
@@ -70,10 +71,6 @@ def node_type(domain: str, name: str) -> str:
 def opset(model: onnx.ModelProto) -> int:
     """The version of the standard ops, or 0 if the model names none."""
     return max((o.version for o in model.opset_import if o.domain in STANDARD_DOMAINS), default=0)
-
-
-def one_line(error: BaseException) -> str:
-    return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
 
 
 def _read_bytes(path: Path) -> bytes:

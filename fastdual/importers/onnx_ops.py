@@ -9,7 +9,7 @@ from onnx import TensorProto
 
 from fastdual.constants import Constant, derive, literal
 from fastdual.errors import UnsupportedError
-from fastdual.importers import lowering, lowering_nonlinear
+from fastdual.importers import lowering, lowering_nonlinear, lowering_spatial
 from fastdual.importers import onnx_ops_attention as attention
 from fastdual.importers import onnx_ops_fourier as fourier
 from fastdual.importers import onnx_ops_layout as layout
@@ -17,6 +17,7 @@ from fastdual.importers import onnx_ops_nonlinear as nonlinear
 from fastdual.importers import onnx_ops_spatial as spatial
 from fastdual.importers.builder import Value
 from fastdual.importers.lowering import Operand
+from fastdual.importers.lowering_operands import matmul_operands, permute_operand, scale_operand
 from fastdual.importers.onnx_call import Call, Lowering
 from fastdual.importers.onnx_ops_einsum import einsum
 
@@ -27,21 +28,13 @@ def _binary(operation: Callable[[Operand, Operand], Value]) -> Lowering:
     return lambda call: operation(call.operands[0], call.operands[1])
 
 
-def _times(operand: Operand, factor: float) -> Operand:
-    if factor == 1:
-        return operand
-    if isinstance(operand, Constant):
-        return derive(lambda w: w * factor, operand)
-    return lowering.multiply(operand, literal(factor))
-
-
 def _sum(call: Call) -> Operand:
     activations_first = sorted(call.operands.values(), key=lambda x: isinstance(x, Constant))
     return reduce(lowering.add, activations_first)
 
 
 def _transposed(matrix: Operand) -> Operand:
-    return layout.permute_operand(matrix, (1, 0))
+    return permute_operand(matrix, (1, 0))
 
 
 def _gemm(call: Call) -> Operand:
@@ -49,20 +42,16 @@ def _gemm(call: Call) -> Operand:
     a, b, c = call.operands[0], call.operands[1], call.operands.get(2)
     alpha, beta = call.attributes.get("alpha", 1.0), call.attributes.get("beta", 1.0)
     a = _transposed(a) if call.attributes.get("transA") else a
-    c = _times(c, beta) if c and beta else None
+    c = scale_operand(c, beta) if c and beta else None
     if isinstance(a, Value) and isinstance(b, Constant):
-        weight = _times(b if call.attributes.get("transB") else _transposed(b), alpha)
+        weight = scale_operand(b if call.attributes.get("transB") else _transposed(b), alpha)
         assert isinstance(weight, Constant)
         if isinstance(c, Constant) and c.shape in (weight.shape[:1], (1, weight.shape[0])):
             return lowering.linear(a, weight, derive(torch.flatten, c))
         product: Operand = lowering.linear(a, weight)
     else:
         b = _transposed(b) if call.attributes.get("transB") else b
-        if isinstance(a, Constant) and isinstance(b, Constant):
-            product = derive(torch.matmul, a, b)
-        else:
-            product = lowering.matmul(a, b)
-        product = _times(product, alpha)
+        product = scale_operand(matmul_operands(a, b), alpha)
     return lowering.add(product, c) if c else product
 
 
@@ -73,7 +62,7 @@ def _batch_norm(call: Call) -> Value:
         raise UnsupportedError("spatial=0")
     weight, bias, mean, variance = map(call.constant, range(1, 5))
     epsilon = call.attributes.get("epsilon", 1e-5)
-    return lowering.batch_norm(call.x, mean, variance, weight, bias, epsilon)
+    return lowering_spatial.batch_norm(call.x, mean, variance, weight, bias, epsilon)
 
 
 def _reduce(over: Callable[..., Value], call: Call) -> Value:
@@ -147,10 +136,10 @@ LOWERINGS: dict[str, Lowering] = {
     "MatMul": _binary(lowering.matmul),
     "Max": nonlinear.maximum,
     "MaxPool": spatial.max_pool,
-    "Mean": lambda call: _times(_sum(call), 1 / len(call.operands)),
+    "Mean": lambda call: scale_operand(_sum(call), 1 / len(call.operands)),
     "Min": nonlinear.minimum,
     "Mul": nonlinear.multiply,
-    "Neg": lambda call: _times(call.x, -1.0),
+    "Neg": lambda call: scale_operand(call.x, -1.0),
     "Pad": spatial.pad,
     "Pow": nonlinear.power,
     "PRelu": nonlinear.prelu,

@@ -11,8 +11,9 @@ from fastdual.importers import lowering, lowering_nonlinear
 from fastdual.importers.builder import Value
 from fastdual.importers.lowering import Operand
 from fastdual.importers.lowering_masks import unmasked
+from fastdual.importers.lowering_operands import permute_operand, reshape_operand
 from fastdual.importers.onnx_call import Call
-from fastdual.importers.onnx_ops_layout import axis_of, permute_operand
+from fastdual.importers.onnx_ops_layout import axis_of
 from fastdual.importers.onnx_patterns import History
 
 _HIDDEN = literal(-math.inf)
@@ -84,7 +85,7 @@ def attention(call: Call) -> Value:
     if mask and mask.shape[-1:] != k.shape[2:3]:
         raise UnsupportedError("a mask that is shorter than the keys")
     # Each head of the keys serves a group of query heads, whose queries then stand in one list.
-    grouped = lowering.reshape_operand(q, (*k.shape[:2], -1, q.shape[3]))
+    grouped = reshape_operand(q, (*k.shape[:2], -1, q.shape[3]))
     keys = lowering.permute(lowering.as_value(call.builder, k), (0, 1, 3, 2))
     scores = lowering.reshape(lowering.matmul(grouped, keys), (*q.shape[:3], -1))
     scale, cap = attributes.get("scale", q.shape[3] ** -0.5), attributes.get("softcap", 0)
@@ -113,5 +114,5 @@ def _by_head(call: Call, position: int, count: str) -> Operand:
     x = call.operands[position]
     if len(x.shape) == 4:
         return x
-    split = lowering.reshape_operand(x, (*x.shape[:2], call.attributes[count], -1))
+    split = reshape_operand(x, (*x.shape[:2], call.attributes[count], -1))
     return permute_operand(split, (0, 2, 1, 3))

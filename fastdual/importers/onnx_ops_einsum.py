@@ -12,8 +12,8 @@ from fastdual.constants import Constant, derive
 from fastdual.importers import lowering
 from fastdual.importers.builder import Value
 from fastdual.importers.lowering import Operand
+from fastdual.importers.lowering_operands import permute_operand, rearrange_operand, reshape_operand
 from fastdual.importers.onnx_call import Call
-from fastdual.importers.onnx_ops_layout import permute_operand
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class _Term:
     def grouped(self, *groups: list[str]) -> Operand:
         """With one axis for each group of labels."""
         x = self.ordered([label for group in groups for label in group])
-        return lowering.reshape_operand(x, [math.prod(self.lengths(group)) for group in groups])
+        return reshape_operand(x, [math.prod(self.lengths(group)) for group in groups])
 
     def summed_to(self, needed: Sequence[str]) -> "_Term":
         axes = [axis for axis, label in enumerate(self.labels) if label not in needed]
@@ -60,7 +60,7 @@ def einsum(call: Call) -> Operand:
         needed = [*wanted, *(label for term in others for label in term.labels)]
         result = _product(result, other, needed)
     ordered = result.summed_to(wanted).ordered([i for i in wanted if i in result.labels])
-    return lowering.reshape_operand(ordered, shape)
+    return reshape_operand(ordered, shape)
 
 
 def _labels(text: str, rank: int) -> list[str]:
@@ -72,7 +72,7 @@ def _labels(text: str, rank: int) -> list[str]:
 def _term(x: Operand, labels: list[str]) -> _Term:
     """Without the axes of length 1, which broadcast, and with diagonals taken."""
     long = {axis: label for axis, label in enumerate(labels) if x.shape[axis] > 1}
-    x = lowering.reshape_operand(x, [x.shape[axis] for axis in long])
+    x = reshape_operand(x, [x.shape[axis] for axis in long])
     distinct = list(dict.fromkeys(long.values()))
     if len(distinct) == len(long):
         return _Term(x, distinct)
@@ -81,8 +81,7 @@ def _term(x: Operand, labels: list[str]) -> _Term:
     def diagonal(z: Tensor) -> Tensor:
         return torch.einsum(z, axes, list(range(len(distinct))))
 
-    taken = lowering.rearrange(x, diagonal) if isinstance(x, Value) else derive(diagonal, x)
-    return _Term(taken, distinct)
+    return _Term(rearrange_operand(x, diagonal), distinct)
 
 
 def _product(a: _Term, b: _Term, needed: list[str]) -> _Term:

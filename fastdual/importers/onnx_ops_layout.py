@@ -1,18 +1,15 @@
 """Lowerings of the ONNX ops that only reshape, select or repeat entries."""
 
 import math
-from collections.abc import Sequence
 from itertools import accumulate
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fastdual.constants import derive
 from fastdual.errors import UnsupportedError
 from fastdual.importers import lowering
 from fastdual.importers.builder import Value
-from fastdual.importers.lowering import Operand
 from fastdual.importers.onnx_call import Call
 
 
@@ -21,12 +18,6 @@ def axis_of(axis: int, rank: int) -> int:
     if not -rank <= axis < rank:
         raise ValueError(f"axis {axis} is out of range for {rank} axes")
     return axis % rank
-
-
-def permute_operand(x: Operand, order: Sequence[int]) -> Operand:
-    if isinstance(x, Value):
-        return lowering.permute(x, order)
-    return derive(lambda w: w.permute(order), x)
 
 
 def reshape(call: Call) -> Value:

@@ -13,6 +13,7 @@ from fastdual.importers import onnx_patterns as patterns
 from fastdual.importers.builder import Value
 from fastdual.importers.lowering import Operand
 from fastdual.importers.lowering_nonlinear import elementwise
+from fastdual.importers.lowering_spatial import per_channel
 from fastdual.importers.onnx_call import Call, Lowering
 from fastdual.importers.onnx_ops_layout import axis_of
 
@@ -147,5 +148,5 @@ def layer_norm(call: Call, centred: bool) -> Value:
 
 def instance_norm(call: Call) -> Value:
     axes, eps = len(call.x.shape) - 2, call.attributes.get("epsilon", 1e-5)
-    weight, bias = (derive(lambda w: w.reshape(-1, *[1] * axes), call.constant(i)) for i in (1, 2))
+    weight, bias = (per_channel(call.constant(i), call.x) for i in (1, 2))
     return lowering_nonlinear.layer_norm(call.x, axes, weight, bias, eps)

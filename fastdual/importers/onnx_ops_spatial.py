@@ -1,7 +1,8 @@
 """Lowerings of ONNX's convolution, pooling and padding."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -102,42 +103,28 @@ def conv_transpose(call: Call) -> Value:
     return _convolve(call, window, padding, transposed=True)
 
 
-def _pooling_window(call: Call) -> _Window:
-    window = _window(call, call.attributes["kernel_shape"])
+def _pool(call: Call, pool: Callable[..., Value]) -> Value:
+    kernel, ceil_mode = call.attributes["kernel_shape"], bool(call.attributes.get("ceil_mode"))
+    window = _window(call, kernel)
     if window.same and window.dilation.max() > 1:
         raise UnsupportedError(f"auto_pad with dilations, {_DISPUTED}")
-    return window
+    stride, dilation = window.stride.tolist(), window.dilation.tolist()
+    return pool(call.x, kernel, stride, window.padding(), ceil_mode, dilation=dilation)
 
 
 def max_pool(call: Call) -> Value:
     if call.outputs > 1:
         raise UnsupportedError("the output Indices")
-    window = _pooling_window(call)
-    return lowering_spatial.max_pool(
-        call.x,
-        call.attributes["kernel_shape"],
-        window.stride.tolist(),
-        window.padding(),
-        ceil_mode=bool(call.attributes.get("ceil_mode")),
-        dilation=window.dilation.tolist(),
-    )
+    return _pool(call, lowering_spatial.max_pool)
+
+
+def average_pool(call: Call) -> Value:
+    counted = bool(call.attributes.get("count_include_pad"))
+    return _pool(call, partial(lowering_spatial.average_pool, count_padding=counted))
 
 
 def global_max_pool(call: Call) -> Value:
     return lowering_nonlinear.max_over(call.x, range(2, len(call.x.shape)), keepdim=True)
-
-
-def average_pool(call: Call) -> Value:
-    window = _pooling_window(call)
-    return lowering_spatial.average_pool(
-        call.x,
-        call.attributes["kernel_shape"],
-        window.stride.tolist(),
-        window.padding(),
-        ceil_mode=bool(call.attributes.get("ceil_mode")),
-        count_padding=bool(call.attributes.get("count_include_pad")),
-        dilation=window.dilation.tolist(),
-    )
 
 
 def global_average_pool(call: Call) -> Value:

@@ -15,13 +15,13 @@ from fastdual.errors import UnsupportedError
 from fastdual.graph import Node
 from fastdual.importers.builder import Value, per_example
 from fastdual.importers.onnx_call import Call, attribute_values, no_parameter
-from fastdual.layers.registry import LAYERS, REGISTERED
+from fastdual.layers.registry import LAYERS, newest_op
 
 
 def registered_op(node_type: str) -> str | None:
     """The newest op registered for a type. One of another domain matches with or without it."""
     names = (node_type, node_type.rpartition(".")[2])
-    return next((op for op in reversed([*REGISTERED]) if REGISTERED[op].onnx in names), None)
+    return newest_op(lambda entry: entry.onnx in names)
 
 
 @dataclass(frozen=True)

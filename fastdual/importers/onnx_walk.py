@@ -13,9 +13,10 @@ from fastdual.constants import Constant, literal
 from fastdual.errors import UnsupportedError
 from fastdual.importers.builder import Builder, Value
 from fastdual.importers.lowering import Operand
+from fastdual.importers.messages import first_line
 from fastdual.importers.onnx_batch import Splitter
 from fastdual.importers.onnx_call import Call, attribute_values
-from fastdual.importers.onnx_model import STANDARD_DOMAINS, node_type, one_line
+from fastdual.importers.onnx_model import STANDARD_DOMAINS, node_type
 from fastdual.importers.onnx_ops import LOWERINGS
 from fastdual.importers.onnx_reference import run_node
 from fastdual.importers.onnx_registered import Custom, registered_op
@@ -124,7 +125,7 @@ def blaming(source: str) -> Iterator[None]:
         ) from None
     except _MALFORMED as error:
         raise ValueError(
-            f"{source} is malformed ({one_line(error)}); export the model again"
+            f"{source} is malformed ({first_line(error)}); export the model again"
         ) from error
 
 

@@ -56,9 +56,8 @@ class Fourier(Affine):
         for part in harmonics.split(max(1, PROBE_ELEMENTS // like.numel())):
             index = torch.zeros_like(part).unsqueeze(1)
             for n in lengths:
-                index = (index.unsqueeze(2) * n + (part[:, None] * turns[:n] % n)[:, None]).flatten(
-                    1
-                )
+                along = part[:, None] * turns[:n] % n
+                index = (index[:, :, None] * n + along[:, None]).flatten(1)
             read = flat.index_select(-1, index.flatten()).unflatten(-1, index.shape)
             total = total + (c[part] @ read).unflatten(-1, lengths)
         return abs(options["scale"]) * total.movedim(last, axes).relu()

@@ -106,6 +106,11 @@ def unregister(op: str) -> None:
     del _layers[op], _registered[op]
 
 
+def newest_op(matches: Callable[[Registration], bool]) -> str | None:
+    """Of the registered ops that stand for the same thing, the last one wins."""
+    return next((op for op, entry in reversed(_registered.items()) if matches(entry)), None)
+
+
 def layer_types(overrides: Mapping[str, type[Layer]] | None) -> Mapping[str, type[Layer]]:
     """The table, with the caller's own classes in place of some."""
     for op, layer in (overrides or {}).items():

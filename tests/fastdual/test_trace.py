@@ -103,11 +103,15 @@ def test_stock_layers_lower_alike_when_exported():
 def test_stock_layers_need_no_export():
     script = """
 import sys, torch
+from fastdual.importers import lowering
+from fastdual.importers.builder import Builder
 from fastdual.importers.module import trace
 from tests.fastdual.module_cases import CASES, STOCK
 for name in STOCK:
     module, shape = CASES[name]()
     trace(module, torch.zeros(1, *shape))
+x = Builder().input("x", (2, 2), (1, 2, 2))
+lowering.concat([x, lowering.matmul(x, x)], 1)  # as ONNX files need
 assert not {"torch._dynamo", "sympy", "fastdual.importers.module_export"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script], check=True, cwd=Path(__file__).parents[2])
