@@ -1,6 +1,7 @@
 """The samples in the README and the docs run, and their links lead somewhere."""
 
 import re
+import runpy
 import shlex
 import shutil
 from pathlib import Path
@@ -36,6 +37,11 @@ def test_the_readmes_commands_run(line, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     result = CliRunner().invoke(cli.app, shlex.split(line))
     assert result.exit_code == 0, result.output
+
+
+def test_the_table_of_ops_is_current():
+    page = runpy.run_path(str(ROOT / "docs/make_ops.py"))["page"]()
+    assert PAGES["docs/ops.md"] == page, "run python docs/make_ops.py"
 
 
 @pytest.mark.parametrize("page", PAGES)

@@ -28,7 +28,10 @@ from fastdual.layers.planar import simplex_weights, weights_at
 
 
 class Product(Nonlinear):
-    """x∘y. The inputs have the node's rank, and their axes of length 1 broadcast."""
+    """x∘y, between McCormick's four planes.
+
+    The inputs have the node's rank, and their axes of length 1 broadcast.
+    """
 
     planes_per_side = 2
 
@@ -69,7 +72,10 @@ class Product(Nonlinear):
 
 
 class Matmul(Product):
-    """x @ y for (*stack, m, k) and (*stack, k, n). The terms are (*stack, m, k, n)."""
+    """x @ y, with McCormick's four planes for each product of two numbers.
+
+    The inputs are (*stack, m, k) and (*stack, k, n), and the terms (*stack, m, k, n).
+    """
 
     @property
     def term_shape(self) -> Shape:
@@ -99,9 +105,9 @@ class Matmul(Product):
 
 
 class Normalise(Product):
-    """The last step of a normalisation, x∘(1/σ), which never exceeds the option `limit` in size.
+    """The last step of a normalisation, x∘(1/σ): McCormick's planes, and a level one on each side.
 
-    Each side has a third, level plane at that limit.
+    The level ones stand at the option `limit`, which the result never exceeds in size.
     """
 
     planes_per_side = 3

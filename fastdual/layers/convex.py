@@ -39,6 +39,8 @@ class Convex(Curve):
 
 
 class Exp(Convex):
+    """Four tangents below, and the chord above."""
+
     def forward(self, *inputs: Tensor) -> Tensor:
         return inputs[0].exp()
 
@@ -61,6 +63,8 @@ def exp_chord_share(width: Tensor) -> Tensor:
 
 
 class Square(Convex):
+    """Four tangents below, of which one keeps y ≥ 0, and the chord above."""
+
     def forward(self, *inputs: Tensor) -> Tensor:
         return inputs[0].square()
 
@@ -106,7 +110,9 @@ class Restricted(Convex):
 
 
 class Reciprocal(Restricted):
-    """1/z on either side of 0. Below 0 it is concave, and the two sides change places."""
+    """Four tangents below and the chord above, or the reverse where z < 0. A box that reaches 0
+    bounds nothing.
+    """
 
     parallel = (1, 1)
 
@@ -132,6 +138,8 @@ class Reciprocal(Restricted):
 
 
 class Rsqrt(Restricted):
+    """1/√z: four tangents below, and the chord above. A box that reaches 0 bounds nothing."""
+
     def forward(self, *inputs: Tensor) -> Tensor:
         return inputs[0].rsqrt()
 
@@ -148,10 +156,10 @@ class Rsqrt(Restricted):
 
 
 class Sqrt(Restricted):
-    """Concave, so the tangents lie above. The one at 0 would be upright."""
+    """The chord below, and four tangents above. A box that goes below 0 bounds nothing."""
 
     parallel = (0, 1)
-    # The first tangent touches no nearer to 0 than this share of u.
+    # The tangent at 0 would be upright, so the first touches no nearer than this share of u.
     NEAREST = 1e-4
 
     def forward(self, *inputs: Tensor) -> Tensor:

@@ -10,9 +10,10 @@ from fastdual.layers.sampled import secant
 
 
 class Max(Vector):
-    """z_j ≤ y ≤ θ + Σ_j [u_j − θ]₊/(u_j − l_j)·(z_j − l_j), with θ = max l or some u_j above it.
+    """The convex hull of the largest entry over a box.
 
-    These planes are the convex hull. A parallel pair stands second on each side.
+    z_j ≤ y ≤ θ + Σ_j [u_j − θ]₊/(u_j − l_j)·(z_j − l_j), with θ = max l or some u_j above it.
+    A parallel pair stands second on each side.
     """
 
     parallel = (1, 1)

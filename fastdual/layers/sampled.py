@@ -87,7 +87,10 @@ class PiecewiseLinear(Sampled):
 
 
 class LeakyRelu(PiecewiseLinear):
-    """The weight `slope` is that below 0. It may be any number, and differ between neurons."""
+    """The convex hull.
+
+    The weight `slope` is that below 0. It may be any number, and differ between neurons.
+    """
 
     def forward(self, *inputs: Tensor) -> Tensor:
         return torch.where(inputs[0] > 0, inputs[0], self.weights["slope"] * inputs[0])
@@ -97,6 +100,8 @@ class LeakyRelu(PiecewiseLinear):
 
 
 class Abs(PiecewiseLinear):
+    """The convex hull."""
+
     def forward(self, *inputs: Tensor) -> Tensor:
         return inputs[0].abs()
 
@@ -105,7 +110,10 @@ class Abs(PiecewiseLinear):
 
 
 class Clamp(PiecewiseLinear):
-    """Between the weights `low` and `high`. One of them may be absent."""
+    """The convex hull.
+
+    The limits are the weights `low` and `high`. One of them may be absent.
+    """
 
     def forward(self, *inputs: Tensor) -> Tensor:
         return inputs[0].clamp(self.weights.get("low"), self.weights.get("high"))
@@ -142,7 +150,10 @@ class Smooth(Sampled):
 
 
 class Gelu(Smooth):
-    """The option `approximate` is "none" or "tanh". The two forms differ by up to 4.7e-4."""
+    """Five lines on each side, with offsets from a grid and a bound on the curvature.
+
+    The option `approximate` is "none" or "tanh". The two forms differ by up to 4.7e-4.
+    """
 
     curvature = 0.798
     bends_within = 9.0
@@ -169,6 +180,8 @@ class Sigmoidal(Smooth):
 
 
 class Tanh(Sigmoidal):
+    """Five lines on each side, each of which touches the curve."""
+
     bends_within = 4.0  # only the slopes come from the grid
 
     def forward(self, *inputs: Tensor) -> Tensor:
@@ -179,6 +192,8 @@ class Tanh(Sigmoidal):
 
 
 class Sigmoid(Sigmoidal):
+    """Five lines on each side, each of which touches the curve."""
+
     bends_within = 8.0
 
     def forward(self, *inputs: Tensor) -> Tensor:

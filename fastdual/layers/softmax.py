@@ -73,8 +73,9 @@ class Differences(Affine):
 
 
 class Softmax(Vector):
-    """Planes in d_i, for S = Σ_j exp(d_ij). All are computed from logarithms, so none overflows.
+    """Five planes on each side in the differences of the scores, and the equation Σp = 1.
 
+    With S = Σ_j exp(d_ij), all are computed from logarithms, so none overflows.
     Below: a tangent to 1/S, with each exp(d_ij) replaced by its chord.
     Above: p = exp(−log S), with the chord of exp and a tangent plane of the convex log S.
     Each side lists: level, one of a parallel pair, and those that touch near l, between, and at u.
