@@ -1,14 +1,19 @@
 import os
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
-from hypothesis import settings
 
 # The test workers already fill the cores; threads on top of them only contend.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
-settings.load_profile("seeded")
+with suppress(ModuleNotFoundError):  # test_cuda.py also runs where there is only torch and pytest
+    from hypothesis import settings
+
+    settings.register_profile(
+        "seeded", derandomize=True, deadline=None, database=None, max_examples=40
+    )
+    settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="session")

@@ -232,36 +232,6 @@ def test_the_dtype_follows_the_region(family):
     assert_close(single.lower, double.lower.float(), rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("family", FAMILIES)
-def test_no_tensor_is_made_on_the_default_device(family, kind):
-    model, shape = random_network(family, 3, seed=3)
-    region, labels = random_region(shape, 0, batch=2, kinds=[kind]), torch.tensor([0, 2])
-
-    def run():
-        c = fastdual.margins(labels, 3)
-        return [
-            fastdual.bound(model, region, c).lower,
-            fastdual.bound(model, region, alpha=0.5, all_boxes=True).upper,
-            fastdual.interval_bound(model, region).lower,
-        ]
-
-    with torch.device("meta"):
-        under_meta = run()
-    assert_close(under_meta, run())
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA card")
-@pytest.mark.parametrize("family", FAMILIES)
-def test_cuda_agrees_with_the_cpu(family):
-    model, shape = random_network(family, 3, seed=3)
-    x = torch.rand(4, *shape, dtype=torch.float64)
-    on_cpu = fastdual.bound(model, fastdual.Ball(x, 0.2, clip=(0, 1))).lower
-    on_card = fastdual.bound(model.cuda(), fastdual.Ball(x.cuda(), 0.2, clip=(0, 1))).lower
-    assert on_card.is_cuda
-    assert_close(on_card.cpu(), on_cpu)
-
-
 def test_inference_mode(case):
     with torch.inference_mode():
         inside = fastdual.bound(*case).lower

@@ -185,8 +185,8 @@ def test_a_box_that_is_not_implied_gets_no_false_feasible_point():
 
 @pytest.mark.parametrize("memory", [1, 30_000])
 def test_chunks_keep_examples_and_objectives_in_their_places(case, memory):
-    whole = fastdual.bound(*case, alpha="optimized")
-    split = fastdual.bound(*case, alpha="optimized", memory=memory)
+    whole = fastdual.bound(*case, alpha=Optimizer(tolerance=4e-4))
+    split = fastdual.bound(*case, alpha=Optimizer(tolerance=4e-4), memory=memory)
     assert_close((split.lower, split.upper), (whole.lower, whole.upper), rtol=2e-3, atol=2e-3)
     assert_close(split.convergence.lower[-1], split.lower)
 
@@ -215,12 +215,13 @@ def test_an_overflow_stays_infinite_and_spares_the_other_examples():
     assert (b.convergence.lower[-1, 0], b.convergence.ceiling[0]) == (-math.inf, math.inf)
 
 
-def test_float32_gradients_and_the_default_device():
+def test_float32_and_gradients():
     model, shape = random_network("convolutional", 2, seed=3)
     region = random_region(shape, 0, batch=2, kinds=["clipped l2"])
-    expected = fastdual.bound(model, region, alpha="optimized").lower
-    with torch.device("meta"):
-        lower = fastdual.bound(model, region.to(torch.float32), alpha="optimized").lower
+    expected, lower = (
+        fastdual.bound(model, region.to(dtype), alpha="optimized", upper=False).lower
+        for dtype in (torch.float64, torch.float32)
+    )
     assert_close(lower, expected.float(), rtol=1e-3, atol=1e-3)
     lower.sum().backward()
     assert model[0].weight.grad.abs().sum() > 0
