@@ -79,10 +79,10 @@ def a_rule(name, rule, device):
     return lambda: ends(fastdual.bound(model, fastdual.Ball(x, 0.05), alpha=RULES[rule]))
 
 
-def the_optimiser(name, kind, device, **settings):
+def the_optimiser(name, kind, device, boxes=None, **settings):
     model, x = network(name, device)
-    alpha = fastdual.Optimizer(**settings)
-    return lambda: [fastdual.bound(model, REGIONS[kind](x), alpha=alpha, upper=False).lower]
+    options = {"alpha": fastdual.Optimizer(**settings), "intermediate": boxes, "upper": False}
+    return lambda: [fastdual.bound(model, REGIONS[kind](x), **options).lower]
 
 
 def the_loss(method, device):
@@ -114,7 +114,7 @@ BY_LOSS = {f"{method} loss": partial(the_loss, method) for method in METHODS}
 SPLITTING = {
     "dense splitting": partial(the_optimiser, "dense", "inf"),
     "l1 splitting": partial(the_optimiser, "residual", "clipped l1"),
-    "l2 splitting": partial(the_optimiser, "convolutional", "clipped l2"),
+    "l2 splitting": partial(the_optimiser, "convolutional", "clipped l2", boxes="crown"),
 }
 GRADIENT = {
     "attention gradient": partial(the_optimiser, "attention", "l2", steps=2),
