@@ -20,8 +20,8 @@ from crosscheck.witness import replay
 from tests.crosscheck.test_cli import run
 from tests.crosscheck.test_verify import network_file
 from tests.exact.cases import mlp
-from tests.fastdual.test_onnx_support import make_model, op, save, weights
 from tests.networks import linear
+from tests.onnx_models import make_model, op, save, weights
 
 
 @pytest.fixture(scope="module")

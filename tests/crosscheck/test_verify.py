@@ -18,7 +18,7 @@ from crosscheck.vnnlib import parse_query
 from tests.crosscheck.test_cli import run
 from tests.crosscheck.test_vnnlib import TENSORS
 from tests.exact.cases import mlp
-from tests.fastdual.test_onnx_support import make_model, op, save
+from tests.onnx_models import make_model, op, save
 
 
 def network_file(folder, *layers):

@@ -18,7 +18,7 @@ from exact.proof import NotProved, parse_certificate, read_onnx, recheck
 from exact.proof.checker import Proof, least_area, parallel
 from exact.proof_writer import write_certificate
 from tests.exact.cases import mlp
-from tests.fastdual.test_onnx_support import ints, make_model, op, save, weights
+from tests.onnx_models import ints, make_model, op, save, weights
 
 DOUBLE = onnx.TensorProto.DOUBLE
 

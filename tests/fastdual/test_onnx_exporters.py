@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from fastdual.importers.onnx_file import load_onnx
-from tests.fastdual.test_onnx_support import assert_agrees_with_onnxruntime
+from tests.onnx_models import assert_matches_runtime
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -77,7 +77,7 @@ def export(module, path, batch, **options):
 )
 def test_exported_module(module, batch, options, tmp_path):
     model = export(module, tmp_path / "model.onnx", batch, **options)
-    graph = assert_agrees_with_onnxruntime(tmp_path / "model.onnx")
+    graph = assert_matches_runtime(tmp_path / "model.onnx")
     x = torch.randn(5, 2, 6, 6)
     torch.testing.assert_close(graph(x), model(x), atol=1e-4, rtol=1e-4)
 
@@ -127,7 +127,7 @@ class WithFourier(Transformer):
 def test_exported_transformer(module, batch, options, tmp_path):
     path = tmp_path / "model.onnx"
     model = export(module, path, batch, **options)
-    graph = assert_agrees_with_onnxruntime(path) if batch == "dynamic" else load_onnx(path)
+    graph = assert_matches_runtime(path) if batch == "dynamic" else load_onnx(path)
     x = torch.randn(5, 2, 6, 6)
     torch.testing.assert_close(graph(x), model(x))
     torch.testing.assert_close(graph.original(x), model(x))
@@ -140,4 +140,4 @@ def test_real_networks(data):
     paths = sorted(data.rglob("*.onnx"))
     assert {"ffnnSIGMOID__Point_6x200", "Convnet_maxpool", "ibp_3_3_8"} <= {p.stem for p in paths}
     for path in paths:
-        assert_agrees_with_onnxruntime(path)
+        assert_matches_runtime(path)

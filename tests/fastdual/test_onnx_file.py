@@ -14,7 +14,7 @@ from onnx import TensorProto, helper
 from fastdual.errors import UnsupportedError
 from fastdual.importers.onnx_file import load_onnx
 from tests.fastdual.test_onnx_nonlinear import erf_gelu
-from tests.fastdual.test_onnx_support import ints, make_model, op, save, scalar, weights
+from tests.onnx_models import ints, make_model, op, save, scalar, weights
 
 ROW, SERIES = ("n", 4), ("n", 2, 8)
 HEADS = ("n", 1, 3, 2)

@@ -8,15 +8,7 @@ import torch
 from onnx import TensorProto
 
 from fastdual.importers.onnx_file import load_onnx
-from tests.fastdual.test_onnx_support import (
-    assert_agrees_with_onnxruntime,
-    ints,
-    make_model,
-    op,
-    save,
-    scalar,
-    weights,
-)
+from tests.onnx_models import assert_matches_runtime, ints, make_model, op, save, scalar, weights
 
 ROW, SERIES, IMAGE = ("n", 4), ("n", 3, 4), ("n", 2, 5, 6)
 TWO = {"x": SERIES, "z": SERIES}
@@ -234,13 +226,13 @@ CASES |= {name: (17, (1, 3, 4), *nodes) for name, nodes in NEAR_MISSES.items()}
 @pytest.mark.parametrize("name", CASES)
 def test_op_agrees_with_onnxruntime(name, tmp_path):
     opset, shape, *nodes = CASES[name]
-    assert_agrees_with_onnxruntime(save(tmp_path, make_model(shape, *nodes, opset=opset)))
+    assert_matches_runtime(save(tmp_path, make_model(shape, *nodes, opset=opset)))
 
 
 @pytest.mark.parametrize("name", FUSED)
 def test_nodes_become_the_layer_that_they_spell(name, tmp_path):
     layers, *nodes = FUSED[name]
-    graph = assert_agrees_with_onnxruntime(save(tmp_path, make_model((1, 3, 4), *nodes)))
+    graph = assert_matches_runtime(save(tmp_path, make_model((1, 3, 4), *nodes)))
     assert Counter(node.op for node in graph.nodes.values()) == {"input": 1, **layers}
 
 

@@ -10,15 +10,7 @@ from onnx import TensorProto, helper, numpy_helper
 from fastdual.importers.onnx_file import load_onnx
 from fastdual.importers.onnx_ops import LOWERINGS
 from tests.fastdual import test_onnx_nonlinear as nonlinear
-from tests.fastdual.test_onnx_support import (
-    assert_agrees_with_onnxruntime,
-    ints,
-    make_model,
-    op,
-    save,
-    scalar,
-    weights,
-)
+from tests.onnx_models import assert_matches_runtime, ints, make_model, op, save, scalar, weights
 
 ROW, SERIES, IMAGE = ("n", 4), ("n", 2, 7), ("n", 2, 5, 6)
 END = np.iinfo(np.int64).max
@@ -158,7 +150,7 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 def test_op_agrees_with_onnxruntime(name, tmp_path):
     opset, shape, *nodes = CASES[name]
-    assert_agrees_with_onnxruntime(save(tmp_path, make_model(shape, *nodes, opset=opset)))
+    assert_matches_runtime(save(tmp_path, make_model(shape, *nodes, opset=opset)))
 
 
 def test_every_lowering_has_a_case():
@@ -194,7 +186,7 @@ def test_convolution_geometry(tmp_path_factory, window, group):
     model = make_model(
         ("n", 4, *lengths), op("Conv", "x", kernel, weights(6), group=group, **attributes)
     )
-    assert_agrees_with_onnxruntime(save(tmp_path_factory.mktemp("conv"), model))
+    assert_matches_runtime(save(tmp_path_factory.mktemp("conv"), model))
 
 
 @given(windows(), st.integers(1, 2), st.data())
@@ -212,7 +204,7 @@ def test_transposed_convolution_geometry(tmp_path_factory, window, group, choice
         "ConvTranspose", "x", weights(4, 3, *sizes), weights(3 * group), group=group, **attributes
     )
     model = make_model(("n", 4, *lengths), node)
-    assert_agrees_with_onnxruntime(save(tmp_path_factory.mktemp("transposed"), model))
+    assert_matches_runtime(save(tmp_path_factory.mktemp("transposed"), model))
 
 
 @given(windows(), st.integers(0, 1), st.integers(0, 1))
@@ -222,7 +214,7 @@ def test_pooling_geometry(tmp_path_factory, window, ceil_mode, count_padding):
         "AveragePool", "x", ceil_mode=ceil_mode, count_include_pad=count_padding, **attributes
     )
     model = make_model(("n", 2, *lengths), node, opset=19)
-    assert_agrees_with_onnxruntime(save(tmp_path_factory.mktemp("pool"), model))
+    assert_matches_runtime(save(tmp_path_factory.mktemp("pool"), model))
 
 
 @given(windows(), st.integers(0, 1))
@@ -230,7 +222,7 @@ def test_max_pooling_geometry(tmp_path_factory, window, ceil_mode):
     lengths, attributes = window
     node = op("MaxPool", "x", ceil_mode=ceil_mode, **attributes)
     model = make_model(("n", 2, *lengths), node, opset=19)
-    assert_agrees_with_onnxruntime(save(tmp_path_factory.mktemp("max"), model))
+    assert_matches_runtime(save(tmp_path_factory.mktemp("max"), model))
 
 
 def test_computed_weights_are_not_rounded_to_float32(tmp_path):

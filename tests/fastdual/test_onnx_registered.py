@@ -9,13 +9,7 @@ import fastdual
 from fastdual.errors import UnsupportedError
 from fastdual.importers.onnx_file import load_onnx
 from fastdual.layers import Affine, Smooth, register, unregister
-from tests.fastdual.test_onnx_support import (
-    assert_agrees_with_onnxruntime,
-    make_model,
-    op,
-    save,
-    weights,
-)
+from tests.onnx_models import assert_matches_runtime, make_model, op, save, weights
 
 ROW = ("n", 4)
 X = torch.from_numpy(weights(3, 4))
@@ -53,7 +47,7 @@ def test_attributes_and_their_defaults_are_options(attributes, registered, tmp_p
     with pytest.raises(UnsupportedError, match="Elu node 'y'"):
         load_onnx(path)
     registered(Elu, "Elu")
-    graph = assert_agrees_with_onnxruntime(path)
+    graph = assert_matches_runtime(path)
     assert graph.nodes["y"].options == {"alpha": attributes.get("alpha", 1.0)}
 
 

@@ -53,7 +53,7 @@ def save(folder, model):
     return path
 
 
-def assert_agrees_with_onnxruntime(path, tolerance=2e-5):
+def assert_matches_runtime(path, tolerance=2e-5):
     """Both the graph and its `original`, on three examples. The file's batch is 1 or dynamic."""
     graph = load_onnx(path)
     generator = torch.Generator().manual_seed(0)
