@@ -32,7 +32,7 @@ class Optimization:
         if objectives is not None and objectives is boxes:
             shared = Allowance(objectives, Clock(objectives.seconds, 2 * examples))
             return Optimization(shared, shared)
-        own = (s and Allowance(s, Clock(s.seconds, examples)) for s in (objectives, boxes))
+        own = (Allowance(s, Clock(s.seconds, examples)) if s else None for s in (objectives, boxes))
         return Optimization(*own)
 
     def improve(
