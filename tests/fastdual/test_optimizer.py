@@ -185,8 +185,8 @@ def test_a_box_that_is_not_implied_gets_no_false_feasible_point():
 
 @pytest.mark.parametrize("memory", [1, 30_000])
 def test_chunks_keep_examples_and_objectives_in_their_places(case, memory):
-    whole = fastdual.bound(*case, alpha=Optimizer(tolerance=4e-4))
-    split = fastdual.bound(*case, alpha=Optimizer(tolerance=4e-4), memory=memory)
+    whole = fastdual.bound(*case, alpha="optimized")
+    split = fastdual.bound(*case, alpha="optimized", memory=memory)
     assert_close((split.lower, split.upper), (whole.lower, whole.upper), rtol=2e-3, atol=2e-3)
     assert_close(split.convergence.lower[-1], split.lower)
 
