@@ -13,6 +13,7 @@ import scipy.sparse as sp
 
 import exact
 from exact.arrays import Array
+from exact.network import Layer
 from exact.proof import Claim, Model, NotProved, parse_certificate, recheck
 from exact.proof.certificate import FORMAT, VERSION, BoxClaim, Multipliers
 from exact.proof.checker import Proof, Rule, given, least_area, parallel
@@ -121,7 +122,7 @@ class _Writer:
 
 def _network(proof: Proof) -> exact.Network:
     """The layers that have a box, named by their numbers."""
-    layers: dict[str, exact.Layer] = {"0": exact.Input(proof.sizes[0].size)}
+    layers: dict[str, Layer] = {"0": exact.Input(proof.sizes[0].size)}
     for index, layer in list(enumerate(proof.layers))[1 : len(proof.boxes)]:
         if isinstance(layer, Relu):
             layers[str(index)] = exact.Relu(str(index - 1))
