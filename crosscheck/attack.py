@@ -30,7 +30,7 @@ def attack(graph: fastdual.Graph, ball: fastdual.Ball, labels: Tensor) -> tuple[
         own, x, reach, y = region[left], centre[left], scale[left], labels[left]
         t = best = x.new_zeros(len(left), 1, region.size)
         least = x.new_full((len(left),), torch.inf)
-        for size in torch.linspace(FIRST_STEP, LAST_STEP, STEPS + 1).tolist():
+        for size in torch.linspace(FIRST_STEP, LAST_STEP, STEPS + 1, device="cpu").tolist():
             with torch.enable_grad():
                 t = t.detach().requires_grad_()
                 outputs = graph((x + reach * t.reshape(x.shape)).float()).flatten(1)

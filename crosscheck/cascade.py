@@ -16,6 +16,7 @@ from torch import Tensor
 import fastdual
 from crosscheck.attack import attack as find_points
 from crosscheck.certification import least_margins
+from crosscheck.devices import batch_factor
 from crosscheck.limits import TIME_LIMIT
 from crosscheck.rounding import rounding_slack
 from crosscheck.witness import least_margin, replay
@@ -63,8 +64,10 @@ def decide(
 
         require_piecewise_linear(graph)
     size = sum(node.size for node in graph.nodes.values()) + graph.output_size**2
+    factor = batch_factor(ball.x.device)
+    most = max(1, min(factor * EXAMPLES_AT_ONCE, factor * ELEMENTS_AT_ONCE // size))
     decisions = []
-    for chunk in slices(len(labels), max(1, min(EXAMPLES_AT_ONCE, ELEMENTS_AT_ONCE // size))):
+    for chunk in slices(len(labels), most):
         decisions += _Cascade(graph, ball[chunk], labels[chunk], method).run(attack, time_limit)
     return decisions
 
@@ -80,9 +83,11 @@ class _Cascade:
     ) -> None:
         self.graph, self.ball, self.labels, self.method = graph, ball, labels, method
         self.c = fastdual.margins(labels, graph.output_size).double()
-        self.slack = rounding_slack(graph, ball, self.c)
+        # In float64, so that neither TF32 nor autocast can change a prediction.
+        values = graph.activations(ball.x)
+        self.slack = rounding_slack(graph, ball, self.c, values)
         self.margin = torch.full_like(labels, -torch.inf, dtype=torch.float64)
-        self.outputs = graph(ball.x).flatten(1)
+        self.outputs = values[graph.output].flatten(1)
         self.decided: dict[int, tuple[Verdict, str]] = {}
         self.witnesses: dict[int, NDArray] = {}
 
@@ -146,7 +151,7 @@ class _Cascade:
             ball, labels = self.ball[chosen], self.labels[chosen]
             broken, rounded = replay(self.graph, ball, labels, points[candidates])
             self.witnesses.update(
-                zip(chosen[broken].tolist(), rounded[broken].numpy(), strict=True)
+                zip(chosen[broken].tolist(), rounded[broken].cpu().numpy(), strict=True)
             )
             confirmed[candidates] = broken
         return confirmed

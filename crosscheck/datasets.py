@@ -39,12 +39,14 @@ def load_dataset(
     pixel_scale: float | None = None,
     split: str = "test",
     select: str | None = None,
+    most: int | None = None,
 ) -> Dataset:
     """Examples for a network that takes `shape` and has `classes` outputs.
 
     Values are divided by `pixel_scale`: by default, bytes by 255 and all else by 1. `split` picks
     the "test" or "train" files of a folder. `select` is "A:B" (B excluded, either end optional) or
-    one index. Raises ValueError, with one line that gives the cause and the remedy.
+    one index; without it, the first `most` are taken. Raises ValueError, with one line that gives
+    the cause and the remedy.
     """
     if split not in _IDX_PREFIXES:
         raise ValueError(f"there is no split '{split}'; choose 'test' or 'train'")
@@ -56,7 +58,7 @@ def load_dataset(
     try:
         x, y = read_arrays(path, split)
         x, y = _paired(x, y, tuple(shape))
-        indices = selection(select, len(x))
+        indices = selection(select, len(x))[: most if select is None else None]
         divisor, notes = _scaling(x.dtype, pixel_scale)
         examples = _finite(x[indices], indices).reshape(-1, *shape) / divisor
         return Dataset(examples, _labels(y[indices], indices, classes), indices, notes)

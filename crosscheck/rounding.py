@@ -1,5 +1,6 @@
 """How far from 0 a bound must be for its sign to be believed."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
@@ -20,17 +21,23 @@ class Slack(NamedTuple):
     float64: Tensor
 
 
-def rounding_slack(graph: fastdual.Graph, ball: fastdual.Ball, c: Tensor) -> Slack:
+def rounding_slack(
+    graph: fastdual.Graph,
+    ball: fastdual.Ball,
+    c: Tensor,
+    values: Mapping[str, Tensor] | None = None,
+) -> Slack:
     """Estimates from the largest numbers that each sum can hold, found through |W| and |b|.
 
     So they see terms that cancel, as in (x + 2²⁴) − 2²⁴. For float32 every addition is taken to
     round the wrong way, and the slack is infinite if anything could leave its range, or if
     there is any nonlinearity but the ReLU, since that may magnify an error without limit.
+    `values` are the graph's activations at the centre, if the caller has them.
     """
     sizes = {graph.inputs[0]: ball.x.abs() + ball.radius()}
     layers = graph.bind(ball.x)
     curved = not only_relus(layers)
-    values = graph.activations(ball.x) if curved else {}
+    values = values or (graph.activations(ball.x) if curved else {})
     for name, layer in layers.items():
         inputs = [sizes[source] for source in layer.node.inputs]
         if not isinstance(layer, Affine):

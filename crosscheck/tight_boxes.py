@@ -27,7 +27,7 @@ def tight_bounds(graph: fastdual.Graph, region: Regions, c: Tensor) -> fastdual.
 
 def require_piecewise_linear(graph: fastdual.Graph) -> None:
     """Names the node as the user's file does, and needs no LP to be built."""
-    for layer in graph.bind(torch.zeros(())).values():
+    for layer in graph.bind(torch.zeros((), device="cpu")).values():
         if not (isinstance(layer, Affine | PiecewiseLinear | Max) or layer.node.op == "relu"):
             raise fastdual.UnsupportedError(
                 f"the MILP takes only piecewise-linear layers, and {layer.node.source} has the op "

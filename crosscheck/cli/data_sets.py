@@ -14,6 +14,7 @@ from crosscheck.cli.options import (
     Counterexamples,
     Data,
     DataOrQuery,
+    Device,
     Eps,
     Html,
     Jobs,
@@ -37,11 +38,11 @@ from crosscheck.commands.request import Request, Workers, request_of
 from crosscheck.limits import TIME_LIMIT
 
 
-def demo(as_json: Json = False) -> None:
+def demo(device: Device = "cpu", as_json: Json = False) -> None:
     """Cross-check a small MNIST network that comes with the package."""
     folder = Path(__file__).parents[1] / "demo_data"
     network, data = folder / "mnist-small.onnx", folder / "digits.npz"
-    check(network, data, eps=0.05, clip=(0, 1), select="0:5", as_json=as_json)
+    check(network, data, eps=0.05, clip=(0, 1), select="0:5", device=device, as_json=as_json)
 
 
 def check(
@@ -67,13 +68,13 @@ def check(
     html: Html = None,
     split: SplitOption = Split.TEST,
     pixel_scale: PixelScale = None,
+    device: Device = "cpu",
     as_json: Json = False,
 ) -> None:
     """Check the dual's bounds on the margins, or on a query's conditions, against the LP."""
     with exit_status():
-        request = request_of(
-            network, data, eps, float(norm), clip, select, split, pixel_scale, as_real
-        )
+        options = float(norm), clip, select, split, pixel_scale, device
+        request = request_of(network, data, eps, *options, as_real)
         from crosscheck.commands.check import run_check
 
         limit, evidence = time_limit if milp else None, Evidence(counterexamples, certificates)
@@ -106,10 +107,11 @@ def certify(
     chunk_size: ChunkSize = None,
     split: SplitOption = Split.TEST,
     pixel_scale: PixelScale = None,
+    device: Device = "cpu",
     as_json: Json = False,
 ) -> None:
     """Count the examples of a data set that a method proves robust."""
-    request = Request(network, data, eps, float(norm), clip, select, split, pixel_scale)
+    request = Request(network, data, eps, float(norm), clip, select, split, pixel_scale, device)
     resuming = (
         "with --records FILE, a run can be resumed"
         if records is None
@@ -137,10 +139,11 @@ def radius(
     chunk_size: ChunkSize = None,
     split: SplitOption = Split.TEST,
     pixel_scale: PixelScale = None,
+    device: Device = "cpu",
     as_json: Json = False,
 ) -> None:
     """Find a certified radius for each example, by bisection."""
-    request = Request(network, data, 0.0, float(norm), clip, select, split, pixel_scale)
+    request = Request(network, data, 0.0, float(norm), clip, select, split, pixel_scale, device)
     with exit_status():
         from crosscheck.commands.radius import run_radius
 
@@ -157,7 +160,8 @@ def alpha(
     norm: NormOption = Norm.INF,
     clip: Clip = None,
     select: Annotated[
-        str | None, typer.Option(metavar="A:B", help="Examples A to B - 1.  [default: 0:10]")
+        str | None,
+        typer.Option(metavar="A:B", help="Examples A to B - 1.  [default: up to 10]"),
     ] = None,
     policy: Annotated[
         list[str] | None,
@@ -174,15 +178,13 @@ def alpha(
     html: Html = None,
     split: SplitOption = Split.TEST,
     pixel_scale: PixelScale = None,
+    device: Device = "cpu",
     as_json: Json = False,
 ) -> None:
     """Compare policies for alpha by their gap to the LP."""
     with exit_status():
-        largest = max(eps) if eps else None
-        select = "0:10" if select is None and eps else select
-        request = request_of(
-            network, data, largest, float(norm), clip, select, split, pixel_scale, as_real
-        )
+        options = float(norm), clip, select, split, pixel_scale, device
+        request = request_of(network, data, max(eps) if eps else None, *options, as_real)
         from crosscheck.commands.alpha import run_alpha
 
         run_alpha(request, eps, policy or [], intermediate.value, html, as_json)

@@ -71,13 +71,16 @@ TimeLimit = Annotated[float, typer.Option(metavar="SECONDS", help="For one examp
 Counterexamples = Annotated[
     Path | None, typer.Option(metavar="FOLDER", help="Save each counterexample here, as N.npz.")
 ]
+Device = Annotated[
+    str, typer.Option(metavar="NAME", help="Where torch computes, such as cuda or cuda:1.")
+]
 Jobs = Annotated[int, typer.Option(metavar="N", help="Work in this many local processes.")]
 Scheduler = Annotated[
     str | None, typer.Option(metavar="ADDRESS", help="Work on the Dask cluster at this address.")
 ]
 ChunkSize = Annotated[
     int | None,
-    typer.Option(metavar="N", help="Examples in one piece of work.  [default: 16 to 200]"),
+    typer.Option(metavar="N", help="Examples in one piece of work.  [default: 16 to 200 on a CPU]"),
 ]
 AsReal = Annotated[
     bool, typer.Option("--as-real", help="Read a query's floating-point tensors over the reals.")

@@ -13,8 +13,8 @@ FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
 def exit_status(interrupted: str = "interrupted") -> Iterator[None]:
     try:
         yield
-    except (ValueError, ArithmeticError, ChildProcessError) as error:
-        print("error:", *str(error).split(), file=sys.stderr)
+    except (ValueError, ArithmeticError, ChildProcessError, MemoryError) as error:
+        print("error:", *(str(error) or type(error).__name__).split(), file=sys.stderr)
         raise typer.Exit(BAD_INPUT if isinstance(error, ValueError) else FAILED) from None
     except KeyboardInterrupt:
         print(interrupted, file=sys.stderr)

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from crosscheck.cli.options import Clip, Data, Eps, Norm, NormOption
+from crosscheck.cli.options import Clip, Data, Device, Eps, Json, Norm, NormOption, PixelScale
 from crosscheck.cli.status import exit_status
 from crosscheck.train.download import MIRROR
 from crosscheck.train.recipe import Job, Recipe
@@ -111,15 +111,13 @@ def train(
         int | None, Option(metavar="N", help="Examples to evaluate at the end.  [default: all]")
     ] = None,
     certify_by: Annotated[Certifier, Option(help="The bound to evaluate.")] = Certifier.CROWN,
-    pixel_scale: Annotated[
-        float | None, Option(help="Divide the data by this.  [default: 255 for bytes, else 1]")
-    ] = None,
+    pixel_scale: PixelScale = None,
     download: Annotated[
         bool, Option("--download", help="Fetch the MNIST files that the --data folder lacks.")
     ] = False,
     mirror: Annotated[str, Option(metavar="URL", help="Where --download fetches from.")] = MIRROR,
-    device: Annotated[str, Option(help="Where to train, such as cuda.")] = Job.device,
-    as_json: Annotated[bool, Option("--json", help="Print the result as JSON.")] = False,
+    device: Device = Job.device,
+    as_json: Json = False,
 ) -> None:
     """Train a classifier, normally or on a bound of its worst loss."""
     with exit_status("interrupted; run the same command again to resume"):

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from crosscheck.cli.options import AsReal, Json, Network
+from crosscheck.cli.options import AsReal, Device, Json, Network
 from crosscheck.cli.status import FAILED, exit_status
 
 
@@ -21,13 +21,14 @@ def verify(
         Path | None, typer.Option(metavar="FILE", help="Also write the competition's result file.")
     ] = None,
     as_real: AsReal = False,
+    device: Device = "cpu",
     as_json: Json = False,
 ) -> None:
     """Decide a VNN-LIB query: sat, unsat, unknown or timed-out."""
     with exit_status():
         from crosscheck.verify.command import run_verify
 
-        run_verify(query, network, timeout, result_file, as_real, as_json)
+        run_verify(query, network, timeout, result_file, as_real, as_json, device)
 
 
 def recheck(

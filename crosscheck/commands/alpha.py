@@ -15,6 +15,8 @@ from crosscheck.pages.markup import require_writable
 from crosscheck.studies.run import DEFAULT_POLICIES, by_name, run_study
 from fastdual.policies import Alpha
 
+DEFAULT_EXAMPLES = 10
+
 
 def run_alpha(
     request: Request | QueryRequest,
@@ -30,7 +32,7 @@ def run_alpha(
     # What a user's rule prints must not end up in the JSON.
     with redirect_stdout(sys.stderr):
         rules = load_policies(policies)
-        subject = load_subject(request)
+        subject = load_subject(request, DEFAULT_EXAMPLES)
         problem = subject.graph, subject.region, subject.c
         total = len(subject.indices) * (len(eps_values) if eps_values else 1)
         with progress("Studying", total, subject.notes) as advance:

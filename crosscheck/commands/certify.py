@@ -17,7 +17,7 @@ from crosscheck.commands.summaries import (
     certify_document,
     certify_tables,
 )
-from crosscheck.commands.workers import spread
+from crosscheck.commands.workers import load_task, spread
 from crosscheck.limits import TIME_LIMIT, require_milp_norm, require_seconds
 
 
@@ -33,7 +33,7 @@ def run_certify(
     require_seconds("--time-limit", time_limit)
     if method == "milp":
         require_milp_norm(request.p)
-    task = request.load()
+    task = load_task(request, workers)
     keeper = _Keeper(request, task, evidence)
     decisions: dict[int, Decision] = {}
     retried: dict[int, float] = {}

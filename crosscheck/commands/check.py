@@ -7,7 +7,7 @@ from typing import Any, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from crosscheck.bridge import count_variables
+from crosscheck.bridge import count_variables, to_numpy
 from crosscheck.checks.duality import Recovery
 from crosscheck.checks.run import run_checks
 from crosscheck.commands.certificates import CertificateFolder
@@ -32,7 +32,7 @@ class QueryReport(Report):
 
     @property
     def certified(self) -> NDArray[np.bool_]:
-        return np.array([rungs.lp > 0 and rungs.verdict == "certified" for rungs in self.ladder])
+        return np.array([rungs.certified for rungs in self.ladder])
 
     def _bounds_table(self) -> str:
         """With no verdict, which does not follow from the least row."""
@@ -107,7 +107,7 @@ def run_check(
             save_counterexample(evidence.counterexamples, number, rungs.witness, label)
     if folder:
         for example, number in enumerate(subject.indices):
-            if report.certified[example] or (ladder and ladder[example].verdict == "certified"):
+            if report.certified[example] or (ladder and ladder[example].certified):
                 folder.write(number, _claim(request, subject, example, report.lp[example]))
         folder.note_missing()
     return report.ok and all(rungs.ordered for rungs in ladder)
@@ -119,7 +119,7 @@ def _claim(
     """For a query: that the best row of each case is positive all over the box."""
     if isinstance(request, Request):
         assert subject.labels is not None
-        return request.claim(subject.ball.x[example].numpy(), int(subject.labels[example]))
+        return request.claim(to_numpy(subject.ball.x[example]), int(subject.labels[example]))
     box = subject.boxes[example]
     rows = sorted({max(case, key=lambda row: lp[row]) for case in box.cases})
     region = dict(zip(("lower", "upper"), box.outer.tolist(), strict=True))

@@ -11,6 +11,7 @@ from torch import Tensor
 
 import fastdual
 from crosscheck.commands.request import Request, Task
+from crosscheck.devices import batch_factor, graph_on, usable_device
 
 # Large batches are faster per example, but many chunks keep workers busy and lose little.
 SMALLEST_CHUNK, LARGEST_CHUNK, CHUNKS_WANTED = 16, 200, 16
@@ -19,10 +20,10 @@ Work = Callable[[fastdual.Graph, fastdual.Ball, Tensor], list[Any]]  # one resul
 Chunk = tuple[list[int], NDArray, NDArray]  # the examples' numbers, x and labels
 
 
-def chunks_of(task: Task, size: int | None, finished: Container[int]) -> list[Chunk]:
+def chunks_of(task: Task, size: int | None, finished: Container[int], device: str) -> list[Chunk]:
     """The cuts depend neither on the workers nor on `finished`, since batches affect rounding."""
-    total = len(task.indices)
-    size = size or min(max(total // CHUNKS_WANTED, SMALLEST_CHUNK), LARGEST_CHUNK)
+    total, factor = len(task.indices), batch_factor(device)
+    size = size or factor * min(max(total // CHUNKS_WANTED, SMALLEST_CHUNK), LARGEST_CHUNK)
     x, labels = task.ball.x.numpy(), task.labels.numpy()
     groups = (
         [row for row in range(total)[start : start + size] if task.indices[row] not in finished]
@@ -33,8 +34,14 @@ def chunks_of(task: Task, size: int | None, finished: Container[int]) -> list[Ch
 
 def run_chunk(work: Work, request: Request, graph: fastdual.Graph, chunk: Chunk) -> dict[int, Any]:
     examples, x, labels = chunk
-    ball = fastdual.Ball(torch.tensor(x), request.eps, request.p, request.clip)
-    return dict(zip(examples, work(graph, ball, torch.tensor(labels)), strict=True))
+    try:
+        centres, y = (torch.tensor(array, device=request.device) for array in (x, labels))
+        results = work(graph, fastdual.Ball(centres, request.eps, request.p, request.clip), y)
+    except torch.OutOfMemoryError:
+        raise MemoryError(
+            f"{request.device} is out of memory; try fewer workers or a smaller --chunk-size"
+        ) from None
+    return dict(zip(examples, results, strict=True))
 
 
 @dataclass(frozen=True, repr=False)
@@ -46,13 +53,14 @@ class PortableWork:
     network: bytes
 
     def __call__(self, chunk: Chunk) -> dict[int, Any]:
-        return run_chunk(self.work, self.request, _graph_of(self.network), chunk)
+        graph = _graph_of(self.network, self.request.device)
+        return run_chunk(self.work, self.request, graph, chunk)
 
 
 @lru_cache(maxsize=1)
-def _graph_of(network: bytes) -> fastdual.Graph:
+def _graph_of(network: bytes, device: str) -> fastdual.Graph:
     import onnx
 
     from fastdual.importers.onnx_graph import to_graph
 
-    return to_graph(onnx.load_model_from_string(network))
+    return graph_on(to_graph(onnx.load_model_from_string(network)), usable_device(device))

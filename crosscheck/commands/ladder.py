@@ -20,7 +20,6 @@ from crosscheck.report import Report, plain, table
 from crosscheck.rounding import rounding_slack
 from crosscheck.tight_boxes import milp_of, tight_bounds
 from crosscheck.verify.falsify import nearest_points
-from crosscheck.verify.goal import Goal
 from crosscheck.verify.outcome import Clock
 from crosscheck.witness import replay
 
@@ -47,6 +46,10 @@ class Rungs:
         limit = reached + TOLERANCE * (1 + abs(reached))
         return not any(bound > limit for bound in (self.dual, self.lp, self.milp_lower))
 
+    @property
+    def certified(self) -> bool:
+        return self.verdict == "certified" and self.ordered
+
 
 @torch.no_grad()
 def climb(subject: Subject, report: Report, example: int, time_limit: float | None) -> Rungs:
@@ -70,7 +73,7 @@ def climb(subject: Subject, report: Report, example: int, time_limit: float | No
 def _slack(subject: Subject, example: int) -> float:
     """A minimum of exactly 0 is not safe, and its bound may round to either side."""
     if subject.labels is None:
-        return float(Goal(subject.network, subject.boxes[example]).slack.max())
+        return float(subject.goal(example).slack.max())
     one = slice(example, example + 1)
     return float(rounding_slack(subject.graph, subject.ball[one], subject.c[one]).float64)
 
@@ -79,7 +82,7 @@ def _attack_point(subject: Subject, example: int) -> Tensor:
     if subject.labels is not None:
         one = slice(example, example + 1)
         return attack(subject.graph, subject.ball[one], subject.labels[one])[1]
-    goal = Goal(subject.network, subject.boxes[example])
+    goal = subject.goal(example)
     points = torch.cat([*nearest_points(goal, Clock(math.inf), ATTACK_STARTS, ATTACK_STEPS)])
     return goal.shaped(points[goal.distances(points).amin(1).argmin()])
 
@@ -92,8 +95,8 @@ def _witness(subject: Subject, example: int, point: Tensor) -> NDArray | None:
     if subject.labels is not None:
         one = slice(example, example + 1)
         broken, rounded = replay(subject.graph, subject.ball[one], subject.labels[one], point)
-        return rounded[0].numpy() if broken else None
-    found = Goal(subject.network, subject.boxes[example]).witness(point.flatten(1))
+        return to_numpy(rounded[0]) if broken else None
+    found = subject.goal(example).witness(point.flatten(1))
     return None if found is None else np.reshape(found.x, point.shape[1:])
 
 
@@ -140,8 +143,9 @@ def _minimum(rungs: Rungs) -> str:
 
 
 def with_ladder(report: Report, ladder: list[Rungs]) -> str:
-    """The report's JSON, with the ladder."""
+    """The report's JSON, with the ladder, which has the last word on what is certified."""
     document = json.loads(report.to_json())
     document["ok"] &= all(rungs.ordered for rungs in ladder)
+    document["certified"] = [rungs.certified for rungs in ladder]
     document["ladder"] = [{k: v for k, v in asdict(r).items() if k != "witness"} for r in ladder]
     return json.dumps(plain(document), allow_nan=False)

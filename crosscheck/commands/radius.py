@@ -7,7 +7,7 @@ from functools import partial
 from crosscheck.commands.progress import progress
 from crosscheck.commands.request import Request, Workers
 from crosscheck.commands.summaries import radius_document, radius_table
-from crosscheck.commands.workers import spread
+from crosscheck.commands.workers import load_task, spread
 from crosscheck.radius import Radius, find_radii
 
 
@@ -17,7 +17,7 @@ def run_radius(
     for option, value in {"--tolerance": tolerance, "--max-eps": max_eps}.items():
         if not 0 < value < math.inf:
             raise ValueError(f"{option} is {value:g}; give a positive, finite number")
-    task = request.load()
+    task = load_task(request, workers)
     radii: dict[int, Radius] = {}
     work = partial(find_radii, method=method, tolerance=tolerance, max_eps=max_eps)
     with (

@@ -21,7 +21,10 @@ _ANOTHER_FILE = "give --records another file"
 
 
 def settings_of(request: Request, task: Task, method: str) -> dict[str, Any]:
-    """All that a decision depends on. Files count by their content, so that they may move."""
+    """All that a decision depends on. Files count by their content, so that they may move.
+
+    The device does not count: a verdict allows for rounding, wherever it was computed.
+    """
     data = hashlib.sha256(task.ball.x.numpy().astype("<f8").tobytes())
     data.update(task.labels.numpy().astype("<i8").tobytes())
     return {

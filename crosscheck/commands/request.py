@@ -35,8 +35,10 @@ class Request:
     select: str | None
     split: str
     pixel_scale: float | None
+    device: str = "cpu"
 
-    def load(self) -> Task:
+    def load(self, most: int | None = None) -> Task:
+        """On the CPU, whatever `device` is. `most` limits the examples if none were selected."""
         import torch
 
         import fastdual
@@ -56,6 +58,7 @@ class Request:
             pixel_scale=self.pixel_scale,
             split=self.split,
             select=self.select,
+            most=most,
         )
         # The ball is around the example as the network receives it, however it was saved.
         x = torch.from_numpy(examples.x).to(graph.dtype)
@@ -89,6 +92,7 @@ class QueryRequest:
     query: Path
     select: str | None
     as_real: bool
+    device: str
 
 
 def request_of(
@@ -100,6 +104,7 @@ def request_of(
     select: str | None,
     split: str,
     pixel_scale: float | None,
+    device: str,
     as_real: bool,
 ) -> Request | QueryRequest:
     if not data.name.lower().endswith((".vnnlib", ".vnnlib.gz")):
@@ -107,13 +112,13 @@ def request_of(
             raise ValueError(
                 "a data set needs --eps; give it, or a query whose name ends in .vnnlib"
             )
-        return Request(network, data, eps, p, clip, select, split, pixel_scale)
+        return Request(network, data, eps, p, clip, select, split, pixel_scale, device)
     if (eps, p, clip, split, pixel_scale) != (None, math.inf, None, "test", None):
         raise ValueError(
             "a query states its own region; "
             "leave out --eps, --norm, --clip, --split and --pixel-scale"
         )
-    return QueryRequest(network, data, select, as_real)
+    return QueryRequest(network, data, select, as_real, device)
 
 
 @dataclass(frozen=True)

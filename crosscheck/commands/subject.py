@@ -11,8 +11,9 @@ from torch import Tensor
 import fastdual
 from crosscheck.commands.request import QueryRequest, Request
 from crosscheck.datasets import selection
+from crosscheck.devices import graph_on, usable_device
 from crosscheck.limits import MAX_CLASSES
-from crosscheck.verify.goal import require_match
+from crosscheck.verify.goal import Goal, require_match
 from crosscheck.vnnlib import Region, read_query
 from fastdual.constants import literal
 from fastdual.graph import Node, one_hot
@@ -38,27 +39,32 @@ class Subject:
         assert isinstance(self.region, fastdual.Ball)
         return self.region
 
+    def goal(self, example: int) -> Goal:
+        return Goal(self.network, self.boxes[example], self.c.device)
+
     def least(self, example: int, rows: Any) -> float:
         """From a value for each row, that of the nearest case."""
         return float(np.min([np.max(rows[list(case)]) for case in self.cases[example]]))
 
 
-def load_subject(request: Request | QueryRequest) -> Subject:
+def load_subject(request: Request | QueryRequest, most: int | None = None) -> Subject:
+    """On the request's device. `most` limits a data set's examples if none were selected."""
+    device = usable_device(request.device)
     if isinstance(request, QueryRequest):
-        return _of_query(request)
-    task = request.load()
-    c = fastdual.margins(task.labels, task.graph.output_size).double()
+        return _of_query(request, device)
+    task = request.load(most)
+    graph, labels = graph_on(task.graph, device), task.labels.to(device)
+    ball = replace(task.ball, x=task.ball.x.to(device))
+    c = fastdual.margins(labels, graph.output_size).double()
     cases = [tuple((row,) for row in range(c.shape[1]))] * len(c)
     what = f"{request.network.name}: the margins of {len(c)} example(s)"
-    return Subject(
-        task.graph, task.ball, c, cases, task.indices, task.notes, what, task.graph, task.labels
-    )
+    return Subject(graph, ball, c, cases, task.indices, task.notes, what, graph, labels)
 
 
-def _of_query(request: QueryRequest) -> Subject:
+def _of_query(request: QueryRequest, device: torch.device) -> Subject:
     """Each box of the query is an example. One with fewer rows than another repeats its last."""
     query = read_query(request.query, request.as_real)
-    network = fastdual.load_onnx(request.network)
+    network = graph_on(fastdual.load_onnx(request.network), device)
     require_match(query, network)
     if not query.regions:
         raise ValueError(f"{request.query}: no input satisfies its bounds; mend them")
@@ -70,10 +76,11 @@ def _of_query(request: QueryRequest) -> Subject:
         raise ValueError(f"{request.query} has more than {MAX_CLASSES} conditions; use --select")
     counts = np.array([len(box.rows) for box in boxes])[:, None]
     chosen = counts.cumsum(0) - counts + np.minimum(np.arange(counts.max()), counts - 1)
-    outer = torch.tensor(np.stack([box.outer for box in boxes], axis=1))
-    c = one_hot(torch.tensor(numbers.ravel()[chosen]), len(distinct), outer)
+    outer = torch.tensor(np.stack([box.outer for box in boxes], axis=1), device=device)
+    c = one_hot(torch.tensor(numbers.ravel()[chosen], device=device), len(distinct), outer)
+    conditions = outer.new_tensor(distinct[:, :-1]), outer.new_tensor(distinct[:, -1])
     return Subject(
-        _with_conditions(network, torch.tensor(distinct[:, :-1]), torch.tensor(distinct[:, -1])),
+        _with_conditions(network, *conditions),
         fastdual.Box(*outer.reshape(2, len(boxes), *network.input_shapes[0])),
         c,
         [box.cases for box in boxes],

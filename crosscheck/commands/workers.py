@@ -14,6 +14,7 @@ import torch
 
 from crosscheck.commands.chunks import Chunk, PortableWork, Work, chunks_of, run_chunk
 from crosscheck.commands.request import Request, Task, Workers
+from crosscheck.devices import graph_on, usable_device
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -23,6 +24,13 @@ IDLE_SECONDS = 10  # after which the processes of a killed run end by themselves
 _WORKER_DIED = "a worker died, perhaps out of memory; try fewer workers or a smaller --chunk-size"
 
 Results = Iterator[dict[int, Any]]
+
+
+def load_task(request: Request, workers: Workers) -> Task:
+    """A cluster's device is on its workers, so each of them tests it before its first chunk."""
+    if workers.scheduler is None:
+        usable_device(request.device)
+    return request.load()
 
 
 def spread(
@@ -37,11 +45,14 @@ def spread(
 
     Chunks start in the order of their best `promise`. An example that has none comes first.
     """
-    chunks = chunks_of(task, workers.chunk_size, finished)
+    chunks = chunks_of(task, workers.chunk_size, finished, request.device)
     if promise:
         chunks.sort(key=lambda chunk: -max(promise.get(example, math.inf) for example in chunk[0]))
-    if not chunks or (workers.scheduler is None and workers.jobs == 1):
-        return nullcontext(run_chunk(work, request, task.graph, chunk) for chunk in chunks)
+    if not chunks:
+        return nullcontext(iter(()))
+    if workers.scheduler is None and workers.jobs == 1:
+        graph = graph_on(task.graph, torch.device(request.device))
+        return nullcontext(run_chunk(work, request, graph, chunk) for chunk in chunks)
     portable = PortableWork(work, request, request.whole_network())
     if workers.scheduler is None:
         return closing(_in_processes(portable, chunks, min(workers.jobs, len(chunks))))
@@ -53,7 +64,7 @@ def _in_processes(
 ) -> Generator[dict[int, Any], None, None]:
     from joblib import Parallel, delayed, parallel_config
 
-    # loky spawns its processes; torch can hang after a fork.
+    # loky spawns its processes; after a fork, torch can hang and CUDA cannot start.
     with parallel_config("loky", inner_max_num_threads=max(1, torch.get_num_threads() // jobs)):
         parallel = Parallel(
             jobs,

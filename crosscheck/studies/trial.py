@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from time import perf_counter
 
 import numpy as np
+import torch
 from torch import Tensor
 
 import exact
@@ -65,6 +66,7 @@ class TrialRun:
             except exact.SolverError:
                 advance(len(several))
                 continue
+            torch.get_device_module(self.case.c.device).synchronize(self.case.c.device)
             self.box_seconds += perf_counter() - start
             passes = {name: self._run_policy(name, chunk, boxes) for name in self.policies}
             for example in range(len(several)):

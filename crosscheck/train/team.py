@@ -10,6 +10,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from crosscheck.devices import usable_device
+
 
 @dataclass(frozen=True)
 class Team:
@@ -63,15 +65,12 @@ class Team:
 @contextmanager
 def joined(device_name: str) -> Iterator[Team]:
     together = int(os.environ.get("WORLD_SIZE", 1)) > 1 and "RANK" in os.environ
-    try:
-        device = torch.device(device_name)
-        if together and device.type != "cpu":
-            device = torch.device(device.type, int(os.environ.get("LOCAL_RANK", 0)))
-            torch.accelerator.set_device_index(device)
-        torch.zeros((), device=device).item()
-    except (RuntimeError, AssertionError, ImportError) as error:
-        cause = str(error).partition("\n")[0]
-        raise ValueError(f"--device {device_name} cannot be used ({cause}); try cpu") from None
+    kind = device_name.partition(":")[0]
+    own_card = together and kind != "cpu"
+    name = f"{kind}:{os.environ.get('LOCAL_RANK', 0)}" if own_card else device_name
+    device = usable_device(name, torch.float32)
+    if own_card:
+        torch.accelerator.set_device_index(device)
     if not together:
         yield Team(device)
         return

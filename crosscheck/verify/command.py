@@ -24,6 +24,7 @@ class _Work:
     query_file: Path
     networks: list[str]
     as_real: bool
+    device: str
     clock: Clock
     query: Query = field(init=False)
 
@@ -32,9 +33,11 @@ class _Work:
         model = _model_path(self.query, self.networks)
         # Loading torch takes seconds, so it counts against the time-out too.
         import fastdual
+        from crosscheck.devices import graph_on, usable_device
         from crosscheck.verify.run import verify
 
-        return verify(fastdual.load_onnx(model), self.query, self.clock)
+        device = usable_device(self.device)
+        return verify(graph_on(fastdual.load_onnx(model), device), self.query, self.clock, device)
 
 
 def run_verify(
@@ -44,6 +47,7 @@ def run_verify(
     result_file: Path | None,
     as_real: bool,
     as_json: bool,
+    device: str = "cpu",
 ) -> None:
     if result_file is not None and result_file.name.endswith((".onnx", ".vnnlib", ".gz")):
         raise ValueError(f"--result-file would overwrite {result_file}; give it a name of its own")
@@ -53,7 +57,7 @@ def run_verify(
         require_seconds("--timeout", timeout)
     seconds = math.inf if timeout is None else timeout
     reserve = min(RESERVE_SECONDS, RESERVE_SHARE * seconds)
-    work = _Work(query_file, networks, as_real, Clock(seconds - reserve))
+    work = _Work(query_file, networks, as_real, device, Clock(seconds - reserve))
     outcome = _within(seconds - reserve / 2, work) or work.clock.timed_out
     verdict, witness = outcome.verdict, outcome.witness
     printed = filed = ""

@@ -1,10 +1,12 @@
 """The search for a witness: random points, then projected descent on each case. It is seeded."""
 
 from collections.abc import Iterator
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from crosscheck.devices import batch_factor
 from crosscheck.verify.goal import Goal
 from crosscheck.verify.outcome import Clock
 
@@ -16,7 +18,7 @@ KEPT = 16
 
 def batch_limit(goal: Goal) -> int:
     size = sum(node.size for node in goal.graph.nodes.values()) + goal.cases.numel()
-    return max(1, ELEMENTS_AT_ONCE // size)
+    return max(1, batch_factor(goal.lower.device) * ELEMENTS_AT_ONCE // size)
 
 
 def nearest_points(
@@ -26,19 +28,21 @@ def nearest_points(
 
     With `samples`, the descents start from the best of so many random points.
     """
-    generator = torch.Generator().manual_seed(starts)
+    # Drawn on the CPU, so that every device starts from the same points.
+    rand = partial(torch.rand, generator=torch.Generator().manual_seed(starts), device="cpu")
+    device = goal.lower.device
 
     def random(count: int) -> Tensor:
         # Up to two thirds of the coordinates land on the box's faces, where witnesses often are.
-        spread = 1 + 2 * torch.rand(count, 1, generator=generator)
-        shares = 0.5 + spread * (torch.rand(count, len(goal.lower), generator=generator) - 0.5)
-        return goal.lower + shares.clamp(0, 1) * (goal.upper - goal.lower)
+        spread = 1 + 2 * rand(count, 1)
+        shares = 0.5 + spread * (rand(count, len(goal.lower)) - 0.5)
+        return goal.lower + shares.clamp(0, 1).to(device) * (goal.upper - goal.lower)
 
     cases, limit = goal.open.nonzero()[:, 0], batch_limit(goal)
     if samples:
         pool = random(max(min(samples, limit), starts))
         nearest = goal.distances(pool.float())[:, cases].topk(starts, 0, largest=False).indices
-    every = torch.cartesian_prod(torch.arange(starts), torch.arange(len(cases)))
+    every = torch.cartesian_prod(*(torch.arange(n, device=device) for n in (starts, len(cases))))
     for start, case in (part.T for part in every.split(limit)):
         points = pool[nearest[start, case]] if samples else random(len(case))
         yield descend(goal, clock, points, cases[case], goal.lower, goal.upper, steps)

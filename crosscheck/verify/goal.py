@@ -1,6 +1,7 @@
 """One region of a query as tensors: what must be proved positive, and what counts as a witness."""
 
 import math
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -31,14 +32,15 @@ def require_match(query: Query, graph: fastdual.Graph) -> None:
 class Goal:
     """A case is ruled out once one of its rows is proved positive. Points are flat, in float64."""
 
-    def __init__(self, graph: fastdual.Graph, region: Region) -> None:
+    def __init__(self, graph: fastdual.Graph, region: Region, device: torch.device | str) -> None:
         self.graph, self.region = graph, region
-        self.lower, self.upper = torch.tensor(region.outer)
-        self.rows, self.offsets = torch.tensor(region.rows), torch.tensor(region.offsets)
+        tensor = partial(torch.tensor, device=device)
+        self.lower, self.upper = tensor(region.outer)
+        self.rows, self.offsets = tensor(region.rows), tensor(region.offsets)
         longest = max(map(len, region.cases))
         # (cases, longest), filled up by repeating a row
-        self.cases = torch.tensor([c + c[:1] * (longest - len(c)) for c in region.cases])
-        self.open = torch.ones(len(self.cases), dtype=torch.bool)
+        self.cases = tensor([c + c[:1] * (longest - len(c)) for c in region.cases])
+        self.open = tensor([True] * len(self.cases))
         radius = (self.upper - self.lower) / 2
         ball = fastdual.Ball(self.shaped(self.lower + radius), self.shaped(radius))
         slack = rounding_slack(graph, ball, self.rows[None]).float64.nan_to_num(math.inf, math.inf)
@@ -62,7 +64,7 @@ class Goal:
         """A point of the exact box at which both the graph and the original model are bad."""
         distances = self.distances(points).amin(1)
         best = distances.argsort()[:REPLAYS]
-        lower, upper = torch.tensor(self.region.inner)
+        lower, upper = self.lower.new_tensor(self.region.inner)
         for point in points[best[distances[best] <= self.slack.max()]]:
             x = self.shaped(rounded_within(point, lower, upper, self.graph.dtype))
             if self.region.is_bad(self.graph(x).flatten().tolist()):

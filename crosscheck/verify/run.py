@@ -22,11 +22,13 @@ QUICK, THOROUGH = (5, 30, 0.2), (60, 300, 0.4)
 
 
 @torch.no_grad()
-def verify(graph: fastdual.Graph, query: Query, clock: Clock) -> Outcome:
+def verify(
+    graph: fastdual.Graph, query: Query, clock: Clock, device: torch.device | str = "cpu"
+) -> Outcome:
     require_match(query, graph)
     if not query.regions:
         return Outcome("unsat", "reading", reason="no input satisfies the query's own bounds")
-    runs = [_Run(Goal(graph, region), clock) for region in query.regions]
+    runs = [_Run(Goal(graph, region, device), clock) for region in query.regions]
     stages: list[tuple[str, Callable[[_Run], Outcome | None]]] = [
         ("attack", partial(_Run.attack, starts=2, steps=20)),
         ("crown", _Run.crown),
@@ -120,6 +122,7 @@ class _Run:
     def _milp(self) -> Outcome:
         # Only this stage needs a solver.
         import exact
+        from crosscheck.bridge import to_numpy
         from crosscheck.case import Case
         from crosscheck.tight_boxes import milp_of, require_piecewise_linear
 
@@ -132,9 +135,9 @@ class _Run:
             for case in self.bounds.argsort()[: int(goal.open.sum())].tolist():
                 clock.reached("milp", self.progress)
                 rows = goal.cases[case].unique()
-                objective = goal.rows[rows].numpy(), (goal.offsets - goal.slack)[rows].numpy()
+                objective = map(to_numpy, (goal.rows[rows], (goal.offsets - goal.slack)[rows]))
                 optimum = milp.minimise(*objective, time_limit=clock.left, sign_only=True)
-                self._raise(self.bounds.index_fill(0, torch.tensor(case), optimum.lower))
+                self._raise(self.bounds.index_fill(0, rows.new_tensor([case]), optimum.lower))
                 point = goal.lower.new_tensor(optimum.point)[None]
                 if found := goal.witness(point):
                     return Outcome("sat", "milp", found)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 import fastdual
+from crosscheck.devices import batch_factor
 from crosscheck.rounding import DOUBLE
 from crosscheck.verify.falsify import batch_limit, descend
 from crosscheck.verify.goal import REPLAYS, Goal
@@ -42,7 +43,7 @@ def split_inputs(goal: Goal, clock: Clock, bound: float) -> Outcome:
     """`bound` is the best one so far on the nearest open case."""
     start = goal.lower.new_full((1,), bound)
     waiting = Boxes(goal.lower[None], goal.upper[None], goal.open[None], start, start)
-    batch = max(1, min(BATCH, batch_limit(goal) // len(goal.rows)))
+    batch = max(1, min(batch_factor(start.device) * BATCH, batch_limit(goal) // len(goal.rows)))
     width, done, rounds = goal.upper - goal.lower, 0, 0
     influence = _influence(goal)
     while len(waiting.bound):
@@ -105,7 +106,7 @@ def _influence(goal: Goal) -> Tensor:
 
 def _halves(boxes: Boxes, axis: Tensor) -> Boxes:
     middle = (boxes.lower + boxes.upper) / 2
-    cut = torch.arange(middle.shape[1]) == axis[:, None]
+    cut = torch.arange(middle.shape[1], device=axis.device) == axis[:, None]
     left = boxes._replace(upper=middle.where(cut, boxes.upper))
     return left.joined(boxes._replace(lower=middle.where(cut, boxes.lower)))
 
@@ -129,7 +130,7 @@ def _shrunk(goal: Goal, boxes: Boxes) -> tuple[Boxes, Tensor, Tensor]:
     case_bound, row = least.max(2)
     still = boxes.open & ~(case_bound > 0) & ~(case_lower > case_upper).any(2)
     bound, case = case_bound.where(still, torch.inf).min(1)
-    every = torch.arange(len(case))
+    every = torch.arange(len(case), device=case.device)
     slope = slopes[every, case, row[every, case]]
     lower = case_lower.where(still[..., None], torch.inf).amin(1)
     upper = case_upper.where(still[..., None], -torch.inf).amax(1)

@@ -99,7 +99,7 @@ def test_alpha_takes_several_radii_and_policies(monkeypatch):
     options = "--eps 0.2 --eps 0.1 --policy zero --policy my.py:rule --intermediate lp --html a"
     assert run("alpha", NETWORK, "--data", DIGITS, *options.split()).exit_code == 0
     ((request, *rest),) = calls
-    assert (request.eps, request.select) == (0.2, "0:10")
+    assert (request.eps, request.select) == (0.2, None)
     assert rest == [[0.2, 0.1], ["zero", "my.py:rule"], "lp", Path("a"), False]
 
 

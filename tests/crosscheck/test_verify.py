@@ -170,7 +170,7 @@ def test_check_and_alpha_take_a_query(tmp_path):
     folders = "--certificates", tmp_path / "proofs", "--counterexamples", tmp_path / "points"
     result = run("check", model, "--query", query, "--milp", "--json", *folders)
     document = json.loads(result.stdout)
-    assert (document["ok"], document["certified"]) == (True, [False, True, False])
+    assert (document["ok"], document["certified"]) == (True, [True, True, False])
     ladder = [
         [rungs[key] for key in ("lp", "milp_lower", "attack")] for rungs in document["ladder"]
     ]
