@@ -36,7 +36,7 @@ def run_chunk(work: Work, request: Request, graph: fastdual.Graph, chunk: Chunk)
     examples, x, labels = chunk
     try:
         centres, y = (torch.tensor(array, device=request.device) for array in (x, labels))
-        results = work(graph, fastdual.Ball(centres, request.eps, request.p, request.clip), y)
+        results = work(graph, request.ball(centres, graph), y)
     except torch.OutOfMemoryError:
         raise MemoryError(
             f"{request.device} is out of memory; try fewer workers or a smaller --chunk-size"

@@ -60,12 +60,18 @@ class Request:
             select=self.select,
             most=most,
         )
-        # The ball is around the example as the network receives it, however it was saved.
-        x = torch.from_numpy(examples.x).to(graph.dtype)
-        x = x if x.dtype == torch.float64 else x.float()
-        ball = fastdual.Ball(x, self.eps, self.p, self.clip).to(torch.float64)
+        ball = self.ball(torch.from_numpy(examples.x), graph)
         labels = torch.from_numpy(examples.y)
         return Task(graph, ball, labels, examples.indices.tolist(), examples.notes)
+
+    def ball(self, x: Tensor, graph: fastdual.Graph) -> fastdual.Ball:
+        """In float64, around each example as the network receives it, however it was saved."""
+        import torch
+
+        import fastdual
+
+        x = x.to(graph.dtype).to(torch.promote_types(graph.dtype, torch.float32))
+        return fastdual.Ball(x, self.eps, self.p, self.clip).to(torch.float64)
 
     def ball_words(self) -> str:
         clip = "" if self.clip is None else ", clipped to [{:g}, {:g}]".format(*self.clip)
