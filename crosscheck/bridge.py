@@ -9,12 +9,12 @@ from collections.abc import Mapping
 import numpy as np
 import scipy.sparse as sp
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 import exact
 import fastdual
 from crosscheck.bridge_nonlinear import nonlinear_layers
+from crosscheck.report import Array
 from exact.errors import check_size
 from exact.network import Layer as ExactLayer
 from exact.regions import Region as ExactRegion
@@ -23,8 +23,6 @@ from fastdual.graph import Shape, one_hot
 from fastdual.layers import Affine
 from fastdual.problem import Overrides
 from fastdual.regions import Region
-
-Array = NDArray[np.float64]
 
 # f(t·e) − f(0) over t is a column of W to the last bit: a power of two this large drowns the bias.
 PROBE_SCALE = 2.0**400

@@ -20,8 +20,22 @@ def find_boxes(case: Case, intermediate: Alpha | Boxes) -> dict[str, fastdual.In
         # The LP would cut this box to its limit, so that is the one to audit.
         limit = case.network.limits[name]
         boxes[name] = fastdual.Interval(*(end.clamp(-limit, limit) for end in boxes[name]))
-    # Anything beyond rounding has raised already; what is left widens, so that the LP is not empty.
+    return uncrossed(boxes)
+
+
+def uncrossed(boxes: Mapping[str, fastdual.Interval]) -> dict[str, fastdual.Interval]:
+    """Ends that cross by rounding would leave the LP empty. Anything more has raised already."""
     return {name: fastdual.Interval(l.minimum(u), l.maximum(u)) for name, (l, u) in boxes.items()}
+
+
+def overflowed(boxes: Mapping[str, fastdual.Interval]) -> str | None:
+    """The first layer whose box has no finite width."""
+    return next((name for name, (l, u) in boxes.items() if not (u - l).isfinite().all()), None)
+
+
+def require_finite(boxes: Mapping[str, fastdual.Interval]) -> None:
+    if (name := overflowed(boxes)) is not None:
+        raise exact.SolverError(f"the box of {name!r} is infinite")
 
 
 def boxes_for(
@@ -36,7 +50,5 @@ def boxes_for(
 def relaxation_of(
     case: Case, boxes: Mapping[str, fastdual.Interval], example: int
 ) -> exact.Relaxation:
-    for name, box in boxes.items():
-        if not (box.upper[example] - box.lower[example]).isfinite().all():
-            raise exact.SolverError(f"the box of {name!r} is infinite")
+    require_finite(boxes_of(boxes, slice(example, example + 1)))
     return exact.Relaxation(case.network, case.exact_regions(example), to_boxes(boxes, example))

@@ -8,10 +8,9 @@ from torch import Tensor
 
 import exact
 import fastdual
-from crosscheck.bridge import to_boxes, to_numpy
+from crosscheck.bridge import to_numpy
 from crosscheck.case import Case
-from crosscheck.case_boxes import find_boxes
-from crosscheck.tight_boxes import overflows
+from crosscheck.case_boxes import find_boxes, relaxation_of, require_finite
 from exact.reduced import minimiser
 
 
@@ -28,10 +27,8 @@ def solve_margins(
         for index in range(len(case)):
             one = case[index : index + 1]
             with suppress(exact.SolverError, exact.TooLarge):
-                if overflows(one.bound(intermediate="interval", upper=False).intermediate):
-                    continue
-                boxes = to_boxes(find_boxes(one, intermediate), 0)
-                minimise = minimiser(exact.Relaxation(case.network, one.exact_regions(0), boxes))
+                require_finite(one.bound(intermediate="interval", upper=False).intermediate)
+                minimise = minimiser(relaxation_of(one, find_boxes(one, intermediate), 0))
                 for objective, row in enumerate(to_numpy(c[index])):
                     solution = minimise(row)
                     lower[index, objective] = solution.value

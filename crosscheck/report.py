@@ -6,6 +6,7 @@ import json
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from decimal import ROUND_FLOOR, Context, Decimal
 from typing import Any
 
 import numpy as np
@@ -143,6 +144,11 @@ def table(header: list[str], rows: list[list[str]]) -> str:
         "  ".join([line[0].ljust(first), *map(str.rjust, line[1:], widths)])
         for line in (header, *rows)
     )
+
+
+def rounded_down(bound: float) -> str:
+    """Six digits. Rounding to the nearest could print more than was proved."""
+    return f"{float(Context(prec=6, rounding=ROUND_FLOOR).plus(Decimal(repr(bound)))):.6g}"
 
 
 def _listed(title: str, findings: tuple[Finding, ...]) -> str:

@@ -9,6 +9,7 @@ import exact
 import fastdual
 from crosscheck.bridge import to_boxes
 from crosscheck.case import Case
+from crosscheck.case_boxes import require_finite, uncrossed
 from fastdual.errors import TooManyUnstableError
 from fastdual.layers import Affine, PiecewiseLinear
 from fastdual.layers.maximum import Max
@@ -35,14 +36,7 @@ def require_piecewise_linear(graph: fastdual.Graph) -> None:
             )
 
 
-def overflows(boxes: Mapping[str, fastdual.Interval]) -> bool:
-    return not all((upper - lower).isfinite().all() for lower, upper in boxes.values())
-
-
 def milp_of(case: Case, boxes: Mapping[str, fastdual.Interval]) -> exact.MILP:
     """For a case of one example."""
-    if overflows(boxes):
-        raise exact.SolverError("a box has overflowed")
-    # A box of no width may cross by rounding.
-    boxes = {name: fastdual.Interval(l.minimum(u), l.maximum(u)) for name, (l, u) in boxes.items()}
-    return exact.MILP(case.network, case.exact_regions(0), to_boxes(boxes, 0))
+    require_finite(boxes)
+    return exact.MILP(case.network, case.exact_regions(0), to_boxes(uncrossed(boxes), 0))

@@ -54,4 +54,4 @@ def test_certifying_with_a_fixed_method_loads_no_solver_and_no_cluster():
         [sys.executable, "-c", program, *arguments], text=True, cwd=ROOT / "crosscheck/demo_data"
     ).split()
     assert "crosscheck.cascade" in loaded
-    assert not {"exact", "distributed", "matplotlib", *SOLVERS} & set(loaded)
+    assert not {"exact", "distributed", "matplotlib", "torch._dynamo", *SOLVERS} & set(loaded)

@@ -5,11 +5,12 @@ from collections.abc import Mapping
 
 import exact
 import fastdual
-from crosscheck.bridge import Array, to_boxes, to_numpy
+from crosscheck.bridge import to_boxes, to_numpy
 from crosscheck.bridge_nonlinear import node_of, to_alpha
 from crosscheck.case import Case
+from crosscheck.case_boxes import overflowed
 from crosscheck.checks.ledger import Ledger
-from crosscheck.report import Finding
+from crosscheck.report import Array, Finding
 from exact.audit import audit_claims
 from exact.errors import PlaneError
 from fastdual.policies import POLICIES, Alpha, is_rule
@@ -29,10 +30,9 @@ def check_boxes(
     Returns the boxes for the LP, unless they or their planes are infinite. One that is proved only
     within the tolerance is widened to what was proved: later weights may magnify the difference.
     """
-    for name, box in boxes.items():
-        if not (box.upper - box.lower).isfinite().all():
-            ledger.fail(Finding("boxes", name, math.inf, case.first, "the box is infinite"))
-            return None
+    if (infinite := overflowed(boxes)) is not None:
+        ledger.fail(Finding("boxes", infinite, math.inf, case.first, "the box is infinite"))
+        return None
     network, regions, claims = case.network, case.exact_regions(0), to_boxes(boxes, 0)
     try:
         alphas = _likely_alphas(case, boxes, intermediate)

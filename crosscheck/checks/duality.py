@@ -10,11 +10,11 @@ from torch import Tensor
 
 import exact
 import fastdual
-from crosscheck.bridge import Array, from_vectors, to_numpy
+from crosscheck.bridge import from_vectors, to_numpy
 from crosscheck.bridge_nonlinear import TERMS, from_alpha, node_of, to_alpha, with_terms
 from crosscheck.case import Case
 from crosscheck.checks.ledger import Ledger
-from crosscheck.report import CONDITIONS, Finding
+from crosscheck.report import CONDITIONS, Array, Finding
 from exact.multipliers import dual_terms
 from exact.recovery import Parameters
 from exact.reduced import minimiser

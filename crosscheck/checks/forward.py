@@ -4,10 +4,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from crosscheck.bridge import Array, to_numpy
+from crosscheck.bridge import to_numpy
 from crosscheck.case import Case
 from crosscheck.checks.ledger import Ledger
-from crosscheck.report import Finding
+from crosscheck.devices import full_precision
+from crosscheck.report import Array, Finding
 from fastdual.regions import Ball
 
 POINTS = 4  # for each example
@@ -29,8 +30,11 @@ def check_import(case: Case, ledger: Ledger, generator: torch.Generator) -> None
         message = f"{what} and the graph compute different values"
         ledger.judge(Finding("import", layer, errors.max(), example, message), allowed)
 
-    original, output = graph.original(*inputs), values[graph.output]
-    drift = graph(*(x.to(original.dtype) for x in inputs)) - output
+    output = values[graph.output]
+    # TF32 would widen the tolerance a thousandfold, or fail a sound import.
+    with full_precision(output.device):
+        original = graph.original(*inputs)
+        drift = graph(*(x.to(original.dtype) for x in inputs)) - output
     relative = (drift.flatten(1).abs().amax(1) / (1 + output.flatten(1).abs().amax(1))).max().item()
     allowed = ROUNDINGS * torch.finfo(original.dtype).eps + SENSITIVITY * relative
     compare(graph.output, "the original model", to_numpy(original), max(allowed, FLOAT64_TOLERANCE))

@@ -4,11 +4,11 @@ import json
 import math
 import sys
 from collections.abc import Mapping, Sequence
-from decimal import ROUND_FLOOR, Context, Decimal
 from pathlib import Path
 from typing import Any
 
 from crosscheck.commands.outputs import make_folder, write_file
+from crosscheck.report import rounded_down
 from exact.proof import Model, NotProved, parse_certificate, read_onnx, recheck
 
 
@@ -94,5 +94,5 @@ def _rechecked(model: Model, file: Path) -> dict[str, Any]:
 def _line(result: Mapping[str, Any]) -> str:
     if not result["proved"]:
         return f"{result['file']}: NOT PROVED: {result['reason']}"
-    bound = Context(prec=6, rounding=ROUND_FLOOR).plus(Decimal(result["bound"]))
+    bound = rounded_down(result["bound"])
     return f"{result['file']}: proved, by at least {bound}: {result['claim']}"

@@ -18,7 +18,7 @@ from crosscheck.commands.progress import progress
 from crosscheck.commands.request import QueryRequest, Request
 from crosscheck.commands.subject import Subject, load_subject
 from crosscheck.limits import require_milp_norm, require_seconds
-from crosscheck.pages.check import write_check_html
+from crosscheck.pages.check import write_html
 from crosscheck.pages.markup import require_writable
 from crosscheck.report import Report
 from crosscheck.tight_boxes import require_piecewise_linear
@@ -99,7 +99,7 @@ def run_check(
         if ladder:
             print(f"\n{ladder_table(subject.indices, ladder, time_limit is not None)}")
     if html is not None:
-        write_check_html(html, report, graph, subject.region, subject.c, intermediate, title)
+        write_html(html, report, graph, subject.region, subject.c, intermediate, title=title)
     for example, rungs in enumerate(ladder):
         if evidence.counterexamples and rungs.witness is not None:
             label = None if subject.labels is None else int(subject.labels[example])

@@ -2,13 +2,12 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from decimal import ROUND_FLOOR, Context, Decimal
 from statistics import fmean
 from typing import Any, get_args
 
 from crosscheck.cascade import OPTIMIZING, Decision, Verdict
 from crosscheck.radius import Radius
-from crosscheck.report import table
+from crosscheck.report import rounded_down, table
 
 FORMAT_VERSION = 1
 RADIUS_REMARKS = {
@@ -84,14 +83,9 @@ def radius_document(
 def radius_table(document: Mapping[str, Any]) -> str:
     remarks = {i: text for key, text in RADIUS_REMARKS.items() for i in document[f"{key}_examples"]}
     rows = [
-        [str(example), _rounded_down(eps), remarks.get(example, "")]
+        [str(example), rounded_down(eps), remarks.get(example, "")]
         for example, eps in zip(document["examples"], document["radii"], strict=True)
     ]
-    rows.append(["mean", _rounded_down(document["mean"]), ""])
+    rows.append(["mean", rounded_down(document["mean"]), ""])
     text = table(["example", f"{document['method']} radius", ""], rows)
     return "\n".join(line.rstrip() for line in text.splitlines())
-
-
-def _rounded_down(eps: float) -> str:
-    """Rounding to the nearest could print a radius that is not certified."""
-    return f"{float(Context(prec=6, rounding=ROUND_FLOOR).plus(Decimal(repr(eps)))):.6g}"

@@ -32,6 +32,7 @@ FINDINGS_SHOWN = 50
 NOT_DRAWN = ("zero", "one", "random")
 
 
+@torch.no_grad()
 def write_html(
     path: str | Path,
     report: Report,
@@ -45,20 +46,6 @@ def write_html(
 ) -> None:
     """Write a report as one self-contained page. Give the arguments that `check` was given."""
     graph = graph_of(model, region)
-    write_check_html(Path(path), report, graph, region, C, intermediate, title, layers)
-
-
-@torch.no_grad()
-def write_check_html(
-    path: Path,
-    report: Report,
-    graph: fastdual.Graph,
-    region: Regions,
-    C: Tensor | None,
-    intermediate: Alpha | Boxes,
-    title: str,
-    layers: Overrides | None = None,
-) -> None:
     parts = [
         banner("All five checks passed." if report.ok else "The cross-check FAILED.", report.ok),
         heading("The five checks"),
@@ -70,7 +57,7 @@ def write_check_html(
     ]
     if graph.output_size == 2:
         parts += _pictures(report, Case.of(graph, region, C, layers), intermediate)
-    write_page(path, title, parts)
+    write_page(Path(path), title, parts)
 
 
 def _findings(title: str, findings: tuple[Finding, ...]) -> Iterator[str]:

@@ -15,6 +15,8 @@ from crosscheck.lp_margins import solve_margins
 from tests.networks import linear, mlp
 
 BOXES = {"lp-last": "wong-kolter", "lp-all": "lp"}
+# Close together where the methods begin to fail, one after the other.
+RADII = [0.01, 0.1, 0.15, 0.18, 0.199, 0.2052, 0.2114, 0.2176, 0.2238, 0.23, 1.0]
 
 
 @pytest.fixture(scope="module")
@@ -24,8 +26,8 @@ def task():
     model = mlp(6, 14, 14, 14, 3).double().requires_grad_(False)
     for layer in model[::2]:
         layer.weight *= 2.5
-    x = torch.rand(1, 6, dtype=torch.float64).expand(24, 6)
-    ball = fastdual.Ball(x, torch.cat([torch.linspace(0.1, 0.23, 22), torch.tensor([0.01, 1.0])]))
+    x = torch.rand(1, 6, dtype=torch.float64).expand(11, 6)
+    ball = fastdual.Ball(x, torch.tensor(RADII))
     return fastdual.trace(model, x), ball, model(x).argmax(1)
 
 
@@ -43,8 +45,8 @@ def certified(decisions):
 def test_the_last_stage_equals_the_full_lp(task, least_lp):
     graph, ball, labels = task
     for method, boxes in BOXES.items():
-        report = crosscheck.check(graph, ball[12:13], fastdual.margins(labels[:1], 3), boxes)
-        assert least_lp[method][12].item() == pytest.approx(report.lp.min())
+        report = crosscheck.check(graph, ball[3:4], fastdual.margins(labels[:1], 3), boxes)
+        assert least_lp[method][3].item() == pytest.approx(report.lp.min())
 
 
 @pytest.mark.parametrize("attack", [True, False])

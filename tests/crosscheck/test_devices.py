@@ -2,6 +2,7 @@
 
 import json
 import os
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -23,7 +24,7 @@ needs_card = pytest.mark.skipif(
 BALLS = "net.onnx --data data.npz --eps 0.3"
 # Each line, and what its result must mention to show that it got as far as it should.
 COMMANDS = {
-    f"check {BALLS} --select 0 --milp --html page.html --certificates proofs": '"ok": true',
+    f"check {BALLS} --select 0 --milp": '"ok": true',
     "check net.onnx --query sat.vnnlib --counterexamples points": "violated",
     f"certify {BALLS} --method interval": "not certified",
     f"certify {BALLS} --method optimized --norm 1 --clip -9 9 --eps 1": "attacked",
@@ -86,6 +87,17 @@ def leaves(document, path=""):
     }
 
 
+class NothingOnMeta(torch.overrides.TorchFunctionMode):
+    """Otherwise an index on the meta device would pick from a real tensor without complaint."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        # torch itself makes an empty tensor to learn the default device.
+        if getattr(result, "is_meta", False) and result.numel():
+            pytest.fail(f"{function.__name__} lacks device=")
+        return result
+
+
 @pytest.mark.parametrize("line", COMMANDS)
 def test_no_command_makes_a_tensor_on_the_default_device(line, result_of, monkeypatch):
     expected, load = result_of(line), fastdual.load_onnx
@@ -98,12 +110,14 @@ def test_no_command_makes_a_tensor_on_the_default_device(line, result_of, monkey
     monkeypatch.setattr(fastdual, "load_onnx", load_on_the_cpu)
     # The default device does not reach into another thread.
     monkeypatch.setattr("crosscheck.verify.command._within", lambda seconds, work: work())
-    with torch.device("meta"):
+    with torch.device("meta"), NothingOnMeta():
         assert leaves(result_of(line)) == leaves(expected)
 
 
 @needs_card
-@pytest.mark.parametrize("line", [*COMMANDS, "demo"])
+@pytest.mark.parametrize(
+    "line", [*COMMANDS, "demo", f"check {BALLS} --select 0 --html page.html --certificates proofs"]
+)
 def test_a_card_agrees_with_the_cpu(line, result_of, monkeypatch):
     expected, bind, used = result_of(line), fastdual.Graph.bind, set()
 
@@ -165,6 +179,20 @@ def test_a_card_gets_larger_chunks_and_a_full_one_is_explained(monkeypatch):
     result = run("certify", NETWORK, "--data", DIGITS, "--eps", 0.1)
     assert (result.exit_code, result.stdout) == (1, "")
     assert "out of memory; try" in result.stderr
+
+
+def test_the_import_check_runs_float32_without_tf32_or_autocast():
+    graph, seen = fastdual.trace(torch.nn.Sequential(torch.nn.Linear(2, 1)), torch.zeros(1, 2)), []
+
+    def one_in_a_thousand_off(x):
+        seen.append(torch.backends.cudnn.conv.fp32_precision)
+        return graph.original(x) + 1e-3
+
+    with torch.autocast("cpu"):
+        wrong = replace(graph, original=one_in_a_thousand_off)
+        report = crosscheck.check(wrong, fastdual.Ball(torch.ones(1, 2), 0.1))
+    assert report.status("import") == "failed"
+    assert (seen, torch.backends.cudnn.conv.fp32_precision) == (["ieee"], "tf32")
 
 
 def test_alpha_takes_up_to_ten_examples_unless_told(result_of, monkeypatch):

@@ -77,3 +77,10 @@ def test_the_table_rounds_down_and_shows_the_cap_and_the_mean():
 @pytest.mark.parametrize("value", [0, "nan", "inf"])
 def test_bad_limits_are_refused(option, value):
     assert_refused(run("radius", NETWORK, "--data", DIGITS, option, value), f"{option} is {value}")
+
+
+def test_data_on_an_edge_of_clip_that_float32_rounds_outwards(tmp_path):
+    options = "--data", saved(tmp_path, np.where(X, 0.8, 0.0)), "--clip", 0, 0.8, "--select", 0
+    result = run("radius", NETWORK, *options, "--max-eps", 0.001, "--json")
+    assert result.exit_code == 0, result.output
+    assert json.loads(result.stdout)["radii"] == [0.001]
