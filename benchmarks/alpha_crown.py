@@ -9,7 +9,7 @@ import warnings
 
 import torch
 from auto_LiRPA import BoundedModule, BoundedTensor, PerturbationLpNorm
-from networks import as_sequential, data_folder, mnist
+from networks import as_module, data_folder, mnist
 from timing import Tool, timed
 from torch import Tensor, nn
 
@@ -51,8 +51,8 @@ def compare(name: str) -> None:
     eps, count, batches = CASES[name]
     graph = fastdual.load_onnx(data_folder() / f"lp-barrier/{name}.onnx")
     x, labels = mnist(count)
-    c, model = fastdual.margins(labels, 10), as_sequential(graph).requires_grad_(False)
-    peer = alpha_crown(as_sequential(graph).requires_grad_(False), eps)
+    c, model = fastdual.margins(labels, 10), as_module(graph).requires_grad_(False)
+    peer = alpha_crown(as_module(graph).requires_grad_(False), eps)
     peer(x[:1], c[:1])
     peer_time, target = min((timed(peer, x, c, batch) for batch in batches), key=lambda run: run[0])
     print(f"| {name} | α-CROWN | {target.mean():.4f} | | {peer_time:.0f} | |", flush=True)

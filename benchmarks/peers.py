@@ -12,7 +12,7 @@ import warnings
 import torch
 from auto_LiRPA import BoundedModule, BoundedTensor, PerturbationLpNorm
 from convex_adversarial import DualNetwork
-from networks import as_sequential, data_folder, mnist
+from networks import as_module, data_folder, mnist
 from timing import Tool, timed
 from torch import Tensor, nn
 
@@ -71,11 +71,11 @@ def compare(name: str, policy: str) -> None:
     graph = fastdual.load_onnx(data_folder() / file)
     x, labels = mnist(count)
     c = fastdual.margins(labels, 10)
-    tools = {"dualcheck": ours(as_sequential(graph), eps, policy)}
+    tools = {"dualcheck": ours(as_module(graph), eps, policy)}
     if policy == "wong-kolter":
-        tools["convex_adversarial"] = convex_adversarial(as_sequential(graph), eps)
+        tools["convex_adversarial"] = convex_adversarial(as_module(graph), eps)
     for label, sparse in (("auto_LiRPA", True), ("auto_LiRPA, not sparse", False)):
-        tools[label] = auto_lirpa(as_sequential(graph), eps, policy, sparse)
+        tools[label] = auto_lirpa(as_module(graph), eps, policy, sparse)
     entries = [(k, batch) for k, tool in tools.items() for batch in promising_batches(tool, x, c)]
     # Taking turns spreads the machine's changes of pace over all the tools.
     rounds = [

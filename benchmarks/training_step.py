@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
-from networks import as_sequential, data_folder, mnist
+from networks import as_module, data_folder, mnist
 from timing import peak_memory
 from torch import Tensor, nn
 
@@ -55,7 +55,7 @@ def loss_of(tool: str, model: nn.Module, policy: str) -> Loss:
 @cache
 def prepared(tool: str, policy: str) -> tuple[nn.Module, Loss, torch.optim.Optimizer]:
     warnings.simplefilter("ignore")
-    model = as_sequential(fastdual.load_onnx(data_folder() / "wong-kolter/mnist-cnn.onnx"))
+    model = as_module(fastdual.load_onnx(data_folder() / "wong-kolter/mnist-cnn.onnx"))
     return model, loss_of(tool, model, policy), torch.optim.Adam(model.parameters(), 1e-5)
 
 
