@@ -133,8 +133,8 @@ class DualNetwork:
         layer = self.layers[name]
         assert isinstance(layer, Affine)
         if name not in self._biases:
-            self._biases[name] = layer.bias(v).flatten()
-        return transpose_rows(layer, v), v.flatten(2) @ self._biases[name]
+            self._biases[name] = layer.bias(v)
+        return transpose_rows(layer, v), row_dot(v, self._biases[name])
 
     def run(
         self,

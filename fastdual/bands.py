@@ -9,7 +9,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from fastdual.graph import row_dot
+from fastdual.graph import laid_like, row_dot
 from fastdual.interval import Interval
 from fastdual.layers import Fused
 from fastdual.layers.nonlinear import Planes, Take
@@ -28,10 +28,10 @@ class Band:
         return self.skew is None
 
     def backward(self, v: Tensor, take: Take, overwrite: bool) -> tuple[Sequence[Tensor], Tensor]:
-        size, slope = v.abs(), take(self.slope)
+        size, slope = v.abs(), laid_like(v, take(self.slope))
         handed = v.mul_(slope) if overwrite else v * slope
         if self.skew is not None:
-            handed = handed.addcmul_(size, take(self.skew))
+            handed = handed.addcmul_(size, laid_like(v, take(self.skew)))
         return (handed,), row_dot(size, take(self.gap))
 
     @cached_property

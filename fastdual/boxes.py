@@ -16,23 +16,18 @@ from torch import Tensor
 
 from fastdual.backward import boxes_of
 from fastdual.box_plan import BoxPlan, only_relus
+from fastdual.box_rows import BoxRows
 from fastdual.budget import Budget
-from fastdual.centred import CentredNetwork, DenseRows
+from fastdual.centred import CentredNetwork
 from fastdual.errors import CrossedBoundsError
 from fastdual.graph import Graph
 from fastdual.interval import Interval
 from fastdual.layers import Affine, Fused, Layer, Lines
-from fastdual.layers.dense import ScaleShift
 from fastdual.layers.nonlinear import Nonlinear, Planes
 from fastdual.layers.softmax import Differences
-from fastdual.layers.structure import Reshape
 from fastdual.policies import Policy
-from fastdual.ragged import map_rows
+from fastdual.screen import DenseScreen
 from fastdual.support import BoxSupport, Support, box_support
-from fastdual.windows import WindowRows
-
-# A row's end is a difference of two sums. This many roundings of them must not beat an interval.
-ROUNDINGS = 16
 
 
 @dataclass(frozen=True)
@@ -62,6 +57,9 @@ class BoxSweep:
         self.centred = CentredNetwork(graph, layers, supports)
         self.plan, self.only_relus = BoxPlan.of(layers), only_relus(layers)
         self.with_intervals = method.with_intervals or method.policy is None or not self.only_relus
+        # Whether a stable neuron's box has no other use than to show that.
+        self.only_stability = not (self.with_intervals or method.all_boxes)
+        self.second_screen = DenseScreen(self.centred)
         self.screens = {
             name: s if isinstance(s, BoxSupport) else BoxSupport(*s.enclosure())
             for name, s in supports.items()
@@ -155,6 +153,7 @@ class BoxSweep:
             self.tight.add(name)
             neurons = torch.ones_like(box.lower, dtype=torch.bool)
         else:
+            box = self._screen_again(name, box) if self.only_stability else box
             neurons = self.plan.needs_rows(name, box)
         if type(self.layers[name]) is not Differences:
             return self._tighten(name, box, neurons) if neurons.any() else box
@@ -162,26 +161,24 @@ class BoxSweep:
             box = self._tighten(name, box, neurons)
         return box.intersect(Interval(-box.upper.mT, -box.lower.mT))
 
+    def _screen_again(self, name: str, box: Interval) -> Interval:
+        # It is not differentiable, and a caller may want the gradient of any box.
+        if (
+            box.lower.requires_grad
+            or (reach := self.second_screen.radius(name, self.boxes)) is None
+        ):
+            return box
+        middle = self.centred.middle[name]
+        reach = reach.where((middle + reach).isfinite(), math.inf)
+        return box.intersect(Interval(middle - reach, middle + reach))
+
     def _tighten(self, name: str, box: Interval, neurons: Tensor) -> Interval:
         """Replace the screen's box by the dual's on these neurons."""
-        target, scale = self._source_of_rows(name)
-        index, reaches = self._reaches(target, neurons.reshape(-1, *self.graph.nodes[target].shape))
-        above, below = reaches[0], reaches[-1]
-        if scale is not None:
-            factor = scale[index % len(scale)]
-            above, below = factor * above, factor * below
-            above, below = above.where(factor >= 0, -below), below.where(factor >= 0, -above)
-        middle = self.centred.middle[name].flatten()[index]
-        lower, upper = middle - below, middle + above
-        if not self.only_relus:
-            room = (
-                ROUNDINGS
-                * torch.finfo(middle.dtype).eps
-                * (middle.abs() + above.abs() + below.abs())
-            )
-            lost = ~room.isfinite()
-            lower = (lower - room).masked_fill(lost, -math.inf)
-            upper = (upper + room).masked_fill(lost, math.inf)
+        rows = BoxRows(self.centred, name, self.budget)
+        if self.only_stability:
+            index, (lower, upper) = rows.until_stable(neurons, box)
+        else:
+            index, (lower, upper) = rows.both_ends(neurons, padded=not self.only_relus)
         if self.with_intervals:
             floor, ceiling = box.lower.flatten()[index], box.upper.flatten()[index]
             lower, upper = lower.maximum(floor), upper.minimum(ceiling)
@@ -189,33 +186,6 @@ class BoxSweep:
             box.lower.flatten().index_copy(0, index, lower).view(box.lower.shape),
             box.upper.flatten().index_copy(0, index, upper).view(box.upper.shape),
         )
-
-    def _reaches(self, target: str, neurons: Tensor) -> tuple[Tensor, Tensor]:
-        """The neurons' flat indices, and H(e) followed by H(−e) unless the two are equal."""
-        rows: DenseRows | WindowRows = DenseRows(self.centred, target)
-        if neurons.dim() > 2 and (windowed := WindowRows(self.centred, target)).applies:
-            rows = windowed
-        elif isinstance(rows, DenseRows) and len(neurons) > 1 and rows.are_shared:
-            return rows.reach_together(neurons.flatten(1), self.budget.rows(rows.width))
-        signs = 1 if self.centred.symmetric else 2
-
-        def reach(groups: Tensor, columns: Tensor) -> Tensor:
-            return rows.reach(groups, columns, signs == 2).unflatten(1, (signs, -1)).movedim(1, 0)
-
-        capacity = self.budget.rows(rows.width * signs)
-        groups, columns, reaches = map_rows(rows.by_group(neurons), capacity, reach)
-        return rows.flat_index(groups, columns), reaches
-
-    def _source_of_rows(self, name: str) -> tuple[str, Tensor | None]:
-        """Skip the reshapes, scales and shifts before a node, keeping the product of the scales."""
-        scale = None
-        while type(layer := self.layers.get(name)) in (Reshape, ScaleShift):
-            assert layer is not None
-            if "scale" in layer.weights:
-                factor = layer.weights["scale"].expand(layer.node.shape).flatten()
-                scale = factor if scale is None else scale * factor
-            name = layer.node.inputs[0]
-        return name, scale
 
     def _store(self, name: str, box: Interval) -> None:
         width = (box.upper - box.lower).detach().flatten(1)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from fastdual import screen
 from fastdual.graph import Graph
 from fastdual.layers import Layer
 
@@ -29,7 +30,8 @@ class Budget:
 
     def examples(self, graph: Graph, layers: Mapping[str, Layer]) -> int:
         entries = COPIES_PER_NODE * sum(node.size for node in graph.nodes.values())
-        entries += max((layer.workspace for layer in layers.values()), default=0)
+        entries += max([0, *(layer.workspace for layer in layers.values())])
+        entries += screen.workspace(graph, layers) if layers else 0
         return max(1, int(self.memory) // 2 // (entries * self.like.element_size()))
 
     def rows(self, width: int) -> int:

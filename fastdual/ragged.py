@@ -20,8 +20,8 @@ def map_rows(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Run `compute` on the true entries of `wanted` (groups, columns), `capacity` at a time.
 
-    `compute` maps groups (g,) and their columns (g, r) to values (k, g, r). The result lists the
-    group and the column of each true entry, and its values as (k, entries).
+    `compute` maps groups (g,) and their columns (g, r) to values (g, r). The result lists the
+    group, the column and the value of each true entry.
     """
     groups, columns = wanted.nonzero(as_tuple=True)
     counts = torch.bincount(groups)
@@ -32,12 +32,11 @@ def map_rows(
         ranks = torch.arange(first, last, device=wanted.device)
         size = counts[chosen, None]
         entries = starts[order[chosen], None] + torch.minimum(ranks, size - 1)
-        values.append(compute(order[chosen], columns[entries]).flatten(1))
+        values.append(compute(order[chosen], columns[entries]).flatten())
         # Padding repeats a group's last row. It goes to a spare slot, or its gradient would count.
         places.append(torch.where(ranks < size, entries, len(columns)).flatten())
-    packed = torch.cat(values, 1)
-    result = packed.new_zeros(len(packed), len(columns) + 1)
-    return groups, columns, result.index_copy(1, torch.cat(places), packed)[:, :-1]
+    result = values[0].new_zeros(len(columns) + 1)
+    return groups, columns, result.index_copy(0, torch.cat(places), torch.cat(values))[:-1]
 
 
 def _chunks(counts: list[int], capacity: int) -> Iterator[tuple[slice, int, int]]:

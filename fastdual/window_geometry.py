@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from fastdual.layers.convolution import Conv, pad_axes
+from fastdual.layers.convolution import Conv
+from fastdual.layers.spreading import pad_axes
 
 
 @dataclass(frozen=True)

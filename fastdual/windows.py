@@ -15,10 +15,12 @@ import torch
 from torch import Tensor
 
 from fastdual.backward import walk
-from fastdual.centred import CentredNetwork, signed, total
+from fastdual.centred import CentredNetwork
+from fastdual.dense_rows import signed, total
 from fastdual.graph import one_hot
-from fastdual.layers.convolution import Conv, pad_axes
+from fastdual.layers.convolution import Conv
 from fastdual.layers.dense import ScaleShift
+from fastdual.layers.spreading import pad_axes
 from fastdual.layers.structure import Add
 from fastdual.window_geometry import Grid, Sites, Window
 
@@ -52,7 +54,7 @@ class WindowRows:
         area = math.prod(self.positions)
         return groups // area * self.node.size + columns * area + groups % area
 
-    def reach(self, groups: Tensor, columns: Tensor, both_signs: bool) -> Tensor:
+    def reach(self, groups: Tensor, columns: Tensor, signs: Tensor | None) -> Tensor:
         area = math.prod(self.positions)
         sites = Sites(self._grid, groups // area, groups % area)
         name, layer = self.node.name, self.network.layers[self.node.name]
@@ -60,10 +62,10 @@ class WindowRows:
             # A unit row through the target's own convolution is just that channel's kernel.
             (source,), window = self.node.inputs, self._unit.through(layer)
             kernels = matrix.index_select(0, columns.flatten()).unflatten(0, columns.shape)
-            kernels = signed(kernels, both_signs).unflatten(2, self._handed_shape(layer))
+            kernels = signed(kernels, signs).unflatten(2, self._handed_shape(layer))
             duals = {source: self._refit(sites, kernels, window, source)}
         else:
-            units = signed(one_hot(columns, self.node.shape[0], self.like), both_signs)
+            units = signed(one_hot(columns, self.node.shape[0], self.like), signs)
             duals = {name: units.unflatten(2, (*self._unit.lengths, -1))}
         return total(walk(self.network.graph, duals, partial(self._step, sites)))
 
@@ -140,7 +142,7 @@ class WindowRows:
     def _convolve_back(self, conv: Conv, v: Tensor) -> Tensor:
         matrix, shape = self._matrix(conv), self._handed_shape(conv)
         if matrix is None:
-            return self._spread(conv, v.flatten(0, 1)).contiguous().unflatten(0, v.shape[:2])
+            return self._spread(conv, v.flatten(0, 1)).unflatten(0, v.shape[:2])
         return (v.flatten(2) @ matrix).unflatten(2, shape)
 
     def _matrix(self, conv: Conv) -> Tensor | None:

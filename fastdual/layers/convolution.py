@@ -3,15 +3,13 @@
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.grad import conv2d_weight
 
 from fastdual.layers.base import Affine
-from fastdual.layers.subpixel import phase_kernel, spread_by_phases
+from fastdual.layers.spreading import Spreader, pad_axes
 
 CONVOLVE: dict[int, Callable[..., Tensor]] = {1: F.conv1d, 2: F.conv2d, 3: F.conv3d}
 CONVOLVE_TRANSPOSED: dict[int, Callable[..., Tensor]] = {
@@ -82,16 +80,13 @@ class Conv(Convolution):
             patches = torch.einsum("bkij,kchw->bcihjw", self._maps(v), self.weights["weight"])
             return (patches.reshape(-1, *shape),)
         handed = self.spread(self._maps(v), self._starts, shape[-self.rank :])
-        return (handed.reshape(-1, *shape).contiguous(),)
+        return (handed.reshape(-1, *shape),)
 
     def spread(self, v: Tensor, starts: Sequence[int], lengths: Sequence[int]) -> Tensor:
         """Wᵀv on maps of any size, cut to these starts and lengths of the padded input."""
-        if self._phase_kernel is None:
+        if self._spreader is None:
             return self._scatter(v, self.weights["weight"], starts, lengths)
-        weight, geometry = self.weights["weight"], (self.node.options["stride"], starts, lengths)
-        if torch.is_grad_enabled() and (v.requires_grad or weight.requires_grad):
-            return _Spread.apply(v, weight, self._phase_kernel, *geometry)
-        return spread_by_phases(v, self._phase_kernel, *geometry)
+        return self._spreader(v, starts, lengths)
 
     @cached_property
     def _cuts_patches(self) -> bool:
@@ -105,48 +100,10 @@ class Conv(Convolution):
         )
 
     @cached_property
-    def _phase_kernel(self) -> Tensor | None:
+    def _spreader(self) -> Spreader | None:
         options, weight = self.node.options, self.weights["weight"]
         plain = options["dilation"] == (1, 1) and options["groups"] == 1 and min(self._starts) >= 0
-        faster = weight.dtype == torch.float32 or options["stride"] != (1, 1)
-        if plain and faster and weight.is_cpu:
-            return phase_kernel(weight.detach(), options["stride"])
-        return None
-
-
-class _Spread(torch.autograd.Function):
-    """`spread_by_phases`, with the convolution itself as its gradient.
-
-    Autograd would fill and add a whole map for each phase's slice.
-    """
-
-    generate_vmap_rule = True
-
-    @staticmethod
-    def forward(v: Tensor, weight: Tensor, kernel: Tensor, *geometry: Sequence[int]) -> Tensor:
-        return spread_by_phases(v, kernel, *geometry)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        v, weight, _, ctx.stride, ctx.starts, _ = inputs
-        ctx.save_for_backward(v, weight)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (v, weight), stride = ctx.saved_tensors, ctx.stride
-        axes = zip(
-            v.shape[2:], stride, weight.shape[2:], ctx.starts, gradient.shape[2:], strict=True
-        )
-        edges = [(start, (n - 1) * step + k - start - kept) for n, step, k, start, kept in axes]
-        padding = list(ctx.starts)
-        if any(before != after for before, after in edges):
-            gradient, padding = pad_axes(gradient, edges), [0, 0]
-        of_v = of_weight = None
-        if ctx.needs_input_grad[0]:
-            of_v = F.conv2d(gradient, weight, None, stride, padding)
-        if ctx.needs_input_grad[1]:
-            of_weight = conv2d_weight(gradient, weight.shape, v, stride, padding)
-        return of_v, of_weight, None, None, None, None
+        return Spreader(weight, options["stride"]) if plain and weight.is_cpu else None
 
 
 class ConvTranspose(Convolution):
@@ -158,15 +115,3 @@ class ConvTranspose(Convolution):
     def transpose(self, v: Tensor) -> tuple[Tensor, ...]:
         (shape,) = self.node.input_shapes
         return (self._gather(self._maps(v), self.weights["weight"]).reshape(-1, *shape),)
-
-
-def pad_axes(z: Tensor, padding: list[tuple[int, int]]) -> Tensor:
-    """Add zeros (before, after) to each of the last axes, or crop where the amount is negative."""
-    # Grow first: F.pad refuses to crop more than the axis has, whatever it adds at the other end.
-    amounts = [amount for pair in reversed(padding) for amount in pair]
-    if any(amount > 0 for amount in amounts):
-        z = F.pad(z, [max(amount, 0) for amount in amounts])
-    for axis, (before, after) in enumerate(padding, z.dim() - len(padding)):
-        if before < 0 or after < 0:
-            z = z.narrow(axis, max(-before, 0), z.shape[axis] + min(before, 0) + min(after, 0))
-    return z

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fastdual.graph import Shape, one_hot, row_dot
+from fastdual.graph import Shape, laid_like, one_hot, row_dot
 from fastdual.interval import Interval
 from fastdual.layers.base import Layer
 
@@ -60,7 +60,7 @@ def by_sign(v: Tensor, below: Tensor, above: Tensor) -> Tensor:
     The shorter v̂·below + [v̂]₊(above − below) would lose a shallow slope beside a steep one.
     """
     positive = v.relu()
-    return ((v - positive) * below).addcmul_(positive, above)
+    return ((v - positive) * laid_like(v, below)).addcmul_(positive, laid_like(v, above))
 
 
 class Family(ABC):

@@ -1,0 +1,97 @@
+"""The dual's own box for chosen neurons of one node, by one backward row for each end."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+
+from fastdual.budget import Budget
+from fastdual.centred import CentredNetwork
+from fastdual.dense_rows import DenseRows
+from fastdual.interval import Interval
+from fastdual.layers.dense import ScaleShift
+from fastdual.layers.structure import Reshape
+from fastdual.ragged import map_rows
+from fastdual.windows import WindowRows
+
+# A row's end is a difference of two sums. This many roundings of them must not beat an interval.
+ROUNDINGS = 16
+
+
+class BoxRows:
+    """Each method gives the neurons' flat indices, and the ends of their boxes."""
+
+    def __init__(self, network: CentredNetwork, name: str, budget: Budget) -> None:
+        self.middle, self.budget = network.middle[name].flatten(), budget
+        target, self.scale = _source_of_rows(network, name)
+        self.shape = network.graph.nodes[target].shape
+        self.rows: DenseRows | WindowRows = DenseRows(network, target)
+        self.shared = self.rows.are_shared
+        self.symmetric = network.symmetric or self.shared
+        if len(self.shape) > 1 and (windowed := WindowRows(network, target)).applies:
+            self.rows = windowed
+
+    def both_ends(self, neurons: Tensor, padded: bool) -> tuple[Tensor, Interval]:
+        """If `padded`, with room for rounding."""
+        ones = None if self.symmetric else torch.ones_like(self.middle)
+        index, above = self._reach(neurons, ones)
+        below = above if ones is None else self._reach(neurons, -ones)[1]
+        middle = self.middle[index]
+        lower, upper = middle - below, middle + above
+        if padded:
+            size = middle.abs() + above.abs() + below.abs()
+            room = ROUNDINGS * torch.finfo(middle.dtype).eps * size
+            lower = (lower - room).masked_fill(~room.isfinite(), -math.inf)
+            upper = (upper + room).masked_fill(~room.isfinite(), math.inf)
+        return index, Interval(lower, upper)
+
+    def until_stable(self, neurons: Tensor, screen: Interval) -> tuple[Tensor, Interval]:
+        """Only the end that faces zero can show a ReLU to be stable. Then the other is not run."""
+        if self.symmetric:
+            return self.both_ends(neurons, padded=False)
+        to_zero = 1 - 2 * (self.middle > 0).to(self.middle.dtype)
+        index, reach = self._reach(neurons, to_zero)
+        middle, sign = self.middle[index], to_zero[index]
+        near = middle + sign * reach
+        far = screen.lower.flatten()[index].where(sign > 0, screen.upper.flatten()[index])
+        (unstable,) = (sign * near > 0).nonzero(as_tuple=True)
+        if len(unstable):
+            left = neurons.new_zeros(neurons.numel()).index_fill_(0, index[unstable], True)
+            reach = self._reach(left, -to_zero)[1]
+            far = far.index_copy(0, unstable, middle[unstable] - sign[unstable] * reach)
+        return index, Interval(far.where(sign > 0, near), near.where(sign > 0, far))
+
+    def _reach(self, neurons: Tensor, signs: Tensor | None) -> tuple[Tensor, Tensor]:
+        """H(sign·e), with a flat tensor of signs. The order of the neurons is always the same."""
+        rows, neurons = self.rows, neurons.reshape(-1, *self.shape)
+        capacity = self.budget.rows(rows.width)
+        if signs is not None and self.scale is not None:
+            signs = signs.view(len(neurons), -1)
+            signs = signs.where(self.scale >= 0, -signs).flatten()
+
+        def run(groups: Tensor, columns: Tensor) -> Tensor:
+            own = None if signs is None else signs[rows.flat_index(groups[:, None], columns)]
+            return rows.reach(groups, columns, own)
+
+        if isinstance(rows, DenseRows) and self.shared and len(neurons) > 1:
+            index, reach = rows.reach_together(neurons.flatten(1), capacity)
+        else:
+            groups, columns, reach = map_rows(rows.by_group(neurons), capacity, run)
+            index = rows.flat_index(groups, columns)
+        if self.scale is not None:
+            reach = reach * self.scale[index % len(self.scale)].abs()
+        return index, reach
+
+
+def _source_of_rows(network: CentredNetwork, name: str) -> tuple[str, Tensor | None]:
+    """Skip the reshapes, scales and shifts before a node, keeping the product of the scales."""
+    scale = None
+    while type(layer := network.layers.get(name)) in (Reshape, ScaleShift):
+        assert layer is not None
+        if "scale" in layer.weights:
+            factor = layer.weights["scale"].expand(layer.node.shape).flatten()
+            scale = factor if scale is None else scale * factor
+        name = layer.node.inputs[0]
+    return name, scale

@@ -1,0 +1,132 @@
+"""A transposed 2-D convolution on many small maps, several times faster on a CPU than torch's own.
+
+Maps are kept channels-last. Narrow ones take one matrix product for each of their lines. The
+others take one ordinary convolution, with an output channel for each phase of the stride.
+"""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.grad import conv2d_weight
+
+# A line's matrix is mostly zeros. It wins up to this many outputs for each of the kernel's columns.
+LINE_LIMIT = 40
+
+
+class Spreader:
+    """Gives a part of the unpadded `conv_transpose2d`, by its starts (≥ 0) and lengths."""
+
+    def __init__(self, weight: Tensor, stride: Sequence[int]) -> None:
+        self.weight, self.stride = weight, stride
+        self._line_matrices: dict[tuple[int, int, int], Tensor] = {}
+
+    def __call__(self, v: Tensor, starts: Sequence[int], lengths: Sequence[int]) -> Tensor:
+        if torch.is_grad_enabled() and (v.requires_grad or self.weight.requires_grad):
+            return _Spread.apply(v, self.weight, self, starts, lengths)
+        _, channels, _, columns = self.weight.shape
+        way = self._by_lines if lengths[1] * channels <= LINE_LIMIT * columns else self._by_phases
+        return way(v.movedim(1, -1), starts, lengths).movedim(-1, 1)
+
+    def _by_lines(self, v: Tensor, starts: Sequence[int], lengths: Sequence[int]) -> Tensor:
+        (count, height, width, _), step = v.shape, self.stride[0]
+        matrix = self._line_matrix(width, starts[1], lengths[1])
+        lines = (v.flatten(2) @ matrix).unflatten(2, (self.weight.shape[2], -1))
+        result = v.new_zeros(count, lengths[0], lines.shape[3])
+        for tap in range(lines.shape[2]):
+            first = max(0, -((tap - starts[0]) // step))
+            place = first * step + tap - starts[0]
+            kept = min(height - first, len(range(place, lengths[0], step)))
+            if kept > 0:
+                result[:, place : place + kept * step : step].add_(
+                    lines[:, first : first + kept, tap]
+                )
+        return result.unflatten(2, (lengths[1], -1))
+
+    def _line_matrix(self, width: int, start: int, length: int) -> Tensor:
+        """From one line of a map to what each of the kernel's rows makes of it."""
+        if (width, start, length) not in self._line_matrices:
+            weight, step = self.weight.detach(), self.stride[1]
+            places = torch.arange(start, start + length, device=weight.device)
+            taps = places - step * torch.arange(width, device=weight.device)[:, None]
+            padded = F.pad(weight, (1, 1))[..., taps.clamp(-1, weight.shape[3]) + 1]
+            matrix = padded.permute(3, 0, 2, 4, 1).flatten(2).flatten(0, 1)
+            self._line_matrices[width, start, length] = matrix
+        return self._line_matrices[width, start, length]
+
+    def _by_phases(self, v: Tensor, starts: Sequence[int], lengths: Sequence[int]) -> Tensor:
+        kernel, (down, across) = self._phase_kernel, self.stride
+        axes = zip(v.shape[1:3], kernel.shape[2:], self.stride, starts, lengths, strict=True)
+        edges = [
+            (taps - 1 - start // step, (start + length - 1) // step + 1 - have)
+            for have, taps, step, start, length in axes
+        ]
+        # The convolution's own padding is far slower on small maps.
+        padded = pad_axes(v, [*edges, (0, 0)]).contiguous()
+        phases = F.conv2d(padded.movedim(-1, 1), kernel).movedim(1, -1)
+        count, height, width, _ = phases.shape
+        whole = phases.unflatten(3, (down, -1)).transpose(2, 3)
+        whole = whole.reshape(count, height * down, width * across, -1)
+        return whole.narrow(1, starts[0] % down, lengths[0]).narrow(
+            2, starts[1] % across, lengths[1]
+        )
+
+    @cached_property
+    def _phase_kernel(self) -> Tensor:
+        """(outputs, inputs, h, w) as (phases · inputs, outputs, ⌈h/stride⌉, ⌈w/stride⌉)."""
+        (down, across), (height, width) = self.stride, self.weight.shape[2:]
+        taps = F.pad(self.weight.detach(), (0, -width % across, 0, -height % down))
+        taps = taps.unflatten(3, (-1, across)).unflatten(2, (-1, down))
+        kernel = taps.flip(2, 4).permute(3, 5, 1, 0, 2, 4).flatten(0, 2)
+        return kernel.contiguous(memory_format=torch.channels_last)
+
+
+class _Spread(torch.autograd.Function):
+    """A `Spreader`, with the convolution itself as its gradient.
+
+    Autograd would fill and add a whole map for each slice.
+    """
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(v: Tensor, weight: Tensor, spreader: Spreader, *part: Sequence[int]) -> Tensor:
+        return spreader(v, *part)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        v, weight, spreader, ctx.starts, _ = inputs
+        ctx.stride = spreader.stride
+        ctx.save_for_backward(v, weight)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        (v, weight), stride = ctx.saved_tensors, ctx.stride
+        axes = zip(
+            v.shape[2:], stride, weight.shape[2:], ctx.starts, gradient.shape[2:], strict=True
+        )
+        edges = [(start, (n - 1) * step + k - start - kept) for n, step, k, start, kept in axes]
+        padding = list(ctx.starts)
+        if any(before != after for before, after in edges):
+            gradient, padding = pad_axes(gradient, edges), [0, 0]
+        of_v = of_weight = None
+        if ctx.needs_input_grad[0]:
+            of_v = F.conv2d(gradient, weight, None, stride, padding)
+        if ctx.needs_input_grad[1]:
+            of_weight = conv2d_weight(gradient, weight.shape, v, stride, padding)
+        return of_v, of_weight, None, None, None
+
+
+def pad_axes(z: Tensor, padding: list[tuple[int, int]]) -> Tensor:
+    """Add zeros (before, after) to each of the last axes, or crop where the amount is negative."""
+    # Grow first: F.pad refuses to crop more than the axis has, whatever it adds at the other end.
+    amounts = [amount for pair in reversed(padding) for amount in pair]
+    if any(amount > 0 for amount in amounts):
+        z = F.pad(z, [max(amount, 0) for amount in amounts])
+    for axis, (before, after) in enumerate(padding, z.dim() - len(padding)):
+        if before < 0 or after < 0:
+            z = z.narrow(axis, max(-before, 0), z.shape[axis] + min(before, 0) + min(after, 0))
+    return z
