@@ -3,17 +3,13 @@
 Every function of this package computes on the device of the region that it is given.
 """
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cache
-from typing import Any
 
 import torch
 
 import fastdual
 from fastdual.constants import Constant
-from fastdual.importers.module_state import computing_on
 
 # A card idles on batches that fill a CPU's cache.
 CARD_BATCH_FACTOR = 8
@@ -34,25 +30,6 @@ def usable_device(name: str, dtype: torch.dtype = torch.float64) -> torch.device
 def batch_factor(device: torch.device | str) -> int:
     """How many times larger than on a CPU a batch should be. The device need not be here."""
     return 1 if str(device).partition(":")[0] == "cpu" else CARD_BATCH_FACTOR
-
-
-@contextmanager
-def full_precision(device: torch.device) -> Iterator[None]:
-    """Compute float32 as float32: with no TF32, which cuDNN uses by default, and no autocast."""
-    backends: Any = torch.backends
-    switches = (
-        backends.cuda.matmul,
-        backends.cudnn.conv,
-        backends.mkldnn.matmul,
-        backends.mkldnn.conv,
-    )
-    with ExitStack() as stack:
-        for switch in switches:
-            if switch.fp32_precision not in ("none", "ieee"):
-                stack.callback(setattr, switch, "fp32_precision", switch.fp32_precision)
-                switch.fp32_precision = "ieee"
-        stack.enter_context(computing_on(device))
-        yield
 
 
 def graph_on(graph: fastdual.Graph, device: torch.device) -> fastdual.Graph:

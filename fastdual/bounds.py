@@ -25,12 +25,14 @@ from fastdual.policies import (
     is_rule,
     with_row_axis,
 )
+from fastdual.precision import full_precision
 from fastdual.problem import Boxes, Model, Overrides, Problem
 from fastdual.regions import Regions, require_finite
 from fastdual.results import Bounds, join
 from fastdual.support import box_support
 
 
+@full_precision()
 def bound(
     model: Model | Groups,
     region: Regions,
@@ -72,7 +74,9 @@ def bound(
         method = _box_method(problem, Policy.of(box_start, problem.layers, problem.like), None)
     else:
         method = _box_method(problem, policy, intermediate)
-    method = replace(method, all_boxes=all_boxes, with_intervals=with_intervals)
+    method = replace(
+        method, all_boxes=all_boxes, with_intervals=with_intervals, hidden=groups.for_loss
+    )
     multipliers = _multipliers(
         problem, start_beta if beta is None else beta, start_gamma if gamma is None else gamma
     )
@@ -99,6 +103,7 @@ def bound(
     return replace(result, alpha=alpha)
 
 
+@full_precision()
 def interval_bound(
     model: Model | Groups, region: Regions, C: Tensor | None = None, *, memory: int = DEFAULT_MEMORY
 ) -> Bounds:
@@ -121,6 +126,7 @@ def interval_bound(
     return join(parts, order=groups.order)
 
 
+@full_precision()
 def dual_pass(
     model: Model,
     region: Regions,

@@ -36,6 +36,7 @@ class BoxMethod:
     given: Mapping[str, Interval]
     all_boxes: bool = False
     with_intervals: bool = False
+    hidden: bool = False  # the caller sees no box, so a stable neuron's needs no gradient
 
     def __getitem__(self, examples: slice | Tensor) -> BoxMethod:
         policy = None if self.policy is None else self.policy[examples]
@@ -149,43 +150,41 @@ class BoxSweep:
         return box
 
     def _with_rows(self, name: str, box: Interval) -> Interval:
+        if self.only_stability:
+            return self._until_stable(name, box)
         if self.method.all_boxes:
             self.tight.add(name)
             neurons = torch.ones_like(box.lower, dtype=torch.bool)
         else:
-            box = self._screen_again(name, box) if self.only_stability else box
             neurons = self.plan.needs_rows(name, box)
         if type(self.layers[name]) is not Differences:
-            return self._tighten(name, box, neurons) if neurons.any() else box
-        if (neurons := neurons.triu(1)).any():  # the others follow, as d_ji = −d_ij
-            box = self._tighten(name, box, neurons)
+            return self._tighten(name, box, neurons)
+        box = self._tighten(name, box, neurons.triu(1))  # the others follow, as d_ji = −d_ij
         return box.intersect(Interval(-box.upper.mT, -box.lower.mT))
 
-    def _screen_again(self, name: str, box: Interval) -> Interval:
-        # It is not differentiable, and a caller may want the gradient of any box.
-        if (
-            box.lower.requires_grad
-            or (reach := self.second_screen.radius(name, self.boxes)) is None
-        ):
-            return box
-        middle = self.centred.middle[name]
-        reach = reach.where((middle + reach).isfinite(), math.inf)
-        return box.intersect(Interval(middle - reach, middle + reach))
+    def _until_stable(self, name: str, box: Interval) -> Interval:
+        """The dual's own box where a ReLU is unstable, and elsewhere any that shows it stable."""
+        # Most rows end up showing stability, so it pays to run the others again for the gradient.
+        again = box.lower.requires_grad and self.method.hidden
+        with torch.set_grad_enabled(box.lower.requires_grad and not again):
+            if again:
+                box = Interval(box.lower.detach(), box.upper.detach())
+            if not box.lower.requires_grad:
+                box = self.second_screen.cut(name, box, self.boxes)
+            if (neurons := self.plan.needs_rows(name, box)).any():
+                rows = BoxRows(self.centred, name, self.budget)
+                box = _with_ends(box, *rows.until_stable(neurons, box))
+        return self._tighten(name, box, self.plan.needs_rows(name, box)) if again else box
 
     def _tighten(self, name: str, box: Interval, neurons: Tensor) -> Interval:
         """Replace the screen's box by the dual's on these neurons."""
+        if not neurons.any():
+            return box
         rows = BoxRows(self.centred, name, self.budget)
-        if self.only_stability:
-            index, (lower, upper) = rows.until_stable(neurons, box)
-        else:
-            index, (lower, upper) = rows.both_ends(neurons, padded=not self.only_relus)
+        index, ends = rows.both_ends(neurons, padded=not self.only_relus)
         if self.with_intervals:
-            floor, ceiling = box.lower.flatten()[index], box.upper.flatten()[index]
-            lower, upper = lower.maximum(floor), upper.minimum(ceiling)
-        return Interval(
-            box.lower.flatten().index_copy(0, index, lower).view(box.lower.shape),
-            box.upper.flatten().index_copy(0, index, upper).view(box.upper.shape),
-        )
+            ends = ends.intersect(Interval(*(end.flatten()[index] for end in box)))
+        return _with_ends(box, index, ends)
 
     def _store(self, name: str, box: Interval) -> None:
         width = (box.upper - box.lower).detach().flatten(1)
@@ -205,6 +204,11 @@ class BoxSweep:
     def _ends(self, name: str) -> Interval | None:
         """A screen end by end, where it is known so. A ReLU has no use for that precision."""
         return None if self.only_relus else self.screens[name].ends
+
+
+def _with_ends(box: Interval, index: Tensor, ends: Interval) -> Interval:
+    flat = (old.flatten().index_copy(0, index, new) for old, new in zip(box, ends, strict=True))
+    return Interval(*(end.view(box.lower.shape) for end in flat))
 
 
 def _unbounded_where(examples: Tensor, box: Interval) -> Interval:

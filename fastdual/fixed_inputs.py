@@ -28,6 +28,7 @@ class Groups:
     region: Regions
     graphs: tuple[Graph, ...] = ()
     examples: tuple[Tensor, ...] = ()  # those that each graph serves
+    for_loss: bool = False  # only the objectives' bounds will be read
 
     @staticmethod
     def of(model: Model | Groups, region: Regions) -> Groups:

@@ -54,9 +54,8 @@ class Directions:
         factor, failed = torch.linalg.cholesky_ex(gram)
         rows = (factor.to(weight.dtype) * sizes).T.masked_fill(failed != 0, torch.nan)
         scale = _length((radius * c.to(weight.dtype)).T)[:, None]
-        return Directions(
-            rows[:, None], len(weight), scale, radius.new_zeros(len(radius), len(weight))
-        )
+        rest = radius.new_zeros(len(radius), len(weight))
+        return Directions(rows.contiguous()[:, None], len(weight), scale, rest)
 
     def after_layer(self, band: Band, moves: Interval, weight: Tensor) -> Directions:
         """Through a band and a linear layer. `moves` is the box of z − m before the band."""
@@ -91,10 +90,10 @@ class DenseScreen:
         self._done = 0
         self._directions: Directions | None = None
 
-    def radius(self, name: str, boxes: Mapping[str, Interval]) -> Tensor | None:
-        """At least the dual's own reach either way, for a node on the chain but its first."""
+    def cut(self, name: str, box: Interval, boxes: Mapping[str, Interval]) -> Interval:
+        """Part of `box` that still encloses the dual's own. It is not differentiable."""
         if name not in self.chain[1:]:
-            return None
+            return box
         network = self.network
         for step in self.chain[self._done : self.chain.index(name) + 1]:
             layer = network.layers[step]
@@ -110,7 +109,9 @@ class DenseScreen:
                 )
             self._done += 1
         assert self._directions is not None
-        return self._directions.radius()
+        middle, reach = network.middle[name], self._directions.radius()
+        reach = reach.where((middle + reach).isfinite(), torch.inf)
+        return box.intersect(Interval(middle - reach, middle + reach))
 
 
 def dense_chain(graph: Graph, layers: Mapping[str, Layer]) -> list[str]:

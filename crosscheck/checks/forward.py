@@ -7,8 +7,8 @@ from torch import Tensor
 from crosscheck.bridge import to_numpy
 from crosscheck.case import Case
 from crosscheck.checks.ledger import Ledger
-from crosscheck.devices import full_precision
 from crosscheck.report import Array, Finding
+from fastdual.precision import full_precision
 from fastdual.regions import Ball
 
 POINTS = 4  # for each example
@@ -32,7 +32,7 @@ def check_import(case: Case, ledger: Ledger, generator: torch.Generator) -> None
 
     output = values[graph.output]
     # TF32 would widen the tolerance a thousandfold, or fail a sound import.
-    with full_precision(output.device):
+    with full_precision():
         original = graph.original(*inputs)
         drift = graph(*(x.to(original.dtype) for x in inputs)) - output
     relative = (drift.flatten(1).abs().amax(1) / (1 + output.flatten(1).abs().amax(1))).max().item()

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from fastdual.errors import UnsupportedError
+from fastdual.precision import full_precision
 
 PRECISIONS = (torch.float32, torch.float64)
 # torch has no call that lists hooks. Should these tables be renamed, every module is exported.
@@ -55,10 +56,8 @@ def as_module_inputs(module: nn.Module, inputs: Sequence[Tensor]) -> tuple[Tenso
 
 @contextmanager
 def computing_on(device: torch.device) -> Iterator[None]:
-    """Set aside the caller's autocast and default device."""
-    with ExitStack() as stack:
-        if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
-            stack.enter_context(torch.autocast(device.type, enabled=False))
+    """Set aside the caller's lower precision and default device."""
+    with full_precision(), ExitStack() as stack:
         if torch.get_default_device().type not in ("cpu", device.type):
             stack.enter_context(device)
         yield

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -95,4 +96,5 @@ def _lower_bounds(
     if method == "ibp":
         return interval_bound(groups, region, c, memory=memory).lower
     boxes = "interval" if method == "crown-ibp" else None
+    groups = replace(groups, for_loss=True)
     return bound(groups, region, c, alpha, intermediate=boxes, upper=False, memory=memory).lower

@@ -11,7 +11,8 @@ from torch import nn
 from torch.testing import assert_close
 
 import fastdual
-from fastdual import centred, windows
+from fastdual import dense_rows, screen, windows
+from fastdual.layers import spreading
 from fastdual.ragged import map_rows
 from tests.fastdual.module_cases import CASES
 from tests.fastdual.plain_dual import plain_boxes
@@ -140,20 +141,23 @@ def test_windows_over_balls_equal_full_rows(kind, monkeypatch):
         for low, high in [(1, 4), (1, 4), (0, 3), (4, 9)]
     ],
     st.sampled_from([1, 8]),
+    st.sampled_from([0, 10**9]),
 )
-def test_the_transpose_by_phases_equals_autograd(kernel, stride, padding, size, channels):
+def test_both_fast_transposes_equal_autograd(kernel, stride, padding, size, channels, limit):
     torch.manual_seed(0)
     x = torch.randn(2, channels, *size, requires_grad=True)
     model = nn.Conv2d(channels, 3, kernel, stride, padding)
     (layer,) = fastdual.trace(nn.Sequential(model), x).bind(x).values()
     v = torch.randn_like(model(x))
-    assert_close(layer.transpose(v), torch.autograd.grad(model(x), x, v))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(spreading, "LINE_LIMIT", limit)
+        assert_close(layer.transpose(v), torch.autograd.grad(model(x), x, v))
 
 
 @pytest.mark.parametrize("policy", fastdual.POLICIES)
 def test_dropping_inactive_neurons(policy, monkeypatch):
-    monkeypatch.setattr(centred, "PRUNE_FROM_WIDTH", 0)
-    monkeypatch.setattr(centred, "PRUNE_OVERHEAD", 0)
+    monkeypatch.setattr(dense_rows, "PRUNE_FROM_WIDTH", 0)
+    monkeypatch.setattr(dense_rows, "PRUNE_OVERHEAD", 0)
     torch.manual_seed(0)
     model = mlp(6, 12, 12, 12, 12, 2).double()
     assert_equals_plain_dual(model, (6,), policy, batch=3)
@@ -163,11 +167,77 @@ def test_dropping_inactive_neurons(policy, monkeypatch):
 
 def test_only_neurons_that_the_screen_leaves_open_get_rows(monkeypatch):
     torch.manual_seed(0)
-    rows, reach = [], centred.DenseRows.reach
-    monkeypatch.setattr(centred.DenseRows, "reach", lambda *a: rows.append(a[2]) or reach(*a))
+    rows = count_rows(monkeypatch)
     b = fastdual.bound(mlp(10, 50, 50, 2), fastdual.Ball(torch.rand(1, 10), 0.01))
     lower, upper = b.intermediate["2"]
-    assert 0 < ((lower < 0) & (upper > 0)).sum() <= sum(r.numel() for r in rows) < 25
+    assert 0 < ((lower < 0) & (upper > 0)).sum() <= sum(rows) < 25
+
+
+def count_rows(monkeypatch):
+    rows, reach = [], dense_rows.DenseRows.reach
+    monkeypatch.setattr(
+        dense_rows.DenseRows, "reach", lambda *a: rows.append(a[2].numel()) or reach(*a)
+    )
+    return rows
+
+
+@pytest.mark.parametrize("policy", fastdual.POLICIES)
+@pytest.mark.parametrize("eps", [0.01, 0.1])
+def test_the_second_screen_encloses_the_duals_boxes(policy, eps):
+    torch.manual_seed(0)
+    model = mlp(48, 16, 24, 16, 16, 16, 2).double().requires_grad_(False)
+    model[0].weight[1], model[0].weight[2] = model[0].weight[0], 0  # a singular first layer
+    graph, region, together = assert_equals_plain_dual(model, (48,), policy, batch=3, eps=eps)
+    assert len(screen.dense_chain(graph, graph.bind(region.x))) == 6
+    alone = fastdual.bound(graph, region[-1:], alpha=policy).intermediate
+    assert_close(alone, {k: (l[-1:], u[-1:]) for k, (l, u) in together.intermediate.items()})
+
+
+def test_the_second_screen_saves_most_rows(monkeypatch):
+    torch.manual_seed(0)
+    model, rows = mlp(150, 40, 40, 40, 40, 2).requires_grad_(False), count_rows(monkeypatch)
+    region = fastdual.Ball(torch.rand(1, 150), 0.01)
+    fastdual.bound(model, region, alpha="wong-kolter")
+    screened = sum(rows)
+    monkeypatch.setattr(screen, "MOST_DIRECTIONS", 0)
+    fastdual.bound(model, region, alpha="wong-kolter")
+    assert 0 < 2 * screened < sum(rows) - screened
+
+
+@pytest.mark.parametrize(
+    ("inputs", "weights"), [(1e-25, 1e25), (1e25, 1e-25), (1e-25, 1), (1e20, 1)]
+)
+def test_the_second_screen_survives_squares_that_leave_float32(inputs, weights):
+    torch.manual_seed(0)
+    model, x = mlp(48, 16, 16, 16, 2).requires_grad_(False), torch.rand(3, 48) * inputs
+    model[0].weight *= weights
+    for layer in model[::2]:
+        layer.bias *= inputs * weights
+    region = fastdual.Ball(x, 0.05 * inputs)
+    exact = fastdual.bound(model, region.to(torch.float64), all_boxes=True).lower
+    unit = inputs * weights
+    assert_close(
+        fastdual.bound(model, region).lower.double() / unit, exact / unit, atol=1e-5, rtol=0
+    )
+
+
+def test_only_an_unstable_neuron_gets_a_row_for_its_far_end(monkeypatch):
+    torch.manual_seed(0)
+    model, rows = mlp(10, 50, 50, 2), count_rows(monkeypatch)
+    lower, upper = fastdual.bound(model, fastdual.Ball(torch.rand(1, 10), 0.1)).intermediate["2"]
+    assert rows[0] > rows[1] == ((lower < 0) & (upper > 0)).sum() > 0
+
+
+@pytest.mark.parametrize("policy", ["wong-kolter", "crown"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_loss_has_its_whole_gradient_without_the_stable_neurons_rows(family, policy):
+    model, shape = random_network(family, 4, seed=4)
+    region = fastdual.Ball(torch.rand(3, *shape, dtype=torch.float64), 0.05)
+    labels, weights = torch.arange(3), list(model.double().parameters())
+    full = fastdual.bound(model, region, fastdual.margins(labels, 3), policy, all_boxes=True)
+    plain = torch.log1p((-full.lower).exp().sum(1)).mean()
+    loss = fastdual.robust_loss(model, region, labels, policy)
+    assert_close(torch.autograd.grad(loss, weights), torch.autograd.grad(plain, weights))
 
 
 @pytest.mark.parametrize("memory", [1, 20_000, 300_000])
@@ -196,10 +266,10 @@ def test_ragged_rows_are_each_computed_once(seed, capacity, density):
 
     def look_up(groups, columns):
         assert columns.numel() <= capacity
-        return table[groups[:, None], columns][None]
+        return table[groups[:, None], columns]
 
     groups, columns, values = map_rows(wanted, capacity, look_up)
-    assert torch.equal(values[0], table[groups, columns])
+    assert torch.equal(values, table[groups, columns])
     assert torch.equal(torch.autograd.grad(values.sum(), table)[0], wanted.float())
 
 
