@@ -11,7 +11,7 @@ from fastdual.layers import Layer
 
 DEFAULT_MEMORY = 256 << 20
 # On a CPU, one dual of this size stays in the cache; larger ones are slower per row.
-CACHE_BYTES = 8 << 20
+CACHE_BYTES = 4 << 20
 # Tensors alive at once: for each node while the boxes are found, and for each backward row.
 COPIES_PER_NODE = 8
 COPIES_PER_ROW = 8

@@ -11,12 +11,11 @@ has neurons. N has one for each of a layer's widest gaps, and the other gaps go 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from fastdual.bands import Band
 from fastdual.centred import CentredNetwork
 from fastdual.graph import Graph
 from fastdual.interval import Interval
@@ -30,54 +29,8 @@ from fastdual.support import BoxSupport
 NARROWING = 3
 GAPS_KEPT = 1 / 8  # the share of a layer's neurons whose gap gets a direction
 MOST_DIRECTIONS = 512
+BLOCK = 1 << 18  # entries
 JITTER = 1e-9  # makes a singular Gram matrix definite; it only enlarges the ellipsoid
-
-
-@dataclass(frozen=True)
-class Directions:
-    """`rows` is L above N, as (directions, batch or 1, neurons)."""
-
-    rows: Tensor
-    round: int  # how many of the rows are L's
-    scale: Tensor  # ρ, (batch, 1)
-    rest: Tensor
-
-    @staticmethod
-    def after_box(weight: Tensor, radius: Tensor) -> Directions:
-        """Σ r_i|a_i| ≤ ‖r∘c‖₂·‖a/c‖₂ for any c > 0. It is tightest where c² follows |a|."""
-        tiny = torch.finfo(weight.dtype).tiny
-        sizes = weight.abs().amax(1, keepdim=True).clamp(min=tiny)
-        unit = (weight / sizes).double()
-        c = (unit * (sizes / sizes.max())).abs().mean(0).clamp(min=JITTER).sqrt()
-        gram = (unit / c) @ (unit / c).T
-        gram.diagonal().add_(JITTER * gram.diagonal() + JITTER)
-        factor, failed = torch.linalg.cholesky_ex(gram)
-        rows = (factor.to(weight.dtype) * sizes).T.masked_fill(failed != 0, torch.nan)
-        scale = _length((radius * c.to(weight.dtype)).T)[:, None]
-        rest = radius.new_zeros(len(radius), len(weight))
-        return Directions(rows.contiguous()[:, None], len(weight), scale, rest)
-
-    def after_layer(self, band: Band, moves: Interval, weight: Tensor) -> Directions:
-        """Through a band and a linear layer. `moves` is the box of z − m before the band."""
-        gap, old = band.gap, len(self.rows)
-        if band.skew is not None:
-            gap = gap + torch.maximum(band.skew * moves.lower, band.skew * moves.upper)
-        widest, neurons = gap.topk(min(int(GAPS_KEPT * gap.shape[1]), MOST_DIRECTIONS - old))
-        rows = gap.new_empty(old + widest.shape[1], len(gap), len(weight))
-        torch.matmul(self.rows * band.slope, weight.T, out=rows[:old])
-        torch.mul(weight.T.contiguous()[neurons.T], widest.T[..., None], out=rows[old:])
-        rest = gap.scatter(1, neurons, 0.0).addcmul_(self.rest, band.slope.abs())
-        return Directions(rows, self.round, self.scale, rest @ weight.abs().T)
-
-    def radius(self) -> Tensor:
-        """NaN or infinite after an overflow."""
-        flat = self.rows[self.round :].abs().sum(0)
-        return self.scale * _length(self.rows[: self.round]) + flat + self.rest
-
-
-def _length(rows: Tensor) -> Tensor:
-    """The ℓ2 norm along the first axis, raised by all that its squares can lose to underflow."""
-    return (rows.square().sum(0) + len(rows) * torch.finfo(rows.dtype).tiny).sqrt()
 
 
 class DenseScreen:
@@ -85,33 +38,75 @@ class DenseScreen:
 
     def __init__(self, network: CentredNetwork) -> None:
         self.network, self.chain = network, dense_chain(network.graph, network.layers)
-        if not all(isinstance(support, BoxSupport) for support in network.supports.values()):
+        support = network.supports[network.graph.inputs[0]]
+        if not isinstance(support, BoxSupport):
             self.chain = []
-        self._done = 0
-        self._directions: Directions | None = None
+        self._done = 1
+        # L and N in blocks of (directions, batch or 1, neurons), which stay in the cache.
+        self._round: list[Tensor] = []
+        self._flat: list[Tensor] = []
+        self._scale = self._rest = self._reach = support.enclosure()[1].flatten(1)
 
     def cut(self, name: str, box: Interval, boxes: Mapping[str, Interval]) -> Interval:
         """Part of `box` that still encloses the dual's own. It is not differentiable."""
         if name not in self.chain[1:]:
             return box
-        network = self.network
-        for step in self.chain[self._done : self.chain.index(name) + 1]:
-            layer = network.layers[step]
-            (source,), weight = layer.node.inputs, layer.weights["weight"]
-            if self._directions is None:
-                radius = network.supports[network.graph.inputs[0]].enclosure()[1]
-                self._directions = Directions.after_box(weight, radius.flatten(1))
-            else:
-                (before,) = network.graph.nodes[source].inputs
-                moves = Interval(*(end - network.middle[before] for end in boxes[before]))
-                self._directions = self._directions.after_layer(
-                    network.bands[source], moves, weight
-                )
-            self._done += 1
-        assert self._directions is not None
-        middle, reach = network.middle[name], self._directions.radius()
-        reach = reach.where((middle + reach).isfinite(), torch.inf)
+        while self._done <= self.chain.index(name):
+            self._advance(boxes[self.chain[self._done - 1]])
+        middle = self.network.middle[name]
+        reach = self._reach.where((middle + self._reach).isfinite(), torch.inf)
         return box.intersect(Interval(middle - reach, middle + reach))
+
+    def _advance(self, box: Interval) -> None:
+        """Through the ReLU over this box, and the linear layer after it."""
+        network, (before, name) = self.network, self.chain[self._done - 1 : self._done + 1]
+        band = network.bands[network.graph.nodes[name].inputs[0]]
+        weight, gap = network.layers[name].weights["weight"], band.gap
+        if band.skew is not None:
+            gap = gap + torch.maximum(*(band.skew * (end - network.middle[before]) for end in box))
+        most = max(1, BLOCK // (len(gap) * max(weight.shape))) if gap.is_cpu else MOST_DIRECTIONS
+        if self._done == 1:
+            first = network.layers[before].weights["weight"]
+            rows, self._scale = _ellipsoid(first, self._reach, (band.slope != 0).any(0))
+            self._round, self._rest = list(rows[:, None].split(most)), torch.zeros_like(gap)
+        room = MOST_DIRECTIONS - len(network.layers[self.chain[0]].weights["weight"])
+        room -= sum(map(len, self._flat))
+        widest, neurons = gap.topk(min(int(GAPS_KEPT * gap.shape[1]), room))
+        self._rest = gap.scatter(1, neurons, 0.0).addcmul_(self._rest, band.slope.abs())
+        self._rest = self._rest @ weight.abs().T
+        self._done += 1
+        # The output's box is not screened, so the layer before it need not keep its directions.
+        keep = any(later != network.graph.output for later in self.chain[self._done :])
+        squares, sizes = torch.zeros_like(self._rest), self._rest.clone()
+        columns = weight.T.contiguous()
+        for blocks, total in (self._round, squares), (self._flat, sizes):
+            for i, block in enumerate(blocks):
+                block = (block * band.slope) @ columns
+                total += (block.square() if total is squares else block.abs()).sum(0)
+                blocks[i] = block if keep else block[:0].clone()
+        for own, gaps in zip(neurons.T.split(most), widest.T.split(most), strict=True):
+            self._flat.append(F.embedding(own, columns).mul_(gaps[..., None]))
+            sizes += self._flat[-1].abs().sum(0)
+        self._reach = sizes.addcmul_(self._scale, _root(squares, MOST_DIRECTIONS))
+
+
+def _ellipsoid(weight: Tensor, radius: Tensor, live: Tensor) -> tuple[Tensor, Tensor]:
+    """L for the live neurons, and ρ. Σ r_i|a_i| ≤ ‖r∘c‖₂·‖a/c‖₂, best where c² follows |a|."""
+    sizes = weight.abs().amax(1, keepdim=True).clamp(min=torch.finfo(weight.dtype).tiny)
+    unit = weight / sizes
+    c = (unit.abs() * (sizes / sizes.max())).mean(0).clamp(min=JITTER).sqrt()
+    scaled = unit[live].double() / c
+    gram = scaled @ scaled.T
+    gram.diagonal().mul_(1 + JITTER).add_(JITTER)
+    factor, failed = torch.linalg.cholesky_ex(gram)
+    rows = weight.new_zeros(len(gram), len(weight))
+    rows[:, live] = (factor.to(weight.dtype) * sizes[live]).T.masked_fill(failed != 0, torch.nan)
+    return rows, _root((radius * c).square().sum(1, keepdim=True), len(c))
+
+
+def _root(squares: Tensor, count: int) -> Tensor:
+    """Of a sum of `count` squares, raised by all that they can have lost to underflow."""
+    return (squares + count * torch.finfo(squares.dtype).tiny).sqrt()
 
 
 def dense_chain(graph: Graph, layers: Mapping[str, Layer]) -> list[str]:

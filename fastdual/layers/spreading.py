@@ -22,7 +22,7 @@ class Spreader:
 
     def __init__(self, weight: Tensor, stride: Sequence[int]) -> None:
         self.weight, self.stride = weight, stride
-        self._line_matrices: dict[tuple[int, int, int], Tensor] = {}
+        self._matrices: dict[tuple[int, int, int], Tensor] = {}
 
     def __call__(self, v: Tensor, starts: Sequence[int], lengths: Sequence[int]) -> Tensor:
         if torch.is_grad_enabled() and (v.requires_grad or self.weight.requires_grad):
@@ -33,29 +33,29 @@ class Spreader:
 
     def _by_lines(self, v: Tensor, starts: Sequence[int], lengths: Sequence[int]) -> Tensor:
         (count, height, width, _), step = v.shape, self.stride[0]
-        matrix = self._line_matrix(width, starts[1], lengths[1])
-        lines = (v.flatten(2) @ matrix).unflatten(2, (self.weight.shape[2], -1))
-        result = v.new_zeros(count, lengths[0], lines.shape[3])
-        for tap in range(lines.shape[2]):
-            first = max(0, -((tap - starts[0]) // step))
-            place = first * step + tap - starts[0]
-            kept = min(height - first, len(range(place, lengths[0], step)))
-            if kept > 0:
-                result[:, place : place + kept * step : step].add_(
-                    lines[:, first : first + kept, tap]
-                )
-        return result.unflatten(2, (lengths[1], -1))
+        matrices = self._line_matrices(width, starts[1], lengths[1])
+        # With enough empty lines below each map, all the maps can be taken as one tall map.
+        spare = max((len(matrices) - 1) // step, -(-(starts[0] + lengths[0]) // step) - height)
+        lines = torch.cat([v, v.new_zeros(count, spare, *v.shape[2:])], 1).flatten(2).flatten(0, 1)
+        fill = lines.new_empty if len(matrices) >= step else lines.new_zeros
+        result = fill(len(lines), step, matrices.shape[2])
+        for tap, matrix in enumerate(matrices):
+            shift, phase = divmod(tap, step)
+            result[shift:, phase].addmm_(lines[: len(lines) - shift], matrix, beta=min(shift, 1))
+        return result.view(count, (height + spare) * step, lengths[1], -1).narrow(
+            1, starts[0], lengths[0]
+        )
 
-    def _line_matrix(self, width: int, start: int, length: int) -> Tensor:
-        """From one line of a map to what each of the kernel's rows makes of it."""
-        if (width, start, length) not in self._line_matrices:
+    def _line_matrices(self, width: int, start: int, length: int) -> Tensor:
+        """For each of the kernel's rows, the map from a line of the dual to one of the result."""
+        if (width, start, length) not in self._matrices:
             weight, step = self.weight.detach(), self.stride[1]
             places = torch.arange(start, start + length, device=weight.device)
             taps = places - step * torch.arange(width, device=weight.device)[:, None]
             padded = F.pad(weight, (1, 1))[..., taps.clamp(-1, weight.shape[3]) + 1]
-            matrix = padded.permute(3, 0, 2, 4, 1).flatten(2).flatten(0, 1)
-            self._line_matrices[width, start, length] = matrix
-        return self._line_matrices[width, start, length]
+            matrices = padded.permute(2, 3, 0, 4, 1).flatten(3).flatten(1, 2)
+            self._matrices[width, start, length] = matrices.contiguous()
+        return self._matrices[width, start, length]
 
     def _by_phases(self, v: Tensor, starts: Sequence[int], lengths: Sequence[int]) -> Tensor:
         kernel, (down, across) = self._phase_kernel, self.stride

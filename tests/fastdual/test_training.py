@@ -251,7 +251,7 @@ def test_one_large_group_does_not_pad_all_the_small_ones():
 
     def compute(groups, columns):
         computed.append(columns.numel())
-        return (100 * groups[:, None] + columns)
+        return 100 * groups[:, None] + columns
 
     groups, columns, values = map_rows(wanted, 1000, compute)
     assert sum(computed) == wanted.sum()
