@@ -6,11 +6,11 @@ of the margins one by one. auto_LiRPA has to be importable.
 
 import statistics
 import warnings
+from functools import partial
 
-import torch
 from auto_LiRPA import BoundedModule, BoundedTensor, PerturbationLpNorm
 from networks import as_module, data_folder, mnist
-from timing import Tool, timed
+from timing import DEVICE, Tool, added_memory, matmul_rate, operations, timed
 from torch import Tensor, nn
 
 import fastdual
@@ -25,7 +25,7 @@ EQUAL_WITHIN = 1e-4
 
 
 def alpha_crown(model: nn.Sequential, eps: float) -> Tool:
-    bounded = BoundedModule(model, torch.zeros(1, 1, 28, 28))
+    bounded = BoundedModule(model, mnist(1)[0], device=DEVICE)
 
     def run(x: Tensor, c: Tensor) -> Tensor:
         box = PerturbationLpNorm(x_L=(x - eps).clamp(min=0), x_U=(x + eps).clamp(max=1))
@@ -54,8 +54,12 @@ def compare(name: str) -> None:
     c, model = fastdual.margins(labels, 10), as_module(graph).requires_grad_(False)
     peer = alpha_crown(as_module(graph).requires_grad_(False), eps)
     peer(x[:1], c[:1])
-    peer_time, target = min((timed(peer, x, c, batch) for batch in batches), key=lambda run: run[0])
-    print(f"| {name} | α-CROWN | {target.mean():.4f} | | {peer_time:.0f} | |", flush=True)
+    runs = []
+    for batch in batches:
+        megabytes = added_memory(lambda batch=batch: runs.append(timed(peer, x, c, batch)))
+        runs[-1] += (megabytes,)
+    peer_time, target, megabytes = min(runs, key=lambda run: run[0])
+    print(f"| {name} | α-CROWN | {target.mean():.4f} | | {peer_time:.0f} | | {megabytes:.0f} | |")
     on_average = False
     for steps in BOX_STEPS:
         tool = ours(model, eps, steps)
@@ -65,9 +69,12 @@ def compare(name: str) -> None:
             continue
         on_average = True
         time = statistics.median(timed(tool, x, c, count)[0] for _ in range(3))
+        work = partial(tool, x, c)
+        rate = operations(work) / count / time * 1000
         print(
             f"| | {steps} and {2 * steps} steps | {lower.mean():.4f} | {share:.1%} "
-            f"| {time:.0f} | {peer_time / time:.1f} |",
+            f"| {time:.0f} | {peer_time / time:.1f} | {added_memory(work):.0f} "
+            f"| {rate / matmul_rate():.0%} |",
             flush=True,
         )
         if share >= 0.99:
@@ -76,7 +83,9 @@ def compare(name: str) -> None:
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    print("| Network | Tool | Mean bound | Margins reached | ms per image | Times faster |")
-    print("|---|---|--:|--:|--:|--:|")
+    print(
+        "| Network | Tool | Mean bound | Margins reached | ms per image | Times faster | MB added "
+        "| Share of a large product's rate |\n|---|---|--:|--:|--:|--:|--:|--:|"
+    )
     for case in CASES:
         compare(case)

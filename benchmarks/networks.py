@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import torch
+from timing import DEVICE
 from torch import Tensor, nn
 
 import fastdual
@@ -20,7 +21,7 @@ def data_folder() -> Path:
 
 def mnist(count: int) -> tuple[Tensor, Tensor]:
     images = load_dataset(data_folder() / "mnist", (1, 28, 28), 10, select=f"0:{count}")
-    return torch.from_numpy(images.x).float(), torch.from_numpy(images.y)
+    return torch.from_numpy(images.x).float().to(DEVICE), torch.from_numpy(images.y).to(DEVICE)
 
 
 def cifar(count: int) -> Tensor:
@@ -29,7 +30,7 @@ def cifar(count: int) -> Tensor:
     boxes = [read_query(path).regions[0].outer for path in sorted(folder.glob("*.vnnlib"))]
     images = torch.stack([torch.tensor(box).mean(0).float().view(3, 32, 32) for box in boxes])
     shifts = [divmod(k, 4) for k in range(-(-count // len(images)))]
-    return torch.cat([images.roll(shift, (2, 3)) for shift in shifts])[:count]
+    return torch.cat([images.roll(shift, (2, 3)) for shift in shifts])[:count].to(DEVICE)
 
 
 def as_modules(graph: fastdual.Graph) -> dict[str, nn.Module]:
@@ -46,7 +47,7 @@ def as_modules(graph: fastdual.Graph) -> dict[str, nn.Module]:
         elif node.op != "add":
             modules[name] = {"relu": nn.ReLU, "reshape": nn.Flatten}[node.op]()
         if name in modules:
-            modules[name].load_state_dict(layer.weights)
+            modules[name].to(DEVICE).load_state_dict(layer.weights)
     return modules
 
 

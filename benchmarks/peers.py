@@ -1,93 +1,135 @@
 """Time the margins' lower bounds beside convex_adversarial and auto_LiRPA, in one run.
 
-Every tool gets the same module and images in float32, must give the same bounds, and is timed at
-its own best batch size. auto_LiRPA and convex_adversarial have to be importable.
+Every tool gets the same weights and images in float32, and is timed at its own best batch size and
+settings. auto_LiRPA and convex_adversarial have to be importable.
 """
 
 import argparse
-import platform
 import statistics
 import warnings
+from functools import partial
+from typing import NamedTuple
 
 import torch
-from auto_LiRPA import BoundedModule, BoundedTensor, PerturbationLpNorm
-from convex_adversarial import DualNetwork
-from networks import as_module, data_folder, mnist
-from timing import Tool, timed
+from networks import as_module, as_modules, cifar, data_folder, mnist
+from timing import DEVICE, Tool, added_memory, machine, matmul_rate, operations, timed
 from torch import Tensor, nn
 
 import fastdual
 
+
+class Case(NamedTuple):
+    folder: str
+    eps: float
+    images: int
+    clip: tuple[int, int] | None = (0, 1)
+
+
 CASES = {
-    "adv-mlp-b-0.03": ("lp-barrier/adv-mlp-b-0.03.onnx", 0.03, 1000),
-    "mlp-9x100-adv": ("lp-barrier/mlp-9x100-adv.onnx", 0.02, 200),
-    "mnist-cnn": ("wong-kolter/mnist-cnn.onnx", 0.1, 100),
-    "cnn-small-adv": ("lp-barrier/cnn-small-adv.onnx", 0.08, 50),
-}  # file, ε, images timed
-BATCH_SIZES = (1, 2, 5, 10, 25, 50, 100, 250, 500, 1000)
+    "adv-mlp-b-0.03": Case("lp-barrier", 0.03, 1000),
+    "mlp-9x100-adv": Case("lp-barrier", 0.02, 250),
+    "mnist-cnn": Case("wong-kolter", 0.1, 50),
+    "cnn-small-adv": Case("lp-barrier", 0.08, 50),
+    "cnn-deep-2-adv": Case("lp-barrier", 0.08, 10),
+    "resnet_2b": Case("vnncomp2021/cifar10_resnet", 0.032, 4, None),  # 2/255, normalised
+}
+BATCH_SIZES = (1, 2, 4, 10, 25, 50, 125, 250, 500, 1000, 2500, 10_000)
+MORE_ON_A_CARD = 10  # times as many images
 FINALISTS = 2
 ROUNDS = 3
 
 
-def ours(model: nn.Sequential, eps: float, policy: str) -> Tool:
-    return lambda x, c: (
-        fastdual.bound(model, fastdual.Ball(x, eps, clip=(0, 1)), c, policy, upper=False).lower
-    )
+def ours(graph: fastdual.Graph, case: Case, policy: str) -> Tool:
+    model = as_module(graph)
+
+    def run(x: Tensor, c: Tensor) -> Tensor:
+        ball = fastdual.Ball(x, case.eps, clip=case.clip)
+        return fastdual.bound(model, ball, c, policy, upper=False).lower
+
+    return run
 
 
-def convex_adversarial(model: nn.Sequential, eps: float) -> Tool:
-    return lambda x, c: DualNetwork(model, x, eps, bounded_input=True)(c)
+def convex_adversarial(graph: fastdual.Graph, case: Case) -> Tool:
+    from convex_adversarial import Dense, DenseSequential, DualNetwork
+
+    modules, steps, done = as_modules(graph), [], list(graph.inputs)
+    for name, node in graph.nodes.items():
+        readers = [graph.nodes[reader].op for reader in graph.consumers[name]]
+        if name in done or (node.op == "conv" and readers == ["add"]):
+            continue
+        if node.op == "add":  # one step, which reads several of the outputs before it
+            branches = {j: nn.Sequential() for j in node.inputs if j in done}
+            branches |= {graph.nodes[j].inputs[0]: modules[j] for j in node.inputs if j not in done}
+            modules[name] = Dense(*map(branches.get, done[min(map(done.index, branches)) :]))
+        steps.append(modules[name])
+        done.append(name)
+    model = DenseSequential(*steps)
+    return lambda x, c: DualNetwork(model, x, case.eps, bounded_input=bool(case.clip))(c)
 
 
-def auto_lirpa(model: nn.Sequential, eps: float, policy: str, sparse: bool) -> Tool:
+def auto_lirpa(model: nn.Module, like: Tensor, case: Case, policy: str, sparse: bool) -> Tool:
+    from auto_LiRPA import BoundedModule, BoundedTensor, PerturbationLpNorm
+
     # By default (sparse) it skips neurons that intervals call stable, which moves its bounds a bit.
     options = {
         "activation_bound_option": "same-slope" if policy == "wong-kolter" else "adaptive",
         "sparse_intermediate_bounds": sparse,
     }
-    bounded = BoundedModule(model, torch.zeros(1, 1, 28, 28), bound_opts=options)
+    bounded = BoundedModule(model, like[:1], bound_opts=options, device=DEVICE)
 
     def run(x: Tensor, c: Tensor) -> Tensor:
-        box = PerturbationLpNorm(x_L=(x - eps).clamp(min=0), x_U=(x + eps).clamp(max=1))
-        given = (BoundedTensor(x, box),)
+        lower, upper = fastdual.Ball(x, case.eps, clip=case.clip).hull()
+        given = (BoundedTensor(x, PerturbationLpNorm(x_L=lower, x_U=upper)),)
         return bounded.compute_bounds(x=given, C=c, method="CROWN", bound_upper=False)[0]
 
     return run
 
 
-def promising_batches(tool: Tool, x: Tensor, c: Tensor) -> list[int]:
-    """The fastest few sizes in a short trial, which ends once they have become clearly slower."""
-    times: dict[int, float] = {}
-    for batch in (size for size in BATCH_SIZES if size <= len(x)):
-        count = batch * max(1, len(x) // 10 // batch)
-        times[batch] = min(timed(tool, x[:count], c[:count], batch)[0] for _ in range(2))
-        if times[batch] > 2 * min(times.values()):
-            break
+def finalists(settings: list[Tool], x: Tensor, c: Tensor) -> list[tuple[Tool, int]]:
+    """The fastest settings and batch sizes in a trial, which ends once they are clearly slower."""
+    times: dict[tuple[Tool, int], float] = {}
+    for tool in settings:
+        tool(x[:1], c[:1])
+        best = float("inf")
+        for batch in (size for size in BATCH_SIZES if len(x) // 100 <= size <= len(x)):
+            count = batch * max(1, len(x) // 10 // batch)
+            times[tool, batch] = timed(tool, x[:count], c[:count], batch)[0]
+            best = min(best, times[tool, batch])
+            if times[tool, batch] > 1.5 * best:
+                break
     return sorted(times, key=times.__getitem__)[:FINALISTS]
 
 
 def compare(name: str, policy: str) -> None:
-    file, eps, count = CASES[name]
-    graph = fastdual.load_onnx(data_folder() / file)
-    x, labels = mnist(count)
+    case = CASES[name]
+    graph = fastdual.load_onnx(data_folder() / case.folder / f"{name}.onnx")
+    count = case.images * (1 if DEVICE.type == "cpu" else MORE_ON_A_CARD)
+    x, labels = mnist(count) if case.clip else (x := cifar(count), graph(x).argmax(1))
     c = fastdual.margins(labels, 10)
-    tools = {"dualcheck": ours(as_module(graph), eps, policy)}
+    tools = {
+        "dualcheck": [ours(graph, case, policy)],
+        "auto_LiRPA": [auto_lirpa(as_module(graph), x, case, policy, s) for s in (True, False)],
+    }
     if policy == "wong-kolter":
-        tools["convex_adversarial"] = convex_adversarial(as_module(graph), eps)
-    for label, sparse in (("auto_LiRPA", True), ("auto_LiRPA, not sparse", False)):
-        tools[label] = auto_lirpa(as_module(graph), eps, policy, sparse)
-    entries = [(k, batch) for k, tool in tools.items() for batch in promising_batches(tool, x, c)]
+        tools["convex_adversarial"] = [convex_adversarial(graph, case)]
+    entries = {label: finalists(settings, x, c) for label, settings in tools.items()}
     # Taking turns spreads the machine's changes of pace over all the tools.
     rounds = [
-        {(k, batch): timed(tools[k], x, c, batch) for k, batch in entries} for _ in range(ROUNDS)
+        {entry: timed(entry[0], x, c, entry[1]) for own in entries.values() for entry in own}
+        for _ in range(ROUNDS)
     ]
-    times = {entry: statistics.median(run[entry][0] for run in rounds) for entry in entries}
-    best = {k: min((e for e in entries if e[0] == k), key=times.__getitem__) for k in tools}
+    times = {entry: statistics.median(run[entry][0] for run in rounds) for entry in rounds[0]}
+    best = {label: min(own, key=times.__getitem__) for label, own in entries.items()}
+    reference = best["dualcheck"]
     for label, entry in best.items():
-        difference = rounds[0][entry][1] - rounds[0][best["dualcheck"]][1]
+        tool, batch = entry
+        lead = rounds[0][reference][1] - rounds[0][entry][1]
+        megabytes = added_memory(partial(tool, x[:batch], c[:batch]))
+        rate = operations(partial(tool, x[:batch], c[:batch])) / batch / times[entry] * 1000
         print(
-            f"| {name} | {policy} | {label} | {entry[1]} | {times[entry]:.3g} "
-            f"| {times[entry] / times[best['dualcheck']]:.1f} | {difference.abs().max():.0e} |",
+            f"| {name} | {policy} | {label} | {batch} | {times[entry]:.3g} "
+            f"| {times[entry] / times[reference]:.1f} | {lead.min():.0e} to {lead.max():.0e} "
+            f"| {megabytes:.0f} | {rate / matmul_rate():.0%} |",
             flush=True,
         )
 
@@ -98,9 +140,11 @@ def main() -> None:
     parser.add_argument("--policies", nargs="+", default=["wong-kolter", "crown"])
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
-    print(f"{platform.machine()}, {torch.get_num_threads()} threads, torch {torch.__version__}\n")
-    print("| Network | Policy | Tool | Batch | ms per image | Time ratio | Largest difference |")
-    print("|---|---|---|--:|--:|--:|--:|")
+    print(f"{machine()}, {matmul_rate() / 1e9:.0f} GFLOP/s in a large product\n")
+    print(
+        "| Network | Policy | Tool | Batch | ms per image | Times ours | Our bound less its "
+        "| MB added | Share of that rate |\n|---|---|---|--:|--:|--:|--:|--:|--:|"
+    )
     with torch.no_grad():
         for name in arguments.networks:
             for policy in arguments.policies:

@@ -6,8 +6,6 @@ its own, for its peak memory (Linux), and they take turns. A tool's time is its 
 
 import argparse
 import multiprocessing
-import platform
-import time
 import warnings
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
@@ -18,7 +16,8 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 from networks import as_module, data_folder, mnist
-from timing import peak_memory
+from peers import CASES, auto_lirpa
+from timing import machine, matmul_rate, now, operations, peak_memory
 from torch import Tensor, nn
 
 import fastdual
@@ -31,7 +30,6 @@ Loss = Callable[[Tensor, Tensor], Tensor]
 
 class Step(NamedTuple):
     seconds: float
-    cpu_seconds: float
     peak_gigabytes: float
     loss: float
     gradient_norm: float
@@ -46,9 +44,7 @@ def loss_of(tool: str, model: nn.Module, policy: str) -> Loss:
         from convex_adversarial import robust_loss
 
         return lambda x, y: robust_loss(model, EPS, x, y, bounded_input=True)[0]
-    from peers import auto_lirpa
-
-    lower = auto_lirpa(model, EPS, policy, sparse=tool == "auto_LiRPA")
+    lower = auto_lirpa(model, mnist(1)[0], CASES["mnist-cnn"], policy, tool == "auto_LiRPA")
     return lambda x, y: F.pad(-lower(x, fastdual.margins(y, 10)), (1, 0)).logsumexp(1).mean()
 
 
@@ -62,15 +58,15 @@ def prepared(tool: str, policy: str) -> tuple[nn.Module, Loss, torch.optim.Optim
 def step(tool: str, policy: str) -> Step:
     model, robust_loss, optimizer = prepared(tool, policy)
     x, labels = mnist(BATCH)
-    start, cpu_start = time.perf_counter(), time.process_time()
+    start = now()
     optimizer.zero_grad()
     loss = robust_loss(x, labels)
     loss.backward()
     optimizer.step()
-    seconds, cpu_seconds = time.perf_counter() - start, time.process_time() - cpu_start
+    seconds = now() - start
     peak = peak_memory() * 2**20 / 1e9
     norm = nn.utils.get_total_norm([weight.grad for weight in model.parameters()])
-    return Step(seconds, cpu_seconds, peak, loss.item(), norm.item())
+    return Step(seconds, peak, loss.item(), norm.item())
 
 
 def main() -> None:
@@ -90,18 +86,20 @@ def main() -> None:
             {tool: workers[tool].submit(step, tool, arguments.policy).result() for tool in tools}
             for _ in range(ROUNDS)
         ]
-    print(f"{platform.machine()}, {torch.get_num_threads()} threads, torch {torch.__version__}\n")
-    print("| Tool | ms | Time ratio | CPU ms | Peak memory (GB) | First loss | Its gradient |")
-    print("|---|--:|--:|--:|--:|--:|--:|")
+    print(f"{machine()}\n")
+    print("| Tool | ms | Time ratio | Peak memory (GB) | First loss | Its gradient |")
+    print("|---|--:|--:|--:|--:|--:|")
     best = {tool: min(steps[tool] for steps in rounds) for tool in tools}
     for tool in tools:
         first, last = rounds[0][tool], rounds[-1][tool]
         ratio = best[tool].seconds / best["dualcheck"].seconds
         print(
             f"| {tool} | {best[tool].seconds * 1000:.0f} | {ratio:.1f} "
-            f"| {best[tool].cpu_seconds * 1000:.0f} | {last.peak_gigabytes:.2f} "
+            f"| {last.peak_gigabytes:.2f} "
             f"| {first.loss:.5f} | {first.gradient_norm:.4f} |"
         )
+    rate = operations(lambda: step("dualcheck", arguments.policy)) / best["dualcheck"].seconds
+    print(f"\ndualcheck reaches {rate / matmul_rate():.0%} of the rate of a large product.")
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 import torch
 from networks import data_folder
-from timing import Tool, in_own_process, timed
+from timing import DEVICE, Tool, in_own_process, matmul_rate, operations, timed
 from torch import Tensor, nn
 
 import fastdual
@@ -76,7 +76,7 @@ class Vit(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         x = self.project(x).flatten(2).transpose(1, 2)
-        token = torch.zeros(x.shape[0], 1, x.shape[2]) + self.token
+        token = torch.zeros(x.shape[0], 1, x.shape[2], device=DEVICE) + self.token
         x = self.blocks(torch.cat([token, x], 1) + self.positions)
         return self.head(self.norm(x.mean(1)))
 
@@ -84,8 +84,8 @@ class Vit(nn.Module):
 def peer(name: str, method: str) -> Tool:
     from auto_LiRPA import BoundedModule, BoundedTensor, PerturbationLpNorm
 
-    path, probe = data_folder() / f"vit/{name}.onnx", torch.randn(1, 3, 32, 32)
-    model = Vit(onnx.load(path)).eval().requires_grad_(False)
+    path, probe = data_folder() / f"vit/{name}.onnx", torch.randn(1, 3, 32, 32).to(DEVICE)
+    model = Vit(onnx.load(path)).to(DEVICE).eval().requires_grad_(False)
     torch.testing.assert_close(model(probe), fastdual.load_onnx(path)(probe), atol=1e-3, rtol=1e-3)
     options = {"softmax": "lse", "conv_mode": "matrix"}
     if method != "CROWN":
@@ -94,7 +94,7 @@ def peer(name: str, method: str) -> Tool:
         options |= dict.fromkeys(sparse, False)
         # Over the log-sum-exp softmax its steps gain nothing.
         options |= {"softmax": "complex", "fixed_reducemax_index": True}
-    bounded = BoundedModule(model, probe, bound_opts=options)
+    bounded = BoundedModule(model, probe, bound_opts=options, device=DEVICE)
 
     def run(ends: Tensor, c: Tensor) -> Tensor:
         given = BoundedTensor(ends.mean(1), PerturbationLpNorm(x_L=ends[:, 0], x_U=ends[:, 1]))
@@ -113,31 +113,36 @@ def ours(name: str, alpha: str | fastdual.Optimizer) -> Tool:
     )
 
 
-def measure(make, name: str, method: object, count: int) -> tuple[float, float]:
-    """Seconds per input, and the mean bound."""
+def measure(make, name: str, method: object, count: int) -> tuple[float, float, float]:
+    """Seconds per input, the mean bound, and our operations for the first input."""
     warnings.simplefilter("ignore")
     inputs = np.load(data_folder() / "vit/inputs.npz")
-    ends = torch.tensor(np.stack([inputs["lower"], inputs["upper"]], 1)[:count])
-    c = fastdual.margins(torch.tensor(inputs["y"][:count]), 10)
-    milliseconds, lower = timed(make(name, method), ends, c, 1)
-    return milliseconds / 1000, lower.mean().item()
+    ends = torch.tensor(np.stack([inputs["lower"], inputs["upper"]], 1)[:count]).to(DEVICE)
+    c = fastdual.margins(torch.tensor(inputs["y"][:count]).to(DEVICE), 10)
+    tool = make(name, method)
+    milliseconds, lower = timed(tool, ends, c, 1)
+    work = operations(lambda: tool(ends[:1], c[:1])) if method == "crown" else 0
+    return milliseconds / 1000, lower.mean().item(), work
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=CASES)
-    print("| Network | Inputs | Tool | Mean bound | s per input | Peak MB | Times faster |")
-    print("|---|--:|---|--:|--:|--:|--:|")
+    print(
+        "| Network | Inputs | Tool | Mean bound | s per input | Peak MB | Times faster "
+        "| Share of a large product's rate |\n|---|--:|---|--:|--:|--:|--:|--:|"
+    )
     for case in parser.parse_args().cases:
         name, count, peer_method, policies = CASES[case]
         peer_seconds = None
         for make, method in [(peer, peer_method), *((ours, alpha) for alpha in policies)]:
-            (seconds, mean), peak = in_own_process(measure, make, name, method, count)
+            (seconds, mean, work), peak = in_own_process(measure, make, name, method, count)
             peer_seconds = peer_seconds or seconds
             label = f"{method.steps} steps" if isinstance(method, fastdual.Optimizer) else method
+            share = f"{work / seconds / matmul_rate():.0%}" if work else ""
             print(
                 f"| {name} | {count} | {make.__name__}, {label} | {mean:.4f} | {seconds:.2f} "
-                f"| {peak:.0f} | {peer_seconds / seconds:.1f} |",
+                f"| {peak:.0f} | {peer_seconds / seconds:.1f} | {share} |",
                 flush=True,
             )
 
