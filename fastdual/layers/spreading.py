@@ -4,7 +4,7 @@ Maps are kept channels-last. Narrow ones take one matrix product for each of the
 others take one ordinary convolution, with an output channel for each phase of the stride.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -15,6 +15,7 @@ from torch.nn.grad import conv2d_weight
 
 # A line's matrix is mostly zeros. It wins up to this many outputs for each of the kernel's columns.
 LINE_LIMIT = 40
+BLOCK_OUTPUTS = 48  # a narrower product skips more zeros, but runs less efficiently
 
 
 class Spreader:
@@ -39,12 +40,24 @@ class Spreader:
         lines = torch.cat([v, v.new_zeros(count, spare, *v.shape[2:])], 1).flatten(2).flatten(0, 1)
         fill = lines.new_empty if len(matrices) >= step else lines.new_zeros
         result = fill(len(lines), step, matrices.shape[2])
-        for tap, matrix in enumerate(matrices):
-            shift, phase = divmod(tap, step)
-            result[shift:, phase].addmm_(lines[: len(lines) - shift], matrix, beta=min(shift, 1))
+        for reads, writes in self._blocks(starts[1], lengths[1]):
+            for tap, matrix in enumerate(matrices[:, reads, writes]):
+                shift, phase = divmod(tap, step)
+                part = lines[: len(lines) - shift, reads]
+                result[shift:, phase, writes].addmm_(part, matrix, beta=min(shift, 1))
         return result.view(count, (height + spare) * step, lengths[1], -1).narrow(
             1, starts[0], lengths[0]
         )
+
+    def _blocks(self, start: int, length: int) -> Iterator[tuple[slice, slice]]:
+        """They cover the band of a line's matrix, outside which it is zero."""
+        (depth, channels, _, columns), step = self.weight.shape, self.stride[1]
+        most = max(1, BLOCK_OUTPUTS // channels)
+        for first in range(0, length, most):
+            low = max(0, -((columns - 1 - start - first) // step))
+            high = (start + first + most - 1) // step + 1
+            writes = slice(first * channels, (first + most) * channels)
+            yield slice(low * depth, high * depth), writes
 
     def _line_matrices(self, width: int, start: int, length: int) -> Tensor:
         """For each of the kernel's rows, the map from a line of the dual to one of the result."""

@@ -151,6 +151,7 @@ def test_both_fast_transposes_equal_autograd(kernel, stride, padding, size, chan
     v = torch.randn_like(model(x))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(spreading, "LINE_LIMIT", limit)
+        patch.setattr(spreading, "BLOCK_OUTPUTS", 3 * channels)
         assert_close(layer.transpose(v), torch.autograd.grad(model(x), x, v))
 
 
