@@ -10,6 +10,7 @@ from functools import partial
 
 from auto_LiRPA import BoundedModule, BoundedTensor, PerturbationLpNorm
 from networks import as_module, data_folder, mnist
+from peers import without_onednn
 from timing import DEVICE, Tool, added_memory, matmul_rate, operations, timed
 from torch import Tensor, nn
 
@@ -54,9 +55,11 @@ def compare(name: str) -> None:
     c, model = fastdual.margins(labels, 10), as_module(graph).requires_grad_(False)
     peer = alpha_crown(as_module(graph).requires_grad_(False), eps)
     peer(x[:1], c[:1])
-    runs = []
-    for batch in batches:
-        megabytes = added_memory(lambda batch=batch: runs.append(timed(peer, x, c, batch)))
+    runs, settings = [], [(peer, batch) for batch in batches]
+    if name.startswith("cnn") and DEVICE.type == "cpu":
+        settings.append((without_onednn(peer), batches[0]))
+    for tool, batch in settings:
+        megabytes = added_memory(lambda t=tool, b=batch: runs.append(timed(t, x, c, b)))
         runs[-1] += (megabytes,)
     peer_time, target, megabytes = min(runs, key=lambda run: run[0])
     print(f"| {name} | α-CROWN | {target.mean():.4f} | | {peer_time:.0f} | | {megabytes:.0f} | |")

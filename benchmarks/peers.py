@@ -53,6 +53,12 @@ def convex_adversarial(graph: fastdual.Graph, case: Case) -> Tool:
     from convex_adversarial import Dense, DenseSequential, DualNetwork
 
     modules, steps, done = as_modules(graph), [], list(graph.inputs)
+    for name, module in modules.items():
+        if isinstance(module, nn.Conv2d):  # it needs windows that end with the map: add zero taps
+            span = graph.nodes[name].input_shapes[0][-1] + 2 * module.padding[0]
+            spare = (span - module.kernel_size[0]) % module.stride[0]
+            module.weight.data = nn.functional.pad(module.weight, (0, spare, 0, spare))
+    residual = any(node.op == "add" for node in graph.nodes.values())
     for name, node in graph.nodes.items():
         readers = [graph.nodes[reader].op for reader in graph.consumers[name]]
         if name in done or (node.op == "conv" and readers == ["add"]):
@@ -61,6 +67,10 @@ def convex_adversarial(graph: fastdual.Graph, case: Case) -> Tool:
             branches = {j: nn.Sequential() for j in node.inputs if j in done}
             branches |= {graph.nodes[j].inputs[0]: modules[j] for j in node.inputs if j not in done}
             modules[name] = Dense(*map(branches.get, done[min(map(done.index, branches)) :]))
+        elif (
+            node.op == "conv" and residual and steps
+        ):  # it asks this of every layer that a branch skips
+            modules[name] = Dense(modules[name])
         steps.append(modules[name])
         done.append(name)
     model = DenseSequential(*steps)
@@ -81,6 +91,16 @@ def auto_lirpa(model: nn.Module, like: Tensor, case: Case, policy: str, sparse: 
         lower, upper = fastdual.Ball(x, case.eps, clip=case.clip).hull()
         given = (BoundedTensor(x, PerturbationLpNorm(x_L=lower, x_U=upper)),)
         return bounded.compute_bounds(x=given, C=c, method="CROWN", bound_upper=False)[0]
+
+    return run
+
+
+def without_onednn(tool: Tool) -> Tool:
+    """On some CPUs torch's own transposed convolution is the faster one on small maps."""
+
+    def run(x: Tensor, c: Tensor) -> Tensor:
+        with torch.backends.mkldnn.flags(enabled=False):
+            return tool(x, c)
 
     return run
 
@@ -112,6 +132,9 @@ def compare(name: str, policy: str) -> None:
     }
     if policy == "wong-kolter":
         tools["convex_adversarial"] = [convex_adversarial(graph, case)]
+    if DEVICE.type == "cpu" and any(node.op == "conv" for node in graph.nodes.values()):
+        for peer in list(tools)[1:]:
+            tools[peer].append(without_onednn(tools[peer][0]))
     entries = {label: finalists(settings, x, c) for label, settings in tools.items()}
     # Taking turns spreads the machine's changes of pace over all the tools.
     rounds = [

@@ -23,7 +23,7 @@ from torch import Tensor, nn
 import fastdual
 
 EPS, BATCH, ROUNDS = 0.1, 50, 3
-TOOLS = ("dualcheck", "auto_LiRPA", "convex_adversarial", "auto_LiRPA, not sparse")
+TOOLS = ("dualcheck", "auto_LiRPA", "convex_adversarial", "auto_LiRPA, without oneDNN")
 
 Loss = Callable[[Tensor, Tensor], Tensor]
 
@@ -44,7 +44,7 @@ def loss_of(tool: str, model: nn.Module, policy: str) -> Loss:
         from convex_adversarial import robust_loss
 
         return lambda x, y: robust_loss(model, EPS, x, y, bounded_input=True)[0]
-    lower = auto_lirpa(model, mnist(1)[0], CASES["mnist-cnn"], policy, tool == "auto_LiRPA")
+    lower = auto_lirpa(model, mnist(1)[0], CASES["mnist-cnn"], policy, sparse=True)
     return lambda x, y: F.pad(-lower(x, fastdual.margins(y, 10)), (1, 0)).logsumexp(1).mean()
 
 
@@ -58,6 +58,7 @@ def prepared(tool: str, policy: str) -> tuple[nn.Module, Loss, torch.optim.Optim
 def step(tool: str, policy: str) -> Step:
     model, robust_loss, optimizer = prepared(tool, policy)
     x, labels = mnist(BATCH)
+    torch.backends.mkldnn.enabled = not tool.endswith("without oneDNN")
     start = now()
     optimizer.zero_grad()
     loss = robust_loss(x, labels)
@@ -72,8 +73,7 @@ def step(tool: str, policy: str) -> Step:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--policy", choices=("wong-kolter", "crown"), default="wong-kolter")
-    # auto_LiRPA is slower still when it is not sparse, so that has to be asked for.
-    parser.add_argument("--peers", nargs="*", choices=TOOLS[1:], default=TOOLS[1:3])
+    parser.add_argument("--peers", nargs="*", choices=TOOLS[1:], default=TOOLS[1:])
     arguments = parser.parse_args()
     tools = [TOOLS[0], *arguments.peers]
     if arguments.policy == "crown":
