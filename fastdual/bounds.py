@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fastdual.backward import DualNetwork, DualPass
 from fastdual.boxes import BoxMethod, BoxSweep
-from fastdual.budget import DEFAULT_MEMORY, Budget
+from fastdual.budget import Budget
 from fastdual.fixed_inputs import Groups
 from fastdual.layers.nonlinear import Nonlinear
 from fastdual.layers.softmax import Softmax
@@ -45,7 +45,7 @@ def bound(
     upper: bool = True,
     all_boxes: bool = False,
     with_intervals: bool = False,
-    memory: int = DEFAULT_MEMORY,
+    memory: int | None = None,
     layers: Overrides | None = None,
 ) -> Bounds:
     """Bound C·model(z) for z in the region, by the dual network's objective J(α, β).
@@ -60,6 +60,7 @@ def bound(
     all_boxes: give every layer the dual's own box, not only the neurons that need one.
     with_intervals: intersect each box with the interval bound from the boxes before it.
     memory: about the most bytes that temporaries take. Results and autograd's record come on top.
+        The default is 256 MiB, or an eighth of a CUDA card's memory.
     layers: dual layers to use in this call in place of built-in ones, by op.
     """
     groups = Groups.of(model, region)
@@ -80,7 +81,7 @@ def bound(
     multipliers = _multipliers(
         problem, start_beta if beta is None else beta, start_gamma if gamma is None else gamma
     )
-    budget = Budget(memory, problem.like)
+    budget = Budget.of(memory, problem.like)
     parts = []
     most = budget.examples(problem.graph, problem.layers)
     for examples, part in groups.parts(problem, most, layers):
@@ -105,12 +106,12 @@ def bound(
 
 @full_precision()
 def interval_bound(
-    model: Model | Groups, region: Regions, C: Tensor | None = None, *, memory: int = DEFAULT_MEMORY
+    model: Model | Groups, region: Regions, C: Tensor | None = None, *, memory: int | None = None
 ) -> Bounds:
     """Bound C·model(z) by interval arithmetic, with C folded into the last affine layers."""
     groups = Groups.of(model, region)
     problem = Problem.of(groups.model, groups.region, C, None)
-    budget = Budget(memory, problem.like)
+    budget = Budget.of(memory, problem.like)
     parts = []
     for _, part in groups.parts(problem, budget.examples(problem.graph, {}), None):
         sweep = BoxSweep(part.graph, part.layers, part.supports, BoxMethod(None, {}), budget)

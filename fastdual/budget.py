@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from fastdual import screen
@@ -10,6 +11,7 @@ from fastdual.graph import Graph
 from fastdual.layers import Layer
 
 DEFAULT_MEMORY = 256 << 20
+CARD_SHARE = 8  # a card idles on small chunks, so there the default is this part of its memory
 # On a CPU, one dual of this size stays in the cache; larger ones are slower per row.
 CACHE_BYTES = 4 << 20
 # Tensors alive at once: for each node while the boxes are found, and for each backward row.
@@ -24,9 +26,14 @@ class Budget:
     memory: int
     like: Tensor
 
-    def __post_init__(self) -> None:
-        if not self.memory > 0:
-            raise ValueError(f"memory is {self.memory}; give a positive number of bytes")
+    @staticmethod
+    def of(memory: int | None, like: Tensor) -> "Budget":
+        if memory is None:
+            card = torch.cuda.get_device_properties(like.device).total_memory if like.is_cuda else 0
+            memory = max(DEFAULT_MEMORY, card // CARD_SHARE)
+        if not memory > 0:
+            raise ValueError(f"memory is {memory}; give a positive number of bytes")
+        return Budget(memory, like)
 
     def examples(self, graph: Graph, layers: Mapping[str, Layer]) -> int:
         entries = COPIES_PER_NODE * sum(node.size for node in graph.nodes.values())

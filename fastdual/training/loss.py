@@ -10,7 +10,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastdual.bounds import bound, interval_bound
-from fastdual.budget import DEFAULT_MEMORY
 from fastdual.fixed_inputs import Groups
 from fastdual.optimize.settings import Optimizer
 from fastdual.policies import DEFAULT_POLICY, Alpha
@@ -31,7 +30,7 @@ def robust_loss(
     method: str = "dual",
     clean_weight: float = 0.0,
     reduction: str = "mean",
-    memory: int = DEFAULT_MEMORY,
+    memory: int | None = None,
 ) -> Tensor:
     """log(1 + Σ_j exp(−J_j)) ≥ the cross-entropy anywhere in the region; J bounds the margins.
 
@@ -91,7 +90,12 @@ class RobustLoss(nn.Module):
 
 
 def _lower_bounds(
-    groups: Groups, region: Regions, c: Tensor, alpha: Alpha | Optimizer, method: str, memory: int
+    groups: Groups,
+    region: Regions,
+    c: Tensor,
+    alpha: Alpha | Optimizer,
+    method: str,
+    memory: int | None,
 ) -> Tensor:
     if method == "ibp":
         return interval_bound(groups, region, c, memory=memory).lower

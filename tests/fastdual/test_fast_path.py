@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from torch.testing import assert_close
 
 import fastdual
 from fastdual import dense_rows, screen, windows
+from fastdual.budget import Budget
 from fastdual.layers import spreading
 from fastdual.ragged import map_rows
 from tests.fastdual.module_cases import CASES
@@ -272,6 +274,15 @@ def test_ragged_rows_are_each_computed_once(seed, capacity, density):
     groups, columns, values = map_rows(wanted, capacity, look_up)
     assert torch.equal(values, table[groups, columns])
     assert torch.equal(torch.autograd.grad(values.sum(), table)[0], wanted.float())
+
+
+def test_a_card_gets_larger_chunks_by_default(monkeypatch):
+    card = SimpleNamespace(is_cuda=True, device=torch.device("cuda"), element_size=lambda: 4)
+    properties = SimpleNamespace(total_memory=80 << 30)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: properties)
+    assert Budget.of(None, card).memory == 10 << 30
+    assert Budget.of(None, card).rows(1000) > 100 * Budget.of(None, torch.zeros(1)).rows(1000)
+    assert Budget.of(12345, card).memory == 12345
 
 
 WIDE_CONVOLUTIONS = """
