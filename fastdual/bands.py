@@ -34,6 +34,12 @@ class Band:
             handed = handed.addcmul_(size, laid_like(v, take(self.skew)))
         return (handed,), row_dot(size, take(self.gap))
 
+    def widest(self, box: Interval, middle: Tensor) -> Tensor:
+        """Half the greatest distance between the lines, over the box of z."""
+        if self.skew is None:
+            return self.gap
+        return self.gap + torch.maximum(*(self.skew * (end - middle) for end in box))
+
     @cached_property
     def live(self) -> tuple[Tensor, Tensor]:
         """Each example's neurons with those that hand anything back first, and how many do."""

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
 import torch
@@ -24,6 +25,7 @@ from fastdual.graph import Graph
 from fastdual.interval import Interval
 from fastdual.layers import Affine, Fused, Layer, Lines
 from fastdual.layers.nonlinear import Nonlinear, Planes
+from fastdual.layers.relu import Relu
 from fastdual.layers.softmax import Differences
 from fastdual.policies import Policy
 from fastdual.screen import DenseScreen
@@ -36,7 +38,12 @@ class BoxMethod:
     given: Mapping[str, Interval]
     all_boxes: bool = False
     with_intervals: bool = False
-    hidden: bool = False  # the caller sees no box, so a stable neuron's needs no gradient
+    hidden: bool = False  # the caller sees no box
+
+    @property
+    def hides_stable_boxes(self) -> bool:
+        """Whether a stable neuron's box needs no gradient. A user's rule may read any box."""
+        return self.hidden and not (self.policy and callable(self.policy.rule))
 
     def __getitem__(self, examples: slice | Tensor) -> BoxMethod:
         policy = None if self.policy is None else self.policy[examples]
@@ -59,12 +66,16 @@ class BoxSweep:
         self.plan, self.only_relus = BoxPlan.of(layers), only_relus(layers)
         self.with_intervals = method.with_intervals or method.policy is None or not self.only_relus
         # Whether a stable neuron's box has no other use than to show that.
-        self.only_stability = not (self.with_intervals or method.all_boxes)
+        self.only_stability = not (self.with_intervals or method.all_boxes) and all(
+            getattr(type(layer), "is_relaxed", Relu.is_relaxed) is Relu.is_relaxed
+            for layer in layers.values()
+        )
         self.second_screen = DenseScreen(self.centred)
         self.screens = {
             name: s if isinstance(s, BoxSupport) else BoxSupport(*s.enclosure())
             for name, s in supports.items()
         }
+        self.radii = [screen.radius for screen in self.screens.values()]  # of the inputs
         # Nodes whose entries range independently, and nodes whose screen is the dual's own box.
         self.independent = {name for name, s in supports.items() if isinstance(s, BoxSupport)}
         self.tight = set(supports)
@@ -164,12 +175,15 @@ class BoxSweep:
 
     def _until_stable(self, name: str, box: Interval) -> Interval:
         """The dual's own box where a ReLU is unstable, and elsewhere any that shows it stable."""
+        # The screen cannot tell: a supplied box, or a layer that is all stable, cuts its record.
+        sources = self.centred.middle[name], *self.radii
+        recorded = torch.is_grad_enabled() and any(t.requires_grad for t in (box.lower, *sources))
         # Most rows end up showing stability, so it pays to run the others again for the gradient.
-        again = box.lower.requires_grad and self.method.hidden
-        with torch.set_grad_enabled(box.lower.requires_grad and not again):
+        again = recorded and self.method.hides_stable_boxes
+        with torch.no_grad() if again else nullcontext():
             if again:
                 box = Interval(box.lower.detach(), box.upper.detach())
-            if not box.lower.requires_grad:
+            if again or not recorded:
                 box = self.second_screen.cut(name, box, self.boxes)
             if (neurons := self.plan.needs_rows(name, box)).any():
                 rows = BoxRows(self.centred, name, self.budget)

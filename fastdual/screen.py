@@ -2,7 +2,7 @@
 
 It keeps the directions in which a layer can move, so that they cancel as they do in the dual:
 
-    z − m = ρ·uᵀL + eᵀN + d,    ‖u‖₂ ≤ 1,  ‖e‖∞ ≤ 1,  |d| ≤ rest
+    z − m = uᵀL + eᵀN + d,    ‖u‖₂ ≤ 1,  ‖e‖∞ ≤ 1,  |d| ≤ rest
 
 The input box lies in an ellipsoid, whose image takes only as many directions L as the first layer
 has neurons. N has one for each of a layer's widest gaps, and the other gaps go into the rest.
@@ -10,12 +10,13 @@ has neurons. N has one for each of a layer's widest gaps, and the other gaps go 
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fastdual.bands import Band
 from fastdual.centred import CentredNetwork
 from fastdual.graph import Graph
 from fastdual.interval import Interval
@@ -36,62 +37,85 @@ JITTER = 1e-9  # makes a singular Gram matrix definite; it only enlarges the ell
 class DenseScreen:
     """Follows the chain input → linear → (ReLU → linear)*, through any reshapes at its start."""
 
+    _rest: Tensor
+    _reach: Tensor  # how far each neuron of the latest layer can move from its middle
+
     def __init__(self, network: CentredNetwork) -> None:
-        self.network, self.chain = network, dense_chain(network.graph, network.layers)
-        support = network.supports[network.graph.inputs[0]]
-        if not isinstance(support, BoxSupport):
-            self.chain = []
-        self._done = 1
+        self.network, self.support = network, network.supports[network.graph.inputs[0]]
+        # The ellipsoid takes float64, which Apple's devices lack.
+        applies = isinstance(self.support, BoxSupport) and not self.support.centre.is_mps
+        self.chain = dense_chain(network.graph, network.layers) if applies else []
+        self._latest = 0
         # L and N in blocks of (directions, batch or 1, neurons), which stay in the cache.
         self._round: list[Tensor] = []
         self._flat: list[Tensor] = []
-        self._scale = self._rest = self._reach = support.enclosure()[1].flatten(1)
 
     def cut(self, name: str, box: Interval, boxes: Mapping[str, Interval]) -> Interval:
         """Part of `box` that still encloses the dual's own. It is not differentiable."""
         if name not in self.chain[1:]:
             return box
-        while self._done <= self.chain.index(name):
-            self._advance(boxes[self.chain[self._done - 1]])
+        while self._latest < self.chain.index(name):
+            self._advance(boxes[self.chain[self._latest]])
         middle = self.network.middle[name]
         reach = self._reach.where((middle + self._reach).isfinite(), torch.inf)
         return box.intersect(Interval(middle - reach, middle + reach))
 
     def _advance(self, box: Interval) -> None:
-        """Through the ReLU over this box, and the linear layer after it."""
-        network, (before, name) = self.network, self.chain[self._done - 1 : self._done + 1]
+        """Through the ReLU over the latest layer's box, and the linear layer after it."""
+        network, (before, name) = self.network, self.chain[self._latest : self._latest + 2]
         band = network.bands[network.graph.nodes[name].inputs[0]]
-        weight, gap = network.layers[name].weights["weight"], band.gap
-        if band.skew is not None:
-            gap = gap + torch.maximum(*(band.skew * (end - network.middle[before]) for end in box))
-        most = max(1, BLOCK // (len(gap) * max(weight.shape))) if gap.is_cpu else MOST_DIRECTIONS
-        if self._done == 1:
-            first = network.layers[before].weights["weight"]
-            rows, self._scale = _ellipsoid(first, self._reach, (band.slope != 0).any(0))
-            self._round, self._rest = list(rows[:, None].split(most)), torch.zeros_like(gap)
-        room = MOST_DIRECTIONS - len(network.layers[self.chain[0]].weights["weight"])
-        room -= sum(map(len, self._flat))
+        columns, gap = self._weight(name).T.contiguous(), band.widest(box, network.middle[before])
+        most = max(1, BLOCK // (len(gap) * max(columns.shape))) if gap.is_cpu else MOST_DIRECTIONS
+        round_slope = band.slope if self._latest else band.slope * self._start(band, box, most)
+        self._latest += 1
+        keep = name != self.chain[-1]
+
+        room = MOST_DIRECTIONS - len(self._weight(self.chain[0])) - sum(map(len, self._flat))
         widest, neurons = gap.topk(min(int(GAPS_KEPT * gap.shape[1]), room))
-        self._rest = gap.scatter(1, neurons, 0.0).addcmul_(self._rest, band.slope.abs())
-        self._rest = self._rest @ weight.abs().T
-        self._done += 1
-        # The output's box is not screened, so the layer before it need not keep its directions.
-        keep = any(later != network.graph.output for later in self.chain[self._done :])
+        others = gap.scatter(1, neurons, 0.0)
+        self._rest = others.addcmul_(self._rest, band.slope.abs()) @ columns.abs()
+
         squares, sizes = torch.zeros_like(self._rest), self._rest.clone()
-        columns = weight.T.contiguous()
-        for blocks, total in (self._round, squares), (self._flat, sizes):
-            for i, block in enumerate(blocks):
-                block = (block * band.slope) @ columns
-                total += (block.square() if total is squares else block.abs()).sum(0)
-                blocks[i] = block if keep else block[:0].clone()
+        for block in _moved(self._round, round_slope, columns, keep):
+            squares += block.square().sum(0)
+        for block in _moved(self._flat, band.slope, columns, keep):
+            sizes += block.abs().sum(0)
         for own, gaps in zip(neurons.T.split(most), widest.T.split(most), strict=True):
             self._flat.append(F.embedding(own, columns).mul_(gaps[..., None]))
             sizes += self._flat[-1].abs().sum(0)
-        self._reach = sizes.addcmul_(self._scale, _root(squares, MOST_DIRECTIONS))
+        self._reach = sizes + _root(squares, MOST_DIRECTIONS)
+
+    def _start(self, band: Band, box: Interval, most: int) -> Tensor:
+        """Set up the first layer, whose L all examples share but for the factor that is returned.
+
+        With that factor in L, its entries underflow no sooner than the network's own values.
+        """
+        weight, radius = self._weight(self.chain[0]), self.support.enclosure()[1].flatten(1)
+        rows, factor = _ellipsoid(weight, radius, (band.slope != 0).any(0))
+        self._round = list(rows[:, None].split(most))
+        # Rounding is relative to the ellipsoid. Where that dwarfs a neuron, as under a large weight
+        # on a fixed input, the error is no longer among those that any bound has.
+        lengths = factor * rows.double().norm(dim=0).to(rows.dtype)
+        excess = (lengths - 2 * torch.maximum(-box.lower, box.upper)).relu()
+        additions = sum(len(self._weight(name)) for name in self.chain)
+        self._rest = excess * (additions * torch.finfo(rows.dtype).eps)
+        return factor
+
+    def _weight(self, name: str) -> Tensor:
+        return self.network.layers[name].weights["weight"]
+
+
+def _moved(blocks: list[Tensor], slope: Tensor, columns: Tensor, keep: bool) -> Iterator[Tensor]:
+    """Each block after a ReLU and a linear layer. If `keep`, it takes the old one's place."""
+    for i, block in enumerate(blocks):
+        block = (block * slope) @ columns
+        if keep:
+            blocks[i] = block
+        yield block
 
 
 def _ellipsoid(weight: Tensor, radius: Tensor, live: Tensor) -> tuple[Tensor, Tensor]:
-    """L for the live neurons, and ρ. Σ r_i|a_i| ≤ ‖r∘c‖₂·‖a/c‖₂, best where c² follows |a|."""
+    """L = ρ·rows, for the live neurons. Σ r_i|a_i| ≤ ‖r∘c‖₂·‖a/c‖₂, best where c² follows |a|."""
     sizes = weight.abs().amax(1, keepdim=True).clamp(min=torch.finfo(weight.dtype).tiny)
     unit = weight / sizes
     c = (unit.abs() * (sizes / sizes.max())).mean(0).clamp(min=JITTER).sqrt()
@@ -110,7 +134,7 @@ def _root(squares: Tensor, count: int) -> Tensor:
 
 
 def dense_chain(graph: Graph, layers: Mapping[str, Layer]) -> list[str]:
-    """The linear layers that the screen follows: none unless it would pay."""
+    """The linear layers before ReLUs that the screen follows: none unless it would pay."""
     chain: list[str] = []
     name, *others = graph.inputs
     expected: tuple[type, ...] = Reshape, Linear
@@ -119,13 +143,14 @@ def dense_chain(graph: Graph, layers: Mapping[str, Layer]) -> list[str]:
         layer = layers[name]
         if type(layer) not in expected or (type(layer) is Linear and len(layer.node.shape) > 1):
             break
-        if type(layer) is Linear:
-            chain.append(name)
-        if type(layer) is not Reshape:
-            expected = (Relu,) if type(layer) is Linear else (Linear,)
+        if type(layer) is Relu:
+            chain.append(layer.node.inputs[0])
+            expected = (Linear,)
+        elif type(layer) is Linear:
+            expected = (Relu,)
     widths = [graph.nodes[name].size for name in chain]
     most = min(MOST_DIRECTIONS, graph.nodes[graph.inputs[0]].size // NARROWING)
-    return chain if widths and widths[0] <= most else []
+    return chain if len(chain) > 1 and widths[0] <= most else []
 
 
 def workspace(graph: Graph, layers: Mapping[str, Layer]) -> int:

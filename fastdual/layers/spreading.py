@@ -62,7 +62,7 @@ class Spreader:
     def _line_matrices(self, width: int, start: int, length: int) -> Tensor:
         """For each of the kernel's rows, the map from a line of the dual to one of the result."""
         if (width, start, length) not in self._matrices:
-            weight, step = self.weight.detach(), self.stride[1]
+            weight, step = self.weight, self.stride[1]
             places = torch.arange(start, start + length, device=weight.device)
             taps = places - step * torch.arange(width, device=weight.device)[:, None]
             padded = F.pad(weight, (1, 1))[..., taps.clamp(-1, weight.shape[3]) + 1]
@@ -91,7 +91,7 @@ class Spreader:
     def _phase_kernel(self) -> Tensor:
         """(outputs, inputs, h, w) as (phases · inputs, outputs, ⌈h/stride⌉, ⌈w/stride⌉)."""
         (down, across), (height, width) = self.stride, self.weight.shape[2:]
-        taps = F.pad(self.weight.detach(), (0, -width % across, 0, -height % down))
+        taps = F.pad(self.weight, (0, -width % across, 0, -height % down))
         taps = taps.unflatten(3, (-1, across)).unflatten(2, (-1, down))
         kernel = taps.flip(2, 4).permute(3, 5, 1, 0, 2, 4).flatten(0, 2)
         return kernel.contiguous(memory_format=torch.channels_last)
@@ -107,6 +107,8 @@ class _Spread(torch.autograd.Function):
 
     @staticmethod
     def forward(v: Tensor, weight: Tensor, spreader: Spreader, *part: Sequence[int]) -> Tensor:
+        if weight is not spreader.weight:  # torch.func has unwrapped it
+            spreader = Spreader(weight, spreader.stride)
         return spreader(v, *part)
 
     @staticmethod
