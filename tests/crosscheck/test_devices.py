@@ -14,6 +14,7 @@ from crosscheck.commands import chunks
 from crosscheck.commands.request import Request
 from tests.crosscheck.test_cli import DIGITS, NETWORK, assert_refused, run
 from tests.crosscheck.test_verify import network_file, query_text
+from tests.meta_device import NothingOnMeta
 from tests.networks import random_network
 
 CARD = os.environ.get("DUALCHECK_DEVICE", "cuda")
@@ -85,17 +86,6 @@ def leaves(document, path=""):
         if key not in ("seconds", "box_seconds", "kkt", "replayed", "witness", "worst_neurons")
         for where, leaf in leaves(entry, f"{path}/{key}").items()
     }
-
-
-class NothingOnMeta(torch.overrides.TorchFunctionMode):
-    """Otherwise an index on the meta device would pick from a real tensor without complaint."""
-
-    def __torch_function__(self, function, types, args=(), kwargs=None):
-        result = function(*args, **kwargs or {})
-        # torch itself makes an empty tensor to learn the default device.
-        if getattr(result, "is_meta", False) and result.numel():
-            pytest.fail(f"{function.__name__} lacks device=")
-        return result
 
 
 @pytest.mark.parametrize("line", COMMANDS)

@@ -16,7 +16,7 @@ from crosscheck.testing.subject import Subject
 from fastdual.layers import LAYERS
 from fastdual.training.loss import METHODS
 from tests.blocks import Block
-from tests.networks import FAMILIES, random_network
+from tests.networks import FAMILIES, mlp, random_network
 
 REGIONS = {
     "box": lambda x: fastdual.Box(x - 0.2 * x.flip(-1), x + 0.1),
@@ -99,6 +99,18 @@ def the_loss(method, device):
     return compute
 
 
+def the_second_screen(policy, device):
+    """It needs a first layer that narrows its input."""
+    torch.manual_seed(0)
+    model, x = mlp(48, 16, 16, 16, 3).to(device, torch.float64), examples((48,), device)
+
+    def compute():
+        loss = fastdual.robust_loss(model, fastdual.Ball(x, 0.05), [0, 2], policy)
+        return [loss, *torch.autograd.grad(loss, [*model.parameters()])]
+
+    return compute
+
+
 BY_OP = {
     f"{op} {number}": partial(an_op, op, case)
     for op, cases in CASES.items()
@@ -111,6 +123,7 @@ BY_RULE = {
     for rule in RULES
 }
 BY_LOSS = {f"{method} loss": partial(the_loss, method) for method in METHODS}
+SCREENED = {f"{p} screen": partial(the_second_screen, p) for p in ("wong-kolter", "crown")}
 SPLITTING = {
     "dense splitting": partial(the_optimiser, "dense", "inf"),
     "l1 splitting": partial(the_optimiser, "residual", "clipped l1"),

@@ -14,7 +14,7 @@ from tests.fastdual import device_jobs as jobs
 from tests.fastdual.device_jobs import ends, examples
 from tests.networks import Lambda
 
-FIXED = jobs.BY_OP | jobs.BY_REGION | jobs.BY_RULE | jobs.BY_LOSS
+FIXED = jobs.BY_OP | jobs.BY_REGION | jobs.BY_RULE | jobs.BY_LOSS | jobs.SCREENED
 OPTIMISED = jobs.SPLITTING | jobs.GRADIENT
 CARD = os.environ.get("DUALCHECK_DEVICE", "cuda")
 pytestmark = pytest.mark.skipif(
