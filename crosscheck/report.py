@@ -69,6 +69,10 @@ class Report:
         """Whether all five checks ran and passed."""
         return not self.failures and all(check in self.worst for check in CHECKS)
 
+    def __bool__(self) -> bool:
+        """`ok`, or else `assert check(...)` could never fail."""
+        return self.ok
+
     @property
     def certified(self) -> NDArray[np.bool_]:
         """For each example, whether every objective is proved positive, with nothing assumed."""
@@ -155,6 +159,10 @@ def _listed(title: str, findings: tuple[Finding, ...]) -> str:
     lines = []
     for check in CHECKS:
         own = sorted((f for f in findings if f.check == check), key=lambda f: -f.size)
+        if check == "boxes":
+            # A wrong box spoils those after it, by more. The audit meets the cause first.
+            layers = [f.layer for f in findings if f.check == check]
+            own.sort(key=lambda f: layers.index(f.layer))
         lines += [f"  {finding}" for finding in own[:FINDINGS_SHOWN]]
         if len(own) > FINDINGS_SHOWN:
             lines.append(f"  {check}: and {len(own) - FINDINGS_SHOWN} more")

@@ -73,6 +73,8 @@ class Policy:
         else:
             # Copies, since a user's rule may well work in place.
             given = self.rule(lower.clone(), upper.clone()) if callable(self.rule) else self.rule
+            if given is None:
+                raise ValueError("the α rule returned None; return a tensor shaped like lower")
             alpha = with_row_axis(given, layer.node.shape, lower, f"α for layer '{name}'")
             if alpha.shape[1] > 1:
                 raise ValueError(f"the α rule must return the shape {tuple(lower.shape)}")
@@ -84,7 +86,7 @@ class Policy:
         if isinstance(layer, Elementwise):
             excused = ~(layer.is_relaxed(lower, upper) & (upper - lower).isfinite()).unsqueeze(1)
         require(
-            valid | excused,
+            (valid | excused).squeeze(1),  # so that the index is one of the caller's tensor
             f"α of layer '{name}' is NaN or outside [0, 1]",
             "the bound would not be sound, so clamp it",
         )

@@ -33,8 +33,13 @@ def margins(labels: Tensor, classes: int) -> Tensor:
     """C of shape (batch, classes − 1, classes): the label's output minus each other, in order."""
     if not isinstance(labels, Tensor):
         labels = torch.as_tensor(labels)
-    if labels.dim() != 1 or labels.is_floating_point() or classes < 2:
-        raise ValueError("margins needs a 1-D tensor of integer labels and at least two classes")
+    if labels.dim() != 1 or labels.is_floating_point():
+        raise ValueError(
+            f"the labels have shape {tuple(labels.shape)} and dtype {labels.dtype}; "
+            "give one integer for each example, such as argmax(1) of one-hot labels"
+        )
+    if classes < 2:
+        raise ValueError(f"classes is {classes}; margins need at least two")
     labels = labels.long()
     require(
         (labels >= 0) & (labels < classes), "a label is out of range", f"use 0 to {classes - 1}"

@@ -130,6 +130,9 @@ def as_regions(given: Regions) -> tuple[Region, ...]:
     entries = given if isinstance(given, tuple | list) else (given,)
     if not entries or not all(isinstance(entry, Region | Tensor) for entry in entries):
         raise ValueError("each input needs a region: a Ball, a Box, or a tensor to hold it fixed")
+    if not any(isinstance(entry, Region) for entry in entries):
+        # auto_LiRPA's BoundedTensor is a tensor too, and would be certified at ε = 0.
+        raise ValueError("the region is only a tensor; give fastdual.Ball(x, eps), or a Box")
     held = held_inputs(given)
     varying = (entry for position, entry in enumerate(entries) if position not in held)
     return tuple(Box(entry, entry) if isinstance(entry, Tensor) else entry for entry in varying)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import get_args
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,7 +12,7 @@ import exact
 import fastdual
 from crosscheck.bridge import from_boxes
 from crosscheck.case import Case
-from crosscheck.case_boxes import find_boxes
+from crosscheck.case_boxes import find_boxes, uncrossed
 from crosscheck.checks.boxes import check_boxes
 from crosscheck.checks.duality import DualityCheck, Recovery
 from crosscheck.checks.forward import check_import
@@ -100,6 +101,10 @@ def run_checks(
             if boxes is not None:
                 own_boxes = boxes_of(boxes, example)
                 valid = check_boxes(one, own_boxes, intermediate, ledger, tolerance)
+            elif given is not None and (own := others["crown"]) is not None:
+                # The supplied boxes made a later one cross. Among sound ones, the audit names them.
+                mixed = boxes_of(uncrossed({**own, **boxes_of(given, chunk)}), example)
+                check_boxes(one, mixed, mixed, ledger, tolerance)
             for name, own in others.items():
                 if own is not None:
                     check_boxes(
@@ -122,7 +127,8 @@ def _boxes(
         return find_boxes(case, intermediate)
     except (fastdual.CrossedBoundsError, exact.SolverError) as error:
         layer, size = getattr(error, "layer", case.graph.output), getattr(error, "excess", math.inf)
-        ledger.fail(Finding("boxes", layer, size, case.first, f"no valid boxes: {error}"))
+        cause = str(error).partition(";")[0]  # its remedy is to run this check
+        ledger.fail(Finding("boxes", layer, size, case.first, f"no valid boxes: {cause}"))
         return None
 
 
@@ -132,7 +138,8 @@ def _of_example(rule: Policy | Optimizer, example: int) -> Alpha | Optimizer:
 
 def _in_float32(intermediate: Alpha | Boxes) -> bool:
     boxes = intermediate.values() if isinstance(intermediate, Mapping) else ()
-    return any(getattr(end, "dtype", None) == torch.float32 for box in boxes for end in box)
+    dtypes = {getattr(end, "dtype", None) for box in boxes for end in box}
+    return bool(dtypes & {torch.float32, np.dtype(np.float32)})
 
 
 def _random_alpha(case: Case, generator: torch.Generator) -> dict[str, Tensor]:

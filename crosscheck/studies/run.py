@@ -25,7 +25,7 @@ def study(
     region: Regions,
     C: Tensor | None = None,
     *,
-    eps: Sequence[float] | None = None,
+    eps: float | Sequence[float] | None = None,
     policies: Mapping[str, Alpha] | Sequence[Alpha] | None = None,
     intermediate: Alpha | Boxes = "wong-kolter",
 ) -> Study:
@@ -55,7 +55,7 @@ def run_study(
     graph: fastdual.Graph,
     region: Regions,
     C: Tensor | None,
-    eps: Sequence[float] | None,
+    eps: float | Sequence[float] | None,
     policies: Mapping[str, Alpha],
     intermediate: Alpha | Boxes,
     examples: Sequence[int] | None = None,
@@ -89,8 +89,8 @@ def _name_of(rule: Alpha | Boxes) -> str:
     return "supplied" if isinstance(rule, Mapping) else getattr(rule, "__name__", str(rule))
 
 
-def _resized(case: Case, eps: Sequence[float]) -> list[Case]:
-    radii = np.asarray(eps, dtype=float)
+def _resized(case: Case, eps: float | Sequence[float]) -> list[Case]:
+    radii = np.atleast_1d(np.asarray(eps, dtype=float))
     if radii.ndim != 1 or radii.size == 0:
         raise ValueError(f"eps is {eps!r}; give a list of one or more radii")
     if not any(isinstance(entry, fastdual.Ball) for entry in case.regions):

@@ -47,6 +47,11 @@ def trace(module: nn.Module, example: Tensor | tuple[Tensor, ...]) -> Graph:
         if known is None or not module_checks.still_agrees(known.graph(module), known, examples):
             known = _trace_anew(module, examples, held)
             module_cache.store(module, signature, fingerprint, known)
+        if isinstance(example, tuple | list):
+            batches = [x for x in example if x.is_floating_point()]
+        else:
+            batches = [example]
+        module_checks.check_batch_axis(module, known, batches)
     return known.graph(module)
 
 

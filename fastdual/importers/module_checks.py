@@ -1,5 +1,6 @@
 """What must hold of a module before it is traced, and of its graph afterwards."""
 
+import math
 import traceback
 from collections.abc import Iterator
 from dataclasses import replace
@@ -111,6 +112,28 @@ def compare(module: nn.Module, trace: Trace, examples: tuple[Tensor, ...]) -> bo
             + (", and transpose around a layer with batch_first=False" if tokens_first else "")
         )
     return False
+
+
+def check_batch_axis(module: nn.Module, trace: Trace, batches: list[Tensor]) -> None:
+    """Refuse a lone example whose first axis would pass for the batch.
+
+    x − mean broadcasts each channel of an image into an image of its own, so tracing succeeds.
+    Such a module gives one answer for all the channels, and fails on any other number of them.
+    """
+
+    def answers_once(inputs: list[Tensor]) -> bool:
+        try:
+            return trace.runner.call(module, *inputs).numel() == math.prod(trace.output_shape)
+        except Exception:
+            return False
+
+    if trace.runner.batched or len(batches[0]) == 1 or not answers_once(batches):
+        return
+    if not answers_once([torch.cat([x, x[:1]]) for x in batches]):
+        raise ValueError(
+            f"{describe('', module)} reads an input of shape {tuple(batches[0].shape)} as one "
+            "example; add the batch axis, as in x[None]"
+        )
 
 
 def _remedy(module: nn.Module, graph: Graph) -> str:

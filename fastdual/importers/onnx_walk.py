@@ -121,7 +121,8 @@ def blaming(source: str) -> Iterator[None]:
         if source in str(error):  # The builder writes whole messages.
             raise
         raise UnsupportedError(
-            f"{source}: no dual layer covers {error}; export the model without it"
+            f"{source}: no dual layer covers {error}; export the model without it, "
+            "or add a layer from Python with fastdual.register"
         ) from None
     except _MALFORMED as error:
         raise ValueError(

@@ -56,10 +56,18 @@ class Planar(Nonlinear):
 
         below, above = (
             [(full(slope, like.shape), full(offset, shape)) for slope, offset in side]
-            for side in self.planes(*box)
+            for side in self._sides(*box)
         )
-        if not below or not above:
-            raise ValueError(f"{type(self).__name__}.planes must give a plane on each side")
+        return below, above
+
+    def _sides(self, lower: Tensor, upper: Tensor) -> Sides:
+        below, above = ([*side] for side in self.planes(lower, upper))
+        # A bare (slope, offset) of two examples would unpack along the batch, as two planes.
+        if not (below and above and all(isinstance(p, tuple | list) for p in below + above)):
+            raise ValueError(
+                f"{type(self).__name__}.planes must give a plane on each side, in two lists: "
+                "[(slope, offset), ...], [(slope, offset), ...]"
+            )
         return below, above
 
     def interval(self, lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor]:
@@ -77,7 +85,7 @@ class Planar(Nonlinear):
 
     def plane_counts(self, like: Tensor) -> tuple[int, int]:
         point = like.new_ones(1, *self.node.input_shapes[0])
-        below, above = self.planes(point, point)
+        below, above = self._sides(point, point)
         return len(below), len(above)
 
     def alpha_shape(self, like: Tensor) -> Shape:

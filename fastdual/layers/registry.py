@@ -90,6 +90,10 @@ def register(
         raise ValueError('register needs a name; write @register("name", module=...)')
     if op == "input" or (op in _layers and op not in _registered):
         raise ValueError(f"'{op}' is built in; override it for one call, with layers={{'{op}': …}}")
+    if not (module is None or (isinstance(module, type) and issubclass(module, nn.Module))):
+        raise ValueError("module must be a class of modules; write module=nn.Mish, without ()")
+    if not all(isinstance(name, str | None) for name in (function, onnx)):
+        raise ValueError('function and onnx must be names; write function="mish", onnx="Mish"')
 
     def add(layer: L) -> L:
         _layers[op] = _checked(op, layer)

@@ -144,6 +144,8 @@ class Smooth(Sampled):
         return torch.cat([lower[None], grid, upper[None]])
 
     def offsets(self, slope: Tensor, z: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        if not hasattr(self, "curvature"):
+            raise ValueError(f"{type(self).__name__} lacks curvature; set it to a bound on |f″|")
         least, most = super().offsets(slope, z, y)
         between = self.curvature * ((z[-2] - z[1]) / GRID_STEPS).square() / 8
         return least - between, most + between

@@ -52,6 +52,19 @@ def test_a_supplied_box_that_a_real_input_leaves_is_refuted():
     assert "boxes: layer '0', error 0.25" in str(report)
 
 
+def test_a_supplied_box_is_named_although_it_makes_a_later_one_cross():
+    model = nn.Sequential(linear([[1]]), nn.ReLU(), linear([[1]]), nn.ReLU())
+    report = crosscheck.check(model, interval(0, 1), None, {"1": (5, 6)})
+    assert not report
+    assert ("1", 5) in [(f.layer, f.size) for f in report.failures if f.witness]
+
+
+def test_the_first_wrong_box_is_listed_before_the_larger_errors_that_follow():
+    model = nn.Sequential(linear([[1]]), nn.ReLU(), linear([[100]]), nn.ReLU())
+    report = crosscheck.check(model, interval(0, 1), None, {"0": (0, 0.5), "2": (0, 50)})
+    assert str(report).index("layer '0', error 0.5") < str(report).index("layer '2', error 50")
+
+
 def test_the_papers_ratio_can_miss_where_both_rules_reach_the_lp():
     model, shape = random_network("dense", 4, seed=8)
     arguments = model, fastdual.Ball(torch.zeros(1, *shape), 1.0), None, "lp"
@@ -75,11 +88,16 @@ def test_every_layer_passes_all_five_checks(name):
     assert report.ok, str(report)
 
 
-def test_boxes_computed_in_float32_are_accepted():
+@pytest.mark.parametrize("stored", [torch.Tensor.detach, lambda end: end.detach().numpy()])
+def test_boxes_computed_in_float32_are_accepted(stored):
     torch.manual_seed(0)
-    model, region = mlp(300, 20, 20, 2), fastdual.Ball(100 * torch.rand(1, 300), 1.0)
-    report = crosscheck.check(model, region, None, fastdual.bound(model, region).intermediate)
-    assert report.ok
+    model, region = mlp(100, 8, 8, 1), fastdual.Ball(100 * torch.rand(1, 100), 1.0)
+    boxes = {
+        k: [*map(stored, box)] for k, box in fastdual.bound(model, region).intermediate.items()
+    }
+    report = crosscheck.check(model, region, None, boxes)
+    assert report
+    assert report.worst["boxes"] > 1e-6
     assert not report.assumptions
 
 

@@ -167,6 +167,7 @@ def test_a_bound_above_the_lp_is_flagged_and_certifies_nothing(monkeypatch):
     [
         ({"eps": []}, "one or more radii"),
         ({"eps": [0.1, -1]}, "eps is negative"),
+        ({"eps": -1}, "eps is negative"),
         ({"eps": [0.1], "region": interval(0, 1)}, "give a Ball"),
         ({"eps": [0.1], "intermediate": {"0": (-1, 1)}}, "one region only"),
         ({"policies": {"crown": 0.5}}, "'crown' is taken"),

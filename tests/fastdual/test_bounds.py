@@ -245,6 +245,16 @@ def test_a_model_with_one_number_as_its_output():
     assert (b.lower.tolist(), b.upper.tolist()) == ([[2]] * 3, [[6]] * 3)
 
 
+class Unbounded(fastdual.layers.Smooth):
+    def forward(self, z):
+        return z.relu()
+
+
+class BarePlanes(Unbounded):
+    def planes(self, lower, upper):
+        return (0 * lower, 0 * lower), (0 * upper, upper.relu())
+
+
 X = torch.zeros(2, 3)
 BALL = fastdual.Ball(X, 1.0)
 
@@ -254,7 +264,19 @@ BALL = fastdual.Ball(X, 1.0)
     [
         (lambda m: fastdual.bound(m, None), "needs a region"),
         (lambda m: fastdual.bound("net.onnx", BALL), "load_onnx"),
-        (lambda m: fastdual.bound(fastdual.trace(m, X), X[:, :2]), r"reshape it to \(batch, 3\)"),
+        (lambda m: fastdual.bound(m, X), "only a tensor"),
+        (lambda m: fastdual.bound(m, (X, X.bool())), "only a tensor"),
+        (
+            lambda m: fastdual.bound(fastdual.trace(m, X), fastdual.Ball(X[:, :2], 1.0)),
+            r"reshape it to \(batch, 3\)",
+        ),
+        (lambda m: fastdual.bound(m, BALL, alpha=lambda l, u: None), "returned None"),
+        (lambda m: fastdual.bound(m, BALL, alpha=lambda l, u: 2 + u), r"index \[0, \d\];"),
+        (lambda m: fastdual.bound(m, BALL, layers={"relu": BarePlanes}), "in two lists"),
+        (lambda m: fastdual.bound(m, BALL, layers={"relu": Unbounded}), "lacks curvature"),
+        (lambda m: fastdual.register("mish", module=nn.Mish()), "class of modules"),
+        (lambda m: fastdual.register("mish", function=nn.functional.mish), "must be names"),
+        (lambda m: fastdual.margins(torch.eye(2).long(), 2), r"shape \(2, 2\).*one-hot"),
         (lambda m: fastdual.bound(m, BALL, torch.ones(2, 5)), "C has shape"),
         (lambda m: fastdual.bound(m, BALL, torch.full((1, 2), math.nan)), "C is NaN"),
         (lambda m: fastdual.bound(m, BALL, alpha="crow"), "no α policy"),

@@ -85,6 +85,12 @@ def test_refused_by_name(message, capfd):
     assert capfd.readouterr() == ("", "")
 
 
+def test_an_image_without_a_batch_axis_is_not_broadcast_into_three():
+    module = Function(lambda m, x: (x - m.mean).flatten(1), buffers={"mean": torch.ones(1, 3, 1)})
+    with pytest.raises(ValueError, match=r"shape \(3, 4\) as one example; add the batch axis"):
+        trace(module, torch.zeros(3, 4))
+
+
 def test_a_lazy_module_stays_uninitialised():
     module = nn.LazyLinear(2)
     with pytest.raises(UnsupportedError, match="run the model once"):
