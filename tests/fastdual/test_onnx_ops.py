@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 from onnx import TensorProto, helper, numpy_helper
 
@@ -220,6 +220,10 @@ def test_pooling_geometry(tmp_path_factory, window, ceil_mode, count_padding):
 @given(windows(), st.integers(0, 1))
 def test_max_pooling_geometry(tmp_path_factory, window, ceil_mode):
     lengths, attributes = window
+    if attributes.get("auto_pad", "").startswith("SAME"):
+        # onnxruntime's MaxPool fails where the last window ends before the input does.
+        tails = (np.array(lengths) - 1) % attributes["strides"]
+        assume((tails < attributes["kernel_shape"]).all())
     node = op("MaxPool", "x", ceil_mode=ceil_mode, **attributes)
     model = make_model(("n", 2, *lengths), node, opset=19)
     assert_matches_runtime(save(tmp_path_factory.mktemp("max"), model))
