@@ -147,12 +147,14 @@ def compare(name: str, policy: str) -> None:
     for label, entry in best.items():
         tool, batch = entry
         lead = rounds[0][reference][1] - rounds[0][entry][1]
-        megabytes = added_memory(partial(tool, x[:batch], c[:batch]))
-        rate = operations(partial(tool, x[:batch], c[:batch])) / batch / times[entry] * 1000
+        work, share = partial(tool, x[:batch], c[:batch]), ""
+        megabytes = added_memory(work)
+        if entry == reference:
+            share = f"{operations(work) / batch / times[entry] * 1000 / matmul_rate():.0%}"
         print(
             f"| {name} | {policy} | {label} | {batch} | {times[entry]:.3g} "
             f"| {times[entry] / times[reference]:.1f} | {lead.min():.0e} to {lead.max():.0e} "
-            f"| {megabytes:.0f} | {rate / matmul_rate():.0%} |",
+            f"| {megabytes:.0f} | {share} |",
             flush=True,
         )
 

@@ -16,7 +16,7 @@ import fastdual
 EPS = 0.002
 # Width (neurons or channels), hidden layers and examples. The first of each kind is the base.
 CASES = {
-    "MLP": [(100, 2, 1000), (1000, 2, 1000), (100, 20, 1000), (100, 2, 10_000)],
+    "MLP": [(100, 2, 1000), (1000, 2, 500), (100, 20, 500), (100, 2, 10_000)],
     "CNN": [(8, 2, 200), (80, 2, 200), (8, 20, 20), (8, 2, 2000)],
 }
 
