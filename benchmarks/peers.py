@@ -113,7 +113,12 @@ def finalists(settings: list[Tool], x: Tensor, c: Tensor) -> list[tuple[Tool, in
         best = float("inf")
         for batch in (size for size in BATCH_SIZES if len(x) // 100 <= size <= len(x)):
             count = batch * max(1, len(x) // 10 // batch)
-            times[tool, batch] = timed(tool, x[:count], c[:count], batch)[0]
+            try:
+                if DEVICE.type != "cpu":  # a card prepares its kernels anew for each size
+                    tool(x[:batch], c[:batch])
+                times[tool, batch] = timed(tool, x[:count], c[:count], batch)[0]
+            except torch.OutOfMemoryError:
+                break
             best = min(best, times[tool, batch])
             if times[tool, batch] > 1.5 * best:
                 break
