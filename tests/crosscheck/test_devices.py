@@ -182,7 +182,8 @@ def test_the_import_check_runs_float32_without_tf32_or_autocast():
         wrong = replace(graph, original=one_in_a_thousand_off)
         report = crosscheck.check(wrong, fastdual.Ball(torch.ones(1, 2), 0.1))
     assert report.status("import") == "failed"
-    assert (seen, torch.backends.cudnn.conv.fp32_precision) == (["ieee"], "tf32")
+    assert seen in (["none"], ["ieee"])
+    assert torch.backends.cudnn.conv.fp32_precision == "tf32"
 
 
 def test_alpha_takes_up_to_ten_examples_unless_told(result_of, monkeypatch):

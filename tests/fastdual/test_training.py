@@ -205,7 +205,7 @@ def test_an_overflow_gives_an_infinite_loss():
         ({"clean_weight": math.nan}, "from 0 to 1"),
         ({"labels": [0]}, "for each of the 2 examples"),
         ({"labels": [0, 2]}, "out of range"),
-        ({"labels": [0.0, 1.0]}, "integer labels"),
+        ({"labels": [0.0, 1.0]}, "one integer for each example"),
     ],
 )
 def test_bad_arguments_are_named(options, message):
