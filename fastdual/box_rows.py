@@ -13,6 +13,7 @@ from fastdual.dense_rows import DenseRows
 from fastdual.interval import Interval
 from fastdual.layers.dense import ScaleShift
 from fastdual.layers.structure import Reshape
+from fastdual.pruning import without_dead_channels
 from fastdual.ragged import map_rows
 from fastdual.windows import WindowRows
 
@@ -26,6 +27,8 @@ class BoxRows:
     def __init__(self, network: CentredNetwork, name: str, budget: Budget) -> None:
         self.middle, self.budget = network.middle[name].flatten(), budget
         target, self.scale = _source_of_rows(network, name)
+        if self.middle.is_cpu:  # a card would wait longer for the count than it saves
+            network = without_dead_channels(network, target)
         self.shape = network.graph.nodes[target].shape
         self.rows: DenseRows | WindowRows = DenseRows(network, target)
         self.shared = self.rows.are_shared

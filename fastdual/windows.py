@@ -61,8 +61,10 @@ class WindowRows:
         if isinstance(layer, Conv) and (matrix := self._matrix(layer)) is not None:
             # A unit row through the target's own convolution is just that channel's kernel.
             (source,), window = self.node.inputs, self._unit.through(layer)
+            if signs is not None:
+                matrix, columns = torch.cat([matrix, -matrix]), columns + len(matrix) * (signs < 0)
             kernels = matrix.index_select(0, columns.flatten()).unflatten(0, columns.shape)
-            kernels = signed(kernels, signs).unflatten(2, self._handed_shape(layer))
+            kernels = kernels.unflatten(2, self._handed_shape(layer))
             duals = {source: self._refit(sites, kernels, window, source)}
         else:
             units = signed(one_hot(columns, self.node.shape[0], self.like), signs)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fastdual.graph import Shape
+from fastdual.graph import Shape, laid_like, row_dot
 from fastdual.interval import Interval
 from fastdual.layers.nonlinear import Family, Nonlinear, Planes, Take, by_sign
 
@@ -42,6 +42,14 @@ class Lines(Planes):
 
     def hand_back(self, v: Tensor, take: Take) -> Sequence[Tensor]:
         return (by_sign(v, take(self.lower_slope), take(self.upper_slope)),)
+
+    def backward(self, v: Tensor) -> tuple[Sequence[Tensor], Tensor]:
+        """As for any planes, but v̂ is split by its sign only once."""
+        positive = v.relu()
+        negative = v - positive
+        h = row_dot(negative, self.lower_offset) + row_dot(positive, self.upper_offset)
+        handed = negative * laid_like(v, self.lower_slope)
+        return (handed.addcmul_(positive, laid_like(v, self.upper_slope)),), h
 
 
 class Elementwise(Nonlinear):

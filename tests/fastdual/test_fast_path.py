@@ -12,7 +12,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import fastdual
-from fastdual import dense_rows, screen, windows
+from fastdual import box_rows, dense_rows, screen, windows
 from fastdual.budget import Budget
 from fastdual.layers import spreading
 from fastdual.ragged import map_rows
@@ -166,6 +166,31 @@ def test_dropping_inactive_neurons(policy, monkeypatch):
     assert_equals_plain_dual(model, (6,), policy, batch=3)
     model[2].bias.data -= 100  # no neuron of this layer is left
     assert_equals_plain_dual(model, (6,), policy, batch=3)
+
+
+@pytest.mark.parametrize("policy", ["wong-kolter", "crown"])
+@pytest.mark.parametrize("name", ["identity skip", "strided skip", "chain"])
+def test_dropping_dead_channels(name, policy, monkeypatch):
+    torch.manual_seed(0)
+    if name == "chain":
+        hidden = (conv(), conv(3, 2), conv(), nn.Sequential(nn.Flatten(), nn.Linear(18, 4)))
+        model = nn.Sequential(*(m for layer in hidden for m in (layer, nn.ReLU())))
+    else:
+        model = BRANCHING[name]()
+    for i, layer in enumerate([m for m in model.modules() if isinstance(m, nn.Conv2d)][:2]):
+        layer.bias.data[i] = -100
+    narrowed, prune = [], box_rows.without_dead_channels
+
+    def spy(network, target):
+        narrowed.append((narrow := prune(network, target)) is not network)
+        return narrow
+
+    monkeypatch.setattr(box_rows, "without_dead_channels", spy)
+    graph, region, pruned = assert_equals_plain_dual(model.double(), (2, 6, 6), policy, eps=0.5)
+    assert any(narrowed)
+    monkeypatch.setattr(box_rows, "without_dead_channels", lambda network, target: network)
+    results = pruned, fastdual.bound(graph, region, alpha=policy)
+    assert_close(*(torch.autograd.grad(b.lower.sum(), [*model.parameters()]) for b in results))
 
 
 def test_only_neurons_that_the_screen_leaves_open_get_rows(monkeypatch):
