@@ -9,9 +9,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fastdual.graph import Shape, laid_like, row_dot
+from fastdual.graph import Shape, row_dot
 from fastdual.interval import Interval
-from fastdual.layers.nonlinear import Family, Nonlinear, Planes, Take, by_sign
+from fastdual.layers.nonlinear import Family, Nonlinear, Planes, Take, by_parts, by_sign
 
 
 @dataclass(frozen=True)
@@ -48,8 +48,7 @@ class Lines(Planes):
         positive = v.relu()
         negative = v - positive
         h = row_dot(negative, self.lower_offset) + row_dot(positive, self.upper_offset)
-        handed = negative * laid_like(v, self.lower_slope)
-        return (handed.addcmul_(positive, laid_like(v, self.upper_slope)),), h
+        return (by_parts(negative, positive, self.lower_slope, self.upper_slope),), h
 
 
 class Elementwise(Nonlinear):

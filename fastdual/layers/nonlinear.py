@@ -60,7 +60,12 @@ def by_sign(v: Tensor, below: Tensor, above: Tensor) -> Tensor:
     The shorter v̂·below + [v̂]₊(above − below) would lose a shallow slope beside a steep one.
     """
     positive = v.relu()
-    return ((v - positive) * laid_like(v, below)).addcmul_(positive, laid_like(v, above))
+    return by_parts(v - positive, positive, below, above)
+
+
+def by_parts(negative: Tensor, positive: Tensor, below: Tensor, above: Tensor) -> Tensor:
+    """`by_sign`, for a v̂ that is already split."""
+    return (negative * laid_like(negative, below)).addcmul_(positive, laid_like(positive, above))
 
 
 class Family(ABC):
