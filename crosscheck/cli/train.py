@@ -88,6 +88,13 @@ def train(
     start_from: Annotated[
         Path | None, Option(metavar="FOLDER", help="Start from the weights of an earlier run.")
     ] = None,
+    batch_norm: Annotated[
+        bool,
+        Option("--batch-norm", help="Train mlp or cnn with a BatchNorm before each ReLU."),
+    ] = False,
+    freeze_batch_norm: Annotated[
+        bool, Option("--freeze-batch-norm", help="Keep BatchNorm's statistics as they are.")
+    ] = False,
     epoch_size: Annotated[
         int | None, Option(metavar="N", help="Examples drawn for an epoch.  [default: all]")
     ] = None,
@@ -145,6 +152,8 @@ def train(
             validation=validation,
             seed=seed,
             start_from=None if start_from is None else str(start_from),
+            batch_norm=batch_norm,
+            freeze_batch_norm=freeze_batch_norm,
         )
         job = Job(
             recipe,

@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from crosscheck.train.files import write_atomically
-from crosscheck.train.recipe import flag
+from crosscheck.train.recipe import Recipe, flag
 
 FORMAT, VERSION = "dualcheck checkpoint", 1
 _ANOTHER_FOLDER = "give another --out"
@@ -61,7 +61,8 @@ def load_checkpoint(path: Path, settings: dict[str, Any]) -> Checkpoint | None:
     differences = [
         "other data" if key == "data" else f"{_named(key)} {saved} (now {value})"
         for key, value in json.loads(json.dumps(settings)).items()
-        if (saved := checkpoint.settings.get(key)) != value
+        # A setting that is newer than the file had its default.
+        if (saved := checkpoint.settings.get(key, getattr(Recipe, key, None))) != value
     ]
     if differences:
         raise ValueError(

@@ -18,6 +18,7 @@ from torch import nn
 import fastdual
 from crosscheck.commands.progress import progress
 from crosscheck.train.architectures import ARCHITECTURES, own_model
+from crosscheck.train.batch_norm import folded, with_batch_norm
 from crosscheck.train.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
 from crosscheck.train.curves import curves_png
 from crosscheck.train.data import Splits, layout, load_splits
@@ -62,6 +63,8 @@ def _prepare(job: Job) -> tuple[nn.Module, Splits]:
     if model is None:
         shape = (1, *shape) if len(shape) == 2 else shape
         model = ARCHITECTURES[recipe.architecture](shape, classes)
+    if recipe.batch_norm:
+        model = with_batch_norm(model)
     model = model.to("cpu", torch.float32).eval()
     if recipe.init == "bounds":
         fastdual.init_for_bounds(model)
@@ -112,7 +115,8 @@ class _Run:
             self.trainer.restore(kept)
         except RuntimeError:
             raise ValueError(
-                f"the weights in {path} do not fit this architecture; give that run's own"
+                f"the weights in {path} do not fit this architecture; give that run's own, "
+                "and --batch-norm if it had that"
             ) from None
 
     def train(self) -> None:
@@ -169,9 +173,12 @@ class _Run:
     def _copy_weights(self) -> None:
         self.evaluated.load_state_dict(self.trainer.model.state_dict())
 
+    def _finished(self) -> nn.Module:
+        return folded(self.evaluated) if self.job.recipe.batch_norm else self.evaluated
+
     def _scores(self, count: int, advance: Callable[[int], None]) -> dict[str, Any]:
         examples = self.splits.evaluation[:count]
-        graph = fastdual.trace(self.evaluated, examples.x)
+        graph = fastdual.trace(self._finished(), examples.x)
         scores = asdict(evaluate(graph, examples, self.job, self.team, advance))
         return {key: value if math.isfinite(value) else None for key, value in scores.items()}
 
@@ -188,7 +195,7 @@ class _Run:
         recipe, out = self.job.recipe, self.job.out
         self._write_log()  # a kill may have come between the last checkpoint and its log
         x = self.splits.evaluation.x[:EXPORT_EXAMPLES]
-        write_atomically(out / MODEL, onnx_bytes(self.evaluated, x))
+        write_atomically(out / MODEL, onnx_bytes(self._finished(), x))
         title = f"{recipe.method}, ε {recipe.eps:g}, {self.splits.evaluated} examples"
         write_atomically(out / CURVES, curves_png({title: self.log}))
 

@@ -29,6 +29,8 @@ class Recipe:
     validation: int = 0
     seed: int = 0
     start_from: str | None = None  # the folder of an earlier run
+    batch_norm: bool = False
+    freeze_batch_norm: bool = False
 
     def __post_init__(self) -> None:
         for name in ("eps", "train_eps", "weight_decay", "shift", "validation", "seed"):
@@ -47,6 +49,11 @@ class Recipe:
             0 <= self.ramp[0] <= self.ramp[1] <= self.epochs,
             "0 <= START <= END <= --epochs",
         )
+        if self.batch_norm and self.architecture not in ("mlp", "cnn"):
+            raise ValueError(
+                f"--batch-norm is for mlp and cnn, not {self.architecture}; leave it out. "
+                "An architecture of your own can hold its own BatchNorm"
+            )
 
     def method_in(self, epoch: int) -> str:
         """Epochs count from 1."""

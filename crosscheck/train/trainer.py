@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import fastdual
+from crosscheck.train.batch_norm import freeze_statistics
 from crosscheck.train.data import Examples, draw_epoch, shifted, steps_per_epoch
 from crosscheck.train.recipe import Recipe
 from crosscheck.train.team import Team
@@ -78,6 +79,8 @@ class Trainer:
         seen = torch.zeros(2, len(self.examples))  # each example's summed difficulty, and its draws
         total = 0.0
         self.model.train()
+        if recipe.freeze_batch_norm:
+            freeze_statistics(self.model)
         batches = zip(
             order.tensor_split(self.steps), importance.tensor_split(self.steps), strict=True
         )
