@@ -9,13 +9,12 @@ from torch import Tensor
 
 from fastdual.budget import Budget
 from fastdual.centred import CentredNetwork
-from fastdual.dense_rows import DenseRows
+from fastdual.dense_rows import rows_are_shared
 from fastdual.interval import Interval
+from fastdual.kernel.rows import KernelRows
 from fastdual.layers.dense import ScaleShift
 from fastdual.layers.structure import Reshape
-from fastdual.pruning import without_dead_channels
-from fastdual.ragged import map_rows
-from fastdual.windows import WindowRows
+from fastdual.torch_rows import TorchRows
 
 # A row's end is a difference of two sums. This many roundings of them must not beat an interval.
 ROUNDINGS = 16
@@ -25,16 +24,12 @@ class BoxRows:
     """Each method gives the neurons' flat indices, and the ends of their boxes."""
 
     def __init__(self, network: CentredNetwork, name: str, budget: Budget) -> None:
-        self.middle, self.budget = network.middle[name].flatten(), budget
+        self.middle = network.middle[name].flatten()
         target, self.scale = _source_of_rows(network, name)
-        if self.middle.is_cpu:  # a card would wait longer for the count than it saves
-            network = without_dead_channels(network, target)
-        self.shape = network.graph.nodes[target].shape
-        self.rows: DenseRows | WindowRows = DenseRows(network, target)
-        self.shared = self.rows.are_shared
-        self.symmetric = network.symmetric or self.shared
-        if len(self.shape) > 1 and (windowed := WindowRows(network, target)).applies:
-            self.rows = windowed
+        shared = rows_are_shared(network, target)
+        self.symmetric = network.symmetric or shared
+        kernel = None if shared else KernelRows.of(network, target, budget)
+        self.rows = kernel or TorchRows(network, target, budget)
 
     def both_ends(self, neurons: Tensor, padded: bool) -> tuple[Tensor, Interval]:
         """If `padded`, with room for rounding."""
@@ -68,21 +63,10 @@ class BoxRows:
 
     def _reach(self, neurons: Tensor, signs: Tensor | None) -> tuple[Tensor, Tensor]:
         """H(sign·e), with a flat tensor of signs. The order of the neurons is always the same."""
-        rows, neurons = self.rows, neurons.reshape(-1, *self.shape)
-        capacity = self.budget.rows(rows.width)
         if signs is not None and self.scale is not None:
-            signs = signs.view(len(neurons), -1)
+            signs = signs.view(-1, len(self.scale))
             signs = signs.where(self.scale >= 0, -signs).flatten()
-
-        def run(groups: Tensor, columns: Tensor) -> Tensor:
-            own = None if signs is None else signs[rows.flat_index(groups[:, None], columns)]
-            return rows.reach(groups, columns, own)
-
-        if isinstance(rows, DenseRows) and self.shared and len(neurons) > 1:
-            index, reach = rows.reach_together(neurons.flatten(1), capacity)
-        else:
-            groups, columns, reach = map_rows(rows.by_group(neurons), capacity, run)
-            index = rows.flat_index(groups, columns)
+        index, reach = self.rows.reach(neurons, signs)
         if self.scale is not None:
             reach = reach * self.scale[index % len(self.scale)].abs()
         return index, reach

@@ -41,8 +41,12 @@ class Budget:
         entries += screen.workspace(graph, layers) if layers else 0
         return max(1, int(self.memory) // 2 // (entries * self.like.element_size()))
 
+    @property
+    def for_rows(self) -> int:
+        return int(self.memory) // 2
+
     def rows(self, width: int) -> int:
-        room = int(self.memory) // 2 // COPIES_PER_ROW
+        room = self.for_rows // COPIES_PER_ROW
         if self.like.device.type == "cpu":
             room = min(room, CACHE_BYTES)
         return max(1, room // (width * self.like.element_size()))

@@ -50,15 +50,6 @@ class DenseRows:
 
         return total(walk(network.graph, duals, step))
 
-    @property
-    def are_shared(self) -> bool:
-        """Whether only affine layers lie between boxes and the node, so no row needs an example."""
-        network = self.network
-        return all(
-            isinstance(network.layers.get(name) or network.supports[name], Affine | BoxSupport)
-            for name in network.ancestors(self.node.name)
-        )
-
     def reach_together(self, wanted: Tensor, capacity: int) -> tuple[Tensor, Tensor]:
         """The flat indices of `wanted` (batch, neurons) and their H, by one row for each neuron."""
         network, name = self.network, self.node.name
@@ -102,6 +93,14 @@ class DenseRows:
         weight = self.network.layers[name].weights["weight"].index_select(0, kept.flatten())
         v = v.gather(2, kept.unsqueeze(1).expand(-1, rows, -1))
         return torch.bmm(v, weight.unflatten(0, kept.shape))
+
+
+def rows_are_shared(network: CentredNetwork, target: str) -> bool:
+    """Whether only affine layers lie between boxes and the node, so no row needs an example."""
+    return all(
+        isinstance(network.layers.get(name) or network.supports[name], Affine | BoxSupport)
+        for name in network.ancestors(target)
+    )
 
 
 def signed(seeds: Tensor, signs: Tensor | None) -> Tensor:

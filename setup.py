@@ -1,0 +1,22 @@
+"""Builds the optional CPU kernel. Everything else is in pyproject.toml."""
+
+import sys
+
+from setuptools import Extension, setup
+
+# On Linux torch's threads are OpenMP's, and the kernel shares them. Elsewhere it takes one.
+THREADS = ["-fopenmp"] if sys.platform == "linux" else []
+
+setup(
+    ext_modules=[
+        Extension(
+            "fastdual.kernel._rows",
+            ["fastdual/kernel/rows.cpp"],
+            extra_compile_args=["-std=c++17", "-O2", "-g0", "-ffp-contract=fast", *THREADS],
+            extra_link_args=THREADS,
+            optional=True,
+            py_limited_api=True,
+        )
+    ],
+    options={"bdist_wheel": {"py_limited_api": "cp311"}},
+)
