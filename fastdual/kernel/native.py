@@ -55,7 +55,7 @@ def can_read(tensor: Tensor) -> bool:
 
 
 def bytes_per_thread(plan: Plan) -> int:
-    """A dual, three numbers and a channel for each neuron."""
+    """About: a dual, three numbers and a channel for each neuron."""
     return sum(stage.size for stage in plan.stages) * (vector_bytes + 32)
 
 

@@ -177,11 +177,13 @@ public:
     }
 
 private:
-    Canvas canvas_for(const Edge& edge) const {
-        const Stage& source = job.stages[edge.start];
-        const Index channels = job.stages[edge.end].channels;
+    std::optional<Canvas> canvas_for(const Edge& edge) const {
+        const Stage &source = job.stages[edge.start], &stage = job.stages[edge.end];
+        const Index channels = stage.channels;
         Canvas canvas{{}, edge.across.extent(source.width), {}, {}};
-        canvas.sums.resize(edge.down.extent(source.height) * canvas.width * channels);
+        const Index cells = edge.down.extent(source.height) * canvas.width;
+        if (cells > 2 * stage.height * stage.width) return {};  // it would be mostly padding
+        canvas.sums.resize(cells * channels);
         for (Index tap = 0; tap < edge.down.taps * edge.across.taps; ++tap) {
             Index y = tap / edge.across.taps * edge.down.dilation;
             Index x = tap % edge.across.taps * edge.across.dilation;

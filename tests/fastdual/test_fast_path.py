@@ -12,14 +12,20 @@ from torch import nn
 from torch.testing import assert_close
 
 import fastdual
-from fastdual import box_rows, dense_rows, screen, windows
+from fastdual import dense_rows, screen, torch_rows, windows
 from fastdual.budget import Budget
+from fastdual.kernel import native
 from fastdual.layers import spreading
 from fastdual.ragged import map_rows
 from tests.fastdual.module_cases import CASES
 from tests.fastdual.plain_dual import plain_boxes
 from tests.networks import FAMILIES, Lambda, mlp, random_network, random_region
 from tests.sweep import some
+
+
+@pytest.fixture(autouse=True)
+def without_the_kernel(monkeypatch):
+    monkeypatch.setattr(native, "library", None)
 
 
 def assert_equals_plain_dual(model, shape, policy, batch=2, eps=0.15):
@@ -179,16 +185,16 @@ def test_dropping_dead_channels(name, policy, monkeypatch):
         model = BRANCHING[name]()
     for i, layer in enumerate([m for m in model.modules() if isinstance(m, nn.Conv2d)][:2]):
         layer.bias.data[i] = -100
-    narrowed, prune = [], box_rows.without_dead_channels
+    narrowed, prune = [], torch_rows.without_dead_channels
 
     def spy(network, target):
         narrowed.append((narrow := prune(network, target)) is not network)
         return narrow
 
-    monkeypatch.setattr(box_rows, "without_dead_channels", spy)
+    monkeypatch.setattr(torch_rows, "without_dead_channels", spy)
     graph, region, pruned = assert_equals_plain_dual(model.double(), (2, 6, 6), policy, eps=0.5)
     assert any(narrowed)
-    monkeypatch.setattr(box_rows, "without_dead_channels", lambda network, target: network)
+    monkeypatch.setattr(torch_rows, "without_dead_channels", lambda network, target: network)
     results = pruned, fastdual.bound(graph, region, alpha=policy)
     assert_close(*(torch.autograd.grad(b.lower.sum(), [*model.parameters()]) for b in results))
 
@@ -311,8 +317,10 @@ def test_a_card_gets_larger_chunks_by_default(monkeypatch):
 
 
 WIDE_CONVOLUTIONS = """
-import resource, torch, fastdual
+import resource, sys, torch, fastdual
 from torch import nn
+if sys.argv[1] == "torch":
+    fastdual.kernel.native.library = None
 torch.manual_seed(0)
 model = nn.Sequential(
     nn.Conv2d(3, 64, 3, padding=1), nn.ReLU(), nn.Conv2d(64, 64, 3, padding=1), nn.ReLU(),
@@ -328,6 +336,7 @@ print((resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) >> 10)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="ru_maxrss has other units elsewhere")
-def test_wide_convolutions_stay_within_the_budget():
+@pytest.mark.parametrize("rows", ["torch", "kernel"])
+def test_wide_convolutions_stay_within_the_budget(rows):
     """A dense identity on one of these layers would take 16 GiB."""
-    assert int(subprocess.check_output([sys.executable, "-c", WIDE_CONVOLUTIONS])) <= 64
+    assert int(subprocess.check_output([sys.executable, "-c", WIDE_CONVOLUTIONS, rows])) <= 64
