@@ -9,6 +9,7 @@ import statistics
 import warnings
 from functools import partial
 from typing import NamedTuple
+from unittest import mock
 
 import torch
 from networks import as_module, as_modules, cifar, data_folder, mnist
@@ -16,6 +17,7 @@ from timing import DEVICE, Tool, added_memory, machine, matmul_rate, operations,
 from torch import Tensor, nn
 
 import fastdual
+from fastdual.kernel import native
 
 
 class Case(NamedTuple):
@@ -105,6 +107,11 @@ def without_onednn(tool: Tool) -> Tool:
     return run
 
 
+def without_kernel(tool: Tool) -> Tool:
+    """As where the package was installed with no compiler."""
+    return mock.patch.object(native, "library", None)(tool)
+
+
 def finalists(settings: list[Tool], x: Tensor, c: Tensor) -> list[tuple[Tool, int]]:
     """The fastest settings and batch sizes in a trial, which ends once they are clearly slower."""
     times: dict[tuple[Tool, int], float] = {}
@@ -140,6 +147,8 @@ def compare(name: str, policy: str) -> None:
     if DEVICE.type == "cpu" and any(node.op == "conv" for node in graph.nodes.values()):
         for peer in list(tools)[1:]:
             tools[peer].append(without_onednn(tools[peer][0]))
+    if DEVICE.type == "cpu" and native.library:
+        tools["dualcheck, torch alone"] = [without_kernel(tools["dualcheck"][0])]
     entries = {label: finalists(settings, x, c) for label, settings in tools.items()}
     # Taking turns spreads the machine's changes of pace over all the tools.
     rounds = [

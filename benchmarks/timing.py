@@ -10,10 +10,13 @@ from concurrent.futures import ProcessPoolExecutor
 from functools import cache
 from pathlib import Path
 from typing import TypeVar
+from unittest import mock
 
 import torch
 from torch import Tensor
 from torch.utils.flop_counter import FlopCounterMode
+
+from fastdual.kernel import native
 
 DEVICE = torch.device(os.environ.get("DUALCHECK_DEVICE", "cpu"))
 # dualcheck never uses TF32, so the peers may not either.
@@ -24,7 +27,8 @@ T = TypeVar("T")
 
 
 def machine() -> str:
-    name = f"{platform.machine()}, {torch.get_num_threads()} threads"
+    name = f"{platform.machine()}, {torch.get_num_threads()} threads, "
+    name += f"kernel of {8 * native.vector_bytes} bits" if native.library else "no kernel"
     if DEVICE.type == "cuda":
         name = torch.cuda.get_device_name(DEVICE)
     return f"{name}, torch {torch.__version__}"
@@ -55,9 +59,19 @@ def matmul_rate() -> float:
 def operations(work: Callable[[], object]) -> int:
     """The multiplications and additions that it runs in matrix products and convolutions."""
     in_place = {torch.ops.aten.addmm_: lambda _, a, b, **others: 2 * a[0] * a[1] * b[1]}
-    with FlopCounterMode(display=False, custom_mapping=in_place) as counter:
+    run, in_kernel = native.Program.run, []
+
+    def counted(*arguments: object) -> tuple[Tensor, int]:
+        reach, products = run(*arguments)
+        in_kernel.append(products)
+        return reach, products
+
+    with (
+        FlopCounterMode(display=False, custom_mapping=in_place) as counter,
+        mock.patch.object(native.Program, "run", counted),
+    ):
         work()
-    return counter.get_total_flops()
+    return counter.get_total_flops() + 2 * sum(in_kernel)
 
 
 def added_memory(work: Callable[[], object]) -> float:

@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +19,8 @@ from typer.testing import CliRunner
 import fastdual
 from crosscheck import cli
 from crosscheck.train import command
+from crosscheck.train.architectures import ARCHITECTURES
+from crosscheck.train.batch_norm import with_batch_norm
 from crosscheck.train.data import draw_epoch, shifted
 from crosscheck.train.files import locked
 from crosscheck.train.recipe import Recipe
@@ -126,6 +129,39 @@ def test_a_run_starts_from_the_weights_of_an_earlier_one():
     assert weights
     for name, weight in weights.items():
         assert (tensors("later")[name] - weight).abs().max() < 1e-6
+
+
+def test_batch_norm_is_trained_then_frozen_and_folded_into_the_export():
+    options = "--batch-norm --method ibp --epochs 1 --evaluate 1 --evaluate-last 1"
+    run(arguments("cnn", options))
+    later = f"{options} --start-from run --out later --freeze-batch-norm"
+    assert "--batch-norm if" in run(arguments("cnn", later.replace("--batch-norm", "")), status=2)
+    run(arguments("cnn", later))
+    first, second = (
+        {k.removeprefix("model."): t for k, t in tensors(out).items() if k.startswith("model.")}
+        for out in ("run", "later")
+    )
+    for norm in ("norm1", "norm2", "norm3"):
+        assert first[f"{norm}.running_mean"].any()
+        assert torch.equal(first[f"{norm}.running_mean"], second[f"{norm}.running_mean"])
+        assert not torch.equal(first[f"{norm}.weight"], second[f"{norm}.weight"])
+    model, x = with_batch_norm(ARCHITECTURES["cnn"]((1, 4, 4), 2)).eval(), torch.rand(5, 1, 4, 4)
+    model.load_state_dict(second)
+    exported = fastdual.load_onnx("later/model.onnx")
+    torch.testing.assert_close(exported(x), model(x))
+    assert len(exported.nodes) == len(model) + 1 - 3
+
+
+def test_a_checkpoint_that_lacks_a_setting_had_its_default(monkeypatch):
+    words, save = arguments("mlp", "--method ibp --epochs 1"), command.save_checkpoint
+
+    def save_without(path, checkpoint):
+        settings = {k: v for k, v in checkpoint.settings.items() if "batch_norm" not in k}
+        save(path, replace(checkpoint, settings=settings))
+
+    monkeypatch.setattr(command, "save_checkpoint", save_without)
+    assert run(words) == run(words)
+    assert "--batch-norm False (now True)" in run([*words, "--batch-norm"], status=2)
 
 
 def test_robust_training_certifies_what_standard_training_does_not():
@@ -240,6 +276,7 @@ def test_a_checkpoint_that_is_not_this_runs_is_refused_and_kept():
         ("mlp", "--ramp 1 4", "--ramp is"),
         ("mlp", "--focus 1", "--focus is 1"),
         ("mlp", "--method standard --ibp-epochs 1", "a robust --method"),
+        ("transformer", "--batch-norm", "is for mlp and cnn"),
         ("mlp", "--validation 49", "fewer than the 49"),
         ("mlp", "--clip 0 0.5", "outside clip"),
         ("mlp", "--device abacus", "--device abacus"),

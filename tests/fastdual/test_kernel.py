@@ -161,7 +161,7 @@ def test_a_nan_in_a_neuron_that_is_off_reaches_the_result(part):
 
 def test_a_tensor_of_the_wrong_size_never_reaches_the_kernel():
     plan = Plan([Stage((2, 1, 1)), Stage((2, 1, 1), gap=torch.ones(1, 2))], [Edge(0, 1)])
-    with pytest.raises(ValueError, match="gave 2 entries of torch.float32, where 6"):
+    with pytest.raises(ValueError, match=r"gave 2 entries of \S+ where 6"):
         native.Program(plan, torch.ones(3, 2), 1)
 
 
