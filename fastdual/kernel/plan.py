@@ -156,8 +156,8 @@ def _map_shapes(
             demands += [(other, shape) for pair in copies if name in pair for other in pair]
         if shapes.setdefault(name, shape) != shape:
             return None
-    nodes = {None: network.graph.nodes[target], **network.graph.nodes}
-    return {name: (node.size, 1, 1) for name, node in nodes.items()} | shapes
+    sizes = {name: node.size for name, node in network.graph.nodes.items()}
+    return {name: (sizes[name or target], 1, 1) for name in (None, *sizes)} | shapes
 
 
 def _as_map(shape: Shape, rank: int) -> Shape:

@@ -14,7 +14,7 @@ from fastdual.kernel.plan import Plan, plan_rows
 
 # The kernel reads a matrix once for each vector of rows. Past this size it leaves the cache, and
 # torch's blocked product wins.
-MATRIX_BYTES = 2 << 20
+MATRIX_BYTES = 768 << 10
 
 
 class KernelRows:
