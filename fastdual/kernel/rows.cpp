@@ -79,6 +79,11 @@ Readers readers_along(const Axis& axis, Index outputs, Index inputs) {
     return readers;
 }
 
+// Clang's `flatten`, below, goes only one call deep.
+#ifdef __clang__
+#pragma clang attribute push(__attribute__((always_inline)), apply_to = function)
+#endif
+
 // Cuts a range into blocks, whose sizes `work` gets at compile time.
 template <int N = BLOCK, typename Work>
 void in_blocks(Index first, Index end, Work work) {
@@ -418,6 +423,10 @@ Index drain_any(const Job& job, Queue& queue) {
     if (job.scalar_bytes == 4) return drain<float, BYTES>(job, queue);
     return drain<double, BYTES>(job, queue);
 }
+
+#ifdef __clang__
+#pragma clang attribute pop
+#endif
 
 // One build serves every x86 processor: `flatten` compiles all of the above for each target.
 #ifdef __x86_64__
