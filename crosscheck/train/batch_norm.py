@@ -35,7 +35,5 @@ def folded(model: nn.Module) -> nn.Module:
     return nn.Sequential(layers).eval()
 
 
-def freeze_statistics(model: nn.Module) -> None:
-    for module in model.modules():
-        if isinstance(module, BATCH_NORMS):
-            module.eval()
+def batch_norms(model: nn.Module) -> list[nn.Module]:
+    return [module for module in model.modules() if isinstance(module, BATCH_NORMS)]

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import fastdual
-from crosscheck.train.batch_norm import freeze_statistics
+from crosscheck.train.batch_norm import batch_norms
 from crosscheck.train.data import Examples, draw_epoch, shifted, steps_per_epoch
 from crosscheck.train.recipe import Recipe
 from crosscheck.train.team import Team
@@ -57,8 +57,13 @@ def _without_denormals() -> Iterator[None]:
 
 class Trainer:
     def __init__(self, model: nn.Module, recipe: Recipe, examples: Examples, team: Team) -> None:
-        if min(recipe.batch_size, recipe.epoch_size or len(examples)) < team.size:
+        each = min(recipe.batch_size, recipe.epoch_size or len(examples)) // team.size
+        if each < 1:
             raise ValueError(f"a batch is too small for {team.size} processes; raise --batch-size")
+        if each < 2 and recipe.batch_norm and not recipe.freeze_batch_norm:
+            raise ValueError("--batch-norm needs two examples in each process; raise --batch-size")
+        if recipe.freeze_batch_norm and not batch_norms(model):
+            raise ValueError("--freeze-batch-norm needs a model with BatchNorm, or --batch-norm")
         self.model, self.recipe, self.examples, self.team = model, recipe, examples, team
         self.steps = steps_per_epoch(recipe, len(examples))
         self.weights = {name: p for name, p in model.named_parameters() if p.requires_grad}
@@ -80,7 +85,8 @@ class Trainer:
         total = 0.0
         self.model.train()
         if recipe.freeze_batch_norm:
-            freeze_statistics(self.model)
+            for norm in batch_norms(self.model):
+                norm.eval()
         batches = zip(
             order.tensor_split(self.steps), importance.tensor_split(self.steps), strict=True
         )

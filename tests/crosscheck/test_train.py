@@ -134,9 +134,9 @@ def test_a_run_starts_from_the_weights_of_an_earlier_one():
 def test_batch_norm_is_trained_then_frozen_and_folded_into_the_export():
     options = "--batch-norm --method ibp --epochs 1 --evaluate 1 --evaluate-last 1"
     run(arguments("cnn", options))
-    later = f"{options} --start-from run --out later --freeze-batch-norm"
+    later = f"{options} --start-from run --out later"
     assert "--batch-norm if" in run(arguments("cnn", later.replace("--batch-norm", "")), status=2)
-    run(arguments("cnn", later))
+    run(arguments("cnn", f"{later} --freeze-batch-norm"))
     first, second = (
         {k.removeprefix("model."): t for k, t in tensors(out).items() if k.startswith("model.")}
         for out in ("run", "later")
@@ -277,6 +277,8 @@ def test_a_checkpoint_that_is_not_this_runs_is_refused_and_kept():
         ("mlp", "--focus 1", "--focus is 1"),
         ("mlp", "--method standard --ibp-epochs 1", "a robust --method"),
         ("transformer", "--batch-norm", "is for mlp and cnn"),
+        ("mlp", "--batch-norm --batch-size 1", "two examples in each process"),
+        ("mlp", "--freeze-batch-norm", "needs a model with BatchNorm"),
         ("mlp", "--validation 49", "fewer than the 49"),
         ("mlp", "--clip 0 0.5", "outside clip"),
         ("mlp", "--device abacus", "--device abacus"),
