@@ -1,9 +1,12 @@
 """Builds the optional CPU kernel. Everything else is in pyproject.toml."""
 
 import sys
+import zlib
+from pathlib import Path
 
 from setuptools import Extension, setup
 
+SOURCE = "fastdual/kernel/rows.cpp"
 # On Linux torch's threads are OpenMP's, and the kernel shares them. Elsewhere it takes one.
 THREADS = ["-fopenmp"] if sys.platform == "linux" else []
 
@@ -11,7 +14,8 @@ setup(
     ext_modules=[
         Extension(
             "fastdual.kernel._rows",
-            ["fastdual/kernel/rows.cpp"],
+            [SOURCE],
+            define_macros=[("SOURCE_CHECKSUM", str(zlib.crc32(Path(SOURCE).read_bytes())))],
             extra_compile_args=["-std=c++17", "-O2", "-g0", "-ffp-contract=fast", *THREADS],
             extra_link_args=THREADS,
             optional=True,

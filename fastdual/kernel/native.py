@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 import ctypes
+import os
+import warnings
+import zlib
 from ctypes import POINTER, Structure, c_int64, c_void_p
 from importlib.util import find_spec
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -12,13 +16,34 @@ from torch.autograd.forward_ad import unpack_dual
 
 from fastdual.kernel.plan import Plan
 
-# It is built at installation, if there is a C++ compiler.
-_built = find_spec("fastdual.kernel._rows")
-library = ctypes.CDLL(_built.origin) if _built else None
-vector_bytes = 0
-if library:
-    library.widest_vector.restype = library.reach_of_rows.restype = c_int64
-    vector_bytes = library.widest_vector()
+
+def _load() -> ctypes.CDLL | None:
+    """The library that installation built from today's source, if there was a C++ compiler."""
+    built = find_spec("fastdual.kernel._rows")
+    if not built:
+        return None
+    try:
+        found = ctypes.CDLL(built.origin)
+        # An editable install keeps its old build, which could misread the structures below.
+        source = Path(__file__).with_name("rows.cpp").read_bytes()
+        if ctypes.c_uint32.in_dll(found, "source_checksum").value != zlib.crc32(source):
+            raise ValueError("rows.cpp has changed since it was built")
+    except (OSError, ValueError) as error:
+        message = f"fastdual runs without its kernel until you install it again: {error}"
+        warnings.warn(message, stacklevel=1)
+        return None
+    found.widest_vector.restype = found.reach_of_rows.restype = c_int64
+    return found
+
+
+library = _load()
+vector_bytes: int = library.widest_vector() if library else 0
+_first_process = os.getpid()
+
+
+def most_threads() -> int:
+    """OpenMP's threads do not survive a fork, and a child would wait for them for ever."""
+    return torch.get_num_threads() if os.getpid() == _first_process else 1
 
 
 def _fields(kind: type, names: str) -> list[tuple[str, type]]:
@@ -55,8 +80,14 @@ def can_read(tensor: Tensor) -> bool:
 
 
 def bytes_per_thread(plan: Plan) -> int:
-    """About: a dual, three numbers and a channel for each neuron."""
-    return sum(stage.size for stage in plan.stages) * (vector_bytes + 32)
+    """About: each neuron's dual, band and canvas, and the lists of who reads each place."""
+    neurons = sum(stage.size for stage in plan.stages)
+    readers = sum(
+        axis.taps * outputs
+        for edge in plan.edges
+        for axis, outputs in zip(edge.axes, plan.stages[edge.start].shape[1:], strict=True)
+    )
+    return neurons * (2 * vector_bytes + 32) + readers * 32
 
 
 class Program:

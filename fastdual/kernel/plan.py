@@ -9,7 +9,6 @@ layer is a convolution whose kernel covers the map.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -76,16 +75,14 @@ def plan_rows(network: CentredNetwork, target: str) -> Plan | None:
     passed = network.ancestors(target)
     if not all(_is_known(network, name) for name in passed):
         return None
-    first = _links if _has_band(network, target) else _links_through
-    links, names = list(first(network, None, target)), []
+    links = [_Link(None, target, None)]
+    if not _has_band(network, target):
+        links = _links_from(network, None, target)
+    names = []
     for name in passed:
         if any(link.end == name for link in links):
             names.append(name)
-            if _has_band(network, name):
-                for source in network.graph.nodes[name].inputs:
-                    links += _links(network, name, source)
-            else:
-                links += _links_through(network, name, name)
+            links += _links_from(network, name, name)
     if (shapes := _map_shapes(network, target, links)) is None:
         return None
     number = {name: i for i, name in enumerate([None, *names])}
@@ -114,23 +111,23 @@ def _has_band(network: CentredNetwork, name: str) -> bool:
     return scales or name in network.bands or name in network.supports
 
 
-def _links(network: CentredNetwork, start: str | None, name: str) -> Iterator[_Link]:
-    """Where a dual goes that arrives at a node. One that several read gathers their duals first."""
-    if len(network.graph.consumers[name]) > 1 or _has_band(network, name):
-        yield _Link(start, name, None)
-    else:
-        yield from _links_through(network, start, name)
-
-
-def _links_through(network: CentredNetwork, start: str | None, name: str) -> Iterator[_Link]:
-    layer, nodes = network.layers[name], network.graph.nodes
-    for source in layer.node.inputs:
-        if type(layer) in (Conv, Linear):
-            while _only_moves(network, source):
-                (source,) = nodes[source].inputs
-            yield _Link(start, source, layer)
-        else:
-            yield from _links(network, start, source)
+def _links_from(network: CentredNetwork, start: str | None, name: str) -> list[_Link]:
+    """Where a node's dual goes. A node that several read is a stage, which gathers their duals."""
+    graph, links = network.graph, []
+    pending = [name]  # not recursion, since a sum of a thousand terms is as deep
+    while pending:
+        node = graph.nodes[pending.pop()]
+        layer = network.layers.get(node.name)
+        for source in node.inputs:
+            if type(layer) in (Conv, Linear):
+                while _only_moves(network, source):
+                    (source,) = graph.nodes[source].inputs
+                links.append(_Link(start, source, layer))
+            elif len(graph.consumers[source]) > 1 or _has_band(network, source):
+                links.append(_Link(start, source, None))
+            else:
+                pending.append(source)
+    return links
 
 
 def _only_moves(network: CentredNetwork, name: str) -> bool:

@@ -448,6 +448,8 @@ Index drain_vectors(const Job& job, Queue& queue) {
 
 }  // namespace
 
+extern "C" const std::uint32_t source_checksum = SOURCE_CHECKSUM;  // from `setup.py`
+
 extern "C" Index widest_vector() {
 #ifdef __x86_64__
     if (__builtin_cpu_supports("avx512f")) return 64;

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 
-import torch
 from torch import Tensor
 
 from fastdual.budget import Budget
@@ -30,7 +29,7 @@ class KernelRows:
         like = network.middle[target]
         if not (native.library and native.can_read(like) and (plan := plan_rows(network, target))):
             return None
-        threads = min(torch.get_num_threads(), budget.for_rows // native.bytes_per_thread(plan))
+        threads = min(native.most_threads(), budget.for_rows // native.bytes_per_thread(plan))
         # Of the target's own weights, a row reads only its channel's.
         matrices = (e.weight[:, :, 0, 0] for e in plan.edges if e.start and e.weight is not None)
         pays = threads > 0 and all(matrix.nbytes <= MATRIX_BYTES for matrix in matrices)

@@ -1,8 +1,10 @@
 """The compiled kernel gives the boxes that torch gives, and steps aside where it cannot."""
 
 import math
+import os
 from contextlib import contextmanager
 from itertools import pairwise
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -15,6 +17,7 @@ from torch.autograd import forward_ad
 from torch.testing import assert_close
 
 import fastdual
+from fastdual.graph import Node
 from fastdual.kernel import native, rows
 from fastdual.kernel.plan import Axis, Edge, Plan, Stage
 from fastdual.layers.dense import Linear
@@ -210,3 +213,43 @@ def test_no_derivative_is_lost(mode, problem, monkeypatch):
     else:
         slope = (torch.func.grad(total)(x) * step).sum()
     assert_close(slope, expected, rtol=1e-6, atol=0)
+
+
+def test_a_sum_deeper_than_pythons_stack():
+    nodes = [Node("0", "input", (1,)), Node("term", "relu", (1,), ("0",), ((1,),))]
+    nodes += [Node(f"{i + 1}", "add", (1,), (f"{i}", "term"), ((1,), (1,))) for i in range(520)]
+    nodes.append(Node("last", "relu", (1,), ("520",), ((1,),)))
+    graph = fastdual.Graph({node.name: node for node in nodes}, ("0",), "last", None, None)
+    with kernel_calls() as calls:
+        bounds = fastdual.bound(graph, fastdual.Ball(torch.zeros(1, 1).double(), 1.0))
+    assert calls
+    assert bounds.upper.item() == pytest.approx(521)
+
+
+def test_a_stale_build_is_left_out(tmp_path, monkeypatch):
+    (tmp_path / "rows.cpp").write_text("// a later version")
+    monkeypatch.setattr(native, "__file__", str(tmp_path / "native.py"))
+    with pytest.warns(UserWarning, match="has changed since it was built"):
+        assert native._load() is None
+
+
+def test_a_build_that_does_not_load_is_left_out(tmp_path, monkeypatch):
+    (broken := tmp_path / "_rows.so").touch()
+    monkeypatch.setattr(native, "find_spec", lambda _: SimpleNamespace(origin=str(broken)))
+    with pytest.warns(UserWarning, match="install it again"):
+        assert native._load() is None
+
+
+def test_a_forked_process_starts_no_threads(monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    torch.manual_seed(0)
+    model = mlp(6, 12, 12, 12, 2)
+    assert {call.args[0].threads for call in assert_equals_torch(model, (6,))} == {2}
+    monkeypatch.setattr(os, "getpid", os.getppid)
+    assert {call.args[0].threads for call in assert_equals_torch(model, (6,))} == {1}
+
+
+def test_the_budget_counts_the_readers_of_a_long_filter():
+    stages = [Stage((1, 1, 15_601)), Stage((1, 1, 16_000))]
+    edge = Edge(0, 1, torch.ones(1, 1, 1, 400), (Axis(), Axis(400)))
+    assert native.bytes_per_thread(Plan(stages, [edge])) >= 16 * 400 * 15_601
