@@ -22,3 +22,14 @@ def data():
     if "DUALCHECK_DATA" not in os.environ:
         pytest.skip("DUALCHECK_DATA does not name the folder of real networks")
     return Path(os.environ["DUALCHECK_DATA"])
+
+
+@pytest.fixture
+def without_the_kernel(monkeypatch):
+    monkeypatch.setattr("fastdual.kernel.native.library", None)
+
+
+@pytest.fixture(params=["kernel", "torch"])
+def with_and_without_the_kernel(request):
+    if request.param == "torch":
+        request.getfixturevalue("without_the_kernel")

@@ -9,6 +9,7 @@ from torch import nn
 import crosscheck
 import fastdual
 from fastdual import boxes, centred, windows
+from fastdual.kernel import plan
 from fastdual.layers import LAYERS
 from tests.networks import interval, linear, mlp
 from tests.sweep import SWEEP
@@ -115,7 +116,7 @@ def test_a_box_too_small_is_caught(monkeypatch, seed):
     assert (torch.tensor(finding.witness["input"]) - region.x).abs().max() <= 0.6 + 1e-12
 
 
-def test_a_bug_in_the_windowed_path_alone_is_caught(monkeypatch):
+def test_a_bug_in_the_windowed_path_alone_is_caught(monkeypatch, without_the_kernel):
     reach = windows.WindowRows.reach
     monkeypatch.setattr(windows.WindowRows, "reach", lambda *arguments: 0.5 * reach(*arguments))
     torch.manual_seed(0)
@@ -124,7 +125,7 @@ def test_a_bug_in_the_windowed_path_alone_is_caught(monkeypatch):
     assert blamed(report, "boxes") == {"2"}
 
 
-def test_a_bug_in_crowns_boxes_alone_is_caught_by_default(monkeypatch):
+def test_a_bug_in_crowns_boxes_alone_is_caught_by_default(monkeypatch, without_the_kernel):
     backward = centred.Band.backward
 
     def without_gap(band, *arguments):
@@ -132,6 +133,19 @@ def test_a_bug_in_crowns_boxes_alone_is_caught_by_default(monkeypatch):
         return handed, term if band.skew is None else 0 * term
 
     monkeypatch.setattr(centred.Band, "backward", without_gap)
+    assert blamed(crosscheck.check(*small_case(0)), "boxes") == {"2"}
+
+
+@pytest.mark.parametrize("part", ["slope", "skew", "gap"])
+def test_a_bug_in_the_kernels_plan_alone_is_caught(monkeypatch, part):
+    stage_of = plan._stage
+
+    def halved(*arguments):
+        stage = stage_of(*arguments)
+        value = getattr(stage, part)
+        return stage if value is None else replace(stage, **{part: value / 2})
+
+    monkeypatch.setattr(plan, "_stage", halved)
     assert blamed(crosscheck.check(*small_case(0)), "boxes") == {"2"}
 
 

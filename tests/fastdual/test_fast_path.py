@@ -14,7 +14,6 @@ from torch.testing import assert_close
 import fastdual
 from fastdual import dense_rows, screen, torch_rows, windows
 from fastdual.budget import Budget
-from fastdual.kernel import native
 from fastdual.layers import spreading
 from fastdual.ragged import map_rows
 from tests.fastdual.module_cases import CASES
@@ -22,10 +21,7 @@ from tests.fastdual.plain_dual import plain_boxes
 from tests.networks import FAMILIES, Lambda, mlp, random_network, random_region
 from tests.sweep import some
 
-
-@pytest.fixture(autouse=True)
-def without_the_kernel(monkeypatch):
-    monkeypatch.setattr(native, "library", None)
+pytestmark = pytest.mark.usefixtures("without_the_kernel")
 
 
 def assert_equals_plain_dual(model, shape, policy, batch=2, eps=0.15):

@@ -11,6 +11,8 @@ from fastdual.layers import Elementwise, spreading
 from fastdual.layers.relu import Relu
 from tests.networks import linear, mlp
 
+pytestmark = pytest.mark.usefixtures("with_and_without_the_kernel")
+
 
 def chain(*layers):
     """Float32 linear layers from (weight, bias), with ReLUs between them."""
