@@ -21,9 +21,11 @@ from crosscheck import cli
 from crosscheck.train import command
 from crosscheck.train.architectures import ARCHITECTURES
 from crosscheck.train.batch_norm import with_batch_norm
-from crosscheck.train.data import draw_epoch, shifted
+from crosscheck.train.data import Examples, draw_epoch, shifted
+from crosscheck.train.evaluation import evaluate
 from crosscheck.train.files import locked
-from crosscheck.train.recipe import Recipe
+from crosscheck.train.recipe import Job, Recipe
+from crosscheck.train.team import Team
 
 ROOT = Path(__file__).parents[2]
 CHECKPOINT = "checkpoint.safetensors"
@@ -117,6 +119,22 @@ def test_it_trains_logs_draws_and_exports_what_certify_and_check_read():
     counts = run(["certify", *common, "--select", "40:"])
     assert 0 < counts["certified"] == round(9 * (1 - result["certified_error"]))
     assert run(["check", *common, "--select", "0"])["ok"]
+
+
+@pytest.mark.parametrize("certify_by", ["crown", "interval"])
+def test_a_nan_output_is_an_error_of_every_kind(certify_by):
+    # Ten such layers overflow even float64, and argmax takes the NaN for class 0, the label.
+    model = nn.Sequential(*(nn.Linear(2, 2) for _ in range(11))).requires_grad_(False)
+    for layer in model:
+        layer.weight.fill_(1e38)
+    model[-1].weight[:, 1] *= -1
+    examples = Examples(torch.ones(1, 2), torch.tensor([0]))
+    recipe = Recipe("mlp", eps=0.1, train_eps=0.1)
+    job = Job(recipe, Path("data.npz"), Path("run"), certify_by=certify_by)
+    graph = fastdual.trace(model, torch.zeros(1, 2))
+    assert graph(examples.x.double()).isnan().all()
+    scores = evaluate(graph, examples, job, Team(torch.device("cpu")), lambda count: None)
+    assert (scores.clean_error, scores.attacked_error, scores.certified_error) == (1, 1, 1)
 
 
 def test_a_run_starts_from_the_weights_of_an_earlier_one():
