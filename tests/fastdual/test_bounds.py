@@ -13,7 +13,16 @@ import fastdual
 from fastdual.layers import LAYERS, Affine
 from tests import blocks
 from tests.fastdual.module_cases import CASES
-from tests.networks import FAMILIES, Lambda, mlp, random_network, random_region, sample
+from tests.networks import (
+    FAMILIES,
+    Lambda,
+    interval,
+    linear,
+    mlp,
+    random_network,
+    random_region,
+    sample,
+)
 from tests.sweep import some
 
 KINDS = ("inf", "box", "clipped", "l1", "clipped l1", "l2", "clipped l2")
@@ -109,6 +118,15 @@ def test_alpha_per_objective_applies_row_by_row(case):
         single = {name: a[:, row] for name, a in alpha.items()}
         alone = fastdual.bound(*case, alpha=single, intermediate=boxes.intermediate)
         assert_close(alone.lower[:, row], together.lower[:, row])
+
+
+def test_a_supplied_box_can_show_a_neuron_stable_where_the_duals_own_box_does_not():
+    model = nn.Sequential(linear([[1]]), nn.ReLU(), linear([[1]], [0.25]), nn.ReLU())
+    arguments = model, interval(-1, 1), None, "wong-kolter"
+    screened = fastdual.bound(*arguments, intermediate={"1": (0, 1)})
+    own = fastdual.bound(*arguments, intermediate={"1": (0, 1)}, all_boxes=True)
+    assert screened.intermediate["2"].lower.item() == pytest.approx(0.25)  # the true minimum
+    assert own.intermediate["2"].lower.item() == pytest.approx(-0.25)
 
 
 def test_with_intervals_is_inside_the_interval_boxes():
