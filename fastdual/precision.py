@@ -2,17 +2,15 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from itertools import product
 from threading import Lock
-from typing import Any
 
 import torch
 
-_backends: Any = torch.backends
-_cudnn, _mkldnn = _backends.cudnn, _backends.mkldnn
-# Parents come first, so that a switch which only follows its parent is left to do so.
-SWITCHES = [_backends, _cudnn, _cudnn.conv, _cudnn.rnn, _backends.cuda.matmul]
-SWITCHES += [_mkldnn, _mkldnn.matmul, _mkldnn.conv]
-FULL = "none", "ieee"
+# Torch's public attribute for all of mkldnn sets the global switch instead.
+_get, _set = torch._C._get_fp32_precision_getter, torch._C._set_fp32_precision_setter
+# A switch at "none" reads as its parent does. Parents come first.
+SWITCHES = [("generic", "all"), *product(("cuda", "mkldnn"), ("all", "conv", "rnn", "matmul"))]
 
 
 class _WithoutTf32:
@@ -20,29 +18,41 @@ class _WithoutTf32:
 
     def __init__(self) -> None:
         self.lock, self.users = Lock(), 0
-        self.before: dict[Any, str] = {}
+        self.in_effect: dict[tuple[str, str], str] = {}
+        self.own: dict[tuple[str, str], str] = {}
+        self.older_switch = True
 
     def __enter__(self) -> None:
         with self.lock:
             self.users += 1
             if self.users == 1:
-                self.before = {switch: switch.fp32_precision for switch in SWITCHES}
-            if _cudnn.conv.fp32_precision not in FULL:
-                # The older switch too: torch.export reads it, and refuses if the two disagree.
-                _cudnn.allow_tf32 = False
+                self._remember()
+            # The older switch too: torch.export reads it, and refuses if the two disagree.
+            torch.backends.cudnn.allow_tf32 = False
             for switch in SWITCHES:
-                if switch.fp32_precision not in FULL:
-                    switch.fp32_precision = "ieee"
+                _set(*switch, "ieee")
+
+    def _remember(self) -> None:
+        self.in_effect = {switch: _get(*switch) for switch in SWITCHES}
+        for switch in SWITCHES:
+            self.own[switch] = _get(*switch)
+            _set(*switch, "none")
+        # The newer switches are all off now, so torch refuses to read the older one if it is on.
+        try:
+            self.older_switch = torch.backends.cudnn.allow_tf32
+        except RuntimeError:
+            self.older_switch = True
 
     def __exit__(self, *error: object) -> None:
         with self.lock:
             self.users -= 1
             if self.users == 0:
-                if self.before[_cudnn.conv] not in FULL:
-                    _cudnn.allow_tf32 = True
-                for switch, precision in self.before.items():
-                    if switch.fp32_precision != precision:
-                        switch.fp32_precision = precision
+                torch.backends.cudnn.allow_tf32 = self.older_switch
+                for switch in SWITCHES:
+                    _set(*switch, self.own[switch])
+                    # cuDNN's initial "tf32" yields to a parent, and one that was set does not.
+                    if _get(*switch) != self.in_effect[switch]:
+                        _set(*switch, "none")
 
 
 _without_tf32 = _WithoutTf32()

@@ -10,28 +10,48 @@ import fastdual
 from fastdual.precision import full_precision
 from tests.networks import Lambda, mlp
 
-OPS = backends.cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul, backends.mkldnn.conv
+OPS = backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn
+OPS += backends.mkldnn.matmul, backends.mkldnn.conv, backends.mkldnn.rnn
+SWITCHES = backends, backends.cudnn, backends.mkldnn, *OPS
+CHOICES = {
+    "default": lambda: None,
+    "medium": lambda: torch.set_float32_matmul_precision("medium"),
+    "everywhere": lambda: setattr(backends, "fp32_precision", "tf32"),
+    "but convolutions": lambda: setattr(backends.cudnn.conv, "fp32_precision", "ieee"),
+    "but recurrences": lambda: setattr(backends.cudnn.rnn, "fp32_precision", "ieee"),
+    "only mkldnn": lambda: backends.mkldnn.set_flags(_fp32_precision="bf16"),
+}
 
 
 def settings():
-    return [op.fp32_precision for op in OPS]
+    try:
+        older = backends.cudnn.allow_tf32
+    except RuntimeError:
+        older = "at odds with the newer switches"
+    return [older, *(switch.fp32_precision for switch in SWITCHES)]
 
 
 def is_full():
-    return set(settings()) <= {"none", "ieee"}
+    return {op.fp32_precision for op in OPS} <= {"none", "ieee"}
 
 
-@pytest.fixture(params=["default", "medium", "everywhere"])
+@pytest.fixture(params=CHOICES)
 def lowered(request):
-    if request.param == "medium":
-        torch.set_float32_matmul_precision("medium")
-    elif request.param == "everywhere":
-        backends.fp32_precision = "tf32"
+    CHOICES[request.param]()
     yield settings()
     torch.set_float32_matmul_precision("highest")
-    for switch in (backends, backends.cudnn, backends.mkldnn, *OPS):
+    backends.mkldnn.set_flags(_fp32_precision="none")
+    for switch in SWITCHES:
         switch.fp32_precision = "none"
     backends.cudnn.allow_tf32 = True
+
+
+@pytest.mark.parametrize("lowered", ["everywhere"], indirect=True)
+def test_switches_follow_the_global_one_again_after_an_export(lowered):
+    fastdual.bound(Lambda(lambda x: x.relu()), fastdual.Ball(torch.rand(1, 2), 0.1))
+    backends.fp32_precision = "ieee"
+    followers = backends.cudnn, backends.cuda.matmul, backends.mkldnn, backends.mkldnn.conv
+    assert {switch.fp32_precision for switch in followers} == {"ieee"}
 
 
 def test_a_bound_runs_without_tf32_even_after_an_export(lowered):
