@@ -12,6 +12,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from crosscheck.terminal import printable
+
 Array = NDArray[np.float64]
 
 FORMAT_VERSION = 1
@@ -36,7 +38,7 @@ class Finding:
         objective = "" if self.objective is None else f", objective {self.objective}"
         return (
             f"{self.check}: layer {self.layer!r}, error {self.size:.3g} "
-            f"(example {self.example}{objective}): {self.message}"
+            f"(example {self.example}{objective}): {printable(self.message)}"
         )
 
 
@@ -143,6 +145,7 @@ def checks_table(report: Report) -> tuple[list[str], list[list[str]]]:
 
 def table(header: list[str], rows: list[list[str]]) -> str:
     """Plain text, with the first column to the left and the others to the right."""
+    header, *rows = ([*map(printable, line)] for line in (header, *rows))
     first, *widths = (max(map(len, column)) for column in zip(header, *rows, strict=True))
     return "\n".join(
         "  ".join([line[0].ljust(first), *map(str.rjust, line[1:], widths)])

@@ -4,7 +4,6 @@ None of them loads torch or a solver; each command imports its work when it runs
 """
 
 import os
-import sys
 import threading
 from importlib.metadata import version
 from typing import Annotated
@@ -12,9 +11,10 @@ from typing import Annotated
 import typer
 
 from crosscheck.cli.data_sets import alpha, certify, check, demo, radius
-from crosscheck.cli.status import FAILED
+from crosscheck.cli.status import FAILED, exit_status
 from crosscheck.cli.train import train
 from crosscheck.cli.verify import recheck, supports, verify
+from crosscheck.terminal import show
 from crosscheck.verify.outcome import VERIFY_THREAD
 
 app = typer.Typer(
@@ -35,7 +35,7 @@ def overview(
     Exit status: 0 done, 1 a check or a worker failed, 2 bad input, 130 interrupted.
     """
     if show_version or show_name:
-        print(f"dualcheck {version('dualcheck')}" if show_version else "dualcheck")
+        show(f"dualcheck {version('dualcheck')}" if show_version else "dualcheck")
         raise typer.Exit
 
 
@@ -47,10 +47,10 @@ app.command()(recheck)
 
 def main() -> None:
     try:
-        app()
+        with exit_status():  # --help and --version print outside of any command.
+            app()
     except SystemExit as stop:
         # Work that verify gave up on may be inside torch or HiGHS, which a normal exit would abort.
         if any(thread.name == VERIFY_THREAD for thread in threading.enumerate()):
-            sys.stdout.flush()
             os._exit(stop.code if isinstance(stop.code, int) else FAILED)
         raise

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import typer
+from crosscheck.terminal import flush_output, tell
 
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
 
@@ -12,10 +12,15 @@ FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
 @contextmanager
 def exit_status(interrupted: str = "interrupted") -> Iterator[None]:
     try:
-        yield
-    except (ValueError, ArithmeticError, ChildProcessError, MemoryError) as error:
-        print("error:", *(str(error) or type(error).__name__).split(), file=sys.stderr)
-        raise typer.Exit(BAD_INPUT if isinstance(error, ValueError) else FAILED) from None
+        try:
+            yield
+        finally:
+            flush_output()
+    except BrokenPipeError:  # The reader, such as `head`, has seen enough.
+        sys.exit(FAILED)
+    except (ValueError, ArithmeticError, OSError, MemoryError) as error:
+        tell(" ".join(["error:", *(str(error) or type(error).__name__).split()]))
+        sys.exit(BAD_INPUT if isinstance(error, ValueError) else FAILED)
     except KeyboardInterrupt:
-        print(interrupted, file=sys.stderr)
-        raise typer.Exit(INTERRUPTED) from None
+        tell(interrupted)
+        sys.exit(INTERRUPTED)

@@ -7,6 +7,7 @@ import typer
 
 from crosscheck.cli.options import AsReal, Device, Json, Network
 from crosscheck.cli.status import FAILED, exit_status
+from crosscheck.terminal import show
 
 
 def verify(
@@ -50,4 +51,4 @@ def supports(flag: Annotated[str, typer.Argument(help="Such as --onnx-operators.
     with exit_status():
         from crosscheck.verify.capabilities import capability
 
-        print(*capability(flag), sep="\n")
+        show("\n".join(capability(flag)))

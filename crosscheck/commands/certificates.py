@@ -2,13 +2,13 @@
 
 import json
 import math
-import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from crosscheck.commands.outputs import make_folder, write_file
 from crosscheck.report import rounded_down
+from crosscheck.terminal import note, printable, show
 from exact.proof import Model, NotProved, parse_certificate, read_onnx, recheck
 
 
@@ -43,10 +43,9 @@ class CertificateFolder:
     def note_missing(self) -> None:
         if self._missing:
             shown = ", ".join(map(str, sorted(self._missing)[:20]))
-            print(
-                f"note: {len(self._missing)} certified example(s) have no certificate, since the "
-                f"LP does not prove them beyond rounding: {shown}",
-                file=sys.stderr,
+            note(
+                f"{len(self._missing)} certified example(s) have no certificate, since the "
+                f"LP does not prove them beyond rounding: {shown}"
             )
 
     def _path(self, example: int) -> Path:
@@ -60,11 +59,11 @@ def run_recheck(network: Path, paths: Sequence[Path], as_json: bool) -> bool:
     for file in files:
         results.append(result := {"file": str(file), **_rechecked(model, file)})
         if not as_json:
-            print(_line(result), flush=True)
+            show(printable(_line(result)), flush=True)
     proved = sum(result["proved"] for result in results)
     ok = proved == len(results)
     document = {"format": "dualcheck-recheck", "version": 1, "ok": ok, "certificates": results}
-    print(json.dumps(document) if as_json else f"{proved} of {len(results)} proved over the reals.")
+    show(json.dumps(document) if as_json else f"{proved} of {len(results)} proved over the reals.")
     return ok
 
 

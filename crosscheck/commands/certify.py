@@ -1,7 +1,6 @@
 """The work behind `dualcheck certify`."""
 
 import json
-import sys
 from collections.abc import Mapping
 from contextlib import ExitStack
 from functools import partial
@@ -19,6 +18,7 @@ from crosscheck.commands.summaries import (
 )
 from crosscheck.commands.workers import load_task, spread
 from crosscheck.limits import TIME_LIMIT, require_milp_norm, require_seconds
+from crosscheck.terminal import OVER_THE_REALS, note, show
 
 
 def run_certify(
@@ -67,7 +67,8 @@ def run_certify(
     keeper.note_missing()
     document = certify_document(method, decisions)
     text = f"{_heading(request, task)}\n\n{certify_tables(document)}"
-    print(json.dumps(document) if as_json else text)
+    show(json.dumps(document) if as_json else text)
+    note(OVER_THE_REALS)
 
 
 class _Keeper:
@@ -100,10 +101,9 @@ class _Keeper:
         if self._certificates:
             self._certificates.note_missing()
         if self._unsaved:
-            print(
-                f"note: an earlier run attacked {self._unsaved} example(s) and saved nothing; "
-                "delete their records to get their counterexamples",
-                file=sys.stderr,
+            note(
+                f"an earlier run attacked {self._unsaved} example(s) and saved nothing; "
+                "delete their records to get their counterexamples"
             )
 
 

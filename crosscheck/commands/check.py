@@ -21,6 +21,7 @@ from crosscheck.limits import require_milp_norm, require_seconds
 from crosscheck.pages.check import write_html
 from crosscheck.pages.markup import require_writable
 from crosscheck.report import Report
+from crosscheck.terminal import OVER_THE_REALS, note, show
 from crosscheck.tight_boxes import require_piecewise_linear
 
 
@@ -93,11 +94,11 @@ def run_check(
     if isinstance(request, Request):
         title += f", eps {request.eps:g} {request.ball_words()}"
     if as_json:
-        print(with_ladder(report, ladder) if ladder else report.to_json())
+        show(with_ladder(report, ladder) if ladder else report.to_json())
     else:
-        print(f"{title}\n\n{report}")
+        show(f"{title}\n\n{report}")
         if ladder:
-            print(f"\n{ladder_table(subject.indices, ladder, time_limit is not None)}")
+            show(f"\n{ladder_table(subject.indices, ladder, time_limit is not None)}")
     if html is not None:
         write_html(html, report, graph, subject.region, subject.c, intermediate, title=title)
     for example, rungs in enumerate(ladder):
@@ -110,6 +111,7 @@ def run_check(
             if report.certified[example] or (ladder and ladder[example].certified):
                 folder.write(number, _claim(request, subject, example, report.lp[example]))
         folder.note_missing()
+    note(OVER_THE_REALS)
     return report.ok and all(rungs.ordered for rungs in ladder)
 
 

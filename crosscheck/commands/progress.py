@@ -1,11 +1,12 @@
 """The progress bar that every command shows on standard error."""
 
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
+
+from crosscheck.terminal import note
 
 
 @contextmanager
@@ -21,8 +22,8 @@ def progress(verb: str, total: int, notes: Sequence[str] = ()) -> Iterator[Calla
 
     def advance(count: int) -> None:
         if not bar.live.is_started:
-            for note in notes:
-                print(f"note: {note}", file=sys.stderr)
+            for remark in notes:
+                note(remark)
             bar.start()
         bar.advance(handle, count)
 

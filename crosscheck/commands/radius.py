@@ -9,6 +9,7 @@ from crosscheck.commands.request import Request, Workers
 from crosscheck.commands.summaries import radius_document, radius_table
 from crosscheck.commands.workers import load_task, spread
 from crosscheck.radius import Radius, find_radii
+from crosscheck.terminal import OVER_THE_REALS, note, show
 
 
 def run_radius(
@@ -33,4 +34,5 @@ def run_radius(
         f"{request.network.name}: the certified radii of {len(radii)} example(s), "
         f"to {tolerance:g} {request.ball_words()}"
     )
-    print(json.dumps(document) if as_json else f"{heading}\n\n{radius_table(document)}")
+    show(json.dumps(document) if as_json else f"{heading}\n\n{radius_table(document)}")
+    note(OVER_THE_REALS)

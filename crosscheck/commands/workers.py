@@ -4,7 +4,6 @@ import math
 import operator
 import pickle
 import signal
-import sys
 from collections.abc import Container, Generator, Iterator, Mapping
 from concurrent.futures import BrokenExecutor, CancelledError
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
@@ -15,6 +14,7 @@ import torch
 from crosscheck.commands.chunks import Chunk, PortableWork, Work, chunks_of, run_chunk
 from crosscheck.commands.request import Request, Task, Workers
 from crosscheck.devices import graph_on, usable_device
+from crosscheck.terminal import note
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -110,7 +110,7 @@ def _gather(client: "Client", work: PortableWork, chunks: list[Chunk]) -> Result
     from distributed import KilledWorker, as_completed
 
     if not client.nthreads():
-        print("note: the cluster has no workers yet; waiting for one", file=sys.stderr)
+        note("the cluster has no workers yet; waiting for one")
     try:
         # Sent once, and as bytes, so that the scheduler need not import torch.
         shared = client.submit(pickle.loads, pickle.dumps(work), pure=False)

@@ -3,7 +3,6 @@
 import copy
 import json
 import math
-import sys
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
@@ -17,6 +16,7 @@ from torch import nn
 
 import fastdual
 from crosscheck.commands.progress import progress
+from crosscheck.terminal import show, tell
 from crosscheck.train.architectures import ARCHITECTURES, own_model
 from crosscheck.train.batch_norm import folded, with_batch_norm
 from crosscheck.train.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
@@ -39,7 +39,7 @@ def run_train(job: Job, as_json: bool) -> None:
     with joined(job.device) as team:
         result = train(job, team)
     if team.leads:
-        print(json.dumps(result) if as_json else _summary(result))
+        show(json.dumps(result) if as_json else _summary(result))
 
 
 def train(job: Job, team: Team) -> dict[str, Any]:
@@ -127,7 +127,7 @@ class _Run:
                 self.log.append(self._run_epoch(epoch, advance))
                 self.team.by_leader(self._save)
                 if self.team.leads:
-                    print(_epoch_line(self.log[-1], epochs), file=sys.stderr)
+                    tell(_epoch_line(self.log[-1], epochs))
 
     def finish(self) -> dict[str, Any]:
         self._copy_weights()

@@ -2,12 +2,12 @@
 
 import gzip
 import hashlib
-import sys
 import zlib
 from http.client import HTTPException
 from pathlib import Path
 from urllib.request import urlopen
 
+from crosscheck.terminal import tell
 from crosscheck.train.files import locked, write_atomically
 
 MIRROR = "https://ossci-datasets.s3.amazonaws.com/mnist"
@@ -37,7 +37,7 @@ def download_mnist(folder: Path, mirror: str) -> None:
     for name in missing:
         with locked(folder):
             url = f"{mirror.rstrip('/')}/{name}.gz"
-            print(f"downloading {url}", file=sys.stderr)
+            tell(f"downloading {url}")
             content = _fetch(url)
             if hashlib.sha256(content).hexdigest() != CHECKSUMS[name]:
                 raise ValueError(f"{url} does not match MNIST's checksum; give another --mirror")

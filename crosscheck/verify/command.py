@@ -2,7 +2,6 @@
 
 import json
 import math
-import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, wait
@@ -12,6 +11,7 @@ from pathlib import Path
 
 from crosscheck.commands.outputs import write_file
 from crosscheck.limits import require_seconds
+from crosscheck.terminal import OVER_THE_REALS, note, show
 from crosscheck.verify.outcome import VERIFY_THREAD, Clock, Outcome, Witness
 from crosscheck.vnnlib import Query, read_query
 
@@ -66,9 +66,10 @@ def run_verify(
         filed = _flat_assignment(witness) if work.query.network is None else printed
     _write_result(result_file, f"{verdict.replace('timed-out', 'timeout')}\n{filed}")
     document = {"format": "dualcheck-verify", "version": 1, **asdict(outcome)}
-    print(json.dumps(document) if as_json else f"{verdict}\n{printed}".rstrip(), flush=True)
+    show(json.dumps(document) if as_json else f"{verdict}\n{printed}".rstrip(), flush=True)
     if outcome.reason:
-        print(f"note: {outcome.stage}: {outcome.reason}", file=sys.stderr)
+        note(f"{outcome.stage}: {outcome.reason}")
+    note(OVER_THE_REALS)
 
 
 def _within(seconds: float, work: Callable[[], Outcome]) -> Outcome | None:
