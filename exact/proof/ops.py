@@ -183,7 +183,7 @@ class Ops:
         fill = self._data(value).item() if isinstance(value, Value) else value
         _require(mode == b"constant" and not fill, "padding with anything but 0")
         widths = np.reshape(self._ints(pads), (2, x.at.ndim)).T
-        return Value(x.layer, np.pad(x.at, widths, constant_values=ZERO))
+        return Value(x.layer, _padded(x.at, widths))
 
 
 def _windows(
@@ -196,13 +196,20 @@ def _windows(
     strides, dilations = strides or [1] * rank, dilations or [1] * rank
     widths = [(0, 0), (0, 0), *np.reshape(pads or [0] * 2 * rank, (2, rank)).T]
     spans = [(k - 1) * d + 1 for k, d in zip(kernel_shape, dilations, strict=True)]
-    padded = np.pad(at, widths, constant_values=ZERO)
-    view = sliding_window_view(padded, spans, tuple(range(2, 2 + rank)))
+    view = sliding_window_view(_padded(at, widths), spans, tuple(range(2, 2 + rank)))
     view = view[tuple(slice(None, None, step) for step in [1, 1, *strides, *dilations])]
     return np.moveaxis(view.reshape(*view.shape[:-rank], -1), 1, -2)
 
 
+def _padded(at: Indices, widths: Any) -> Indices:
+    """One flipped bit in a width could ask for all the memory that there is."""
+    size = math.prod(n + int(a) + int(b) for n, (a, b) in zip(at.shape, widths, strict=True))
+    _require(size <= max(1 << 18, 256 * at.size), f"padding {at.size} entries to {size}")
+    return np.pad(at, widths, constant_values=ZERO)
+
+
 def _bounded(numbers: ArrayLike) -> Array:
+    _require(np.asarray(numbers).dtype.kind not in "cOSU", "a tensor that is not of real numbers")
     array = np.asarray(numbers).astype(np.float64)
     _require(bool((abs(array) <= LARGEST).all()), f"a number that is NaN or beyond {LARGEST:g}")
     return array

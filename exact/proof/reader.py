@@ -16,7 +16,9 @@ from exact.proof.ops import Ops, Value
 OPS = [name for name in vars(Ops) if name[0].isupper()]
 _STANDARD = ("", "ai.onnx")
 _FLOATS = (onnx.TensorProto.FLOAT16, onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE)
-_UNREADABLE = (OSError, EOFError, ValueError, zlib.error, DecodeError, onnx.checker.ValidationError)
+# What onnx and numpy raise for a field that parses, but holds nonsense.
+_NONSENSE = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError)
+_UNREADABLE = (OSError, EOFError, zlib.error, DecodeError, onnx.checker.ValidationError, *_NONSENSE)
 
 
 def read_onnx(path: Path) -> Model:
@@ -25,18 +27,18 @@ def read_onnx(path: Path) -> Model:
         content = gzip.decompress(content) if path.suffix == ".gz" else content
         proto = onnx.load_model_from_string(content)
         onnx.load_external_data_for_model(proto, str(path.parent))
+        weights = {tensor.name: _array(tensor) for tensor in proto.graph.initializer}
     except _UNREADABLE as error:
         raise ValueError(f"cannot read {path} ({error}); give a whole .onnx file") from None
     try:
         with np.errstate(all="ignore"):
-            return _model(proto)
+            return _model(proto, weights)
     except ValueError as error:
         raise ValueError(f"{path}: certificates do not cover {error}") from None
 
 
-def _model(proto: onnx.ModelProto) -> Model:
+def _model(proto: onnx.ModelProto, weights: dict[str, np.ndarray]) -> Model:
     graph, ops = proto.graph, Ops()
-    weights = {tensor.name for tensor in graph.initializer}
     inputs = [value for value in graph.input if value.name not in weights]
     opset = max((o.version for o in proto.opset_import if o.domain in _STANDARD), default=0)
     if len(inputs) != 1 or len(graph.output) != 1 or opset < 7 or proto.functions:
@@ -47,9 +49,9 @@ def _model(proto: onnx.ModelProto) -> Model:
         raise ValueError("an input that is not of floats, or has a dynamic axis besides the first")
     x = ops.Constant(value=np.zeros([max(length, 1) for length in shape]))
     values: dict[str, Value | None] = {"": None, inputs[0].name: x}
-    values |= {t.name: ops.Constant(value=numpy_helper.to_array(t)) for t in graph.initializer}
+    values |= {name: ops.Constant(value=array) for name, array in weights.items()}
     for node in graph.node:
-        label = f"the {node.op_type} node {node.name or ''.join(node.output)!r}"
+        label = f"the {node.op_type} node {node.name or ''.join(map(str, node.output))!r}"
         if node.domain not in _STANDARD or node.op_type not in OPS:
             raise ValueError(f"{label}: they take affine layers and ReLU")
         try:
@@ -62,7 +64,7 @@ def _model(proto: onnx.ModelProto) -> Model:
             values[output] = getattr(ops, node.op_type)(
                 *(values[n] for n in node.input), **attributes
             )
-        except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError) as error:
+        except _NONSENSE as error:
             raise ValueError(f"{label} ({error})") from None
     if (y := values.get(graph.output[0].name)) is None:
         raise ValueError("a file whose output no node computes")
@@ -73,4 +75,11 @@ def _model(proto: onnx.ModelProto) -> Model:
 
 def _attribute(attribute: onnx.AttributeProto) -> object:
     value = onnx.helper.get_attribute_value(attribute)
-    return numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else value
+    return _array(value) if isinstance(value, onnx.TensorProto) else value
+
+
+def _array(tensor: onnx.TensorProto) -> np.ndarray:
+    try:
+        return numpy_helper.to_array(tensor)
+    except _NONSENSE as error:
+        raise ValueError(f"the tensor {tensor.name!r} is damaged: {error!r}") from None

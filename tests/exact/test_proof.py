@@ -228,3 +228,25 @@ def test_a_damaged_file_is_refused(tight, damage):
     _, _, model, text = tight
     with pytest.raises(ValueError, match=r"cut short|damaged"):
         parse_certificate(damage(text), model)
+
+
+def test_a_file_with_one_flipped_bit_is_read_or_refused_with_the_cause(tmp_path):
+    model = make_model(
+        [1, 2],
+        op("Pad", "x", ints(0, 1, 0, 0), out="p"),
+        op("Constant", out="c", value=onnx.numpy_helper.from_array(weights(3, 1))),
+        op("Gemm", "p", "c", out="z", alpha=0.5),
+        op("Relu", "z"),
+    )
+    content, path, refusals = model.SerializeToString(), tmp_path / "flipped.onnx", []
+    for bit in range(8 * len(content)):
+        flipped = bytearray(content)
+        flipped[bit // 8] ^= 1 << bit % 8
+        path.write_bytes(flipped)
+        try:
+            read_onnx(path)
+        except ValueError as error:
+            refusals.append(str(error))
+    assert all("flipped.onnx" in message for message in refusals)
+    for cause in "the tensor 'w0' is damaged", "padding 2 entries to", "the Relt node":
+        assert any(cause in message for message in refusals), cause
