@@ -1,9 +1,12 @@
 """The processes that train together: those that torchrun started, or this one alone."""
 
+import gc
 import os
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -18,6 +21,7 @@ class Team:
     device: torch.device
     rank: int = 0
     size: int = 1
+    wrappers: list[nn.Module] = field(default_factory=list)
 
     @property
     def leads(self) -> bool:
@@ -32,7 +36,10 @@ class Team:
         """Unless it is told, DistributedDataParallel waits for a gradient of every weight."""
         if self.size == 1:
             return module
-        return nn.parallel.DistributedDataParallel(module, find_unused_parameters=idle_weights)
+        wrapper = nn.parallel.DistributedDataParallel(module, find_unused_parameters=idle_weights)
+        self.wrappers.append(wrapper)
+        # It holds the process group, which must end with the team even if a traceback lives on.
+        return weakref.proxy(wrapper)
 
     def total(self, tensor: Tensor) -> Tensor:
         if self.size == 1:
@@ -74,8 +81,15 @@ def joined(device_name: str) -> Iterator[Team]:
     if not together:
         yield Team(device)
         return
+    # torch imports this later, and its default arguments would then hold the group for ever.
+    import_module("torch.distributed.nn")
     dist.init_process_group(dist.get_default_backend_for_device(device))
+    team = Team(device, dist.get_rank(), dist.get_world_size())
     try:
-        yield Team(device, dist.get_rank(), dist.get_world_size())
+        yield team
     finally:
+        # The group's threads end only with its last reference. One that outlives the interpreter
+        # and then frees a tensor aborts the process.
+        team.wrappers.clear()
+        gc.collect()
         dist.destroy_process_group()

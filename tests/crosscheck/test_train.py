@@ -211,8 +211,21 @@ def test_a_run_killed_while_it_writes_resumes_and_equals_an_unbroken_one():
     assert Path("run/model.onnx").exists()
 
 
-def test_two_processes_under_torchrun_train_as_one_does():
-    words = arguments(options=BUSY)
+# A thread of the process group that outlives the interpreter aborts the process, now and then.
+NAMING_THREADS = """
+import os
+from pathlib import Path
+from crosscheck.cli import main
+
+try:
+    main()
+finally:
+    names = [path.read_text() for path in Path("/proc/self/task").glob("*/comm")]
+    Path(f"threads{os.environ['RANK']}").write_text("".join(names))
+"""
+
+
+def under_torchrun(words):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
     local = [
         "--rdzv-backend",
@@ -222,13 +235,27 @@ def test_two_processes_under_torchrun_train_as_one_does():
         "--local-addr",
         "127.0.0.1",
     ]
-    program = ["--no-python", sys.executable, "-c", "from crosscheck.cli import main; main()"]
+    program = ["--no-python", sys.executable, "-c", NAMING_THREADS]
     done = subprocess.run(
         [*torchrun, *local, *program, *words],
         capture_output=True,
         text=True,
         env=os.environ | {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"},
     )
+    threads = [path.read_text() for path in Path().glob("threads?")]
+    assert threads
+    assert "gloo" not in "".join(threads)
+    return done
+
+
+def test_a_failure_under_torchrun_leaves_no_thread_behind():
+    done = under_torchrun(arguments("models.py:poisoned"))
+    assert (done.returncode, "the gradient became NaN" in done.stderr) == (1, True)
+
+
+def test_two_processes_under_torchrun_train_as_one_does():
+    words = arguments(options=BUSY)
+    done = under_torchrun(words)
     assert done.returncode == 0, done.stderr
     together, alone = json.loads(done.stdout), run([*words, "--out", "alone"])
     torch.testing.assert_close(tensors(), tensors("alone"), rtol=1e-3, atol=1e-5)
