@@ -2,8 +2,8 @@
 
 import math
 import operator
+import os
 import pickle
-import signal
 from collections.abc import Container, Generator, Iterator, Mapping
 from concurrent.futures import BrokenExecutor, CancelledError
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
@@ -13,6 +13,7 @@ import torch
 
 from crosscheck.commands.chunks import Chunk, PortableWork, Work, chunks_of, run_chunk
 from crosscheck.commands.request import Request, Task, Workers
+from crosscheck.commands.worker_start import follow
 from crosscheck.devices import graph_on, usable_device
 from crosscheck.terminal import note
 
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
     from distributed import Client
 
 CONNECT_SECONDS = 5
-IDLE_SECONDS = 10  # after which the processes of a killed run end by themselves
+IDLE_SECONDS = 10  # after which a worker ends by itself, as on Windows it cannot see its parent die
 _WORKER_DIED = "a worker died, perhaps out of memory; try fewer workers or a smaller --chunk-size"
 
 Results = Iterator[dict[int, Any]]
@@ -72,9 +73,8 @@ def _in_processes(
             batch_size=1,
             max_nbytes=None,
             idle_worker_timeout=IDLE_SECONDS,
-            # Ctrl-C reaches the whole process group. This process answers it, and ends the others.
-            initializer=signal.signal,
-            initargs=(signal.SIGINT, signal.SIG_IGN),
+            initializer=follow,
+            initargs=(os.getpid(),),
         )
     try:
         yield from parallel(map(delayed(work), chunks))
@@ -89,7 +89,7 @@ def _on_cluster(work: PortableWork, chunks: list[Chunk], address: str) -> Iterat
         from distributed import Client
     except ImportError:
         raise ValueError(
-            "--scheduler needs Dask, which is not installed; run: pip install 'dualcheck[dask]'"
+            "--scheduler needs Dask, which is not installed; run: pip install 'dask[distributed]'"
         ) from None
     try:
         client = Client(address, timeout=CONNECT_SECONDS, set_as_default=False)

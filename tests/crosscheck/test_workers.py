@@ -1,5 +1,6 @@
 """Local processes and a real Dask cluster give the serial run's records."""
 
+import itertools
 import json
 import os
 import shutil
@@ -11,6 +12,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 from distributed import Client
 
@@ -102,6 +104,41 @@ def test_local_processes_stop_at_ctrl_c_and_agree_with_the_serial_run(serial, st
     assert lines_of("local") == lines_of("serial")
 
 
+# Each chunk leaves a file, and then never ends.
+BUSY = """
+import os, pathlib, time
+from crosscheck.cli import main
+from crosscheck.commands import certify
+
+def decide(*arguments, **options):
+    pathlib.Path(f"busy{os.getpid()}").touch()
+    time.sleep(600)
+
+certify.decide = decide
+main()
+"""
+
+
+def test_busy_workers_end_when_their_parent_is_killed(serial, start):
+    Path("run.py").write_text(BUSY)
+    process = start(f"python run.py {CERTIFY} local --jobs 2")
+    wait_until(lambda: len([*Path().glob("busy*")]) == 2)
+    children = psutil.Process(process.pid).children(recursive=True)
+    process.kill()
+    try:
+        wait_until(lambda: all(map(has_ended, children)))
+    finally:
+        for child in itertools.filterfalse(has_ended, children):
+            child.kill()
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
 def test_a_cluster_survives_a_worker_and_reports_a_lost_scheduler(serial, start, monkeypatch):
     folder = Path("cluster").resolve()
     folder.mkdir()
@@ -157,7 +194,7 @@ def test_a_scheduler_that_cannot_be_reached_is_refused(deaf_address, monkeypatch
 
 def test_a_missing_dask_is_explained(deaf_address, monkeypatch):
     monkeypatch.setitem(sys.modules, "distributed", None)
-    assert_options_refused("dualcheck[dask]", "--scheduler", deaf_address)
+    assert_options_refused("pip install 'dask[distributed]'", "--scheduler", deaf_address)
 
 
 def test_bad_options_are_refused(deaf_address):
