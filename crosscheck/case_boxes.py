@@ -1,5 +1,6 @@
 """A case's boxes, and its LP over them."""
 
+import math
 from collections.abc import Mapping
 
 import exact
@@ -26,6 +27,17 @@ def find_boxes(case: Case, intermediate: Alpha | Boxes) -> dict[str, fastdual.In
 def uncrossed(boxes: Mapping[str, fastdual.Interval]) -> dict[str, fastdual.Interval]:
     """Ends that cross by rounding would leave the LP empty. Anything more has raised already."""
     return {name: fastdual.Interval(l.minimum(u), l.maximum(u)) for name, (l, u) in boxes.items()}
+
+
+def without_reversed(claims: Mapping[str, fastdual.Interval]) -> dict[str, fastdual.Interval]:
+    """The dual cannot rest on a box that holds no value, so it gets no claim on that neuron."""
+    usable = {}
+    for name, (l, u) in claims.items():
+        empty = (l > u) | l.isposinf() | u.isneginf()
+        usable[name] = fastdual.Interval(
+            l.masked_fill(empty, -math.inf), u.masked_fill(empty, math.inf)
+        )
+    return usable
 
 
 def overflowed(boxes: Mapping[str, fastdual.Interval]) -> str | None:

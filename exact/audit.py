@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from exact.arrays import Array, Indices, Mask
+from exact.box_claim import BoxClaim, replay_error
 from exact.boxes import box_from_sides, interval_step, sides_of
 from exact.claims import Violation, violation_of
 from exact.errors import SolverError
@@ -20,8 +21,6 @@ from exact.regions import Box, Regions, checked_boxes, checked_regions
 from exact.relaxation import Relaxation, relax_up_to
 from exact.substitution import LOWER_SLOPES, side_bounds, side_corners, side_rows
 
-# Two computations of one bound may differ by this share of the neuron's unit.
-_ROUNDING = 1e-13
 # For how many of a layer's worst bounds the closed forms' corners are replayed.
 _CORNERS = 32
 # After how many bounds that an LP could not prove a layer is given up.
@@ -51,7 +50,7 @@ def audit_boxes(
 
     Each bound is tried by intervals, then by closed forms, then by LP. Later layers rest on a
     claim only as far as it was proved, so an error within the tolerance cannot grow unseen.
-    A box that rests on a violated plane is never proved.
+    The tolerance covers no change of sign. A box that rests on a violated plane is never proved.
     """
     return audit_claims(network, region, boxes, tolerance)[0]
 
@@ -62,15 +61,20 @@ def audit_claims(
     boxes: Mapping[str, Box],
     tolerance: float = 1e-7,
     alphas: Sequence[Mapping[str, ArrayLike]] = (),
+    stated: Mapping[str, Array] | None = None,
 ) -> tuple[dict[str, BoxAudit], dict[str, Violation]]:
     """`audit_boxes`, and `audit_planes` over the audited boxes, in one pass.
 
     The closed forms try each of `alphas` first. Those that gave the boxes spare the LPs, and
-    wrong ones only cost time.
+    wrong ones only cost time. `stated` holds further claims as sides (−l, u), which unlike a Box
+    may be reversed or infinite.
     """
     if not 0 <= tolerance < math.inf:
         raise ValueError(f"the tolerance is {tolerance}, expected a finite number, at least 0")
-    regions, claims = checked_regions(network, region), checked_boxes(network, boxes)
+    regions = checked_regions(network, region)
+    claims = {name: sides_of(box) for name, box in checked_boxes(network, boxes).items()}
+    for name, sides in (stated or {}).items():
+        claims[name] = np.minimum(claims.get(name, sides), sides)
     # Relaxing over the claims, where they hold, lets the closed forms repeat the claimant's
     # computation. Intervals gain from the tightest box known.
     relaxed_over: dict[str, Box] = {}
@@ -86,7 +90,9 @@ def audit_claims(
         relaxed_over[name] = tightest[name] = box
         if name in claims:
             earlier = relax_up_to(network, regions, relaxed_over, name, hulls)
-            audit = _LayerAudit(earlier, claims[name], tightest[name], tolerance)
+            unit = np.tile(earlier.units[name], 2)
+            claim = BoxClaim(claims[name], unit, tolerance, is_output=name == network.output)
+            audit = _LayerAudit(earlier, claim, tightest[name])
             audits[name] = audit.run(alphas)
             if audits[name].status == "proved" and violations.keys() & earlier.hulls:
                 audits[name] = replace(audits[name], status="unproved")
@@ -97,14 +103,9 @@ def audit_claims(
 class _LayerAudit:
     """The audit of the box on a relaxation's output. Vectors run over its sides, (−l, u)."""
 
-    def __init__(self, relaxation: Relaxation, claim: Box, known: Box, tolerance: float) -> None:
+    def __init__(self, relaxation: Relaxation, claim: BoxClaim, known: Box) -> None:
         self.relaxation, self.network = relaxation, relaxation.network
-        self.size = claim.lower.size
-        self.claimed, self.proved = sides_of(claim), sides_of(known)
-        unit = np.tile(relaxation.units[self.network.output], 2)
-        # Later weights may magnify a tiny neuron, so it is judged on its own scale.
-        self.allowed = tolerance * (np.minimum(unit, 1) + np.abs(self.claimed))
-        self.rounding = np.minimum(_ROUNDING * unit, self.allowed)
+        self.claim, self.proved, self.size = claim, sides_of(known), known.lower.size
 
     def run(self, alphas: Sequence[Mapping[str, ArrayLike]]) -> BoxAudit:
         slopes = LOWER_SLOPES
@@ -113,10 +114,10 @@ class _LayerAudit:
         choices = [(slopes[0], self._usable(alpha)) for alpha in alphas]
         choices += [(slope, {}) for slope in slopes]
         for choice in choices:
-            sides = np.flatnonzero(self.proved - self.claimed > self.rounding)
+            sides = np.flatnonzero(~self._holds())
             bounds = side_bounds(self.relaxation, sides, *choice)
             self.proved[sides] = np.fmin(self.proved[sides], bounds)
-        sides = self._worst_first(self.proved - self.claimed > self.allowed)
+        sides = self._worst_first(self._in_doubt())
         if sides.size > 0:
             for choice in choices:
                 corners = side_corners(self.relaxation, sides[:_CORNERS], *choice)
@@ -124,9 +125,9 @@ class _LayerAudit:
                     return refuted
             if refuted := self._try_lps(sides):
                 return refuted
-        excess = np.maximum(self.proved - self.claimed, 0)
-        failed = excess > self.allowed
-        side = int((excess * failed if failed.any() else excess).argmax())
+        excess = np.maximum(self.proved - self.claim.sides, 0)
+        failed = self.claim.is_open(self.proved)
+        side = int((np.where(failed, excess, 0) if failed.any() else excess).argmax())
         status: Literal["proved", "unproved"] = "unproved" if failed.any() else "proved"
         return BoxAudit(status, float(excess[side]), side % self.size, self._valid_claim())
 
@@ -136,13 +137,22 @@ class _LayerAudit:
         checked = checked_alpha(self.relaxation, own)
         return {name: np.fmin(np.fmax(a, 0), 1) for name, a in checked.items()}
 
+    def _holds(self) -> Mask:
+        """The sides that are proved as they were claimed."""
+        is_close = self.proved - self.claim.sides <= self.claim.rounding
+        return is_close & ~self.claim.changes_sign(self.proved)
+
+    def _in_doubt(self) -> Mask:
+        """A change of sign is looked into however small it is: a real input may show it exactly."""
+        return self.claim.is_open(self.proved) | self.claim.changes_sign(self.proved)
+
     def _valid_claim(self) -> Box:
-        holds = self.proved - self.claimed <= self.rounding
-        return box_from_sides(np.where(holds, self.claimed, self.proved))
+        claimed = self.claim.sides
+        return box_from_sides(np.where(self._holds() & np.isfinite(claimed), claimed, self.proved))
 
     def _worst_first(self, selected: Mask) -> Indices:
         sides = np.flatnonzero(selected)
-        return sides[np.argsort((self.claimed - self.proved)[sides], kind="stable")]
+        return sides[np.argsort((self.claim.sides - self.proved)[sides], kind="stable")]
 
     def _try_lps(self, sides: Indices) -> BoxAudit | None:
         """Tighten `proved` side by side, until a minimiser refutes the box or a few sides fail."""
@@ -158,7 +168,7 @@ class _LayerAudit:
                 failures += 1
             else:
                 self.proved[side] = min(self.proved[side], -solution.value)
-                if self.proved[side] - self.claimed[side] > self.allowed[side]:
+                if self._in_doubt()[side]:
                     failures += 1
                     if refuted := self._replay(by_input(self.network, solution.input, "x")):
                         return refuted
@@ -169,9 +179,13 @@ class _LayerAudit:
     def _replay(self, inputs: Mapping[str, Array]) -> BoxAudit | None:
         """Run the real network on inputs from the region; a refutation if one leaves the box."""
         batch = {name: np.atleast_2d(value) for name, value in inputs.items()}
-        z = self.network.forward(batch)[self.network.output]
-        excess = np.hstack([-z, z]) - self.claimed
-        excess = np.where(excess > self.allowed, excess, 0)
+        values = self.network.forward(batch)
+        z = values[self.network.output]
+        reached, error = np.hstack([-z, z]), np.zeros((len(z), 2 * self.size))
+        for point in np.flatnonzero((reached > self.claim.sides).any(1)):
+            at_point = {name: value[point] for name, value in values.items()}
+            error[point] = np.tile(replay_error(self.relaxation, at_point), 2)
+        excess = np.where(self.claim.is_broken(reached, error), reached - self.claim.sides, 0)
         row, side = np.unravel_index(excess.argmax(), excess.shape)
         if excess[row, side] == 0:
             return None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 
 from torch import Tensor
 
@@ -14,6 +15,7 @@ from fastdual.fixed_inputs import Groups
 from fastdual.layers.nonlinear import Nonlinear
 from fastdual.layers.softmax import Softmax
 from fastdual.objective import Parameters, evaluate
+from fastdual.one_sided import with_both_ends
 from fastdual.optimize.improve import Optimization
 from fastdual.optimize.settings import Optimizer, as_optimizer, starting_point
 from fastdual.policies import (
@@ -54,7 +56,8 @@ def bound(
     alpha: a policy's name, a number, a function of (lower, upper), tensors by layer name,
         "optimized" or an `Optimizer`.
     intermediate: how the boxes are found: a policy, "interval", or (lower, upper) by layer name,
-        which are trusted. Otherwise they follow `alpha`, or "crown" if that is per objective.
+        which are trusted, and of which one may be None. Otherwise they follow `alpha`, or "crown"
+        if that is per objective.
     beta: box multipliers of the lower bound, by layer name.
     gamma: its multipliers of Σp = 1, by softmax. One that is given none picks its own.
     all_boxes: give every layer the dual's own box, not only the neurons that need one.
@@ -85,7 +88,8 @@ def bound(
     parts = []
     most = budget.examples(problem.graph, problem.layers)
     for examples, part in groups.parts(problem, most, layers):
-        boxes = BoxSweep(part.graph, part.layers, part.supports, method[examples], budget).run()
+        sweep = partial(BoxSweep, part.graph, part.layers, part.supports, budget=budget)
+        boxes = sweep(with_both_ends(method[examples], part.layers, sweep)).run()
         network = DualNetwork(part.graph, part.layers, part.supports, boxes)
         chosen = multipliers.pick(examples).with_alpha(network, policy[examples])
         ends = evaluate(part, network, chosen, Parameters(chosen.alpha) if upper else None, budget)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
@@ -25,7 +26,7 @@ from fastdual.regions import (
 from fastdual.support import Support, support_of
 
 Model = nn.Module | Graph
-Boxes = Mapping[str, Iterable[Tensor]]  # (lower, upper) by layer name
+Boxes = Mapping[str, Iterable[Tensor | None]]  # (lower, upper) by layer name
 Overrides = Mapping[str, type[Layer]]
 
 
@@ -120,27 +121,33 @@ class Problem:
             raise ValueError(f"{argument} names the layer '{name}', but the layers are {names}")
         return self.graph.nodes[name].shape
 
-    def given_boxes(self, boxes: Boxes) -> dict[str, Interval]:
-        given = {}
+    def claimed_boxes(self, boxes: Boxes) -> dict[str, Interval]:
+        """The boxes in the layers' shapes, with a missing end as infinite. They may be reversed."""
+        claimed = {}
         for name, ends in boxes.items():
             shape = (len(self.like), *self.shape_of(name, "intermediate"))
             if isinstance(ends, Tensor):
                 raise ValueError(f"the box of '{name}' is one tensor; give a pair (lower, upper)")
-            lower, upper = (_like(end, self.like) for end in ends)
+            lower, upper = ends
+            lower = _like(-math.inf if lower is None else lower, self.like)
+            upper = _like(math.inf if upper is None else upper, self.like)
             # The box of one example is not valid for others, so a batch axis never broadcasts.
-            if not all(
-                broadcasts(end, shape) and (end.dim() < len(shape) or len(end) == shape[0])
-                for end in (lower, upper)
-            ):
-                raise ValueError(
-                    f"the box of '{name}' has shape {tuple(lower.shape)}; give {shape}"
-                )
+            for end in (lower, upper):
+                if not broadcasts(end, shape) or (end.dim() == len(shape) and len(end) != shape[0]):
+                    raise ValueError(
+                        f"the box of '{name}' has shape {tuple(end.shape)}; give {shape}"
+                    )
+            claimed[name] = Interval(lower.expand(shape), upper.expand(shape))
+        return claimed
+
+    def given_boxes(self, boxes: Boxes) -> dict[str, Interval]:
+        given = self.claimed_boxes(boxes)
+        for name, (lower, upper) in given.items():
             if not (lower <= upper).all():
                 # Boxes from an earlier bound may cross by rounding.
                 slack = torch.finfo(lower.dtype).eps ** 0.5 * (1 + upper.abs())
                 holds = (lower <= upper) | (lower - upper <= slack)
                 require(holds, f"the box of '{name}' is reversed or NaN", "give lower ≤ upper")
-            given[name] = Interval(lower.expand(shape), upper.expand(shape))
         return given
 
 
@@ -157,5 +164,5 @@ def _objectives(c: Tensor, like: Tensor, outputs: int) -> Tensor:
     return batched.expand(len(like), -1, -1)
 
 
-def _like(value: Tensor, like: Tensor) -> Tensor:
+def _like(value: Tensor | float, like: Tensor) -> Tensor:
     return torch.as_tensor(value, dtype=like.dtype, device=like.device)

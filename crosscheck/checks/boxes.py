@@ -2,6 +2,9 @@
 
 import math
 from collections.abc import Mapping
+from functools import partial
+
+import torch
 
 import exact
 import fastdual
@@ -24,20 +27,24 @@ def check_boxes(
     ledger: Ledger,
     tolerance: float,
     origin: str = "",
+    supplied: Mapping[str, fastdual.Interval] | None = None,
 ) -> dict[str, exact.Box] | None:
     """Audit the boxes of a case with one example, which `intermediate` gave.
 
+    `supplied` holds the caller's claims as they were made: one-sided or reversed, if need be.
     Returns the boxes for the LP, unless they or their planes are infinite. One that is proved only
     within the tolerance is widened to what was proved: later weights may magnify the difference.
     """
     if (infinite := overflowed(boxes)) is not None:
         ledger.fail(Finding("boxes", infinite, math.inf, case.first, "the box is infinite"))
         return None
-    network, regions, claims = case.network, case.exact_regions(0), to_boxes(boxes, 0)
+    network, regions, supplied = case.network, case.exact_regions(0), supplied or {}
+    found = to_boxes(boxes, 0)
+    stated = {name: to_numpy(torch.cat([-l, u])).ravel() for name, (l, u) in supplied.items()}
     try:
         alphas = _likely_alphas(case, boxes, intermediate)
-        audits, violations = audit_claims(network, regions, claims, tolerance, alphas)
-        valid = {k: a.box if a.status == "proved" else claims[k] for k, a in audits.items()}
+        audits, violations = audit_claims(network, regions, found, tolerance, alphas, stated)
+        valid = {k: audits[k].box if audits[k].status == "proved" else found[k] for k in found}
         if any(audit.status != "proved" for audit in audits.values()):
             # The LP's planes are then not those that the audit rested on.
             violations = exact.audit_planes(network, regions, valid) | violations
@@ -49,30 +56,30 @@ def check_boxes(
         ledger.fail(Finding("boxes", node_of(name), violation.excess, case.first, message))
     # A network with no nonlinearity has no box, and passes.
     ledger.judge(Finding("boxes", case.graph.output, 0.0, case.first, ""), 0.0)
-    supplied = intermediate if isinstance(intermediate, Mapping) else ()
     assumed: set[str] = set()
     for name, audit in audits.items():
-        message, witness = (
-            f"the {origin}box of neuron {audit.neuron} is {audit.status}",
-            audit.witness,
-        )
-        if witness is not None:
-            message += ": a real input leaves it"
-            witness = witness if isinstance(witness, dict) else {case.graph.inputs[0]: witness}
-        finding = Finding("boxes", name, audit.excess, case.first, message, witness=witness)
         if audit.status == "proved":
-            ledger.judge(finding, math.inf)
+            ledger.judge(Finding("boxes", name, audit.excess, case.first, ""), math.inf)
             continue
+        lower, upper = (end.flatten()[audit.neuron].item() for end in {**boxes, **supplied}[name])
+        witness = audit.witness
+        if witness is not None and not isinstance(witness, dict):
+            witness = {case.graph.inputs[0]: witness}
+        claim = f"the {origin}box of neuron {audit.neuron}, [{lower:.9g}, {upper:.9g}],"
+        finding = partial(Finding, "boxes", name, audit.excess, case.first, witness=witness)
         earlier = network.up_to(name).layers.keys()
-        if audit.status == "unproved" and earlier & violations.keys():
-            # The violated plane has failed already, and is the cause.
-            continue
-        if audit.status == "unproved" and (name in supplied or earlier & assumed):
+        if lower > upper:
+            ledger.fail(finding(f"{claim} is reversed: no value lies in it"))
+        elif audit.status == "refuted":
+            ledger.fail(finding(f"{claim} is refuted: a real input leaves it"))
+        elif earlier & violations.keys():
+            continue  # The violated plane has failed already, and is the cause.
+        elif name in supplied or earlier & assumed:
             # The dual's own boxes inherit the standing of the supplied ones that they rest on.
             assumed.add(name)
-            ledger.assume(finding)
+            ledger.assume(finding(f"{claim} is assumed: it is neither proved nor refuted"))
         else:
-            ledger.fail(finding)
+            ledger.fail(finding(f"{claim} is unproved"))
     return valid
 
 

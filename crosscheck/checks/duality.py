@@ -15,6 +15,7 @@ from crosscheck.bridge_nonlinear import TERMS, from_alpha, node_of, to_alpha, wi
 from crosscheck.case import Case
 from crosscheck.checks.ledger import Ledger
 from crosscheck.report import CONDITIONS, Array, Finding
+from exact.box_claim import ROUNDING
 from exact.multipliers import dual_terms
 from exact.recovery import Parameters
 from exact.reduced import minimiser
@@ -62,6 +63,18 @@ def dual_parameters(case: Case, recovered: list[Parameters]) -> dict[str, dict[s
         key: {name: t[None] for name, t in from_vectors(shapes[key], own, case.like).items()}
         for key, own in rows.items()
     }
+
+
+def proves_too_much(bound: float, relaxation: exact.Relaxation, solution: exact.Solution) -> bool:
+    """Whether a lower bound is positive though the real objective at the LP's minimiser is not.
+
+    The tolerance of a comparison with the LP must not cover that. A tie may round either way.
+    """
+    rounding = ROUNDING * relaxation.objective_unit(solution.c)
+    if not (bound > rounding and solution.value <= 0):
+        return False
+    network = relaxation.network
+    return bool(solution.c @ network.forward(solution.input)[network.output] <= 0)
 
 
 class DualityCheck:
@@ -141,6 +154,11 @@ class DualityCheck:
                 f"the dual ({name}) is {reading.value:.9g}, above the LP's {solution.value:.9g}"
             )
             self._judge("weak duality", reading.layer, excess, objective, message)
+            if excess <= case.tolerance and proves_too_much(
+                reading.value, self.relaxation, solution
+            ):
+                message = f"the dual ({name}) is {reading.value:.9g}, but a real input gives ≤ 0"
+                self._judge("weak duality", reading.layer, reading.value, objective, message, 0)
         return readings
 
     def _read_row(

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import get_args
 
 import numpy as np
@@ -12,7 +13,7 @@ import exact
 import fastdual
 from crosscheck.bridge import from_boxes
 from crosscheck.case import Case
-from crosscheck.case_boxes import find_boxes, uncrossed
+from crosscheck.case_boxes import find_boxes, without_reversed
 from crosscheck.checks.boxes import check_boxes
 from crosscheck.checks.duality import DualityCheck, Recovery
 from crosscheck.checks.forward import check_import
@@ -47,6 +48,7 @@ def check(
     """Cross-check the dual's lower bounds on C·model(z) against the LP, in float64.
 
     intermediate: the boxes of both sides: a policy, "interval", "lp", or boxes by layer name.
+        An end that is None or infinite claims nothing.
     policies: your own α policies by name, checked beside the built-in ones and a random α.
     recovery: how α, β and γ are read from the LP's multipliers: Rule "A", or for a ReLU network
         also Rule "B" or "paper".
@@ -84,7 +86,8 @@ def run_checks(
         name: as_optimizer(rule) or Policy.of(rule, problem.layers, problem.like)
         for name, rule in {**{name: name for name in fastdual.POLICIES}, **policies}.items()
     }
-    given = problem.given_boxes(intermediate) if isinstance(intermediate, Mapping) else None
+    claims = problem.claimed_boxes(intermediate) if isinstance(intermediate, Mapping) else {}
+    given = without_reversed(claims) if isinstance(intermediate, Mapping) else None
     ledger = Ledger(examples or range(len(case)), problem.objectives, [*rules, "random", "lp"])
     generator = torch.Generator().manual_seed(seed)
     tolerance = FLOAT32_TOLERANCE if _in_float32(intermediate) else case.tolerance
@@ -98,13 +101,13 @@ def run_checks(
         for index in range(len(several)):
             example = slice(index, index + 1)
             one, valid = several[example], None
+            supplied = boxes_of(boxes_of(claims, chunk), example)
+            audit = partial(check_boxes, one, ledger=ledger, tolerance=tolerance, supplied=supplied)
             if boxes is not None:
-                own_boxes = boxes_of(boxes, example)
-                valid = check_boxes(one, own_boxes, intermediate, ledger, tolerance)
+                valid = audit(boxes_of(boxes, example), intermediate)
             elif given is not None and (own := others["crown"]) is not None:
                 # The supplied boxes made a later one cross. Among sound ones, the audit names them.
-                mixed = boxes_of(uncrossed({**own, **boxes_of(given, chunk)}), example)
-                check_boxes(one, mixed, mixed, ledger, tolerance)
+                audit(boxes_of(own, example), "crown")
             for name, own in others.items():
                 if own is not None:
                     check_boxes(

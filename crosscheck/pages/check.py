@@ -1,6 +1,6 @@
 """A cross-check's report as one page."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +11,7 @@ import exact
 import fastdual
 from crosscheck.bridge import to_numpy
 from crosscheck.case import Case
-from crosscheck.case_boxes import boxes_for, relaxation_of
+from crosscheck.case_boxes import boxes_for, relaxation_of, without_reversed
 from crosscheck.pages.markup import (
     banner,
     bullets,
@@ -107,6 +107,8 @@ def _pictures(report: Report, case: Case, intermediate: Alpha | Boxes) -> Iterat
             f"the report has {report.lp.shape} examples and objectives, but the region and C have "
             f"{tuple(case.c.shape[:2])}; give the arguments that check was given"
         )
+    if isinstance(intermediate, Mapping):
+        intermediate = without_reversed(case.problem.claimed_boxes(intermediate))
     yield heading("The outputs")
     yield paragraph(
         "Dots are real outputs at sampled inputs, so the reachable set may be larger. The polygon "

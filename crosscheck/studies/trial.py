@@ -14,6 +14,7 @@ import fastdual
 from crosscheck.bridge import to_numpy
 from crosscheck.case import Case
 from crosscheck.case_boxes import boxes_for, relaxation_of
+from crosscheck.checks.duality import proves_too_much
 from crosscheck.report import Array
 from crosscheck.studies.result import ALPHA_EDGES, Curve, Trial
 from crosscheck.studies.shares import count_optimal_alpha, gap_shares
@@ -108,7 +109,10 @@ class TrialRun:
             optimum = max(solution.value, solution.primal_value)
             ceiling = optimum + several.tolerance * (1 + abs(optimum))
             for name, tally in self.tallies.items():
-                tally.unsound[where] = tally.lower[where] > ceiling
+                bound = tally.lower[where]
+                tally.unsound[where] = bound > ceiling or proves_too_much(
+                    bound, relaxation, solution
+                )
                 multipliers = passes[name].multipliers(relaxation, example, objective)
                 tally.add_shares(gap_shares(relaxation, solution.activations, multipliers))
 

@@ -157,9 +157,15 @@ def test_a_tiny_box_is_judged_on_its_own_scale():
 
 
 def test_an_error_within_the_audits_tolerance_cannot_be_magnified_into_a_proof():
-    model = nn.Sequential(linear([[1]], [-1 + 5e-8]), nn.ReLU(), linear([[-1e9]], [1.0]))
-    report = crosscheck.check(model, interval(-1, 1), None, {"0": (-2, 0)})
+    model = nn.Sequential(linear([[1]], [5e-8]), nn.ReLU(), linear([[-1e9]], [1e9 + 1]))
+    report = crosscheck.check(model, interval(-1, 1), None, {"0": (-1, 1)})
+    assert report.status("boxes") == "passed"
     assert report.lp.item() == pytest.approx(-49, abs=1e-3)
+
+
+def test_the_same_error_at_the_kink_is_refuted():
+    model = nn.Sequential(linear([[1]], [-1 + 5e-8]), nn.ReLU(), linear([[-1e9]], [1.0]))
+    assert blamed(crosscheck.check(model, interval(-1, 1), None, {"0": (-2, 0)}), "boxes") == {"0"}
 
 
 def test_the_papers_relu_gives_a_false_proof():
