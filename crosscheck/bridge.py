@@ -18,13 +18,26 @@ from crosscheck.report import Array
 from exact.errors import check_size
 from exact.network import Layer as ExactLayer
 from exact.regions import Region as ExactRegion
+from exact.rounding import ROUNDOFF, sum_down, sum_up
 from fastdual.budget import slices
 from fastdual.graph import Shape, one_hot
 from fastdual.layers import Affine
+from fastdual.layers.convolution import Conv, ConvTranspose
+from fastdual.layers.dense import BatchedMatmul, Linear, ScaleShift
+from fastdual.layers.softmax import Differences
+from fastdual.layers.structure import Add, Concat, Gather, Permute, Reshape, Sum
 from fastdual.problem import Overrides
 from fastdual.regions import Region
 
-# f(t·e) − f(0) over t is a column of W to the last bit: a power of two this large drowns the bias.
+# Without their bias, these layers answer a unit vector with a column of W, to the last bit.
+UNWEIGHTED = (Add, Concat, Differences, Gather, Permute, Reshape, Sum)
+WEIGHTED = (BatchedMatmul, Conv, ConvTranspose, Linear, ScaleShift)
+BIASES = ("bias", "shift")
+# A weight may be a folded constant, such as 1/n or a normalisation's γ/σ.
+FOLDING_ERROR = 8 * ROUNDOFF
+# Any other layer computes its entries, as an FFT does: to this share of the largest of them.
+COMPUTING_ERROR = 64 * ROUNDOFF
+# Its column is f(t·e) − f(0) over t, where a power of two this large drowns the bias.
 PROBE_SCALE = 2.0**400
 PROBE_ELEMENTS = 1 << 22
 
@@ -74,23 +87,33 @@ def _probe(layer: Affine, like: Tensor, variables: int, nonzeros: int) -> exact.
         ]
         return layer.forward(*inputs).reshape(count, -1)
 
-    bias = forward(1)
+    bias = at_zero = forward(1)
+    copies, scale = type(layer) in UNWEIGHTED + WEIGHTED, PROBE_SCALE
+    if copies:
+        layer = type(layer)(node, {k: w for k, w in layer.weights.items() if k not in BIASES})
+        at_zero, scale = torch.zeros_like(bias), 1.0
     terms: dict[str, sp.csr_array] = {}
     for position, (source, shape) in enumerate(zip(node.inputs, node.input_shapes, strict=True)):
         size, blocks = math.prod(shape), []
         for part in slices(size, max(1, PROBE_ELEMENTS // max(size, node.size))):
             units = one_hot(torch.arange(part.start, part.stop, device="cpu"), size, like)
-            columns = (forward(len(units), position, units * PROBE_SCALE) - bias) / PROBE_SCALE
+            columns = (forward(len(units), position, units * scale) - at_zero) / scale
             blocks.append(sp.csr_array(columns.numpy()))
             nonzeros += blocks[-1].nnz
             check_size(variables, nonzeros)
         matrix = sp.vstack(blocks).T
         terms[source] = terms[source] + matrix if source in terms else matrix
-    return exact.Affine(terms, bias[0].numpy())
+    relative = 0.0 if type(layer) in UNWEIGHTED else FOLDING_ERROR
+    absolute = 0.0
+    if not copies:
+        entries = [matrix.data for matrix in terms.values()] + [bias[0].numpy() / scale]
+        # A NaN is left for the network to report, with the layer's name.
+        absolute = COMPUTING_ERROR * np.nanmax(np.abs(np.concatenate(entries)), initial=0)
+    return exact.Affine(terms, bias[0].numpy(), relative_error=relative, absolute_error=absolute)
 
 
 def to_region(region: Region, example: int) -> ExactRegion:
-    """One example's region, from the user's own numbers."""
+    """One example's region, from the user's own numbers. A box is rounded outward."""
     if isinstance(region, fastdual.Box):
         return exact.Box(*(to_numpy(end[example]).ravel() for end in region))
     x, eps, low, high = (
@@ -98,7 +121,7 @@ def to_region(region: Region, example: int) -> ExactRegion:
         for tensor in (region.x, region.radius(), *region.limits())
     )
     if region.p == math.inf:
-        return exact.Box(np.maximum(x - eps, low), np.minimum(x + eps, high))
+        return exact.Box(np.maximum(sum_down(x, -eps), low), np.minimum(sum_up(x, eps), high))
     return exact.Ball(x, eps[0], region.p, None if region.clip is None else (low, high))
 
 

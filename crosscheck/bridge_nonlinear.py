@@ -18,15 +18,21 @@ from crosscheck.report import Array
 from exact.network import Layer as ExactLayer
 from exact.nonlinear import Sides
 from exact.recovery import Parameters
+from exact.rounding import ROUNDOFF
 from fastdual.graph import Node
 from fastdual.layers import Elementwise, Layer, PiecewiseLinear
 from fastdual.layers.bilinear import Matmul, Normalise, Product
 from fastdual.layers.maximum import Max
 from fastdual.layers.planar import Planar
+from fastdual.layers.sampled import Sigmoidal, Smooth
 from fastdual.layers.softmax import Softmax
 
 # A matrix product is two layers in `exact`: its terms, under this suffix, and their sums.
 TERMS = " (terms)"
+# A normalisation's limit is a rounded square root, of a sum whose 1/n is rounded too.
+LIMIT_ROOM = 1 + 16 * ROUNDOFF
+# GELU and its like are small by cancellation, as in 1 + erf, so their error does not shrink.
+CANCELLATION_ERROR = 64 * ROUNDOFF
 
 
 def nonlinear_layers(reference: Layer, dual: Layer) -> dict[str, ExactLayer]:
@@ -48,7 +54,7 @@ def _product(node: Node, dual: Product) -> dict[str, ExactLayer]:
     if isinstance(dual, Matmul):
         x, y, output = x[..., None], y[..., None, :, :], output[..., None, :]
     x, y, output = (entries.ravel() for entries in np.broadcast_arrays(x, y, output))
-    limit = node.options["limit"] if isinstance(dual, Normalise) else None
+    limit = node.options["limit"] * LIMIT_ROOM if isinstance(dual, Normalise) else None
     terms = exact.Product(node.inputs[0], node.inputs[1], x, y, limit)
     if not isinstance(dual, Matmul):
         return {node.name: terms}
@@ -88,16 +94,20 @@ def _function(reference: Layer, dual: Planar | Elementwise) -> exact.Function:
     kinks = None
     if isinstance(reference, PiecewiseLinear):
         kinks = np.sort([spread(kink, shape).ravel() for kink in reference.kinks()], 0)
+    # An interval that is only read off the planes has their rounding, which `exact` allows for.
+    has_interval = type(dual).interval is not Planar.interval
+    cancels = isinstance(dual, Smooth) and not isinstance(dual, Sigmoidal)
     return exact.Function(
         node.inputs[0],
         node.size,
         forward,
         planes,
         width=math.prod(shape) // node.size,
-        interval=interval,
+        interval=interval if has_interval else None,
         simplex=node.shape[-1] if isinstance(dual, Softmax) else None,
         kinks=kinks,
         is_max=type(reference) is Max,
+        absolute_error=CANCELLATION_ERROR if cancels else 0.0,
     )
 
 

@@ -12,6 +12,7 @@ from exact.errors import SolverError, TooLarge
 from exact.multipliers import Multipliers, backward_multipliers, dual_objective
 from exact.network import Affine, Input, Network, Relu
 from exact.nonlinear import Function, Product
+from exact.proved import proved_bound
 from exact.recovery import recover
 from exact.regions import Ball, Box
 from exact.relaxation import Relaxation
@@ -48,6 +49,7 @@ __all__ = [
     "interval_boxes",
     "kkt_residuals",
     "lp_boxes",
+    "proved_bound",
     "recover",
     "solve_dual",
     "solve_kkt",

@@ -16,6 +16,7 @@ from exact.errors import PlaneError
 from exact.network import Network
 from exact.nonlinear import Function, Plane, Product, Sides
 from exact.regions import Box
+from exact.rounding import FUNCTION_ROUNDINGS, UNDERFLOW, error_bound
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +30,7 @@ class Hull:
     offsets: Array  # (planes, size)
     below: int  # how many of the planes are lower ones
     simplex: int | None
+    absolute_error: float
 
     @cached_property
     def signs(self) -> Array:
@@ -41,10 +43,33 @@ class Hull:
     @cached_property
     def range(self) -> Box:
         """A box that the planes keep the outputs in."""
-        corners = np.where(self.signs[..., None] * self.slopes > 0, self.upper, self.lower)
-        ends = (self.slopes * corners).sum(-1) + self.offsets
-        least, most = ends[: self.below].max(0), ends[self.below :].min(0)
+        least, most = self._ends(0.0)
         return Box(np.minimum(least, most), np.maximum(least, most))
+
+    @cached_property
+    def enclosure(self) -> tuple[Array, Array]:
+        """The ends of `range`, moved outward so that they hold over the reals."""
+        return self._ends(self.padding + error_bound(self.extents, self.slopes.shape[-1] + 2))
+
+    def _ends(self, room: Array | float) -> tuple[Array, Array]:
+        corners = np.where(self.signs[..., None] * self.slopes > 0, self.upper, self.lower)
+        ends = self.heights(corners) + self.signs * room
+        return ends[: self.below].max(0), ends[self.below :].min(0)
+
+    @cached_property
+    def extents(self) -> Array:
+        """|slope|·size + |offset| of each plane, on the box."""
+        size = np.maximum(-self.lower, self.upper)
+        return np.asarray((np.abs(self.slopes) * size).sum(-1) + np.abs(self.offsets))
+
+    @cached_property
+    def padding(self) -> Array:
+        """How far rounding may have put each plane on the wrong side of the function."""
+        size = self.extents + np.abs(self._ends(0.0)).max(0)
+        # A slope that underflows is lost whole.
+        lost = (UNDERFLOW * np.maximum(-self.lower, self.upper)).sum(-1)
+        rounded = error_bound(size, FUNCTION_ROUNDINGS + self.slopes.shape[-1])
+        return np.asarray(rounded + lost + self.absolute_error)
 
     @cached_property
     def sums(self) -> sp.csr_array:
@@ -138,20 +163,30 @@ def hull_of(network: Network, name: str, boxes: Mapping[str, Box]) -> Hull:
         slopes[index] = np.reshape(slope, (-1, 1)) if layer.width == 1 else slope
         offsets.append(np.broadcast_to(np.asarray(offset, dtype=np.float64), layer.size))
     _require_finite(name, slopes, np.array(offsets))
-    return Hull(picks, lower, upper, slopes, np.array(offsets), len(below), layer.simplex)
+    planes = slopes, np.array(offsets), len(below)
+    return Hull(picks, lower, upper, *planes, layer.simplex, layer.absolute_error)
 
 
-def image_of(network: Network, name: str, hull: Hull) -> Box:
+@np.errstate(over="ignore", invalid="ignore")
+def image_of(network: Network, name: str, hull: Hull, outward: bool = False) -> Box:
     """A box around a layer's outputs: that of its planes, cut by what else is known."""
-    layer, box = network.planars[name], hull.range
+    layer = network.planars[name]
+    least, most = hull.enclosure if outward else (hull.range.lower, hull.range.upper)
+    known = None
     if isinstance(layer, Product):
         ends = hull.lower, hull.upper
-        corners = np.array([x[:, 0] * y[:, 1] for x in ends for y in ends])
-        least, most = corners.min(0), corners.max(0)
-    else:
-        least, most = claimed_interval(layer, hull)
-        _require_finite(name, least, most)
-    least, most = np.maximum(least, box.lower), np.minimum(most, box.upper)
+        known = np.array([x[:, 0] * y[:, 1] for x in ends for y in ends])
+    elif layer.interval is not None:
+        known = np.array(claimed_interval(layer, hull))
+        _require_finite(name, known)
+    if known is not None:
+        if outward:
+            room = error_bound(np.abs(known), FUNCTION_ROUNDINGS + layer.width)
+            # Underflow keeps the sign, even of 0. So a variance still has a square root.
+            lows = np.where(np.signbit(known), known - room, np.maximum(known - room, 0))
+            known = np.concatenate([lows - hull.absolute_error, known + room + hull.absolute_error])
+        least, most = np.fmax(least, known.min(0)), np.fmin(most, known.max(0))
+    _require_finite(name, least, most)
     return Box(np.minimum(least, most), np.maximum(least, most))
 
 

@@ -28,7 +28,9 @@ _SETTLED = 1e-10  # a neuron with min(a, b) below this is on its graph
 
 @dataclass(frozen=True, eq=False)
 class Optimum:
-    """lower ≤ the true minimum ≤ upper, where `upper` is the network's own value at `point`."""
+    """`lower` is at most the true minimum, over the reals. `upper` is the network's own value at
+    `point`, in float64.
+    """
 
     lower: float
     upper: float

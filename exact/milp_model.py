@@ -8,19 +8,24 @@ Affine layers and stable neurons are substituted away, and every column lies in 
 
 The last condition is the neuron's binary variable: a ≤ δ and b ≤ 1 − δ. Every other
 piecewise-linear layer is written as a sum of ReLUs.
+
+Each input of the region gives the columns values by these formulas, over the reals. An expression
+carries a bound on how far it then is from the real network's value, and a row holds within that.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 import scipy.sparse as sp
 
 from exact.arrays import Array
-from exact.errors import check_size
+from exact.errors import SolverError, check_size
 from exact.network import Affine, Input, Matrix, Network
 from exact.nonlinear import Function
 from exact.regions import Ball, Box, Region
+from exact.rounding import FUNCTION_ROUNDINGS, UNDERFLOW, error_bound, sum_down, sum_up
 
 # Rows are divided by their largest entry, but at least by this share of their constant: magnified
 # further, rounding would look like infeasibility.
@@ -29,10 +34,31 @@ _LEAST_ROW_SCALE = 1e-6
 
 @dataclass(frozen=True, eq=False)
 class Expression:
-    """matrix @ columns + constant. The matrix may stop short of the later columns."""
+    """matrix @ columns + constant ± error. The matrix may stop short of the later columns."""
 
     matrix: sp.csr_array
     constant: Array
+    error: Array
+
+    @staticmethod
+    def of(matrix: sp.csr_array, constant: Array | None = None) -> "Expression":
+        zeros = np.zeros(matrix.shape[0])
+        return Expression(matrix, zeros if constant is None else constant, zeros)
+
+    @cached_property
+    def reach(self) -> Array:
+        """How far the columns can move the value, but for the rounding of this sum."""
+        return np.asarray(abs(self.matrix) @ np.ones(self.matrix.shape[1]))
+
+    @cached_property
+    def size(self) -> Array:
+        """The sum of the magnitudes of all terms."""
+        return self.reach + np.abs(self.constant) + self.error
+
+    def ends(self) -> tuple[Array, Array]:
+        """Bounds on the real value."""
+        radius = self.reach + self.error + error_bound(self.size, self.matrix.shape[1] + 2)
+        return self.constant - radius, self.constant + radius
 
     def widened(self, width: int) -> sp.csr_array:
         parts = self.matrix.data, self.matrix.indices, self.matrix.indptr
@@ -41,22 +67,31 @@ class Expression:
     def __add__(self, other: "Expression") -> "Expression":
         width = max(self.matrix.shape[1], other.matrix.shape[1])
         matrix = self.widened(width) + other.widened(width)
-        return Expression(matrix, self.constant + other.constant)
+        error = self.error + other.error + error_bound(self.size + other.size, 1)
+        return Expression(matrix, self.constant + other.constant, error)
 
     def __sub__(self, other: "Expression") -> "Expression":
-        return self + other.times(-1.0)
+        return self + Expression(-other.matrix, -other.constant, other.error)
 
     def __getitem__(self, rows: Matrix) -> "Expression":
-        return Expression(self.matrix[rows], self.constant[rows])
+        return Expression(self.matrix[rows], self.constant[rows], self.error[rows])
+
+    def within(self, error: Array) -> "Expression":
+        """The same, for a real value that may be further off by `error`."""
+        return replace(self, error=sum_up(self.error, error))
 
     def plus(self, constant: Array | float) -> "Expression":
-        return Expression(self.matrix, self.constant + constant)
+        total = self.constant + constant
+        return Expression(self.matrix, total, self.error).within(error_bound(np.abs(total), 1))
 
     def times(self, factor: Matrix) -> "Expression":
         return self.through(sp.diags_array(np.full(self.constant.size, factor, dtype=float)))
 
     def through(self, matrix: Matrix) -> "Expression":
-        return Expression(sp.csr_array(sp.csr_array(matrix) @ self.matrix), matrix @ self.constant)
+        matrix = sp.csr_array(matrix)
+        absolute = abs(matrix)
+        error = absolute @ self.error + error_bound(absolute @ self.size, np.diff(matrix.indptr))
+        return Expression(sp.csr_array(matrix @ self.matrix), matrix @ self.constant, error)
 
     def at(self, columns: Array) -> Array:
         return self.matrix @ columns[: self.matrix.shape[1]] + self.constant
@@ -76,6 +111,7 @@ class Model:
     `switches` has a column for each binary: the indices of a, of b, and of the row a + b ≤ 1.
     """
 
+    @np.errstate(over="ignore", invalid="ignore")
     def __init__(
         self, network: Network, regions: Mapping[str, Region], boxes: Mapping[str, Box]
     ) -> None:
@@ -87,9 +123,7 @@ class Model:
             if isinstance(layer, Input):
                 value = self._input(regions[name])
             elif isinstance(layer, Affine):
-                value = Expression(sp.csr_array((layer.bias.size, 0)), layer.bias)
-                for source, matrix in layer.terms.items():
-                    value += self.values[source].through(matrix)
+                value = self._affine(layer)
             else:
                 (source,) = layer.sources
                 if source not in boxes:
@@ -99,6 +133,8 @@ class Model:
                     value = (self._max if layer.is_max else self._kinked)(layer, z, l, u)
                 else:
                     value = self._relu(z, l, u)
+            if not np.isfinite(value.size).all():
+                raise SolverError(f"layer {name!r} overflows float64: rescale the weights")
             self.values[name] = value
             check_size(self.width, sum(row.matrix.nnz for row, _ in self.rows))
 
@@ -107,7 +143,7 @@ class Model:
         return self.column_lower.size
 
     def _input(self, region: Region) -> Expression:
-        up, down = region.upper - region.centre, region.lower - region.centre
+        up, down = sum_up(region.upper, -region.centre), sum_down(region.lower, -region.centre)
         if not isinstance(region, Ball):
             radius = np.maximum(up, -down)
             return self._columns(radius > 0, lower=-1).times(radius).plus(region.centre)
@@ -116,6 +152,13 @@ class Model:
         a, b = self._columns(up > 0).times(up), self._columns(down < 0).times(down)
         self._require((a - b).through(np.ones((1, up.size))).plus(-float(region.eps)))
         return (a + b).plus(region.centre)
+
+    def _affine(self, layer: Affine) -> Expression:
+        value = Expression.of(sp.csr_array((layer.bias.size, 0)), layer.bias)
+        for source, matrix in layer.terms.items():
+            value += self.values[source].through(matrix)
+        sizes = {source: self.values[source].size for source in layer.terms}
+        return value.within(layer.inaccuracy(layer.absolute.apply(sizes), sizes))
 
     def _relu(self, z: Expression, l: Array, u: Array) -> Expression:
         unstable = (l < 0) & (u > 0)
@@ -133,10 +176,15 @@ class Model:
         knots = np.vstack([l, np.clip(np.sort(layer.kinks, axis=0), l, u), u])
         heights, widths = layer.apply({layer.source: knots}), np.diff(knots, axis=0)
         slopes = np.diff(heights, axis=0) / np.where(widths > 0, widths, np.inf)
-        value = z.times(0).plus(heights[0])
-        for knot, change in zip(knots, np.diff(slopes, axis=0, prepend=0), strict=False):
-            bent = change != 0
-            value += self._relu(z.plus(-knot), bent * (l - knot), bent * (u - knot)).times(change)
+        changes = np.diff(slopes, axis=0, prepend=0)
+        # This sum and f are both straight between the knots, so they differ most at one of them.
+        extent = np.maximum(-l, u)
+        size = np.abs(heights).max(0) + np.abs(changes).sum(0) * extent
+        error = error_bound(size, FUNCTION_ROUNDINGS + 4 * len(knots)) + UNDERFLOW * extent
+        value = z.times(0).plus(heights[0]).within(error + 2 * layer.absolute_error)
+        for knot, change in zip(knots, changes, strict=False):
+            lower, upper = np.where(change != 0, [sum_down(l, -knot), sum_up(u, -knot)], 0)
+            value += self._relu(z.plus(-knot), lower, upper).times(change)
         return value
 
     def _max(self, layer: Function, z: Expression, l: Array, u: Array) -> Expression:
@@ -146,9 +194,9 @@ class Model:
         value, highest = z[first], u[first]
         for entry in others:
             excess = z[entry] - value
-            reach = abs(excess.matrix).sum(axis=1)
-            lower = np.maximum(l[entry] - highest, excess.constant - reach)
-            upper = np.minimum(u[entry] - l[first], excess.constant + reach)
+            least, most = excess.ends()
+            lower = np.fmax(sum_down(l[entry], -highest), least)
+            upper = np.fmin(sum_up(u[entry], -l[first]), most)
             value, highest = value + self._relu(excess, lower, upper), np.maximum(highest, u[entry])
         return value
 
@@ -157,12 +205,11 @@ class Model:
         (neurons,) = np.nonzero(chosen)
         entries = np.ones(neurons.size), (neurons, self.width + np.arange(neurons.size))
         self.column_lower = np.append(self.column_lower, np.full(neurons.size, lower))
-        matrix = sp.csr_array(entries, shape=(chosen.size, self.width))
-        return Expression(matrix, np.zeros(chosen.size))
+        return Expression.of(sp.csr_array(entries, shape=(chosen.size, self.width)))
 
     def _require(self, rows: Expression, lower: float = -np.inf) -> None:
         """rows ≤ 0, or rows = 0 if `lower` is 0."""
         if rows.matrix.nnz:
             largest = abs(rows.matrix).max(axis=1).toarray().ravel()
-            scale = np.maximum(largest, _LEAST_ROW_SCALE * np.abs(rows.constant))
-            self.rows.append((rows.times(1 / np.where(scale > 0, scale, 1)), lower))
+            scale = np.maximum(largest, _LEAST_ROW_SCALE * (np.abs(rows.constant) + rows.error))
+            self.rows.append((rows.times(1 / scale), lower))

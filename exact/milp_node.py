@@ -3,6 +3,8 @@
 The solver only supplies multipliers y. The bound is re-derived from them and the model's own rows:
 
     min c·x  ≥  Σ min(y·row_lower, y·row_upper) + Σ min(r·x_lower, r·x_upper),   r = c − Aᵀy
+
+Each row then costs |y| times its own error and a bound on the rounding of this sum.
 """
 
 import math
@@ -16,9 +18,8 @@ from exact.arrays import Array
 from exact.errors import SolverError
 from exact.highs import DUAL_SIMPLEX, allow, run_highs, warm_highs
 from exact.milp_model import Expression, Model
+from exact.rounding import error_bound, sum_down
 
-# Taken off each bound, as a share of the numbers that were added up for it.
-_ROUNDING = 1e-13
 _OPTIONS = {
     "simplex_strategy": DUAL_SIMPLEX,
     "primal_feasibility_tolerance": 1e-9,
@@ -42,24 +43,34 @@ class Answer:
 class NodeLP:
     """Minimises a last column, which is at least every row of the objective."""
 
+    @np.errstate(over="ignore", invalid="ignore")
     def __init__(self, model: Model, objective: Expression) -> None:
-        width = model.width + 1
-        self.unit = float(np.abs(objective.matrix.data).max(initial=0)) or 1.0
+        width, count = model.width + 1, objective.constant.size
+        largest = max(np.abs(objective.matrix.data).max(initial=0), objective.error.max())
+        # A power of two, so that 1/unit is exact.
+        self.unit = math.ldexp(0.5, math.frexp(largest)[1])
         objective = objective.times(1 / self.unit)
-        reach, count = abs(objective.matrix).sum(axis=1), objective.constant.size
         self._shift = float(objective.constant.max())
-        self._noise = _ROUNDING * float((reach + np.abs(objective.constant)).max())
         objective = objective.plus(-self._shift)
-        self._lower = np.append(model.column_lower, (objective.constant - reach).max())
-        self._upper = np.append(np.ones(model.width), (objective.constant + reach).max())
-        last = Expression(sp.csr_array(np.eye(1, width, width - 1)), np.zeros(1))
+        least, most = objective.ends()
+        self._lower = np.append(model.column_lower, least.max())
+        self._upper = np.append(np.ones(model.width), most.max())
+        last = Expression.of(sp.csr_array(np.eye(1, width, width - 1)))
         blocks = [*model.rows, (objective - last[np.zeros(count, dtype=int)], -np.inf)]
         self._rows = rows = sp.vstack([row.widened(width) for row, _ in blocks], format="csr")
         self._row_lower = np.concatenate([lower - row.constant for row, lower in blocks])
         self._row_upper = np.concatenate([-row.constant for row, _ in blocks])
         self._cost = last.matrix.toarray()[0]
         extent = np.maximum(np.abs(self._lower), np.abs(self._upper))
-        self._row_size = abs(rows) @ extent + np.abs(self._row_upper)
+        errors = np.concatenate([row.error for row, _ in blocks])
+        sizes, roundings = (
+            abs(rows) @ extent + np.abs(self._row_upper) + errors,
+            sum(rows.shape) + 4,
+        )
+        self._row_error = errors + error_bound(sizes, roundings)
+        self._cost_error = error_bound(extent[-1], roundings)
+        if not np.isfinite([*self._row_error, self._cost_error]).all():
+            raise SolverError("the MILP's rows overflow float64: rescale the weights")
         self._switched = model.switches[:2].ravel()
         self._highs = highs = warm_highs(_OPTIONS)
         entries = rows.nnz, rows.indptr[:-1], rows.indices, rows.data
@@ -96,7 +107,9 @@ class NodeLP:
             return Answer(math.inf if empty else -math.inf)
         solution = self._highs.getSolution()
         y = np.array(solution.row_dual)
-        bound = (self._bound(self._cost, y) + self._shift - self._noise) * self.unit
+        scaled = float(sum_down(self._bound(self._cost, y), self._shift))
+        # The product can still underflow or overflow.
+        bound = math.nextafter(scaled * self.unit, -math.inf)
         if status != _STATUS.kOptimal:
             return Answer(bound)
         return Answer(bound, np.array(solution.col_value), y * self.unit)
@@ -105,5 +118,5 @@ class NodeLP:
         y = np.where(np.isfinite(self._row_lower), y, np.minimum(y, 0))
         r = cost - y @ self._rows
         value = y @ self._row_upper + np.minimum(r * self._lower, r * self._upper).sum()
-        value -= _ROUNDING * (np.abs(y) @ self._row_size)
+        value -= np.abs(y) @ self._row_error + self._cost_error
         return float(value) if math.isfinite(value) else -math.inf

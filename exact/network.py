@@ -31,12 +31,29 @@ class Input:
 
 @dataclass(frozen=True, eq=False, init=False)
 class Affine:
-    """Σ terms[source] @ source + bias. Matrices are copied to CSR; no terms means a constant."""
+    """Σ terms[source] @ source + bias. Matrices are copied to CSR; no terms means a constant.
+
+    The layer that is meant may have weights and a bias that no float holds. Each is then within
+    `relative_error` times the one given, plus `absolute_error`. Proved bounds allow for that.
+    """
 
     terms: Mapping[str, sp.csr_array]
     bias: Array
+    relative_error: float
+    absolute_error: float
 
-    def __init__(self, terms: Mapping[str, Matrix], bias: ArrayLike) -> None:
+    def __init__(
+        self,
+        terms: Mapping[str, Matrix],
+        bias: ArrayLike,
+        *,
+        relative_error: float = 0.0,
+        absolute_error: float = 0.0,
+    ) -> None:
+        if not (relative_error >= 0 and absolute_error >= 0):
+            raise ValueError("the error of an Affine's weights is negative or NaN")
+        object.__setattr__(self, "relative_error", relative_error)
+        object.__setattr__(self, "absolute_error", absolute_error)
         object.__setattr__(self, "terms", {s: _as_csr(matrix, s) for s, matrix in terms.items()})
         object.__setattr__(self, "bias", as_vector(bias, "the bias", finite=False))
 
@@ -53,6 +70,14 @@ class Affine:
     def absolute(self) -> "Affine":
         """|W| and |b|, which map the sizes of numbers as the layer maps their values."""
         return Affine({s: abs(matrix) for s, matrix in self.terms.items()}, np.abs(self.bias))
+
+    def inaccuracy(self, magnitude: Array, sizes: Mapping[str, Array]) -> Array:
+        """How far the layer that is meant can be from this one, with room for rounding.
+
+        `sizes` bounds |source|, and `magnitude` is the sum of each output's |terms|.
+        """
+        read = 1 + sum(sizes[source].sum() for source in self.terms) if self.absolute_error else 0
+        return 2 * (self.relative_error * magnitude + self.absolute_error * read)
 
     def hand_back(self, dual: Matrix) -> dict[str, Matrix]:
         """dual @ W by source, for a vector or for dense or sparse rows."""

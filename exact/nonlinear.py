@@ -29,6 +29,7 @@ class Function:
     simplex: each run of this many outputs sums to 1, as a softmax's do.
     kinks: (count, size), if the function is entrywise and affine between these points.
     is_max: each output is the largest of its entries.
+    absolute_error: of `forward`, `planes` and `interval`, beyond roundings of their own size.
 
     `planes`, `interval` and `simplex` are claims, which `audit_planes` tests against `forward`.
     """
@@ -42,6 +43,7 @@ class Function:
     simplex: int | None = None
     kinks: Array | None = None
     is_max: bool = False
+    absolute_error: float = 0.0
 
     @property
     def sources(self) -> tuple[str, ...]:
@@ -53,6 +55,8 @@ class Function:
                 f"layer {name!r} has {self.size} outputs of {self.width} entries each, "
                 f"but {self.source!r} has {sizes[self.source]} entries"
             )
+        if not self.absolute_error >= 0:
+            raise ValueError(f"the error of layer {name!r} is negative or NaN")
         if self.simplex is not None and (self.simplex < 1 or self.size % self.simplex):
             raise ValueError(f"the simplex of layer {name!r} does not divide its size {self.size}")
 
@@ -81,6 +85,7 @@ class Product:
 
     width = 2
     simplex = None
+    absolute_error = 0.0
 
     @property
     def sources(self) -> tuple[str, ...]:

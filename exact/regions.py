@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 
 from exact.arrays import Array, as_vector
 from exact.network import Network, by_input
+from exact.rounding import sum_down, sum_up
 
 
 @dataclass(frozen=True, eq=False, init=False)
@@ -72,8 +73,8 @@ class Ball:
         object.__setattr__(self, "eps", radius)
         object.__setattr__(self, "p", p)
         object.__setattr__(self, "clip", limits)
-        object.__setattr__(self, "lower", np.maximum(x - radius, lo))
-        object.__setattr__(self, "upper", np.minimum(x + radius, hi))
+        object.__setattr__(self, "lower", np.maximum(sum_down(x, -radius), lo))
+        object.__setattr__(self, "upper", np.minimum(sum_up(x, radius), hi))
 
     @property
     def dual_p(self) -> float:

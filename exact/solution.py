@@ -25,7 +25,8 @@ from exact.support import pull_inside
 class Solution:
     """A primal-dual pair for min c·output.
 
-    `value` is the dual objective of `multipliers`, a lower bound up to float64 rounding.
+    `value` is the dual objective of `multipliers`, a lower bound up to float64 rounding, which
+    `proved_bound` takes off.
     `primal_value` is c·output at `activations`; their difference is the solver's inaccuracy.
     `input` is the minimising input, inside the region. It is a point of the relaxation, so the
     real network need not reach `value` there.
