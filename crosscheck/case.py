@@ -11,6 +11,7 @@ from torch import Tensor
 import exact
 import fastdual
 from crosscheck.bridge import to_network, to_region
+from crosscheck.rules import for_float64
 from exact.regions import Region as ExactRegion
 from fastdual.graph import Shape
 from fastdual.layers.nonlinear import Nonlinear
@@ -69,4 +70,5 @@ class Case:
 
     def bound(self, **options: Any) -> fastdual.Bounds:
         """The dual under test, through the entry point that users call."""
+        options = {name: for_float64(option) for name, option in options.items()}
         return fastdual.bound(self.graph, self.regions, self.c, layers=self.layers, **options)

@@ -20,6 +20,7 @@ FORMAT_VERSION = 1
 CHECKS = ("import", "boxes", "kkt", "weak duality", "tightness")
 CONDITIONS = ("primal", "dual", "stationarity", "complementarity")
 FINDINGS_SHOWN = 3  # for each check; JSON has them all
+NAMES_SHOWN = 6
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,34 @@ class Finding:
         )
 
 
+@dataclass(frozen=True)
+class RuleUse:
+    """The nonlinear layers on which an α rule is called, and those that take CROWN's α instead."""
+
+    called_on: tuple[str, ...]
+    not_called_on: tuple[str, ...]
+
+    def label(self, policy: str) -> str:
+        """The heading for its numbers, which must not pass for the rule's own if they are not."""
+        if not self.called_on:
+            return f"{policy} (not called)"
+        return f"{policy} (with crown)" if self.not_called_on else policy
+
+    def note(self, policy: str) -> str:
+        """Empty if the rule chose every α."""
+        if self.called_on and self.not_called_on:
+            return (
+                f"The rule {policy!r} was called only on {_layers(self.called_on)}. "
+                f"CROWN chose α on {_layers(self.not_called_on)}."
+            )
+        if self.not_called_on:
+            return (
+                f"The rule {policy!r} was NOT called, and its numbers are CROWN's: "
+                f"a rule cannot choose α on {_layers(self.not_called_on)}."
+            )
+        return "" if self.called_on else f"The rule {policy!r} was NOT called: no layer has an α."
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Report:
     """Arrays are (examples, objectives), with NaN where a failure left no value.
@@ -54,6 +83,7 @@ class Report:
     worst: the largest error of each check that ran, passed or not.
     assumptions: supplied boxes that were neither proved nor refuted.
     rounding: an estimate of the rounding error in `lp`, which it must exceed to certify.
+    rules: for each policy that is a function, where it was called. "intermediate" is the boxes'.
     """
 
     examples: Sequence[int]
@@ -65,10 +95,11 @@ class Report:
     failures: tuple[Finding, ...]
     assumptions: tuple[Finding, ...]
     rounding: Array | float = 0.0
+    rules: Mapping[str, RuleUse] = field(default_factory=dict, kw_only=True)
 
     @property
     def ok(self) -> bool:
-        """Whether all five checks ran and passed."""
+        """Whether all five checks ran and none failed. There may still be `assumptions`."""
         return not self.failures and all(check in self.worst for check in CHECKS)
 
     def __bool__(self) -> bool:
@@ -86,9 +117,23 @@ class Report:
         violated = self.ok & (self.replayed < 0).any(1)
         return np.select([self.certified, violated], ["certified", "violated"], "unknown").tolist()
 
+    @property
+    def summary(self) -> str:
+        """The outcome in a line. Only a report with nothing assumed says that it passed."""
+        if not self.ok:
+            return "The cross-check FAILED."
+        if not self.assumptions:
+            return "All five checks passed."
+        layers = _layers([finding.layer for finding in self.assumptions])
+        examples = _some([str(finding.example) for finding in self.assumptions])
+        return (
+            f"No check failed, but the box of {layers} is ASSUMED, not proved, for example(s) "
+            f"{examples}. Their bounds hold only if it does."
+        )
+
     def to_json(self) -> str:
         """Strict JSON, with null for NaN and infinity."""
-        keys = ("ok", "examples", "certified", "lp", "dual", "replayed", "kkt")
+        keys = ("ok", "summary", "examples", "certified", "lp", "dual", "replayed", "kkt")
         checks = {c: {"status": self.status(c), "worst": self.worst.get(c)} for c in CHECKS}
         document = {
             "format": "dualcheck-report",
@@ -97,21 +142,27 @@ class Report:
             "checks": checks,
             "failures": [vars(finding) for finding in self.failures],
             "assumptions": [vars(finding) for finding in self.assumptions],
+            "rules": {name: vars(use) for name, use in self.rules.items()},
         }
         return json.dumps(plain(document), allow_nan=False)
 
     def __str__(self) -> str:
         blocks = [
             "Least objective of each example:\n" + self._bounds_table(),
+            *rule_notes(self.rules),
             table(*checks_table(self)),
             _listed("Failures", self.failures),
             _listed("Assumptions, which certify nothing", self.assumptions),
-            "All five checks passed." if self.ok else "The cross-check FAILED.",
+            self.summary,
         ]
         return "\n\n".join(filter(None, blocks))
 
     def __repr__(self) -> str:
-        return f"Report(ok={self.ok}, failures={list(map(str, self.failures[:FINDINGS_SHOWN]))})"
+        failures, assumptions = (
+            list(map(str, findings[:FINDINGS_SHOWN]))
+            for findings in (self.failures, self.assumptions)
+        )
+        return f"Report(ok={self.ok}, failures={failures}, assumptions={assumptions})"
 
     def status(self, check: str) -> str:
         """One of "passed", "failed", "assumed" or "not run"."""
@@ -122,7 +173,11 @@ class Report:
         return "passed" if check in self.worst else "not run"
 
     def _bounds_table(self) -> str:
-        policies = {k: v for k, v in self.dual.items() if k not in ("zero", "one", "random", "lp")}
+        policies = {
+            policy_label(name, self.rules): values
+            for name, values in self.dual.items()
+            if name not in ("zero", "one", "random", "lp")
+        }
         columns = {
             **policies,
             "dual at LP": self.dual["lp"],
@@ -135,6 +190,14 @@ class Report:
             for i, example in enumerate(self.examples)
         ]
         return table(["example", *columns, "verdict"], rows)
+
+
+def policy_label(policy: str, rules: Mapping[str, RuleUse]) -> str:
+    return rules[policy].label(policy) if policy in rules else policy
+
+
+def rule_notes(rules: Mapping[str, RuleUse]) -> list[str]:
+    return [note for policy, use in rules.items() if (note := use.note(policy))]
 
 
 def checks_table(report: Report) -> tuple[list[str], list[list[str]]]:
@@ -156,6 +219,16 @@ def table(header: list[str], rows: list[list[str]]) -> str:
 def rounded_down(bound: float) -> str:
     """Six digits. Rounding to the nearest could print more than was proved."""
     return f"{float(Context(prec=6, rounding=ROUND_FLOOR).plus(Decimal(repr(bound)))):.6g}"
+
+
+def _layers(names: Sequence[str]) -> str:
+    return f"layer(s) {_some([repr(name) for name in names])}"
+
+
+def _some(names: Sequence[str]) -> str:
+    distinct = list(dict.fromkeys(names))
+    more = len(distinct) - NAMES_SHOWN
+    return ", ".join(distinct[:NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")
 
 
 def _listed(title: str, findings: tuple[Finding, ...]) -> str:

@@ -63,8 +63,7 @@ class Policy:
             return family.choose({"zero": 0.0, "one": 1.0}.get(self.rule, self.rule))
         if isinstance(self.rule, Mapping):
             alpha = self.rule[name]
-        elif not isinstance(layer, Elementwise):
-            # A rule gives one number for each neuron, which is what a ReLU takes.
+        elif not takes_a_rule(layer):
             if callable(self.rule):
                 return family.choose(DEFAULT_POLICY)
             if not 0 <= self.rule <= 1:
@@ -91,6 +90,11 @@ class Policy:
             "the bound would not be sound, so clamp it",
         )
         return torch.where(valid, alpha, 0.0)
+
+
+def takes_a_rule(layer: Layer) -> bool:
+    """A rule gives one number for each neuron, which is what a ReLU takes."""
+    return isinstance(layer, Elementwise)
 
 
 def with_row_axis(given: Tensor | float, shape: tuple[int, ...], like: Tensor, name: str) -> Tensor:

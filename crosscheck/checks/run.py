@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import get_args
 
@@ -19,6 +20,7 @@ from crosscheck.checks.duality import DualityCheck, Recovery
 from crosscheck.checks.forward import check_import
 from crosscheck.checks.ledger import Ledger
 from crosscheck.report import Finding, Report
+from crosscheck.rules import rule_uses
 from fastdual.backward import boxes_of
 from fastdual.budget import slices
 from fastdual.optimize.settings import Optimizer, as_optimizer
@@ -120,7 +122,8 @@ def run_checks(
                 shared = from_boxes(graph, [dict(relaxation.boxes)], one.like)
                 DualityCheck(one, shared, relaxation, ledger).run(alphas, recovery)
             advance(1)
-    return ledger.report()
+    uses = rule_uses({"intermediate": intermediate, **policies}, problem.layers)
+    return replace(ledger.report(), rules=uses)
 
 
 def _boxes(

@@ -21,7 +21,15 @@ from crosscheck.pages.markup import (
     paragraph,
     write_page,
 )
-from crosscheck.report import CONDITIONS, Array, Finding, Report, checks_table
+from crosscheck.report import (
+    CONDITIONS,
+    Array,
+    Finding,
+    Report,
+    checks_table,
+    policy_label,
+    rule_notes,
+)
 from fastdual.policies import Alpha
 from fastdual.problem import Boxes, Model, Overrides, graph_of
 from fastdual.regions import Regions
@@ -47,7 +55,8 @@ def write_html(
     """Write a report as one self-contained page. Give the arguments that `check` was given."""
     graph = graph_of(model, region)
     parts = [
-        banner("All five checks passed." if report.ok else "The cross-check FAILED.", report.ok),
+        banner(report.summary, ("caution" if report.assumptions else "good") if report else "bad"),
+        *(banner(note, "caution") for note in rule_notes(report.rules)),
         heading("The five checks"),
         html_table(*checks_table(report)),
         *_findings("Failures", report.failures),
@@ -69,7 +78,10 @@ def _findings(title: str, findings: tuple[Finding, ...]) -> Iterator[str]:
 
 
 def _bounds(report: Report) -> Iterator[str]:
-    columns = [("dual at LP" if k == "lp" else k, values) for k, values in report.dual.items()]
+    columns = [
+        ("dual at LP" if name == "lp" else policy_label(name, report.rules), values)
+        for name, values in report.dual.items()
+    ]
     columns += [("LP", report.lp), ("replayed", report.replayed)]
     verdicts = report.verdicts
     rows = [
@@ -92,7 +104,10 @@ def _residuals(report: Report) -> Iterator[str]:
             "minimiser. A loose α breaks complementarity and nothing else."
         )
         rows = [
-            ["LP" if name == "lp" else name, *(_largest(sizes[key]) for key in CONDITIONS)]
+            [
+                "LP" if name == "lp" else policy_label(name, report.rules),
+                *(_largest(sizes[key]) for key in CONDITIONS),
+            ]
             for name, sizes in report.kkt.items()
         ]
         yield html_table(["multipliers", *CONDITIONS], rows)
@@ -118,7 +133,11 @@ def _pictures(report: Report, case: Case, intermediate: Alpha | Boxes) -> Iterat
     for i, example in enumerate(report.examples[:EXAMPLES_DRAWN]):
         yield heading(f"Example {example}", 3)
         one = slice(i, i + 1)
-        duals = {name: values[i] for name, values in report.dual.items() if name not in NOT_DRAWN}
+        duals = {
+            policy_label(name, report.rules): values[i]
+            for name, values in report.dual.items()
+            if name not in NOT_DRAWN
+        }
         try:
             relaxation = relaxation_of(case[one], boxes_for(case, one, intermediate), 0)
             figure = output_picture(relaxation, to_numpy(case.c[i]), duals)

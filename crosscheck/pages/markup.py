@@ -8,7 +8,7 @@ import os
 from collections.abc import Iterable, Sequence
 from html import escape
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -27,8 +27,9 @@ table { border-collapse: collapse; font-variant-numeric: tabular-nums; }
 th, td { padding: .25rem .7rem; text-align: right; border-bottom: 1px solid #e6e9ed; }
 th { background: #f3f5f7; }
 th:first-child, td:first-child { text-align: left; }
-.good, .bad { padding: .6rem 1rem; font-weight: 600; border-left: 4px solid; }
+.good, .caution, .bad { padding: .6rem 1rem; font-weight: 600; border-left: 4px solid; }
 .good { color: #115c2a; background: #e3f7e8; }
+.caution { color: #6b4a00; background: #fff5cc; }
 .bad { color: #a01020; background: #ffebe9; }
 """
 
@@ -41,8 +42,8 @@ def paragraph(text: str) -> str:
     return f"<p>{escape(text)}</p>"
 
 
-def banner(text: str, good: bool) -> str:
-    return f'<p class="{"good" if good else "bad"}">{escape(text)}</p>'
+def banner(text: str, tone: Literal["good", "caution", "bad"]) -> str:
+    return f'<p class="{tone}">{escape(text)}</p>'
 
 
 def bullets(items: Iterable[str]) -> str:

@@ -6,7 +6,7 @@ from pathlib import Path
 from crosscheck.pages import study_plots as plots
 from crosscheck.pages.markup import banner, heading, html_table, image, paragraph, write_page
 from crosscheck.studies.result import Study
-from crosscheck.studies.tables import alerts, gap_table, source_table, trial_heading
+from crosscheck.studies.tables import alerts, gap_table, notes, source_table, trial_heading
 
 
 def write_study_html(path: Path, study: Study, title: str) -> None:
@@ -15,7 +15,9 @@ def write_study_html(path: Path, study: Study, title: str) -> None:
 
 def _overview(study: Study) -> Iterator[str]:
     for alert in alerts(study):
-        yield banner(alert, good=False)
+        yield banner(alert, "bad")
+    for note in notes(study):
+        yield banner(note, "caution")
     examples, objectives = study.trials[0].lp.shape
     yield paragraph(
         f"{examples} example(s) with {objectives} objective(s) each. The gap is LP − J: how far a "

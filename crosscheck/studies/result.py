@@ -6,14 +6,14 @@ import heapq
 import json
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from crosscheck.report import Array, plain
+from crosscheck.report import Array, RuleUse, plain
 from crosscheck.studies.tables import as_text
 
 Mask = NDArray[np.bool_]
@@ -112,11 +112,17 @@ class Trial:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Study:
-    """One `Trial` for each ε, in the order given. `intermediate` names the boxes."""
+    """One `Trial` for each ε, in the order given. `intermediate` names the boxes.
+
+    assumed: the layers whose boxes were supplied. The study does not audit them.
+    rules: for each policy that is a function, where it was called.
+    """
 
     examples: Sequence[int]
     intermediate: str
     trials: tuple[Trial, ...]
+    assumed: tuple[str, ...] = ()
+    rules: Mapping[str, RuleUse] = field(default_factory=dict)
 
     @property
     def policies(self) -> list[str]:
@@ -138,6 +144,8 @@ class Study:
             "version": FORMAT_VERSION,
             "examples": self.examples,
             "intermediate": self.intermediate,
+            "assumed": self.assumed,
+            "rules": {name: vars(use) for name, use in self.rules.items()},
             "unsound": self.unsound,
             "alpha_edges": ALPHA_EDGES,
             "trials": [_trial_document(trial) for trial in self.trials],

@@ -6,10 +6,11 @@ from dataclasses import replace
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 import fastdual
 from crosscheck.case import Case
+from crosscheck.rules import rule_uses
 from crosscheck.studies.result import Study
 from crosscheck.studies.tables import alerts
 from crosscheck.studies.trial import TrialRun
@@ -69,7 +70,13 @@ def run_study(
     cases = [case] if eps is None else _resized(case, eps)
     advance(0)
     trials = (TrialRun(one, policies, intermediate).run(_radius(one), advance) for one in cases)
-    return Study(examples or range(len(case)), _name_of(intermediate), tuple(trials))
+    return Study(
+        examples or range(len(case)),
+        _name_of(intermediate),
+        tuple(trials),
+        assumed=tuple(intermediate) if isinstance(intermediate, Mapping) else (),
+        rules=rule_uses({"intermediate": intermediate, **policies}, case.problem.layers),
+    )
 
 
 def by_name(policies: Sequence[tuple[str, Alpha]]) -> dict[str, Alpha]:
@@ -86,6 +93,8 @@ def by_name(policies: Sequence[tuple[str, Alpha]]) -> dict[str, Alpha]:
 
 
 def _name_of(rule: Alpha | Boxes) -> str:
+    if isinstance(rule, nn.Module):
+        return type(rule).__name__  # since its text takes several lines
     return "supplied" if isinstance(rule, Mapping) else getattr(rule, "__name__", str(rule))
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING
 
-from crosscheck.report import table
+from crosscheck.report import rule_notes, table
 
 if TYPE_CHECKING:
     from crosscheck.studies.result import Study, Trial
@@ -22,7 +22,7 @@ def as_text(study: Study) -> str:
             f"{trial_heading(study, trial)}\n{table(*gap_table(trial))}",
             f"Where the mean gap comes from:\n{table(*source_table(trial))}",
         ]
-    return "\n\n".join([*blocks, *alerts(study)])
+    return "\n\n".join([*blocks, *notes(study), *alerts(study)])
 
 
 def eps_label(trial: Trial) -> str:
@@ -56,6 +56,17 @@ def source_table(trial: Trial) -> Table:
         neurons = [f"{n.layer}[{n.position}]" for n in outcome.worst_neurons(NEURONS_SHOWN)]
         rows.append([name, *map(_gap, outcome.by_layer.values()), " ".join(neurons) or "-"])
     return ["policy", *layers, "worst neurons"], rows
+
+
+def notes(study: Study) -> list[str]:
+    """What the numbers do not say: that they rest on unaudited boxes, or are not a rule's own."""
+    lines = rule_notes(study.rules)
+    if study.assumed:
+        lines.append(
+            f"The supplied boxes are ASSUMED, not audited: {', '.join(map(repr, study.assumed))}. "
+            "Bounds and certified shares hold only if they do. Run the cross-check to audit them."
+        )
+    return lines
 
 
 def alerts(study: Study) -> list[str]:

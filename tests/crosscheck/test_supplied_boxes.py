@@ -1,5 +1,7 @@
 """`check` on another tool's boxes: signs, missing ends, reversed ends and assumptions."""
 
+import html
+import json
 import math
 from dataclasses import replace
 
@@ -175,6 +177,29 @@ def test_one_reversed_neuron_is_named_in_the_report_and_on_its_page(tmp_path):
     assert np.isfinite(report.lp).all()
     crosscheck.write_html(tmp_path / "page.html", report, *arguments)
     assert "is reversed" in (tmp_path / "page.html").read_text()
+
+
+def test_an_assumption_is_named_and_never_called_a_pass(tmp_path):
+    arguments = twins(1, 1), interval(-1, 1), None, {"2": (0.9, 1.1)}
+    report = crosscheck.check(*arguments)
+    crosscheck.write_html(tmp_path / "page.html", report, *arguments)
+    page = html.unescape((tmp_path / "page.html").read_text())
+    for shown in (str(report), page, report.to_json()):
+        assert "checks passed" not in shown
+        assert "the box of layer(s) '2' is ASSUMED" in shown
+        assert "neuron 0, [0.9, 1.1], is assumed" in shown
+    assert 'class="good"' not in page
+    assert "is assumed" in repr(report)
+
+
+def test_a_study_says_that_supplied_boxes_are_assumed(tmp_path):
+    arguments = twins(0, 1), interval(-1, 1)
+    study = crosscheck.study(*arguments, policies=["crown"], intermediate={"2": (0.1, None)})
+    study.to_html(tmp_path / "page.html")
+    for shown in (str(study), html.unescape((tmp_path / "page.html").read_text())):
+        assert "ASSUMED, not audited: '2'" in shown
+    assert json.loads(study.to_json())["assumed"] == ["2"]
+    assert "ASSUMED" not in str(crosscheck.study(*arguments, policies=["crown"]))
 
 
 def test_a_box_with_nan_is_bad_input():
