@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from crosscheck.commands.outputs import make_folder, write_file
+from crosscheck.commands.example_files import ExampleFiles
 from crosscheck.report import rounded_down
 from crosscheck.terminal import note, printable, show
 from exact.proof import Model, NotProved, parse_certificate, read_onnx, recheck
@@ -18,29 +18,24 @@ class CertificateFolder:
     def __init__(self, folder: Path, network: Path, inputs: int, p: float = math.inf) -> None:
         if p != math.inf:
             raise ValueError("certificates cover boxes and --norm inf; leave out --certificates")
-        self._folder, self._model = folder, read_onnx(network)
+        self._model = read_onnx(network)
         if self._model.inputs != inputs:
             raise ValueError(f"{network}: certificates need a batch size that is dynamic or 1")
-        make_folder(folder)
+        self._files = ExampleFiles(folder, ".json")
         self._missing: list[int] = []
-
-    def has(self, example: int, claim: dict[str, Any]) -> bool:
-        try:
-            document = json.loads(self._path(example).read_bytes())
-            return (document["network_sha256"], document["claim"]) == (self._model.sha256, claim)
-        except (OSError, ValueError, KeyError, TypeError):
-            return False
 
     def write(self, example: int, claim: dict[str, Any], within_lp: bool = True) -> None:
         from exact.proof_writer import write_certificate
 
+        if any(self._states(old, claim) for _, old in self._files.saved(example)):
+            return
         if not within_lp or (text := write_certificate(self._model, claim)) is None:
             self._missing.append(example)
             return
-        with write_file(self._path(example)) as file:
-            file.write(text.encode())
+        self._files.save(example, text.encode())
 
-    def note_missing(self) -> None:
+    def print_notes(self) -> None:
+        self._files.note_kept()
         if self._missing:
             shown = ", ".join(map(str, sorted(self._missing)[:20]))
             note(
@@ -48,8 +43,12 @@ class CertificateFolder:
                 f"LP does not prove them beyond rounding: {shown}"
             )
 
-    def _path(self, example: int) -> Path:
-        return self._folder / f"{example}.json"
+    def _states(self, content: bytes, claim: dict[str, Any]) -> bool:
+        try:
+            document = json.loads(content)
+            return (document["network_sha256"], document["claim"]) == (self._model.sha256, claim)
+        except (ValueError, KeyError, TypeError, RecursionError):
+            return False
 
 
 def run_recheck(network: Path, paths: Sequence[Path], as_json: bool) -> bool:
@@ -81,7 +80,9 @@ def _rechecked(model: Model, file: Path) -> dict[str, Any]:
     except OSError as error:
         raise ValueError(f"cannot read {file} ({error.strerror}); give a certificate") from None
     except ValueError as error:
-        raise ValueError(f"{file} {error}; write it again with --certificates") from None
+        raise ValueError(
+            f"{file} {error}; delete it, and write it again with --certificates"
+        ) from None
     try:
         bound, reason = float(recheck(model, certificate).min()), None
     except NotProved as error:

@@ -7,8 +7,8 @@ from functools import partial
 from pathlib import Path
 
 from crosscheck.cascade import Decision, decide
-from crosscheck.commands.counterexamples import save_counterexample
-from crosscheck.commands.outputs import NO_EVIDENCE, Evidence, make_folder
+from crosscheck.commands.counterexamples import CounterexampleFolder
+from crosscheck.commands.outputs import NO_EVIDENCE, Evidence
 from crosscheck.commands.progress import progress
 from crosscheck.commands.records import open_records, settings_of
 from crosscheck.commands.request import Request, Task, Workers
@@ -64,10 +64,16 @@ def run_certify(
                 records.append(decided)
             decisions |= decided
             advance(len(decided))
-    keeper.note_missing()
+    keeper.print_notes()
     document = certify_document(method, decisions)
     text = f"{_heading(request, task)}\n\n{certify_tables(document)}"
     show(json.dumps(document) if as_json else text)
+    if records is not None and records.estimated:
+        note(
+            f"{len(records.estimated)} of the certified example(s) come from records of an older "
+            "dualcheck, which only estimated its rounding and could certify falsely; "
+            "to prove them again, give --records a new file"
+        )
     note(OVER_THE_REALS)
 
 
@@ -75,31 +81,33 @@ class _Keeper:
     """Saves the counterexamples and the certificates that were asked for."""
 
     def __init__(self, request: Request, task: Task, evidence: Evidence) -> None:
-        self._request, self._task, self._witnesses = request, task, evidence.counterexamples
+        self._request, self._task = request, task
         self._certificates, self._unsaved = None, 0
         if evidence.certificates is not None:
             from crosscheck.commands.certificates import CertificateFolder
 
             shape = task.ball.x[0].numel(), request.p
             self._certificates = CertificateFolder(evidence.certificates, request.network, *shape)
-        make_folder(self._witnesses)
+        folder = evidence.counterexamples
+        self._witnesses = folder and CounterexampleFolder(folder)
 
     def keep(self, decisions: Mapping[int, Decision]) -> None:
         for example, decision in decisions.items():
             row = example - self._task.indices[0]
             x, label = self._task.ball.x[row].numpy(), int(self._task.labels[row])
             if self._witnesses and decision.witness is not None:
-                save_counterexample(self._witnesses, example, decision.witness, label)
+                self._witnesses.write(example, decision.witness, label)
             elif self._witnesses and decision.verdict == "attacked":
-                self._unsaved += not (self._witnesses / f"{example}.npz").exists()
+                self._unsaved += not any(self._witnesses.saved(example))
             elif self._certificates and decision.verdict == "certified":
                 claim = self._request.claim(x, label)
-                if not self._certificates.has(example, claim):
-                    self._certificates.write(example, claim, within_lp=decision.stage != "milp")
+                self._certificates.write(example, claim, within_lp=decision.stage != "milp")
 
-    def note_missing(self) -> None:
+    def print_notes(self) -> None:
         if self._certificates:
-            self._certificates.note_missing()
+            self._certificates.print_notes()
+        if self._witnesses:
+            self._witnesses.note_kept()
         if self._unsaved:
             note(
                 f"an earlier run attacked {self._unsaved} example(s) and saved nothing; "

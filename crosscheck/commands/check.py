@@ -11,9 +11,9 @@ from crosscheck.bridge import count_variables, to_numpy
 from crosscheck.checks.duality import Recovery
 from crosscheck.checks.run import run_checks
 from crosscheck.commands.certificates import CertificateFolder
-from crosscheck.commands.counterexamples import save_counterexample
+from crosscheck.commands.counterexamples import CounterexampleFolder
 from crosscheck.commands.ladder import Rungs, climb, ladder_table, with_ladder
-from crosscheck.commands.outputs import NO_EVIDENCE, Evidence, make_folder
+from crosscheck.commands.outputs import NO_EVIDENCE, Evidence
 from crosscheck.commands.progress import progress
 from crosscheck.commands.request import QueryRequest, Request
 from crosscheck.commands.subject import Subject, load_subject
@@ -66,7 +66,7 @@ def run_check(
     count_variables(graph)
     if time_limit is not None:
         require_piecewise_linear(graph)
-    make_folder(evidence.counterexamples)
+    witnesses = evidence.counterexamples and CounterexampleFolder(evidence.counterexamples)
     inputs = graph.nodes[graph.inputs[0]].size
     folder = evidence.certificates and CertificateFolder(
         evidence.certificates, request.network, inputs, p
@@ -101,16 +101,17 @@ def run_check(
             show(f"\n{ladder_table(subject.indices, ladder, time_limit is not None)}")
     if html is not None:
         write_html(html, report, graph, subject.region, subject.c, intermediate, title=title)
-    for example, rungs in enumerate(ladder):
-        if evidence.counterexamples and rungs.witness is not None:
-            label = None if subject.labels is None else int(subject.labels[example])
-            number = subject.indices[example]
-            save_counterexample(evidence.counterexamples, number, rungs.witness, label)
+    if witnesses:
+        for example, rungs in enumerate(ladder):
+            if rungs.witness is not None:
+                label = None if subject.labels is None else int(subject.labels[example])
+                witnesses.write(subject.indices[example], rungs.witness, label)
+        witnesses.note_kept()
     if folder:
         for example, number in enumerate(subject.indices):
             if report.certified[example] or (ladder and ladder[example].certified):
                 folder.write(number, _claim(request, subject, example, report.lp[example]))
-        folder.note_missing()
+        folder.print_notes()
     note(OVER_THE_REALS)
     return report.ok and all(rungs.ordered for rungs in ladder)
 

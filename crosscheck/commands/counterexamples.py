@@ -1,18 +1,23 @@
 """The files of `--counterexamples`."""
 
+from io import BytesIO
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from crosscheck.commands.outputs import write_file
+from crosscheck.commands.example_files import ExampleFiles
 
 
-def save_counterexample(folder: Path, example: int, point: NDArray, label: int | None) -> None:
-    """As a data set of one example, which `--data` reads. That of a query has no label."""
-    arrays: dict[str, Any] = (
-        {"x": point[None]} if label is None else {"x": point[None], "y": [label]}
-    )
-    with write_file(folder / f"{example}.npz") as file:
-        np.savez(file, **arrays)
+class CounterexampleFolder(ExampleFiles):
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder, ".npz")
+
+    def write(self, example: int, point: NDArray, label: int | None) -> None:
+        """As a data set of one example, which `--data` reads. That of a query has no label."""
+        arrays: dict[str, Any] = (
+            {"x": point[None]} if label is None else {"x": point[None], "y": [label]}
+        )
+        np.savez(file := BytesIO(), **arrays)
+        self.save(example, file.getvalue())

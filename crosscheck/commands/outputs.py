@@ -19,12 +19,11 @@ class Evidence:
 NO_EVIDENCE = Evidence()
 
 
-def make_folder(folder: Path | None) -> None:
+def make_folder(folder: Path) -> None:
     """Fails before the work starts, if the folder cannot take files."""
-    if folder is not None:
-        with _explaining_failure(folder):
-            folder.mkdir(parents=True, exist_ok=True)
-            tempfile.TemporaryFile(dir=folder).close()
+    with _explaining_failure(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
 
 
 @contextmanager

@@ -39,11 +39,15 @@ def settings_of(request: Request, task: Task, method: str) -> dict[str, Any]:
 
 
 class Records:
-    """A locked record file. `finished` holds, by example, what earlier runs decided."""
+    """A locked record file. `finished` holds, by example, what earlier runs decided.
+
+    `estimated` are those among them that were certified without outward rounding.
+    """
 
     def __init__(self, path: Path, file: BinaryIO, settings: dict[str, Any]) -> None:
         self._path, self._file = path, file
         self.finished: dict[int, Decision] = {}
+        self.estimated: set[int] = set()
         file.seek(0)
         content = file.read()
         header = _line({"format": FORMAT, "version": VERSION, "settings": settings})
@@ -112,6 +116,8 @@ class Records:
                 ):
                     margin = -math.inf if margin is None else margin
                     decision = Decision(verdict, stage, margin, limit)
+                    if verdict == "certified" and rest.get("outward") is not True:
+                        self.estimated.add(example)
                 case _:
                     raise ValueError(f"{where}: is not a record of this run; delete that line")
             # An example that ran out of time may have been tried again.
@@ -159,6 +165,8 @@ def _explaining_failure(path: Path) -> Iterator[None]:
 
 def _record(example: int, decision: Decision) -> bytes:
     entry = {key: getattr(decision, key) for key in ("verdict", "stage", "margin")}
+    if decision.verdict == "certified":
+        entry["outward"] = True
     if decision.time_limit is not None:
         entry["time_limit"] = decision.time_limit
     return _line({"example": example, **entry})

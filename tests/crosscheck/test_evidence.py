@@ -201,6 +201,36 @@ def test_recheck_needs_no_torch_and_no_solver(task, tmp_path):
     assert run("recheck", arguments[0], file).exit_code == 2
 
 
+def contents(folder):
+    return {file.name: file.read_bytes() for file in folder.iterdir()}
+
+
+@pytest.mark.parametrize("command", ["certify", "check"])
+def test_a_run_with_another_eps_keeps_the_earlier_certificates(command, task, tmp_path):
+    options = command, *task[0], "--select", 0, "--certificates", tmp_path
+    run(*options, "--eps", 0.02)
+    first = contents(tmp_path)
+    assert "0-2.json" in run(*options, "--eps", 0.01).stderr
+    both = contents(tmp_path)
+    assert both.items() > first.items()
+    proofs = result_of("recheck", task[0][0], tmp_path)["certificates"]
+    assert [proof["claim"].split()[6] for proof in proofs] == ["0.02", "0.01"]
+    (tmp_path / "0.json").write_bytes(first["0.json"][:99])
+    for eps in 0.01, 0.02:
+        assert "kept" not in run(*options, "--eps", eps).stderr
+    assert contents(tmp_path) == both
+
+
+def test_a_run_with_another_eps_keeps_the_earlier_counterexamples(task, tmp_path):
+    options = "certify", *task[0], "--method", "optimized", "--counterexamples", tmp_path
+    run(*options)
+    first = contents(tmp_path)
+    assert "kept" not in run(*options).stderr
+    assert contents(tmp_path) == first != {}
+    assert "-2.npz" in run(*options, "--eps", 2).stderr
+    assert contents(tmp_path).items() > first.items()
+
+
 @pytest.mark.parametrize("network", ["lp-barrier/lpd-mlp-b-0.1", "wong-kolter/mnist-cnn"])
 def test_certificates_of_real_networks(data, network, tmp_path):
     model, ball = data / f"{network}.onnx", ("--eps", 0.1, "--clip", 0, 1, "--select", 0)

@@ -193,3 +193,17 @@ def test_every_verdict_is_counted_and_survives_the_file(path, monkeypatch):
     assert "misclassified or attacked (attack error) 3 37.50%" in rows
     assert "of which undecided (a solver failed) 1 12.50%" in rows
     assert "pgd attacked 2 25.00%" in rows
+
+
+def test_a_run_says_how_many_of_its_verdicts_were_not_rounded_outward(whole, path, batches):
+    content, output = whole
+    old = b"".join(content.splitlines(True)[:4]).replace(b', "outward": true', b"")
+    count = old.count(b'"verdict": "certified"')
+    assert 0 < count < json.loads(output)["certified"]
+    path.write_bytes(old)
+    for result in certify(path), certify(path):
+        assert result.stdout == output
+        assert f"{count} of the certified example(s) come from records of an older" in result.stderr
+    assert (sum(batches), path.read_bytes().startswith(old)) == (5, True)
+    path.write_bytes(content)
+    assert "older" not in certify(path).stderr
