@@ -7,7 +7,7 @@ import typer
 
 from crosscheck.cli.options import AsReal, Device, Json, Network
 from crosscheck.cli.status import FAILED, exit_status
-from crosscheck.terminal import show
+from crosscheck.terminal import note, show
 
 
 def verify(
@@ -21,6 +21,10 @@ def verify(
     result_file: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Also write the competition's result file.")
     ] = None,
+    serialise_assignments: Annotated[
+        Path | None,
+        typer.Option(metavar="FOLDER", help="Not supported: the assignment is printed instead."),
+    ] = None,
     as_real: AsReal = False,
     device: Device = "cpu",
     as_json: Json = False,
@@ -30,6 +34,8 @@ def verify(
         from crosscheck.verify.command import run_verify
 
         run_verify(query, network, timeout, result_file, as_real, as_json, device)
+        if serialise_assignments is not None:
+            note("--serialise-assignments is not supported, so an assignment is printed")
 
 
 def recheck(

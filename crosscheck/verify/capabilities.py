@@ -9,7 +9,8 @@ _FIXED = {
     "--multiple-node-comparison-theories": ["SNC"],
     # Linear terms are read on outputs only, which is less than the standard's LIN.
     "--arithmetic-complexity-theories": ["BND", "OUTC"],
-    "--optimised-disjunctive-reasoning": ["true"],
+    # A query is multiplied out, which the standard does not count as optimised.
+    "--optimised-disjunctive-reasoning": ["false"],
     "--serialise-assignments": ["false"],
 }
 FLAGS = ("--onnx-opset-versions", "--onnx-operators", *_FIXED)

@@ -10,7 +10,7 @@ MAX_ELEMENTS, MAX_AXES = 1 << 20, 32
 FLOATS = ("float16", "bfloat16", "float32", "float64")
 
 _FLAT = re.compile(r"([XY])_(0|[1-9][0-9]{0,8})")
-_INDEXED = re.compile(r"([^\[\]]+)(?:\[([0-9, \t]*)\])?")
+_INDEXED = re.compile(r"([^\[\]]+)(?:\[([0-9, ]*)\])?")
 
 
 class Declarations:

@@ -7,8 +7,9 @@ from typing import NamedTuple
 MAX_DEPTH = 64
 MAX_WORD = 1000
 
-# A comment, a parenthesis, or a word with its index. Version 2.0 allows spaces around an index.
-_TOKEN = re.compile(r";.*|[()]|\[[^\[\]();]*\]|[^\s\[\]();]+|\S")
+_LINE_END = re.compile(r";[^\r\n]*(?:\r\n?|\n|\Z)|\r\n?")  # with any comment before it
+# A line end, a parenthesis, an index or a word. An index may hold any white space, or follow it.
+_TOKEN = re.compile(r"[\n()]|\[[^\[\]()]*\]|[^\s\[\]()]+|\S")
 
 
 class QueryError(ValueError):
@@ -37,26 +38,27 @@ def shown(item: Word | Form) -> str:
 def commands(text: str) -> Iterator[Form]:
     """The outermost forms, one at a time."""
     stack: list[tuple[int, list[Word | Form]]] = []
-    for line, content in enumerate(re.split(r"\r\n?|\n", text), start=1):
-        for match in _TOKEN.finditer(content):
-            token = match[0]
-            if token[0] == ";":
-                break
-            if token == "(":
-                stack.append((line, []))
-                if len(stack) > MAX_DEPTH:
-                    raise QueryError(line, f"is nested more than {MAX_DEPTH} deep; flatten it")
-            elif not stack:
-                word = shown(Word(line, token))
-                raise QueryError(line, f"{word} is outside any command; remove it, or add a ';'")
-            elif token == ")":
-                form = _form(*stack.pop())
-                if stack:
-                    stack[-1][1].append(form)
-                else:
-                    yield form
+    line = 1
+    for match in _TOKEN.finditer(_LINE_END.sub("\n", text)):
+        token = match[0]
+        if token == "\n":
+            line += 1
+        elif token == "(":
+            stack.append((line, []))
+            if len(stack) > MAX_DEPTH:
+                raise QueryError(line, f"is nested more than {MAX_DEPTH} deep; flatten it")
+        elif not stack:
+            word = shown(Word(line, token))
+            raise QueryError(line, f"{word} is outside any command; remove it, or add a ';'")
+        elif token == ")":
+            form = _form(*stack.pop())
+            if stack:
+                stack[-1][1].append(form)
             else:
-                _add_word(stack[-1][1], Word(line, token))
+                yield form
+        else:
+            _add_word(stack[-1][1], Word(line, " ".join(token.split())))
+            line += token.count("\n")
     if stack:
         raise QueryError(stack[0][0], "this '(' is never closed; the file may be cut short")
 

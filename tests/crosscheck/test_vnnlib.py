@@ -3,6 +3,7 @@
 import gzip
 import itertools
 import random
+import re
 from fractions import Fraction
 
 import numpy as np
@@ -110,6 +111,7 @@ def test_the_way_a_file_is_saved_changes_nothing(text, tmp_path):
         "crlf.vnnlib": commented.replace("\n", "\r\n").encode(),
         "cr.vnnlib": commented.replace("\n", "\r").encode(),
         "spaced.vnnlib": text.replace("[", " [ ").replace(",", ", ").replace("(", "(\t").encode(),
+        "broken.vnnlib": re.sub(r"([][,])", "\r\n\\1 ; ] (\n\f", text).encode(),
         "packed.vnnlib.gz": gzip.compress(commented.encode("utf-8-sig")),
     }
     for name, content in contents.items():
@@ -158,6 +160,8 @@ def test_refusals_name_the_cause_and_the_line(line, message):
         ("(declare-output", "(declare-input", "line 4: a second 'declare-input'"),
         ("(assert (or", "(declare-network b)(assert (or", "line 7: a second 'declare-network'"),
         ("score[0,2]", "score[0,3]", "line 7: .*outside the shape"),
+        ("score[0,2]", "score[0\n2]", "line 7: .*malformed index"),
+        ("score[0,2] score", "score[0,\n\n2] typo", "line 9: 'typo"),
         ("(<= pix[0,1] 0.6)", "", r"line 3: pix\[0,1\] has no upper bound"),
         ("[1,2]", "[99999,99999]", "line 3: .*elements"),
         ("[1,2]", f"[{'1,' * 70}2]", "line 3: .*32 axes"),
