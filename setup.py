@@ -1,6 +1,7 @@
 """Builds the optional CPU kernel. Everything else is in pyproject.toml."""
 
 import sys
+import sysconfig
 import zlib
 from pathlib import Path
 
@@ -9,6 +10,8 @@ from setuptools import Extension, setup
 SOURCE = "fastdual/kernel/rows.cpp"
 # On Linux torch's threads are OpenMP's, and the kernel shares them. Elsewhere it takes one.
 THREADS = ["-fopenmp"] if sys.platform == "linux" else []
+# The kernel uses no Python API, so one build fits every version that has the stable ABI.
+STABLE_ABI = not sysconfig.get_config_var("Py_GIL_DISABLED")
 
 setup(
     ext_modules=[
@@ -19,8 +22,8 @@ setup(
             extra_compile_args=["-std=c++17", "-O2", "-g0", "-ffp-contract=fast", *THREADS],
             extra_link_args=THREADS,
             optional=True,
-            py_limited_api=True,
+            py_limited_api=STABLE_ABI,
         )
     ],
-    options={"bdist_wheel": {"py_limited_api": "cp311"}},
+    options={"bdist_wheel": {"py_limited_api": "cp311"}} if STABLE_ABI else {},
 )
