@@ -16,12 +16,16 @@ class Constant:
     """A recipe, evaluated afresh on every call, so that edits are seen and gradients flow.
 
     `example` is its value when the graph was built. Importers read shapes and indices from it.
+    `as_run` is the same recipe in the dtypes that the model computes it in, from which indices and
+    masks are made. Its steps have `own_dtype`, so the dtype of a call does not reach them.
     """
 
     example: Tensor
     parameter: str | None = None
     function: Callable[..., Tensor] | None = None
     arguments: tuple[Constant, ...] = ()
+    as_run: Constant | None = None
+    own_dtype: bool = False
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -64,7 +68,8 @@ class Evaluator:
                 value = self.lookup(constant.parameter)
             else:
                 value = constant.example
-            self._values[constant] = _cast(value, self.dtype, self.device)
+            dtype = value.dtype if constant.own_dtype else self.dtype
+            self._values[constant] = _cast(value, dtype, self.device)
         return self._values[constant]
 
 

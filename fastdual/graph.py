@@ -44,7 +44,8 @@ class Graph:
 
     `nodes` is in topological order. `original` runs the module or ONNX file itself, not the graph,
     on a batch: it takes tensors of any float dtype and answers in the model's own.
-    `dtype` is that of an ONNX file's first input.
+    `dtype` is that of an ONNX file's first input, and `precisions` are all those in which the
+    original holds activations.
     """
 
     nodes: Mapping[str, Node]
@@ -53,6 +54,7 @@ class Graph:
     lookup: Lookup
     original: Callable[..., Tensor]
     dtype: torch.dtype = torch.float32
+    precisions: frozenset[torch.dtype] = frozenset()
 
     @property
     def input_shapes(self) -> tuple[Shape, ...]:

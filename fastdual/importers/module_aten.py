@@ -21,7 +21,7 @@ from fastdual.importers import (
 from fastdual.importers.builder import Value
 from fastdual.importers.lowering import Operand
 from fastdual.importers.lowering_operands import matmul_operands, reshape_operand, scale_operand
-from fastdual.importers.module_folding import dtypes, leaves
+from fastdual.importers.module_folding import NUMBERS, dtypes, leaves
 from fastdual.importers.module_moves import MOVES, each
 from fastdual.importers.module_nonlinear import Number, operand
 
@@ -31,6 +31,10 @@ REMEDIES = {
     "batch_norm": "normalise by running statistics, and call model.eval()",
     "to": "keep the model in float32 or float64",
     "log_softmax": "take it out of the model, and bound the logits",
+    **dict.fromkeys(
+        ("lstm", "gru", "rnn_tanh", "rnn_relu"),
+        "no layer covers a whole recurrence, so write it out step by step with nn.Linear",
+    ),
 }
 # For node names and messages, where export has renamed what the user wrote.
 PUBLIC_NAMES = {
@@ -43,6 +47,13 @@ PUBLIC_NAMES = {
         for end in ("", "_no_training", "_functional")
     },
 }
+# Continuous ops that no layer covers, but that models compute their weights with.
+CONTINUOUS_ON_CONSTANTS = (
+    *("cos", "cumsum", "elu", "erf", "expm1", "log", "log1p", "log_softmax", "sin", "softplus"),
+    *("diag", "diag_embed", "embedding", "lerp", "lift_fresh", "norm", "numpy_T", "mT", "prod"),
+    *("_weight_norm", "_weight_norm_interface", "truediv", "vdot", *NUMBERS),
+    *("_conj", "resolve_conj", "view_as_real", *module_fourier.TRANSFORMS),
+)
 
 
 def lower(op: str, node: fx.Node, args: Any, kwargs: Any) -> Any:
@@ -60,6 +71,15 @@ def lower(op: str, node: fx.Node, args: Any, kwargs: Any) -> Any:
     if op == "rms_norm":
         args = (*dtypes(node), *args)
     return ON_ARGUMENTS[op](*args, **kwargs)
+
+
+def is_continuous(op: str, args: Any, kwargs: Any) -> bool:
+    """Whether rounding an op's operands can move its result only a little. If in doubt, no."""
+    if op == "pow":
+        return not isinstance(args[1], Constant)  # A negative base needs a whole exponent.
+    if kwargs.get("rounding_mode") or (op == "view" and leaves(args, torch.dtype)):
+        return False
+    return op in ON_ARGUMENTS or op in MOVES or op in CONTINUOUS_ON_CONSTANTS
 
 
 def is_complex(node: fx.Node, args: Any) -> bool:
@@ -182,7 +202,7 @@ FIRST_ONLY: dict[str, Callable[..., Any]] = {
     "mean": partial(_reduce, lowering.mean_over),
     "permute": lowering.permute,
     **each("transpose t", _transpose),
-    **each("alias clone detach _to_copy", lambda x, **_: x),
+    **each("alias clone detach resolve_neg _to_copy", lambda x, **_: x),
 }
 ON_ARGUMENTS: dict[str, Callable[..., Any]] = {
     **FIRST_ONLY,
@@ -193,7 +213,7 @@ ON_ARGUMENTS: dict[str, Callable[..., Any]] = {
     "rsub": lambda a, b, alpha=1: _subtract(b, a, alpha),
     **each("mul multiply", lambda a, b: lowering.multiply(operand(a), operand(b))),
     **each("div divide true_divide", _divide),
-    **each("neg negative", lambda x: scale_operand(x, -1)),
+    **each("neg negative _neg_view", lambda x: scale_operand(x, -1)),
     "linear": _linear,
     **each("matmul linalg_matmul mm bmm mv dot", lowering.matmul),
     **each("addmm addmv baddbmm", _addmm),

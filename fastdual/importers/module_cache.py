@@ -55,6 +55,7 @@ class Trace:
                 self.detached,
                 lookup=partial(self.runner.look_up, module),
                 original=partial(self.runner.run, module, self.output_shape),
+                precisions=frozenset([self.precision]),
             )
         return graph
 

@@ -209,11 +209,11 @@ def _lower_node(
     step = "fourier" if op == "select" and module_aten.is_complex(node, args) else name
     builder.begin(qualify(path, step), describe(path, owner))
     try:
-        tags = getattr(node.target, "tags", ())
-        if torch.Tag.nondeterministic_seeded in tags and "attention" not in op:
+        if _is_random(node) and "attention" not in op:
             raise UnsupportedError("it is random")
         if not module_folding.leaves((args, kwargs), Value | module_fourier.Spectrum):
-            return module_folding.fold(node, args, kwargs)
+            continuous = module_aten.is_continuous(op, args, kwargs)
+            return module_folding.fold(node, args, kwargs, continuous)
         result = module_aten.lower(op, node, args, kwargs)
         for dtype in module_folding.dtypes(node) if isinstance(result, Value) else ():
             if dtype not in PRECISIONS:
@@ -226,6 +226,16 @@ def _lower_node(
         raise UnsupportedError(
             f"'{name}' in {describe(path, owner)} is not supported{detail}; {remedy}"
         ) from error
+
+
+def _is_random(node: fx.Node) -> bool:
+    """torch also tags the ops that are random only in training mode, or only with dropout."""
+    target: Any = node.target
+    if torch.Tag.nondeterministic_seeded not in getattr(target, "tags", ()):
+        return False
+    given = {entry.name: entry.default_value for entry in target._schema.arguments}
+    given |= dict(zip(given, node.args, strict=False)) | node.kwargs
+    return not any(given.get(name) == 0 for name in ("train", "training", "dropout"))
 
 
 def _owners(module: nn.Module, program: ExportedProgram) -> dict[fx.Node, tuple[str, nn.Module]]:

@@ -1,6 +1,12 @@
-"""Turns an exported operation on constants alone into a constant that follows its operands."""
+"""Turns an exported operation on constants alone into a constant that follows its operands.
 
-from collections.abc import Callable
+Each has a second recipe in the module's own dtypes, where 10 × 0.7 is 7 in float32 and not
+6.9999999. Only an op that is known to be continuous runs in the dtype of a call instead.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -34,11 +40,13 @@ def leaves(arguments: Any, kind: Any) -> list[Any]:
     return found
 
 
-def substitute(arguments: Any, kind: Any, replace: Callable[[Any], Any]) -> Any:
-    return fx.node.map_aggregate(arguments, lambda a: replace(a) if isinstance(a, kind) else a)
+def substitute(arguments: Any, kind: Any, change: Callable[[Any], Any]) -> Any:
+    return fx.node.map_aggregate(arguments, lambda a: change(a) if isinstance(a, kind) else a)
 
 
-def fold(node: fx.Node, args: Any, kwargs: Any) -> Constant | tuple[Constant, ...]:
+def fold(
+    node: fx.Node, args: Any, kwargs: Any, continuous: bool
+) -> Constant | tuple[Constant, ...]:
     for dtype in dtypes(node):
         stray = dtype.is_complex and not op_name(node.target).startswith("fft_")
         if stray or (dtype.is_floating_point and dtype not in PRECISIONS):
@@ -47,25 +55,57 @@ def fold(node: fx.Node, args: Any, kwargs: Any) -> Constant | tuple[Constant, ..
     traced = node.meta.get("val")
     if op_name(target) in UNINITIALISED:
         return literal(torch.zeros(node.meta["val"].shape, dtype=dtypes(node)[0], device="cpu"))
-    if op_name(target) in NUMBERS:
-        return derive(lambda tensor: tensor.detach().reshape(()), args[0])
     operands = leaves((args, kwargs), Constant)
     if not operands:
         args, kwargs = substitute((args, kwargs), torch.device, lambda _: torch.device("cpu"))
         return literal(target(*args, **kwargs))
+    # For each operand its dtype in the module, or None for a Python number.
+    sources = leaves((node.args, node.kwargs), fx.Node)
+    own_dtypes = [next(iter(dtypes(source)), None) for source in sources]
 
-    def call(*tensors: Tensor) -> Any:
+    def call(values: Sequence[Any], device: torch.device, floating: torch.dtype | None) -> Any:
+        if op_name(target) in NUMBERS:
+            return values[0].detach().reshape(())
         # The export recorded its own dtype and device; each call of the graph brings others.
-        floating = next((t.dtype for t in tensors if t.is_floating_point()), torch.float64)
-        remaining = iter(tensors)
+        remaining = iter(values)
         filled = substitute((args, kwargs), Constant, lambda _: next(remaining))
-        filled = substitute(filled, torch.device, lambda _: tensors[0].device)
-        filled = substitute(filled, torch.dtype, lambda d: floating if d.is_floating_point else d)
+        filled = substitute(filled, torch.device, lambda _: device)
+        if floating:
+            filled = substitute(
+                filled, torch.dtype, lambda d: floating if d.is_floating_point else d
+            )
         return target(*filled[0], **filled[1])
 
-    def part(index: int) -> Constant:
-        return derive(lambda *tensors: call(*tensors)[index], *operands)
+    def in_call(index: int | None, *tensors: Tensor) -> Tensor:
+        floating = next((t.dtype for t in tensors if t.is_floating_point()), torch.float64)
+        result = call(tensors, tensors[0].device, floating)
+        return result if index is None else result[index]
+
+    def in_module(index: int | None, *tensors: Tensor) -> Tensor:
+        pairs = zip(tensors, own_dtypes, strict=True)
+        result = call([t.to(d) if d else t.item() for t, d in pairs], tensors[0].device, None)
+        result = result if index is None else result[index]
+        if isinstance(result, Tensor):
+            return result
+        dtype = torch.float64 if isinstance(result, float) else None
+        return torch.tensor(result, dtype=dtype, device=tensors[0].device)
+
+    def part(index: int | None) -> Constant:
+        function, arguments = partial(in_module, index), tuple(map(_as_run, operands))
+        with torch.device("cpu"):
+            example = function(*(argument.example.cpu() for argument in arguments))
+        as_run = Constant(example, function=function, arguments=arguments, own_dtype=True)
+        if continuous and (example.is_floating_point() or example.is_complex()):
+            return replace(derive(partial(in_call, index), *operands), as_run=as_run)
+        return replace(derive(lambda value: value, as_run), as_run=as_run)
 
     if isinstance(traced, tuple | list):
-        return tuple(part(index) for index in range(len(traced)))
-    return derive(call, *operands)
+        return tuple(map(part, range(len(traced))))
+    return part(None)
+
+
+def _as_run(constant: Constant) -> Constant:
+    """One that no fold made is a stored tensor, or a copy of one."""
+    if constant.as_run is not None:
+        return constant.as_run
+    return replace(constant, arguments=tuple(map(_as_run, constant.arguments)), own_dtype=True)

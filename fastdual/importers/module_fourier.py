@@ -38,8 +38,10 @@ def lower(op: str, x: Any, *args: Any, **kwargs: Any) -> Spectrum | Value:
         x = Spectrum(x)
     if not isinstance(x, Spectrum):
         raise UnsupportedError("on complex values")
-    if op in ("alias", "clone", "detach", "resolve_conj"):
+    if op in ("alias", "clone", "detach", "resolve_conj", "resolve_neg"):
         return x
+    if op in ("neg", "_neg_view"):
+        return replace(x, scale=-x.scale)
     if x.paired:
         if op == "select" and args[0] in (-1, len(x.x.shape)):
             return _part(x, ("real", "imag")[args[1]])

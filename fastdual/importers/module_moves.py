@@ -27,7 +27,9 @@ def _like(node: fx.Node, x: Value, *args: Any, **kwargs: Any) -> Any:
     """An op that reads only the shape of `x`."""
     if leaves(args, Value):
         return lowering.expand(args[0], x.shape)  # `fill` with an activation
-    return module_folding.fold(node, (literal(torch.zeros(x.shape, device="cpu")), *args), kwargs)
+    return module_folding.fold(
+        node, (literal(torch.zeros(x.shape, device="cpu")), *args), kwargs, continuous=True
+    )
 
 
 def _move(node: fx.Node, *args: Any, **kwargs: Any) -> Any:

@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 
 from fastdual.graph import Graph
+from fastdual.importers.messages import ran_out_of_memory
 
 
 def load_onnx(path: str | os.PathLike[str]) -> Graph:
@@ -14,7 +15,19 @@ def load_onnx(path: str | os.PathLike[str]) -> Graph:
     The graph takes (batch, *shape) for each input, whatever batch size the file has. `shape` is the
     file's without its batch axis, or all of it if there is no such axis. Raises ValueError for a
     file that cannot be read, and its subclass UnsupportedError for a model that cannot be bounded.
+    Raises MemoryError for one that does not fit.
     """
+    try:
+        return _load(path)
+    except Exception as error:
+        if ran_out_of_memory(error):
+            raise MemoryError(
+                f"{path}: memory ran out while it loaded; free some, or use a larger machine"
+            ) from error
+        raise
+
+
+def _load(path: str | os.PathLike[str]) -> Graph:
     # Imported here, so that fastdual loads onnx only when a file is read.
     from fastdual.importers.onnx_graph import to_graph
     from fastdual.importers.onnx_model import read_model

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+import numpy as np
 import onnx
 import torch
 
@@ -11,6 +12,7 @@ from fastdual.graph import Graph
 from fastdual.importers import lowering
 from fastdual.importers.builder import Builder, per_example
 from fastdual.importers.lowering import Operand
+from fastdual.importers.messages import ran_out_of_memory
 from fastdual.importers.onnx_batch import Splitter
 from fastdual.importers.onnx_call import no_parameter
 from fastdual.importers.onnx_inputs import Input, declared_inputs
@@ -49,7 +51,9 @@ def _with_dynamic_batch(model: onnx.ModelProto, inputs: Sequence[Input]) -> Grap
     ]
     try:
         whole = _lower(model, several, {})
-    except ValueError:
+    except ValueError as error:
+        if ran_out_of_memory(error):
+            raise
         return graph  # Whatever it declares, it runs only one example at a time: view(1, -1).
     if not _treats_apart(whole, graph, _TRIAL_BATCH):
         raise UnsupportedError(
@@ -89,7 +93,8 @@ def _lower(
     """Fills `tensors` with what each name of the file stands for."""
     builder = Builder()
     tensors |= {s.name: builder.input(s.name, s.shape, s.file_shape(1)) for s in inputs}
-    walk = Walk(builder, tensors, opset(model), splitter)
+    types = {spec.name: np.dtype(spec.dtype) for spec in inputs}
+    walk = Walk(builder, tensors, types, opset(model), splitter)
     (result,) = walk.outputs(model.graph)
     output = lowering.as_value(builder, result)
     rows = splitter.rows if splitter else 1
@@ -100,7 +105,8 @@ def _lower(
             with blaming(node.source):
                 raise UnsupportedError("this op, but as a part of GELU")
     _check_weights(graph)
-    return replace(graph, dtype=getattr(torch, inputs[0].dtype.__name__))
+    dtypes = [getattr(torch, dtype.name) for dtype in types.values()]
+    return replace(graph, dtype=dtypes[0], precisions=frozenset(dtypes))
 
 
 def _check_weights(graph: Graph) -> None:

@@ -42,9 +42,10 @@ def read_model(path: Path) -> onnx.ModelProto:
     except DecodeError:
         raise damaged from None
     # A file cut between two fields still parses. The opsets are written after the graph.
-    if not model.graph.output or not opset(model):
+    standard = any(node.domain in STANDARD_DOMAINS for node in model.graph.node)
+    if not model.graph.output or not model.opset_import or (standard and not opset(model)):
         raise damaged
-    if opset(model) < OLDEST_OPSET:
+    if 0 < opset(model) < OLDEST_OPSET:
         raise ValueError(
             f"{path} uses opset {opset(model)}; convert it to opset {OLDEST_OPSET} or later "
             "with onnx.version_converter"

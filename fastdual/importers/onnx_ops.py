@@ -6,6 +6,7 @@ from functools import partial, reduce
 
 import torch
 from onnx import TensorProto
+from onnx.helper import tensor_dtype_to_np_dtype as np_type
 
 from fastdual.constants import Constant, derive, literal
 from fastdual.errors import UnsupportedError
@@ -19,6 +20,7 @@ from fastdual.importers.builder import Value
 from fastdual.importers.lowering import Operand
 from fastdual.importers.lowering_operands import matmul_operands, permute_operand, scale_operand
 from fastdual.importers.onnx_call import Call, Lowering
+from fastdual.importers.onnx_folding import as_run
 from fastdual.importers.onnx_ops_einsum import einsum
 
 FLOAT_TYPES = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, TensorProto.BFLOAT16)
@@ -88,11 +90,11 @@ def _cast(call: Call) -> Value:
     return call.x
 
 
-def _cast_like(call: Call) -> Operand:
-    x, like = call.operands[0], call.operands[1]
-    if isinstance(like, Constant) and not like.example.is_floating_point():
-        raise UnsupportedError(f"a cast to {like.example.dtype}")
-    return x if isinstance(x, Value) else literal(x.example.double())
+def _cast_like(call: Call) -> Value:
+    like = call.operands[1]
+    if isinstance(like, Constant) and as_run(like).dtype not in map(np_type, FLOAT_TYPES):
+        raise UnsupportedError(f"a cast to {as_run(like).dtype}")
+    return call.x
 
 
 def _shape(call: Call) -> Constant:

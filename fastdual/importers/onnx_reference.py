@@ -11,30 +11,43 @@ import torch
 from onnx.inliner import inline_local_functions
 from torch import Tensor
 
+from fastdual.errors import UnsupportedError
 from fastdual.graph import Shape
+from fastdual.importers.messages import first_line
 from fastdual.importers.onnx_inputs import Input
 from fastdual.importers.onnx_model import STANDARD_DOMAINS
 from fastdual.importers.onnx_registered import Custom
+
+ROWS_AT_ONCE = 256
+
+
+def is_floating(dtype: np.dtype) -> bool:
+    """By its name, since numpy does not count bfloat16 and the float8s among its floats."""
+    return "float" in dtype.name
 
 
 def _evaluator(
     proto: onnx.ModelProto | onnx.GraphProto, extra: Sequence[type] = (), **options: Any
 ) -> Any:
     # Importing every op of onnx.reference takes longer than reading most files.
-    from onnx.reference import ReferenceEvaluator
+    from fastdual.importers.onnx_reference_ops import MENDED_OPS, Evaluator
 
-    from fastdual.importers.onnx_reference_ops import MENDED_OPS
-
-    return ReferenceEvaluator(proto, new_ops=[*MENDED_OPS, *extra], **options)
+    return Evaluator(proto, new_ops=[*MENDED_OPS, *extra], **options)
 
 
 def run_node(node: onnx.NodeProto, arrays: dict[str, np.ndarray], opset: int) -> list[np.ndarray]:
     untyped = onnx.helper.make_empty_tensor_value_info
+    outputs = [name for name in node.output if name]
     graph = onnx.helper.make_graph(
-        [node], "node", [*map(untyped, arrays)], [*map(untyped, node.output)]
+        [node], "node", [*map(untyped, arrays)], [*map(untyped, outputs)]
     )
-    with np.errstate(all="ignore"):
-        return _evaluator(graph, opsets={node.domain: opset}).run(None, arrays)
+    try:
+        with np.errstate(all="ignore"):
+            results = _evaluator(graph, opsets={node.domain: opset}).run(None, arrays)
+    except NotImplementedError as error:
+        raise UnsupportedError(f"this form of the op ({first_line(error)})") from error
+    found = dict(zip(outputs, results, strict=True))
+    return [np.asarray(found.get(name, ())) for name in node.output]
 
 
 def _custom_ops(model: onnx.ModelProto, custom: Mapping[str, Custom]) -> list[type]:
@@ -72,12 +85,15 @@ class Original:
 
     def __call__(self, *inputs: Tensor) -> Tensor:
         count = len(inputs[0])
-        rows = self.rows or min(count, 64)
-        # A file with a fixed batch size needs its last run filled up.
-        runs = np.arange(count + -count % rows).reshape(-1, rows) % count
+        rows = self.rows or min(count, ROWS_AT_ONCE)
         arrays = [x.detach().cpu().double().numpy() for x in inputs]
-        outputs = np.concatenate([self._run([x[run] for x in arrays]) for run in runs])
-        return torch.from_numpy(outputs[:count]).to(inputs[0].device)
+        if self.rows:  # A file with a fixed batch size needs its last run filled up.
+            arrays = [x[np.arange(count + -count % rows) % count] for x in arrays]
+        runs = (self._run([x[i : i + rows] for x in arrays]) for i in range(0, count, rows))
+        outputs = np.concatenate([*runs])[:count]
+        if outputs.dtype.name == "bfloat16":
+            return torch.from_numpy(outputs.astype(np.float32)).to(inputs[0].device, torch.bfloat16)
+        return torch.from_numpy(outputs).to(inputs[0].device)
 
     def _run(self, arrays: list[np.ndarray]) -> np.ndarray:
         rows = len(arrays[0])

@@ -6,25 +6,21 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import onnx
-import torch
 from onnx import numpy_helper
 
-from fastdual.constants import Constant, literal
+from fastdual.constants import Constant
 from fastdual.errors import UnsupportedError
 from fastdual.importers.builder import Builder, Value
 from fastdual.importers.lowering import Operand
 from fastdual.importers.messages import first_line
 from fastdual.importers.onnx_batch import Splitter
 from fastdual.importers.onnx_call import Call, attribute_values
+from fastdual.importers.onnx_folding import FOLDED, as_run, fold, stored
 from fastdual.importers.onnx_model import STANDARD_DOMAINS, node_type
 from fastdual.importers.onnx_ops import LOWERINGS
-from fastdual.importers.onnx_reference import run_node
+from fastdual.importers.onnx_reference import is_floating
 from fastdual.importers.onnx_registered import Custom, registered_op
 
-_NOT_FOLDED = {
-    *("Bernoulli", "Dropout", "Multinomial", "Loop", "Scan", "SequenceMap"),
-    *("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"),
-}
 _MALFORMED = (
     ArithmeticError,
     LookupError,
@@ -39,15 +35,19 @@ _MALFORMED = (
 class Walk:
     builder: Builder
     tensors: dict[str, Operand]  # starts with the model's inputs
+    types: dict[str, np.dtype]  # of the activations, in the file
     opset: int
     splitter: Splitter | None = None  # for a file with a fixed batch size
     made_by: dict[Value, Call] = field(default_factory=dict)
     custom: dict[str, Custom] = field(default_factory=dict)
 
     def outputs(self, graph: onnx.GraphProto) -> list[Operand]:
+        if graph.sparse_initializer:
+            with blaming(f"tensor '{graph.sparse_initializer[0].values.name}'"):
+                raise UnsupportedError("a sparse tensor")
         for tensor in graph.initializer:
             with blaming(f"tensor '{tensor.name}'"):
-                self.tensors[tensor.name] = _constant(numpy_helper.to_array(tensor))
+                self.tensors[tensor.name] = stored(numpy_helper.to_array(tensor))
         for node in graph.node:
             label = node.name or next(iter(node.output), "")
             op = node_type(node.domain, node.op_type)
@@ -55,6 +55,7 @@ class Walk:
             self.builder.begin(label, source)
             with blaming(source):
                 self.tensors.update(zip(node.output, self._results(op, node), strict=False))
+                self._note_types(node)
         with blaming("the output"):
             return [self._tensor(output.name) for output in graph.output]
 
@@ -65,15 +66,19 @@ class Walk:
         constants = {node.input[i]: x for i, x in operands.items() if isinstance(x, Constant)}
         attributes = attribute_values(node.attribute)
         if op == "Constant" and "value" in attributes:
-            return [_constant(numpy_helper.to_array(attributes["value"]))]
-        fixed = all(isinstance(x, Constant) for x in operands.values())
-        if fixed:
-            if op == "If":
-                taken = constants[node.input[0]].example.item()
-                return self.outputs(attributes["then_branch" if taken else "else_branch"])
-            if onnx.defs.has(op) and op not in _NOT_FOLDED:
-                self._check(node)
-                return self._fold(node, constants)
+            return [stored(numpy_helper.to_array(attributes["value"]))]
+        if op == "Constant" and "sparse_value" in attributes:
+            raise UnsupportedError("a sparse tensor")
+        if op == "CastLike" and node.input[0] in constants:
+            constants.setdefault(node.input[1], stored(np.zeros(0, self._type(node.input[1]))))
+        fixed = all(name in constants for name in node.input if name)
+        if fixed and op == "If":
+            return self.outputs(self._branch(node))
+        if fixed and op in FOLDED:
+            self._check(node)
+            return fold(node, constants, self.opset)
+        if op == "Pow" and isinstance(exponent := operands.get(1), Constant):
+            operands[1] = stored(as_run(exponent))
         own = None if fixed else registered_op(op)
         if not own and op not in LOWERINGS:
             raise UnsupportedError("this op")
@@ -96,20 +101,40 @@ class Walk:
             raise ValueError(f"no earlier node gives '{name}'")
         return self.tensors[name]
 
+    def _type(self, name: str) -> np.dtype:
+        x = self._tensor(name)
+        return as_run(x).dtype if isinstance(x, Constant) else self.types[name]
+
+    def _note_types(self, node: onnx.NodeProto) -> None:
+        """But for casts and branches, a result has the type of the first floating-point operand."""
+        results = [name for name in node.output if isinstance(self.tensors.get(name), Value)]
+        if not results:
+            return
+        sources = [name for name in node.input if name]
+        if node.op_type == "If":
+            sources = [output.name for output in self._branch(node).output]
+        elif node.op_type == "CastLike":
+            sources = sources[1:]
+        types = [self._type(name) for name in sources]
+        if node.op_type == "Cast":
+            types = [onnx.helper.tensor_dtype_to_np_dtype(attribute_values(node.attribute)["to"])]
+        elif node.op_type != "If":
+            types = [next(filter(is_floating, types))] * len(node.output)
+        pairs = zip(node.output, types, strict=True)
+        self.types.update({name: dtype for name, dtype in pairs if name in results})
+
+    def _branch(self, node: onnx.NodeProto) -> onnx.GraphProto:
+        condition = self._tensor(node.input[0])
+        assert isinstance(condition, Constant)
+        taken = "then_branch" if condition.example.item() else "else_branch"
+        return attribute_values(node.attribute)[taken]
+
     def _check(self, node: onnx.NodeProto) -> None:
         """An attribute or an input that this opset does not have would be silently ignored."""
         context = onnx.checker.C.CheckerContext()
         context.ir_version = onnx.IR_VERSION
         context.opset_imports = dict.fromkeys(STANDARD_DOMAINS, self.opset)
         onnx.checker.check_node(node, context)
-
-    def _fold(self, node: onnx.NodeProto, constants: dict[str, Constant]) -> list[Constant]:
-        """In float64, so that computed weights are rounded only to the dtype of each call."""
-        arrays = {
-            name: (c.example.double() if c.example.is_floating_point() else c.example).numpy()
-            for name, c in constants.items()
-        }
-        return [_constant(array) for array in run_node(node, arrays, self.opset)]
 
 
 @contextmanager
@@ -128,9 +153,3 @@ def blaming(source: str) -> Iterator[None]:
         raise ValueError(
             f"{source} is malformed ({first_line(error)}); export the model again"
         ) from error
-
-
-def _constant(array: np.ndarray) -> Constant:
-    if array.dtype.name == "bfloat16":
-        array = array.astype(np.float32)
-    return literal(torch.from_numpy(np.array(array)))

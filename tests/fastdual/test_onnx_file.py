@@ -248,6 +248,25 @@ def test_side_file(tmp_path):
     torch.testing.assert_close(graph.original(x), graph(x))
 
 
+def test_file_without_standard_ops_is_refused_by_name(tmp_path):
+    model = make_model(ROW, op("Scaler", "x", domain="ai.onnx.ml", scale=[2.0], offset=[0.0]))
+    model.opset_import[0].CopyFrom(helper.make_opsetid("ai.onnx.ml", 1))
+    assert_refused(save(tmp_path, model), "ai.onnx.ml.Scaler node", UnsupportedError)
+
+
+BEYOND_MEMORY = {
+    "in numpy": [op("ConstantOfShape", ints(2**58), out="c"), op("Mul", "x", "c")],
+    "in torch": [op("Tile", "x", ints(1, 2**55))],
+}
+
+
+@pytest.mark.parametrize("name", BEYOND_MEMORY)
+def test_lack_of_memory_is_no_fault_of_the_file(name, tmp_path):
+    assert_refused(
+        save(tmp_path, make_model(ROW, *BEYOND_MEMORY[name])), "memory ran out", MemoryError
+    )
+
+
 def test_default_device_does_not_matter(tmp_path):
     with torch.device("meta"):
         graph = load_onnx(save(tmp_path, dense()))
