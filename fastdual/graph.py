@@ -45,7 +45,7 @@ class Graph:
     `nodes` is in topological order. `original` runs the module or ONNX file itself, not the graph,
     on a batch: it takes tensors of any float dtype and answers in the model's own.
     `dtype` is that of an ONNX file's first input, and `precisions` are all those in which the
-    original holds activations.
+    original rounds.
     """
 
     nodes: Mapping[str, Node]

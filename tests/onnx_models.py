@@ -6,6 +6,7 @@ import onnxruntime
 import torch
 from onnx import helper, numpy_helper
 
+from crosscheck.import_check import compare
 from fastdual.importers.onnx_file import load_onnx
 
 
@@ -79,4 +80,5 @@ def assert_matches_runtime(path, tolerance=2e-5):
     torch.testing.assert_close(graph(*inputs), expected, **limits)
     torch.testing.assert_close(graph(*doubles), expected.double(), **limits)
     torch.testing.assert_close(graph.original(*doubles), expected, **limits)
+    assert compare(graph, inputs).agrees.all()
     return graph

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -37,12 +37,16 @@ class Request:
     pixel_scale: float | None
     device: str = "cpu"
 
-    def load(self, most: int | None = None) -> Task:
-        """On the CPU, whatever `device` is. `most` limits the examples if none were selected."""
+    def load(self, most: int | None = None, reach: float = 0.0) -> Task:
+        """On the CPU, whatever `device` is. `most` limits the examples if none were selected.
+
+        The graph is compared with the file in each ball, widened to `reach` if that is larger.
+        """
         import torch
 
         import fastdual
         from crosscheck.datasets import load_dataset
+        from crosscheck.import_check import require_faithful
 
         graph = fastdual.load_onnx(self.network)
         if len(graph.inputs) != 1 or not 2 <= graph.output_size <= MAX_CLASSES:
@@ -61,6 +65,7 @@ class Request:
             most=most,
         )
         ball = self.ball(torch.from_numpy(examples.x), graph)
+        require_faithful(graph, replace(ball, eps=max(self.eps, reach)))
         labels = torch.from_numpy(examples.y)
         return Task(graph, ball, labels, examples.indices.tolist(), examples.notes)
 

@@ -12,6 +12,7 @@ import fastdual
 from crosscheck.commands.request import QueryRequest, Request
 from crosscheck.datasets import selection
 from crosscheck.devices import graph_on, usable_device
+from crosscheck.import_check import require_faithful
 from crosscheck.limits import MAX_CLASSES
 from crosscheck.verify.goal import Goal, require_match
 from crosscheck.vnnlib import Region, read_query
@@ -79,9 +80,11 @@ def _of_query(request: QueryRequest, device: torch.device) -> Subject:
     outer = torch.tensor(np.stack([box.outer for box in boxes], axis=1), device=device)
     c = one_hot(torch.tensor(numbers.ravel()[chosen], device=device), len(distinct), outer)
     conditions = outer.new_tensor(distinct[:, :-1]), outer.new_tensor(distinct[:, -1])
+    region = fastdual.Box(*outer.reshape(2, len(boxes), *network.input_shapes[0]))
+    require_faithful(network, region)
     return Subject(
         _with_conditions(network, *conditions),
-        fastdual.Box(*outer.reshape(2, len(boxes), *network.input_shapes[0])),
+        region,
         c,
         [box.cases for box in boxes],
         indices,

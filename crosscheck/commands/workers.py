@@ -27,11 +27,11 @@ _WORKER_DIED = "a worker died, perhaps out of memory; try fewer workers or a sma
 Results = Iterator[dict[int, Any]]
 
 
-def load_task(request: Request, workers: Workers) -> Task:
+def load_task(request: Request, workers: Workers, reach: float = 0.0) -> Task:
     """A cluster's device is on its workers, so each of them tests it before its first chunk."""
     if workers.scheduler is None:
         usable_device(request.device)
-    return request.load()
+    return request.load(reach=reach)
 
 
 def spread(

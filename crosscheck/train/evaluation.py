@@ -10,6 +10,7 @@ import torch.nn.functional as F
 import fastdual
 from crosscheck.attack import attacked
 from crosscheck.cascade import decide
+from crosscheck.import_check import require_faithful
 from crosscheck.train.data import Examples
 from crosscheck.train.recipe import Job
 from crosscheck.train.team import Team
@@ -51,6 +52,7 @@ def _sums(graph: fastdual.Graph, examples: Examples, job: Job) -> list[float]:
     else:
         robust = fastdual.robust_loss(graph, region, labels, job.certify_by, reduction="none")
     precise = region.to(torch.float64)
+    require_faithful(graph, precise)
     outputs = graph(precise.x).flatten(1)
     wrong = (outputs.argmax(1) != labels) | outputs.isnan().any(1)
     # Positive margins keep the loss under log(classes), so the other examples need no second bound.

@@ -4,10 +4,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
 import fastdual
+from crosscheck.import_check import require_faithful
 from crosscheck.verify.falsify import nearest_points
 from crosscheck.verify.goal import Goal, require_match
 from crosscheck.verify.outcome import Clock, Outcome
@@ -28,6 +30,8 @@ def verify(
     require_match(query, graph)
     if not query.regions:
         return Outcome("unsat", "reading", reason="no input satisfies the query's own bounds")
+    ends = torch.tensor(np.stack([region.outer for region in query.regions], 1), device=device)
+    require_faithful(graph, fastdual.Box(*ends.reshape(2, -1, *graph.input_shapes[0])))
     runs = [_Run(Goal(graph, region, device), clock) for region in query.regions]
     stages: list[tuple[str, Callable[[_Run], Outcome | None]]] = [
         ("attack", partial(_Run.attack, starts=2, steps=20)),

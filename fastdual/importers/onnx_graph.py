@@ -106,6 +106,11 @@ def _lower(
                 raise UnsupportedError("this op, but as a part of GELU")
     _check_weights(graph)
     dtypes = [getattr(torch, dtype.name) for dtype in types.values()]
+    # The standard and the exporters write these with float32 constants, even in a float64 file.
+    if any(call.op in ("Attention", "HardSwish") for call in walk.made_by.values()) or any(
+        node.op == "gelu" for node in graph.nodes.values()
+    ):
+        dtypes.append(torch.float32)
     return replace(graph, dtype=dtypes[0], precisions=frozenset(dtypes))
 
 

@@ -42,7 +42,7 @@ def _transposed(matrix: Operand) -> Operand:
 def _gemm(call: Call) -> Operand:
     """alpha·A B + beta·C, where A and B may be stored transposed."""
     a, b, c = call.operands[0], call.operands[1], call.operands.get(2)
-    alpha, beta = call.attributes.get("alpha", 1.0), call.attributes.get("beta", 1.0)
+    alpha, beta = call.attributes["alpha"], call.attributes["beta"]
     a = _transposed(a) if call.attributes.get("transA") else a
     c = scale_operand(c, beta) if c and beta else None
     if isinstance(a, Value) and isinstance(b, Constant):
@@ -63,7 +63,7 @@ def _batch_norm(call: Call) -> Value:
     if not call.attributes.get("spatial", 1):
         raise UnsupportedError("spatial=0")
     weight, bias, mean, variance = map(call.constant, range(1, 5))
-    epsilon = call.attributes.get("epsilon", 1e-5)
+    epsilon = call.attributes["epsilon"]
     return lowering_spatial.batch_norm(call.x, mean, variance, weight, bias, epsilon)
 
 

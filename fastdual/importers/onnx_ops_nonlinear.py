@@ -26,7 +26,7 @@ def entrywise(op: str) -> Lowering:
 
 
 def leaky_relu(call: Call) -> Value:
-    return elementwise("leaky_relu", call.x, {"slope": literal(call.attributes.get("alpha", 0.01))})
+    return elementwise("leaky_relu", call.x, {"slope": literal(call.attributes["alpha"])})
 
 
 def prelu(call: Call) -> Value:
@@ -41,7 +41,7 @@ def gelu(call: Call) -> Value:
 
 
 def hard_sigmoid(call: Call) -> Value:
-    return _ramp(call.x, call.attributes.get("alpha", 0.2), call.attributes.get("beta", 0.5))
+    return _ramp(call.x, call.attributes["alpha"], call.attributes["beta"])
 
 
 def hard_swish(call: Call) -> Value:
@@ -140,13 +140,13 @@ def power(call: Call) -> Value:
 def layer_norm(call: Call, centred: bool) -> Value:
     if call.outputs > 1:
         raise UnsupportedError("the outputs Mean and InvStdDev")
-    rank, eps = len(call.x.shape), call.attributes.get("epsilon", 1e-5)
+    rank, eps = len(call.x.shape), call.attributes["epsilon"]
     axes = rank - axis_of(call.attributes.get("axis", -1), rank)
     weight, bias = call.constant(1), call.optional(2)
     return lowering_nonlinear.layer_norm(call.x, axes, weight, bias, eps, centred)
 
 
 def instance_norm(call: Call) -> Value:
-    axes, eps = len(call.x.shape) - 2, call.attributes.get("epsilon", 1e-5)
+    axes, eps = len(call.x.shape) - 2, call.attributes["epsilon"]
     weight, bias = (per_channel(call.constant(i), call.x) for i in (1, 2))
     return lowering_nonlinear.layer_norm(call.x, axes, weight, bias, eps)

@@ -64,7 +64,7 @@ class Walk:
             return known
         operands = {i: self._tensor(name) for i, name in enumerate(node.input) if name}
         constants = {node.input[i]: x for i, x in operands.items() if isinstance(x, Constant)}
-        attributes = attribute_values(node.attribute)
+        attributes = attribute_values([*self._float_defaults(op), *node.attribute])
         if op == "Constant" and "value" in attributes:
             return [stored(numpy_helper.to_array(attributes["value"]))]
         if op == "Constant" and "sparse_value" in attributes:
@@ -100,6 +100,15 @@ class Walk:
         if name not in self.tensors:
             raise ValueError(f"no earlier node gives '{name}'")
         return self.tensors[name]
+
+    def _float_defaults(self, op: str) -> list[onnx.AttributeProto]:
+        """A default such as 0.01 stands for the nearest float32. Those of Clip stand for ±∞."""
+        if op == "Clip" or not onnx.defs.has(op, self.opset):
+            return []
+        formals = onnx.defs.get_schema(op, self.opset).attributes.values()
+        return [
+            a.default_value for a in formals if a.default_value.type == onnx.AttributeProto.FLOAT
+        ]
 
     def _type(self, name: str) -> np.dtype:
         x = self._tensor(name)
