@@ -15,6 +15,7 @@ from crosscheck.devices import graph_on, usable_device
 from crosscheck.import_check import require_faithful
 from crosscheck.limits import MAX_CLASSES
 from crosscheck.verify.goal import Goal, require_match
+from crosscheck.verify.model import load_model
 from crosscheck.vnnlib import Region, read_query
 from fastdual.constants import literal
 from fastdual.graph import Node, one_hot
@@ -65,7 +66,7 @@ def load_subject(request: Request | QueryRequest, most: int | None = None) -> Su
 def _of_query(request: QueryRequest, device: torch.device) -> Subject:
     """Each box of the query is an example. One with fewer rows than another repeats its last."""
     query = read_query(request.query, request.as_real)
-    network = graph_on(fastdual.load_onnx(request.network), device)
+    network = graph_on(load_model(request.network, query), device)
     require_match(query, network)
     if not query.regions:
         raise ValueError(f"{request.query}: no input satisfies its bounds; mend them")

@@ -32,12 +32,14 @@ class _Work:
         self.query = read_query(self.query_file, self.as_real)
         model = _model_path(self.query, self.networks)
         # Loading torch takes seconds, so it counts against the time-out too.
-        import fastdual
         from crosscheck.devices import graph_on, usable_device
+        from crosscheck.verify.model import load_model
         from crosscheck.verify.run import verify
 
         device = usable_device(self.device)
-        return verify(graph_on(fastdual.load_onnx(model), device), self.query, self.clock, device)
+        return verify(
+            graph_on(load_model(model, self.query), device), self.query, self.clock, device
+        )
 
 
 def run_verify(

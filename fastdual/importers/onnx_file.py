@@ -1,12 +1,19 @@
 """The entry point for ONNX files."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 
 from fastdual.graph import Graph
 from fastdual.importers.messages import ran_out_of_memory
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
+
+ToGraph = Callable[["ModelProto"], Graph]
 
 
 def load_onnx(path: str | os.PathLike[str]) -> Graph:
@@ -17,8 +24,15 @@ def load_onnx(path: str | os.PathLike[str]) -> Graph:
     file that cannot be read, and its subclass UnsupportedError for a model that cannot be bounded.
     Raises MemoryError for one that does not fit.
     """
+    # Imported here, so that fastdual loads onnx only when a file is read.
+    from fastdual.importers.onnx_graph import to_graph
+
+    return load_with(path, to_graph)
+
+
+def load_with(path: str | os.PathLike[str], to_graph: ToGraph) -> Graph:
     try:
-        return _load(path)
+        return _load(path, to_graph)
     except Exception as error:
         if ran_out_of_memory(error):
             raise MemoryError(
@@ -27,9 +41,7 @@ def load_onnx(path: str | os.PathLike[str]) -> Graph:
         raise
 
 
-def _load(path: str | os.PathLike[str]) -> Graph:
-    # Imported here, so that fastdual loads onnx only when a file is read.
-    from fastdual.importers.onnx_graph import to_graph
+def _load(path: str | os.PathLike[str], to_graph: ToGraph) -> Graph:
     from fastdual.importers.onnx_model import read_model
 
     model = read_model(Path(path))

@@ -43,6 +43,11 @@ def to_graph(model: onnx.ModelProto) -> Graph:
     return _with_fixed_batch(model, inputs, whole, Splitter(tensors, inputs[0].shape[0]))
 
 
+def to_whole_graph(model: onnx.ModelProto) -> Graph:
+    """One example of the graph is all that the file takes, even if that is a batch."""
+    return _lower(model, declared_inputs(model.graph), {})
+
+
 def _with_dynamic_batch(model: onnx.ModelProto, inputs: Sequence[Input]) -> Graph:
     graph = _lower(model, inputs, {})
     several = [

@@ -159,6 +159,7 @@ def test_the_standards_other_commands():
     assert run("--name").stdout == "dualcheck\n"
     assert run("supports", "--onnx-element-types").stdout == "real\n"
     assert {"Gemm", "Relu"} <= set(run("supports", "--onnx-operators").stdout.split())
+    assert run("supports", "--optimised-disjunctive-reasoning").stdout == "false\n"
     assert run("supports", "--nothing").exit_code == 2
 
 
