@@ -1,8 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+UV := .venvs/uv/bin/uv
+OLDEST_PYTHON := 3.11
+NEWEST_PYTHON ?= 3.14
+# The tests that lean most on other packages: exporters, solvers, workers and the command line.
+QUICK := tests/test_docs.py tests/released tests/exact/test_lp.py tests/exact/test_milp.py \
+	$(patsubst %,tests/fastdual/test_%.py,bounds precision trace) \
+	$(patsubst %,tests/fastdual/test_onnx_%.py,exporters file folding ops) \
+	$(patsubst %,tests/crosscheck/test_%.py,cli evidence html train_edges verify workers)
 
-.PHONY: install demo test sweep lint
+.PHONY: install demo test sweep lint test-versions test-lowest test-newest
 
 install: $(INSTALLED)
 
@@ -24,3 +32,18 @@ lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+test-versions: test-lowest test-newest
+
+test-lowest: VERSION := $(OLDEST_PYTHON)
+test-lowest: RESOLUTION := lowest-direct
+test-newest: VERSION := $(NEWEST_PYTHON)
+test-newest: RESOLUTION := highest
+test-lowest test-newest: test-%: $(UV)
+	$(UV) venv --quiet --clear --python $(VERSION) .venvs/$*
+	$(UV) pip install --python .venvs/$* --resolution $(RESOLUTION) --editable '.[test]'
+	.venvs/$*/bin/pytest $(QUICK)
+
+$(UV):
+	$(PYTHON) -m venv .venvs/uv
+	.venvs/uv/bin/pip install --quiet uv
