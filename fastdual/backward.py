@@ -21,11 +21,12 @@ from fastdual.interval import Interval
 from fastdual.layers import Affine, Layer
 from fastdual.layers.nonlinear import Family, Nonlinear
 from fastdual.layers.softmax import Softmax, central_value
+from fastdual.rounding import PassErrors, Rounding
 from fastdual.support import Support
 
 
 def boxes_of(boxes: Mapping[str, Interval], examples: slice | Tensor) -> dict[str, Interval]:
-    return {name: Interval(box.lower[examples], box.upper[examples]) for name, box in boxes.items()}
+    return {name: box.pick(examples) for name, box in boxes.items()}
 
 
 # What a node does with the dual at its output: the duals of its inputs, and its h if it has one.
@@ -73,6 +74,7 @@ class DualPass:
     h: Mapping[str, Tensor]  # each layer's term; β's own is not among them
     scale: Tensor  # Σ|terms|, which rounding errors in J are relative to
     gamma: Mapping[str, Tensor] = field(default_factory=dict)  # each softmax's γ, given or picked
+    rounding: Tensor | None = None  # what an outward pass has taken off J
 
 
 @dataclass(frozen=True)
@@ -83,13 +85,15 @@ class DualNetwork:
     layers: Mapping[str, Layer]
     supports: Mapping[str, Support]
     boxes: Mapping[str, Interval]
+    rounding: Rounding
     _biases: dict[str, Tensor] = field(default_factory=dict)
 
     def __getitem__(self, examples: slice | Tensor) -> DualNetwork:
         if isinstance(examples, slice) and examples == slice(0, len(self.like)):
             return self
         supports = {name: support[examples] for name, support in self.supports.items()}
-        return replace(self, supports=supports, boxes=boxes_of(self.boxes, examples))
+        boxes, rounding = boxes_of(self.boxes, examples), self.rounding[examples]
+        return replace(self, supports=supports, boxes=boxes, rounding=rounding)
 
     @property
     def like(self) -> Tensor:
@@ -151,35 +155,50 @@ class DualNetwork:
         """
         kept: dict[str, Tensor] = {}
         used: dict[str, Tensor] = {}
+        errors = PassErrors(self.rounding)
 
         def step(name: str, v: Tensor) -> tuple[Sequence[Tensor], Tensor | None]:
             if keep:
                 kept[name] = v
             if name in self.supports:
                 support = self.supports[name]
-                return (), row_dot(v, _per_row(support.centre)) + support(v, _per_row)
+                errors.of_product(v, centre := _per_row(support.centre))
+                return (), row_dot(v, centre) + support(v, _per_row)
             if name not in self.nonlinear:
-                return self.affine_step(name, v)
-            relaxation = self.families[name].relax(alpha[name])
+                handed, h = self.affine_step(name, v)
+                errors.of_product(v, self._biases[name])
+                return handed, h
+            layer, family = self.nonlinear[name], self.families[name]
+            relaxation, padding = self.rounding.relax(layer, family, alpha[name], in_objective=True)
             if name not in self.shares:
+                errors.of_planes(v, padding)
                 return relaxation.backward(v)
             used[name] = gamma.get(name, v.new_zeros(())).expand(*v.shape[:-1], 1)
             if nudge or name not in gamma:
                 used[name] = used[name] + self.default_gamma(name, v)
-            handed, h = relaxation.backward(v - used[name])
+            errors.of_planes(v := v - used[name], padding)
+            errors.of_product(used[name], v.new_ones(()))
+            handed, h = relaxation.backward(v)
             return handed, h + used[name].flatten(2).sum(2)
 
         output = self.graph.nodes[self.graph.output]
         duals = {output.name: -c.reshape(*c.shape[:2], *output.shape)}
+        errors.of_seed(output.name, duals[output.name])
         box_terms = []
         for name, multiplier in beta.items():
             lower, upper = map(_per_row, self.boxes[name])
             multiplier = multiplier.expand(*c.shape[:2], *multiplier.shape[2:])
             duals[name] = duals[name] + multiplier if name in duals else multiplier
-            box_terms.append(-row_dot(multiplier, torch.where(multiplier > 0, lower, upper)))
+            end = torch.where(multiplier > 0, lower, upper)
+            box_terms.append(-row_dot(multiplier, end))
+            errors.of_product(multiplier, end)
+            errors.of_seed(name, multiplier)
         h = walk(self.graph, duals, step)
         terms = torch.stack([*h.values(), *box_terms])
-        return DualPass(-terms.sum(0), kept, h, terms.detach().abs().sum(0), used)
+        objective, scale = -terms.sum(0), terms.detach().abs().sum(0)
+        if (rounding := errors.total(scale)) is not None:
+            objective = objective - rounding
+        return DualPass(objective, kept, h, scale, used, rounding)
 
 
 def _per_row(tensor: Tensor) -> Tensor:

@@ -11,8 +11,7 @@ from torch import Tensor
 
 from fastdual.graph import laid_like, row_dot
 from fastdual.interval import Interval
-from fastdual.layers import Fused
-from fastdual.layers.nonlinear import Planes, Take
+from fastdual.layers.nonlinear import OwnStep, Planes, Take
 
 
 @dataclass(frozen=True)
@@ -67,14 +66,15 @@ class Slab:
 class Shifted:
     """A fused layer's own step, moved to the middle points of its inputs and its output."""
 
-    layer: Fused
-    boxes: Sequence[Interval]
+    step: OwnStep  # over boxes with a row axis
     inputs: Sequence[Tensor]
     output: Tensor
 
     symmetric = False
 
     def backward(self, v: Tensor, take: Take) -> tuple[Sequence[Tensor], Tensor]:
-        handed, h = self.layer.backward(v, *(Interval(*map(take, box)) for box in self.boxes))
+        step = self.step.taken(lambda tensor: take(tensor.squeeze(1)))
+        handed, h = step.backward(v)
         moved = [row_dot(w, take(m)) for w, m in zip(handed, self.inputs, strict=True)]
-        return handed, h + torch.stack(moved).sum(0) - row_dot(v, take(self.output))
+        h = h + torch.stack(moved).sum(0) - row_dot(v, take(self.output))
+        return handed, h if step.errors is None else h + row_dot(v.abs(), step.errors.output)

@@ -4,18 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial
 
 from torch import Tensor
 
-from fastdual.backward import DualNetwork, DualPass
+from fastdual.backward import DualPass
 from fastdual.boxes import BoxMethod, BoxSweep
 from fastdual.budget import Budget
 from fastdual.fixed_inputs import Groups
-from fastdual.layers.nonlinear import Nonlinear
 from fastdual.layers.softmax import Softmax
 from fastdual.objective import Parameters, evaluate
-from fastdual.one_sided import with_both_ends
 from fastdual.optimize.improve import Optimization
 from fastdual.optimize.settings import Optimizer, as_optimizer, starting_point
 from fastdual.policies import (
@@ -27,7 +24,7 @@ from fastdual.policies import (
     is_rule,
     with_row_axis,
 )
-from fastdual.precision import full_precision
+from fastdual.precision import direct_convolutions, full_precision
 from fastdual.problem import Boxes, Model, Overrides, Problem
 from fastdual.regions import Regions, require_finite
 from fastdual.results import Bounds, join
@@ -49,6 +46,7 @@ def bound(
     with_intervals: bool = False,
     memory: int | None = None,
     layers: Overrides | None = None,
+    outward: bool = False,
 ) -> Bounds:
     """Bound C·model(z) for z in the region, by the dual network's objective J(α, β).
 
@@ -65,9 +63,10 @@ def bound(
     memory: about the most bytes that temporaries take. Results and autograd's record come on top.
         The default is 256 MiB, or an eighth of a CUDA card's memory.
     layers: dual layers to use in this call in place of built-in ones, by op.
+    outward: widen every box and bound by a bound on its rounding, so that it holds over the reals.
     """
     groups = Groups.of(model, region)
-    problem = Problem.of(groups.model, groups.region, C, layers)
+    problem = Problem.of(groups.model, groups.region, C, layers, outward)
     optimizer = as_optimizer(alpha)
     box_optimizer = optimizer if intermediate is None else as_optimizer(intermediate)
     optimization = Optimization.of(optimizer, box_optimizer, len(problem.like))
@@ -87,16 +86,15 @@ def bound(
     budget = Budget.of(memory, problem.like)
     parts = []
     most = budget.examples(problem.graph, problem.layers)
-    for examples, part in groups.parts(problem, most, layers):
-        sweep = partial(BoxSweep, part.graph, part.layers, part.supports, budget=budget)
-        boxes = sweep(with_both_ends(method[examples], part.layers, sweep)).run()
-        network = DualNetwork(part.graph, part.layers, part.supports, boxes)
-        chosen = multipliers.pick(examples).with_alpha(network, policy[examples])
-        ends = evaluate(part, network, chosen, Parameters(chosen.alpha) if upper else None, budget)
-        result = Bounds(*ends, boxes, chosen.alpha, chosen.beta, gamma=chosen.gamma)
-        if optimizer or box_optimizer:
-            result = optimization.improve(part, network, policy[examples], result, budget)
-        parts.append(result)
+    with direct_convolutions(outward):
+        for examples, part in groups.parts(problem, most, layers):
+            network = BoxSweep(part, method[examples], budget).run()
+            chosen = multipliers.pick(examples).with_alpha(network, policy[examples])
+            for_upper = Parameters(chosen.alpha) if upper else None
+            result = evaluate(part, network, chosen, for_upper, budget)
+            if optimizer or box_optimizer:
+                result = optimization.improve(part, network, policy[examples], result, budget)
+            parts.append(result)
     result = join(parts, order=groups.order)
     alpha = {
         name: result.alpha[name].expand(-1, -1, *layer.alpha_shape(problem.like))
@@ -110,24 +108,27 @@ def bound(
 
 @full_precision()
 def interval_bound(
-    model: Model | Groups, region: Regions, C: Tensor | None = None, *, memory: int | None = None
+    model: Model | Groups,
+    region: Regions,
+    C: Tensor | None = None,
+    *,
+    memory: int | None = None,
+    outward: bool = False,
 ) -> Bounds:
     """Bound C·model(z) by interval arithmetic, with C folded into the last affine layers."""
     groups = Groups.of(model, region)
-    problem = Problem.of(groups.model, groups.region, C, None)
+    problem = Problem.of(groups.model, groups.region, C, None, outward)
     budget = Budget.of(memory, problem.like)
     parts = []
-    for _, part in groups.parts(problem, budget.examples(problem.graph, {}), None):
-        sweep = BoxSweep(part.graph, part.layers, part.supports, BoxMethod(None, {}), budget)
-        boxes = sweep.run()
-        ranges = {
-            name: box_support(*layer.image(*(boxes[source] for source in layer.node.inputs)))
-            for name, layer in part.layers.items()
-            if isinstance(layer, Nonlinear)
-        }
-        network = DualNetwork(part.graph, part.layers, {**part.supports, **ranges}, boxes)
-        none = Parameters({})
-        parts.append(Bounds(*evaluate(part, network, none, none, budget), boxes, {}))
+    with direct_convolutions(outward):
+        for _, part in groups.parts(problem, budget.examples(problem.graph, {}), None):
+            network = BoxSweep(part, BoxMethod(None, {}), budget).run()
+            ranges = {
+                name: box_support(*network.rounding.image(layer, network.boxes_before(name)))
+                for name, layer in network.nonlinear.items()
+            }
+            network = replace(network, supports={**part.supports, **ranges})
+            parts.append(evaluate(part, network, Parameters({}), Parameters({}), budget))
     return join(parts, order=groups.order)
 
 
@@ -140,14 +141,18 @@ def dual_pass(
     *,
     layers: Overrides | None = None,
 ) -> DualPass:
-    """The backward pass behind `bounds.lower`, with the dual and the term of every layer."""
-    problem = Problem.of(model, region, C, layers)
-    boxes = problem.given_boxes(bounds.intermediate)
-    network = DualNetwork(problem.graph, problem.layers, problem.supports, boxes)
+    """The backward pass behind `bounds.lower`, with the dual and the term of every layer.
+
+    It is outward if `bounds` is.
+    """
+    problem = Problem.of(model, region, C, layers, outward=bounds.rounding is not None)
+    method = BoxMethod(None, problem.given_boxes(bounds.intermediate))
     policy = Policy.of(bounds.alpha, problem.layers, problem.like)
-    chosen = _multipliers(problem, bounds.beta, bounds.gamma).with_alpha(network, policy)
     rows = problem.rows(slice(0, problem.objectives))
-    return network.run(rows, chosen.alpha, chosen.beta, chosen.gamma, keep=True)
+    with direct_convolutions(problem.outward):
+        network = BoxSweep(problem, method, Budget.of(None, problem.like)).over_given()
+        chosen = _multipliers(problem, bounds.beta, bounds.gamma).with_alpha(network, policy)
+        return network.run(rows, chosen.alpha, chosen.beta, chosen.gamma, keep=True)
 
 
 def _box_method(problem: Problem, policy: Policy, intermediate: object) -> BoxMethod:

@@ -24,6 +24,7 @@ class BoxRows:
     """Each method gives the neurons' flat indices, and the ends of their boxes."""
 
     def __init__(self, network: CentredNetwork, name: str, budget: Budget) -> None:
+        self.name, self.rounding = name, network.rounding
         self.middle = network.middle[name].flatten()
         target, self.scale = _source_of_rows(network, name)
         shared = rows_are_shared(network, target)
@@ -32,7 +33,7 @@ class BoxRows:
         self.rows = kernel or TorchRows(network, target, budget)
 
     def both_ends(self, neurons: Tensor, padded: bool) -> tuple[Tensor, Interval]:
-        """If `padded`, with room for rounding."""
+        """If `padded`, with room for the rounding of every end, and not only of those near 0."""
         ones = None if self.symmetric else torch.ones_like(self.middle)
         index, above = self._reach(neurons, ones)
         below = above if ones is None else self._reach(neurons, -ones)[1]
@@ -69,7 +70,7 @@ class BoxRows:
         index, reach = self.rows.reach(neurons, signs)
         if self.scale is not None:
             reach = reach * self.scale[index % len(self.scale)].abs()
-        return index, reach
+        return index, self.rounding.reach(self.name, index, self.middle, reach)
 
 
 def _source_of_rows(network: CentredNetwork, name: str) -> tuple[str, Tensor | None]:

@@ -15,21 +15,22 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from fastdual.backward import boxes_of
+from fastdual.backward import DualNetwork, boxes_of
 from fastdual.box_plan import BoxPlan, only_relus
 from fastdual.box_rows import BoxRows
 from fastdual.budget import Budget
 from fastdual.centred import CentredNetwork
 from fastdual.errors import CrossedBoundsError
-from fastdual.graph import Graph
 from fastdual.interval import Interval
-from fastdual.layers import Affine, Fused, Layer, Lines
-from fastdual.layers.nonlinear import Nonlinear, Planes
+from fastdual.layers import Affine, Curve, Elementwise, Lines
+from fastdual.layers.nonlinear import Nonlinear, OwnStep, Planes
 from fastdual.layers.relu import Relu
 from fastdual.layers.softmax import Differences
 from fastdual.policies import Policy
+from fastdual.problem import Problem
+from fastdual.rounding import Outward, Rounding
 from fastdual.screen import DenseScreen
-from fastdual.support import BoxSupport, Support, box_support
+from fastdual.support import BoxSupport, box_support
 
 
 @dataclass(frozen=True)
@@ -53,16 +54,13 @@ class BoxMethod:
 class BoxSweep:
     """Holds one chunk of examples while its boxes are found."""
 
-    def __init__(
-        self,
-        graph: Graph,
-        layers: Mapping[str, Layer],
-        supports: Mapping[str, Support],
-        method: BoxMethod,
-        budget: Budget,
-    ) -> None:
+    def __init__(self, problem: Problem, method: BoxMethod, budget: Budget) -> None:
+        graph, layers, supports = problem.graph, problem.layers, problem.supports
         self.graph, self.layers, self.method, self.budget = graph, layers, method, budget
-        self.centred = CentredNetwork(graph, layers, supports)
+        self.supports, self.rounding = supports, Rounding.plain(problem.like)
+        if problem.outward:
+            self.rounding = Outward.start(graph, layers, supports)
+        self.centred = CentredNetwork(graph, layers, supports, self.rounding)
         self.plan, self.only_relus = BoxPlan.of(layers), only_relus(layers)
         self.with_intervals = method.with_intervals or method.policy is None or not self.only_relus
         # Whether a stable neuron's box has no other use than to show that.
@@ -80,47 +78,55 @@ class BoxSweep:
         self.independent = {name for name, s in supports.items() if isinstance(s, BoxSupport)}
         self.tight = set(supports)
         self.boxes: dict[str, Interval] = {}
-        like = next(iter(supports.values())).centre
+        like = problem.like
         self.overflowed = torch.zeros(len(like), dtype=torch.bool, device=like.device)
 
-    def run(self) -> dict[str, Interval]:
+    def run(self) -> DualNetwork:
+        """The dual network over the boxes that it needs, or over all of them."""
         given = self.method.given
         wanted = set(self.graph.nodes) if self.method.all_boxes else {*self.plan.boxed, *given}
-        missing = wanted - set(given)
+        whole = {name for name, box in given.items() if box.size.isfinite().all()}
+        return self._run(wanted - whole)
+
+    def over_given(self) -> DualNetwork:
+        return self._run(set())
+
+    def _run(self, missing: set[str]) -> DualNetwork:
         for name in self.graph.nodes:
-            box = given.get(name)
+            box = self.method.given.get(name)
+            if name in self.layers:
+                self.rounding.add(self.layers[name], self.boxes)
             if missing:
-                own = self._advance(name)
+                self._advance(name)
                 if name in missing:
-                    box = own or self._find_box(name)
+                    box = _completed(box, self._find_box(name))
                     missing.remove(name)
             if box is not None:
                 self._store(name, box)
-        return self.boxes
+        return DualNetwork(self.graph, self.layers, self.supports, self.boxes, self.rounding)
 
-    def _advance(self, name: str) -> Interval | None:
-        """Screen a node. A nonlinearity whose box is only for show also returns its range."""
+    def _advance(self, name: str) -> None:
         layer = self.layers.get(name)
         if isinstance(layer, Affine):
             self._advance_affine(layer)
         elif isinstance(layer, Nonlinear):
-            boxes = [self.boxes[source] for source in layer.node.inputs]
-            self._advance_nonlinear(layer, boxes)
-            if self.method.all_boxes and name not in self.plan.boxed:
-                return layer.image(*boxes)
-        return None
+            self._advance_nonlinear(layer, self._boxes_before(layer))
+
+    def _boxes_before(self, layer: Nonlinear) -> list[Interval]:
+        return [self.boxes[source] for source in layer.node.inputs]
 
     def _advance_affine(self, layer: Affine) -> None:
         name, sources = layer.node.name, layer.node.inputs
         boxes = [box for j in sources if (box := self._ends(j)) is not None]
-        if len(boxes) == len(sources) and (ends := layer.ends(*boxes)) is not None:
-            self.screens[name] = box_support(*ends)
+        if len(boxes) == len(sources) and (ends := self.rounding.ends(layer, boxes)) is not None:
+            self._screen(name, ends)
         else:
             centres = [self.screens[j].centre for j in sources]
             radius = layer.magnitude(*(self.screens[j].radius for j in sources))
             self.screens[name] = BoxSupport(layer.forward(*centres), radius)
         if self.method.policy is not None:
-            if all(self.centred.middle[j] is self.screens[j].centre for j in sources):
+            centred = all(self.centred.middle[j] is self.screens[j].centre for j in sources)
+            if centred and self.screens[name].ends is None:
                 self.centred.middle[name] = self.screens[name].centre
             else:
                 self.centred.add_affine(layer)
@@ -133,39 +139,96 @@ class BoxSweep:
     def _advance_nonlinear(self, layer: Nonlinear, boxes: list[Interval]) -> None:
         name, policy = layer.node.name, self.method.policy
         if self.with_intervals:
-            self.screens[name] = box_support(*layer.image(*boxes))
+            self._screen(name, self.rounding.image(layer, boxes))
         if policy is None:
             return
-        if isinstance(layer, Fused):
-            self.centred.add_fused(layer, boxes, self.screens[name].centre)
-            return
         family = layer.over(*(box.per_row() for box in boxes))
-        planes = family.relax(policy.choose(layer, family, boxes[0]))
+        alpha = policy.choose(layer, family, boxes[0])
+        planes, padding = self.rounding.relax(layer, family, alpha, in_objective=False)
+        if isinstance(planes, OwnStep):
+            self.centred.add_fused(planes, self.screens[name].centre)
+            return
         assert isinstance(planes, Planes)
         parallel = policy.rule == "wong-kolter" and planes.are_parallel()
-        self.centred.add_planes(layer, planes, boxes, parallel)
+        self.centred.add_planes(layer, planes, padding, boxes, parallel)
         if not self.with_intervals:
             assert isinstance(planes, Lines)
             lower, upper = planes.range(*boxes[0].per_row())
-            self.screens[name] = box_support(lower.squeeze(1), upper.squeeze(1))
+            if padding is not None:
+                lower, upper = lower - padding, upper + padding
+            self._screen(name, Interval(lower.squeeze(1), upper.squeeze(1)))
+
+    def _screen(self, name: str, box: Interval) -> None:
+        self.screens[name] = box_support(*box)
+        self.rounding.cover(name, *box)
 
     def _find_box(self, name: str) -> Interval:
-        screen = self.screens[name]
-        box = self._ends(name) or Interval(
-            screen.centre - screen.radius, screen.centre + screen.radius
+        screen, layer = self.screens[name], self.layers.get(name)
+        if name not in self.plan.boxed and isinstance(layer, Elementwise | Curve):
+            # The box is only for show, and no row could improve on this one.
+            return self.rounding.image(layer, self._boxes_before(layer))
+        box = self._ends(name) or self.rounding.around(name, screen.centre, screen.radius)
+        # The differences of a long softmax are too many for rows, whoever asks.
+        derived = name in self.plan.derived and (
+            not self.method.all_boxes or type(layer) is Differences
         )
-        if not (name in self.tight or name in self.plan.derived or self.method.policy is None):
+        if not (name in self.tight or derived or self.method.policy is None):
             box = self._with_rows(name, box)
-        if type(layer := self.layers.get(name)) is Differences:
+        if type(layer) is Differences:
             return layer.with_rounding(box, self.screens[layer.node.inputs[0]].centre)
-        return box
+        return box if self._ends(name) else self._settled(name, box)
+
+    def _settled(self, name: str, box: Interval) -> Interval:
+        """Where only the room for rounding puts an end past 0, intervals may show that it is not.
+
+        Otherwise a neuron that is stable by the network's form would count as unstable.
+        """
+        with torch.no_grad():
+            room = (box.upper - box.lower).mul_(2 * self.rounding.reach_share)
+            if (error := self.rounding.error(name)) is not None:
+                room.add_(error, alpha=2)
+            past = box.upper.minimum(-box.lower)
+            doubtful = (past > 0) & (past <= room)
+        (examples,) = doubtful.reshape(len(past), -1).any(1).nonzero(as_tuple=True)
+        if not len(examples) or (ends := self._interval(name, examples)) is None:
+            return box
+        lower, upper, doubtful = box.lower[examples], box.upper[examples], doubtful[examples]
+        lower = ends.lower.where(doubtful & (ends.lower >= 0), lower)
+        upper = ends.upper.where(doubtful & (ends.upper <= 0), upper)
+        return Interval(
+            box.lower.index_copy(0, examples, lower), box.upper.index_copy(0, examples, upper)
+        )
+
+    def _interval(self, target: str, examples: Tensor) -> Interval | None:
+        """A node's box end by end, from the nonlinearities and the inputs before it."""
+        needed = {target}
+        for name in reversed(list(self.graph.nodes)):
+            if name in needed and isinstance(self.layers.get(name), Affine):
+                needed.update(self.graph.nodes[name].inputs)
+        found: dict[str, Interval] = {}
+        for name in filter(needed.__contains__, self.graph.nodes):
+            layer, sources = self.layers.get(name), self.graph.nodes[name].inputs
+            if isinstance(layer, Affine):
+                ends = self.rounding.ends(layer, [found[j] for j in sources], examples)
+            elif isinstance(layer, Nonlinear):
+                ends = self.rounding.image(layer, self._boxes_before(layer)).pick(examples)
+            else:
+                ends = self._input_box(name).pick(examples)
+            if ends is None:
+                return None
+            found[name] = ends
+        return found[target]
+
+    def _input_box(self, name: str) -> Interval:
+        screen = self.screens[name]
+        return screen.ends or self.rounding.around(name, screen.centre, screen.radius)
 
     def _with_rows(self, name: str, box: Interval) -> Interval:
-        if self.only_stability:
-            return self._until_stable(name, box)
-        if self.method.all_boxes:
+        if self.method.all_boxes or name in self.method.given:
             self.tight.add(name)
             neurons = torch.ones_like(box.lower, dtype=torch.bool)
+        elif self.only_stability:
+            return self._until_stable(name, box)
         else:
             neurons = self.plan.needs_rows(name, box)
         if type(self.layers[name]) is not Differences:
@@ -214,10 +277,21 @@ class BoxSweep:
             self.tight.discard(name)
         if name not in self.tight or self.method.all_boxes:
             self.screens[name] = box_support(*box)
+        self.rounding.cover(name, *box)
 
     def _ends(self, name: str) -> Interval | None:
         """A screen end by end, where it is known so. A ReLU has no use for that precision."""
         return None if self.only_relus else self.screens[name].ends
+
+
+def _completed(given: Interval | None, own: Interval) -> Interval:
+    """A supplied box takes the ends that it lacks from the dual's own."""
+    if given is None:
+        return own
+    return Interval(
+        given.lower.where(given.lower > -math.inf, own.lower),
+        given.upper.where(given.upper < math.inf, own.upper),
+    )
 
 
 def _with_ends(box: Interval, index: Tensor, ends: Interval) -> Interval:

@@ -19,13 +19,14 @@ from fastdual.backward import transpose_rows
 from fastdual.bands import Band, Shifted, Slab
 from fastdual.graph import Graph
 from fastdual.interval import Interval
-from fastdual.layers import Affine, Curve, Elementwise, Fused, Layer, Lines
+from fastdual.layers import Affine, Curve, Elementwise, Layer, Lines
 from fastdual.layers.convolution import Conv
 from fastdual.layers.dense import Linear
-from fastdual.layers.nonlinear import Planes, Take
+from fastdual.layers.nonlinear import OwnStep, Planes, Take
 from fastdual.layers.planar import VectorPlanes
 from fastdual.layers.softmax import Differences, PlanesInScores, Softmax
 from fastdual.layers.structure import Gather, Reshape
+from fastdual.rounding import Rounding
 from fastdual.support import Support
 
 
@@ -36,6 +37,7 @@ class CentredNetwork:
     graph: Graph
     layers: Mapping[str, Layer]
     supports: Mapping[str, Support]
+    rounding: Rounding
     middle: dict[str, Tensor] = field(init=False)
     bands: dict[str, Band] = field(default_factory=dict)  # of the entrywise layers
     slabs: dict[str, Slab | Shifted] = field(default_factory=dict)  # of the other nonlinear ones
@@ -61,13 +63,23 @@ class CentredNetwork:
         self.middle[layer.node.name] = layer.forward(*(self.middle[j] for j in layer.node.inputs))
 
     def add_planes(
-        self, layer: Layer, planes: Planes, boxes: Sequence[Interval], parallel: bool
+        self,
+        layer: Layer,
+        planes: Planes,
+        padding: Tensor | None,
+        boxes: Sequence[Interval],
+        parallel: bool,
     ) -> None:
-        """`planes` have a row axis, and `boxes` none."""
+        """`planes` and their `padding` have a row axis, and `boxes` none."""
         name = layer.node.name
         below, above = planes.at(*(self.middle[j].unsqueeze(1) for j in layer.node.inputs))
         gap = (above - below).squeeze(1) / 2
         self.middle[name] = middle = below.squeeze(1) + gap
+        if padding is not None:
+            self.rounding.cover(name, middle)
+            # A row's error is relative to its reach only as far as its terms do not cancel.
+            cancelling = gap.detach().clamp(max=0)
+            gap = gap + padding.squeeze(1).sub(cancelling, alpha=2 * self.rounding.reach_share)
         if isinstance(planes, Lines):
             slope, skew = planes.upper_slope.expand_as(below).squeeze(1), None
             if not parallel:
@@ -80,15 +92,18 @@ class CentredNetwork:
             # γ = w·v̂ amounts to the affine map p − w(Σp − 1), which changes no true p.
             shares = layer.shares(boxes[0])
             self.middle[name] = middle - shares * (middle.sum(-1, keepdim=True) - 1)
+            if padding is not None:
+                moved = shares * (middle.abs().sum(-1, keepdim=True) + 1)
+                self.rounding.cover(name, middle.abs() + moved)
             if self.graph.nodes[name] is not layer.node:
                 assert isinstance(planes, VectorPlanes)
                 planes = PlanesInScores(planes)
         self.slabs[name] = Slab(planes, gap, parallel, shares)
 
-    def add_fused(self, layer: Fused, boxes: Sequence[Interval], middle: Tensor) -> None:
-        self.middle[layer.node.name] = middle
-        inputs = [self.middle[j] for j in layer.node.inputs]
-        self.slabs[layer.node.name] = Shifted(layer, boxes, inputs, middle)
+    def add_fused(self, step: OwnStep, middle: Tensor) -> None:
+        node = step.layer.node
+        self.middle[node.name] = middle
+        self.slabs[node.name] = Shifted(step, [self.middle[j] for j in node.inputs], middle)
 
     def step(self, name: str, v: Tensor, take: Take) -> tuple[Sequence[Tensor], Tensor | None]:
         overwrite = name in self._unshared and not v.requires_grad

@@ -73,5 +73,24 @@ class Evaluator:
         return self._values[constant]
 
 
+class RoundedOnce:
+    """Evaluates constants in float64, and rounds each result to another evaluator's dtype."""
+
+    def __init__(self, narrow: Evaluator) -> None:
+        self.narrow = narrow
+        self.wide = Evaluator(narrow.lookup, torch.float64, narrow.device)
+
+    def __call__(self, constant: Constant) -> Tensor:
+        dtype = self.narrow.dtype
+        if constant.function is None and constant.example.dtype == dtype:
+            return self.narrow(constant)
+        value = self.wide(constant)
+        if value.dtype == dtype or not value.is_floating_point():
+            return value
+        # A weight that underflows keeps its sign, so that a 0 is always a true one.
+        rounded, number = value.to(dtype), torch.finfo(dtype)
+        return rounded.where(rounded != 0, value.sign().to(dtype) * (number.tiny * number.eps))
+
+
 def _cast(value: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
     return value.to(device, dtype if value.is_floating_point() else value.dtype)

@@ -77,5 +77,6 @@ class Groups:
             yield from ((part, problem[part]) for part in slices(len(problem.like), most))
             return
         for graph, examples in zip(self.graphs, self.examples, strict=True):
-            own = replace(problem, graph=graph, layers=graph.bind(problem.like, layers))
+            bound = graph.bind(problem.like, layers, problem.outward)
+            own = replace(problem, graph=graph, layers=bound)
             yield from ((part, own[part]) for part in examples.split(most))

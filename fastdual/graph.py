@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from fastdual.constants import Constant, Evaluator, Lookup
+from fastdual.constants import Constant, Evaluator, Lookup, RoundedOnce
 
 if TYPE_CHECKING:
     from fastdual.layers import Layer
@@ -74,13 +74,20 @@ class Graph:
         return consumers
 
     def bind(
-        self, like: Tensor, overrides: Mapping[str, type[Layer]] | None = None
+        self,
+        like: Tensor,
+        overrides: Mapping[str, type[Layer]] | None = None,
+        outward: bool = False,
     ) -> dict[str, Layer]:
-        """A layer for each node but the inputs, with today's weights in `like`'s dtype."""
+        """A layer for each node but the inputs, with today's weights in `like`'s dtype.
+
+        If `outward`, each weight is computed in float64 and rounded once, and none becomes 0.
+        """
         from fastdual.layers.registry import layer_types
 
         types = layer_types(overrides)
-        evaluate = Evaluator(self.lookup, like.dtype, like.device)
+        evaluator = Evaluator(self.lookup, like.dtype, like.device)
+        evaluate = RoundedOnce(evaluator) if outward else evaluator
         return {
             name: types[node.op](node, {key: evaluate(c) for key, c in node.weights.items()})
             for name, node in self.nodes.items()
@@ -122,6 +129,16 @@ class Graph:
 def one_hot(indices: Tensor, size: int, like: Tensor) -> Tensor:
     """Rows `indices` of the identity, as (*indices.shape, size)."""
     return like.new_zeros(*indices.shape, size).scatter_(-1, indices.unsqueeze(-1), 1.0)
+
+
+def per_example(values: Tensor, shape: Shape) -> Tensor:
+    """(batch,) with axes added, so that it broadcasts against (batch, *shape)."""
+    return values.reshape(-1, *[1] * len(shape))
+
+
+def largest(tensor: Tensor) -> Tensor:
+    """The greatest entry of each example, as (batch,)."""
+    return tensor.reshape(len(tensor), -1).amax(1)
 
 
 def row_dot(rows: Tensor, vectors: Tensor) -> Tensor:

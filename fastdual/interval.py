@@ -2,9 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
+
+# Centre ± radius loses an end that is less than LOPSIDED of the radius. Such a radius grows by
+# this many roundings, so that the end moves outwards, and never to the wrong side of a kink.
+LOPSIDED, RADIUS_ROUNDINGS = 1 / 256, 32
 
 
 class Interval(NamedTuple):
@@ -21,9 +27,43 @@ class Interval(NamedTuple):
     def radius(self) -> Tensor:
         return (self.upper - self.lower) / 2
 
+    @property
+    def size(self) -> Tensor:
+        """The greatest magnitude in the box."""
+        return self.upper.maximum(-self.lower)
+
     def intersect(self, other: Interval) -> Interval:
         return Interval(self.lower.maximum(other.lower), self.upper.minimum(other.upper))
+
+    def pick(self, examples: slice | Tensor) -> Interval:
+        return Interval(self.lower[examples], self.upper[examples])
 
     def per_row(self) -> Interval:
         """With an axis of length 1 for the rows of a dual."""
         return Interval(self.lower.unsqueeze(1), self.upper.unsqueeze(1))
+
+
+def widened(centre: Tensor, radius: Tensor) -> Tensor:
+    """The radius, with room for rounding where one end of centre ± radius is near 0."""
+    fixed = radius.detach()
+    lopsided = centre.detach().abs().sub_(fixed).abs_().le_(LOPSIDED * fixed)
+    return radius.addcmul(fixed, lopsided, value=RADIUS_ROUNDINGS * torch.finfo(fixed.dtype).eps)
+
+
+def rounded_towards(direction: float, value: Tensor | float, like: Tensor) -> Tensor:
+    """`value` in `like`'s dtype and on its device, rounded towards −∞ or +∞."""
+    if not isinstance(value, Tensor):
+        value = torch.tensor(value, dtype=torch.float64, device="cpu")
+    cast = value.to(like.dtype)
+    if cast is not value:
+        fixed = cast.detach()
+        back = fixed.to(value.dtype)
+        inside = back > value if direction < 0 else back < value
+        stepped = fixed.nextafter(torch.full_like(fixed, direction))
+        cast = torch.where(inside, stepped, cast)
+    return cast.to(like.device)
+
+
+def enclosing(lower: Tensor | float, upper: Tensor | float, like: Tensor) -> Interval:
+    """The smallest box in `like`'s dtype that holds this one."""
+    return Interval(rounded_towards(-math.inf, lower, like), rounded_towards(math.inf, upper, like))

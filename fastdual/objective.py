@@ -6,7 +6,6 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-import torch
 from torch import Tensor
 
 from fastdual.backward import DualNetwork
@@ -15,6 +14,7 @@ from fastdual.budget import Budget, slices
 from fastdual.interval import Interval
 from fastdual.policies import Policy
 from fastdual.problem import Problem
+from fastdual.results import Bounds, join
 
 
 @dataclass(frozen=True)
@@ -58,12 +58,12 @@ def evaluate(
     for_lower: Parameters,
     for_upper: Parameters | None,
     budget: Budget,
-) -> tuple[Tensor, Tensor | None]:
+) -> Bounds:
     """J for C, and −J for −C if there are parameters for it."""
     capacity = budget.rows(max(node.size for node in problem.graph.nodes.values()))
     overflowed = network.overflowed
 
-    def side(sign: int, parameters: Parameters) -> tuple[Tensor, Tensor]:
+    def side(sign: int, parameters: Parameters) -> tuple[Tensor, Tensor, Tensor | None]:
         parameters.require_rows(problem.objectives)
         blocks = []
         for examples in slices(len(problem.like), max(1, capacity // problem.objectives)):
@@ -71,16 +71,20 @@ def evaluate(
             for rows in slices(problem.objectives, capacity):
                 own = parameters.pick(examples, rows)
                 passes.append(part.run(sign * rows_of(rows), own.alpha, own.beta, own.gamma))
-            blocks.append(torch.cat([torch.stack([p.objective, p.scale]) for p in passes], 2))
-        value, scale = torch.cat(blocks, 1)
+            blocks.append(join([replace(one, h={}, gamma={}) for one in passes], axis=1))
+        whole = join(blocks)
+        value = whole.objective
         # An overflow can have either sign, so +∞ proves no more than NaN.
-        return sign * value.masked_fill(~value.isfinite() | overflowed, -math.inf), scale
+        value = value.masked_fill(~value.isfinite() | overflowed, -math.inf)
+        return sign * value, whole.scale, whole.rounding
 
-    lower, scale = side(1, for_lower)
+    lower, scale, rounding = side(1, for_lower)
     if lower.isinf().any():
         problem.require_finite_weights()
-    if for_upper is None:
-        return lower, None
-    ends = Interval(lower, side(-1, for_upper)[0])
-    refuse_crossed(problem.graph.output, ends, scale)
-    return ends
+    if rounding is not None:
+        rounding = rounding.masked_fill(lower.isinf(), math.inf)
+    upper = None if for_upper is None else side(-1, for_upper)[0]
+    if upper is not None:
+        refuse_crossed(problem.graph.output, Interval(lower, upper), scale)
+    alpha, beta, gamma = for_lower.alpha, for_lower.beta, for_lower.gamma
+    return Bounds(lower, upper, network.boxes, alpha, beta, gamma=gamma, rounding=rounding)

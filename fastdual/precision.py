@@ -1,7 +1,7 @@
 """float32 that is float32. TF32, which cuDNN uses by default, keeps only 10 bits of a factor."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from itertools import product
 from threading import Lock
 
@@ -66,3 +66,31 @@ def full_precision() -> Iterator[None]:
             if torch.is_autocast_enabled(device):
                 stack.enter_context(torch.autocast(device, enabled=False))
         yield
+
+
+class _DirectConvolutions:
+    """cuDNN and NNPACK may convolve by Winograd's method or an FFT, which do not round as sums."""
+
+    def __init__(self) -> None:
+        self.lock, self.users = Lock(), 0
+
+    def __enter__(self) -> None:
+        with self.lock:
+            self.users += 1
+            if self.users == 1:
+                self.cudnn, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
+                (self.nnpack,) = torch.backends.nnpack.set_flags(False)
+
+    def __exit__(self, *error: object) -> None:
+        with self.lock:
+            self.users -= 1
+            if self.users == 0:
+                torch.backends.cudnn.enabled = self.cudnn
+                torch.backends.nnpack.set_flags(self.nnpack)
+
+
+_direct_convolutions = _DirectConvolutions()
+
+
+def direct_convolutions(wanted: bool) -> AbstractContextManager[None]:
+    return _direct_convolutions if wanted else nullcontext()

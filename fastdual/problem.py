@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
@@ -12,9 +12,10 @@ from torch import Tensor, nn
 from fastdual.graph import Graph, one_hot
 from fastdual.importers.module import trace
 from fastdual.importers.module_run import interleave
-from fastdual.interval import Interval
+from fastdual.interval import Interval, enclosing
 from fastdual.layers import Layer
 from fastdual.regions import (
+    Ball,
     Regions,
     anchor,
     as_regions,
@@ -77,14 +78,23 @@ class Problem:
     layers: Mapping[str, Layer]
     supports: Mapping[str, Support]
     c: Tensor | None  # (batch, objectives, outputs); None stands for every output
+    outward: bool = False
 
     @staticmethod
-    def of(model: Model, region: Regions, c: Tensor | None, layers: Overrides | None) -> Problem:
-        graph = graph_of(model, region)
-        supports = dict(zip(graph.inputs, map(support_of, as_regions(region)), strict=True))
+    def of(
+        model: Model,
+        region: Regions,
+        c: Tensor | None,
+        layers: Overrides | None,
+        outward: bool = False,
+    ) -> Problem:
+        graph, regions = graph_of(model, region), as_regions(region)
+        if outward:
+            regions = tuple(r.rounded_outward() if isinstance(r, Ball) else r for r in regions)
+        supports = dict(zip(graph.inputs, map(support_of, regions), strict=True))
         like = supports[graph.inputs[0]].centre
         objectives = None if c is None else _objectives(c, like, graph.output_size)
-        return Problem(graph, graph.bind(like, layers), supports, objectives)
+        return Problem(graph, graph.bind(like, layers, outward), supports, objectives, outward)
 
     @property
     def like(self) -> Tensor:
@@ -97,9 +107,7 @@ class Problem:
 
     def __getitem__(self, examples: slice | Tensor) -> Problem:
         supports = {name: support[examples] for name, support in self.supports.items()}
-        return Problem(
-            self.graph, self.layers, supports, None if self.c is None else self.c[examples]
-        )
+        return replace(self, supports=supports, c=None if self.c is None else self.c[examples])
 
     def rows(self, chosen: slice) -> Tensor:
         """Some rows of C. The identity is only ever built in such parts."""
@@ -128,9 +136,11 @@ class Problem:
             shape = (len(self.like), *self.shape_of(name, "intermediate"))
             if isinstance(ends, Tensor):
                 raise ValueError(f"the box of '{name}' is one tensor; give a pair (lower, upper)")
-            lower, upper = ends
-            lower = _like(-math.inf if lower is None else lower, self.like)
-            upper = _like(math.inf if upper is None else upper, self.like)
+            first, last = ends
+            low, high = -math.inf if first is None else first, math.inf if last is None else last
+            lower, upper = _like(low, self.like), _like(high, self.like)
+            if self.outward:
+                lower, upper = enclosing(low, high, self.like)
             # The box of one example is not valid for others, so a batch axis never broadcasts.
             for end in (lower, upper):
                 if not broadcasts(end, shape) or (end.dim() == len(shape) and len(end) != shape[0]):

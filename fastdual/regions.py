@@ -9,6 +9,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from fastdual.interval import enclosing, rounded_towards
+
 
 @dataclass(frozen=True, eq=False)
 class Box:
@@ -108,6 +110,19 @@ class Ball:
             return self.x - eps, self.x + eps
         low, high = self.limits()
         return (self.x - eps).clamp(min=low), (self.x + eps).clamp(max=high)
+
+    def rounded_outward(self) -> Region:
+        """A region that holds this one over the reals, and whose numbers are all in x's dtype."""
+        clip = None if self.clip is None else enclosing(*self.clip, self.x)
+        ball = Ball(self.x, rounded_towards(math.inf, self.eps, self.x), self.p, clip)
+        if clip is None or self.p != math.inf:
+            return ball
+        # x ± eps is off by one rounding of its own size, unless eps is 0.
+        eps = ball.radius()
+        share = torch.finfo(eps.dtype).eps * eps.detach().sign()
+        lower, upper = self.x - eps, self.x + eps
+        lower, upper = lower - share * lower.abs(), upper + share * upper.abs()
+        return Box(lower.maximum(clip.lower), upper.minimum(clip.upper))
 
     def _reach(self) -> Tensor | float:
         """How far x may lie outside clip: for other norms, no ball around a new centre is equal."""

@@ -36,7 +36,8 @@ class Bounds:
     """lower ≤ C·output ≤ upper over the region, each (batch, objectives). Never NaN.
 
     `intermediate`, and the `alpha`, `beta` and `gamma` of the lower bound, are keyed by layer name
-    and can be passed to `bound` again.
+    and can be passed to `bound` again. `rounding` is what an outward bound's last pass took off
+    `lower`. The boxes were widened in about the same proportion.
     """
 
     lower: Tensor
@@ -46,6 +47,7 @@ class Bounds:
     beta: Mapping[str, Tensor] = field(default_factory=dict)
     convergence: Convergence | None = None
     gamma: Mapping[str, Tensor] = field(default_factory=dict)
+    rounding: Tensor | None = None
 
 
 def join(parts: Sequence[T], axis: int = 0, order: Tensor | None = None) -> T:

@@ -24,6 +24,7 @@ from fastdual.layers import Layer
 from fastdual.layers.dense import Linear
 from fastdual.layers.relu import Relu
 from fastdual.layers.structure import Reshape
+from fastdual.rounding import Outward
 from fastdual.support import BoxSupport
 
 # The first layer must narrow its input by this much, or the screen costs as much as the rows.
@@ -46,6 +47,10 @@ class DenseScreen:
         applies = isinstance(self.support, BoxSupport) and not self.support.centre.is_mps
         self.chain = dense_chain(network.graph, network.layers) if applies else []
         self._latest = 0
+        # Outward, each product and sum of directions may be off by this share of its terms.
+        self._share = 0.0
+        if self.chain and isinstance(network.rounding, Outward):
+            self._share = 2 * network.rounding.reach_share
         # L and N in blocks of (directions, batch or 1, neurons), which stay in the cache.
         self._round: list[Tensor] = []
         self._flat: list[Tensor] = []
@@ -58,7 +63,8 @@ class DenseScreen:
             self._advance(boxes[self.chain[self._latest]])
         middle = self.network.middle[name]
         reach = self._reach.where((middle + self._reach).isfinite(), torch.inf)
-        return box.intersect(Interval(middle - reach, middle + reach))
+        reach = reach * (1 + self._share)
+        return box.intersect(self.network.rounding.around(name, middle, reach))
 
     def _advance(self, box: Interval) -> None:
         """Through the ReLU over the latest layer's box, and the linear layer after it."""
@@ -73,6 +79,10 @@ class DenseScreen:
         room = MOST_DIRECTIONS - len(self._weight(self.chain[0])) - sum(map(len, self._flat))
         widest, neurons = gap.topk(min(int(GAPS_KEPT * gap.shape[1]), room))
         others = gap.scatter(1, neurons, 0.0)
+        if (error := network.rounding.error(before)) is not None:
+            # The gap has paid for the layer's own rounding. This is for that of the directions.
+            others += self._share * gap
+            self._rest = self._rest + self._share * self._reach + error
         self._rest = others.addcmul_(self._rest, band.slope.abs()) @ columns.abs()
 
         squares, sizes = torch.zeros_like(self._rest), self._rest.clone()
@@ -99,6 +109,7 @@ class DenseScreen:
         excess = (lengths - 2 * torch.maximum(-box.lower, box.upper)).relu()
         additions = sum(len(self._weight(name)) for name in self.chain)
         self._rest = excess * (additions * torch.finfo(rows.dtype).eps)
+        self._reach = lengths
         return factor
 
     def _weight(self, name: str) -> Tensor:
@@ -121,7 +132,9 @@ def _ellipsoid(weight: Tensor, radius: Tensor, live: Tensor) -> tuple[Tensor, Te
     c = (unit.abs() * (sizes / sizes.max())).mean(0).clamp(min=JITTER).sqrt()
     scaled = unit[live].double() / c
     gram = scaled @ scaled.T
-    gram.diagonal().mul_(1 + JITTER).add_(JITTER)
+    # The jitter must also outweigh the rounding of the Gram matrix and of its factor.
+    jitter = max(JITTER, 2 * len(gram) * (len(c) + len(gram)) * torch.finfo(gram.dtype).eps)
+    gram.diagonal().mul_(1 + jitter).add_(jitter)
     factor, failed = torch.linalg.cholesky_ex(gram)
     rows = weight.new_zeros(len(gram), len(weight))
     rows[:, live] = (factor.to(weight.dtype) * sizes[live]).T.masked_fill(failed != 0, torch.nan)

@@ -120,9 +120,15 @@ def mean_over(x: Value, axes: Sequence[int], keepdim: bool) -> Value:
     return total if count == 1 else scale_shift(total, scale=literal(1 / count))
 
 
-def scale_shift(x: Value, scale: Constant | None = None, shift: Constant | None = None) -> Value:
-    """scale∘x + shift, with broadcasting."""
-    weights = {key: w for key, w in (("scale", scale), ("shift", shift)) if w is not None}
+def scale_shift(
+    x: Value,
+    scale: Constant | None = None,
+    shift: Constant | None = None,
+    shift_terms: Constant | None = None,
+) -> Value:
+    """scale∘x + shift, with broadcasting. A shift that is a sum comes with its terms' size."""
+    given = {"scale": scale, "shift": shift, "shift_terms": shift_terms}
+    weights = {key: w for key, w in given.items() if w is not None}
     shape = broadcast(x.shape, *(w.shape for w in weights.values()))
     rank = len(per_example(shape))
     fitted = {key: at_most_rank(weight, rank) for key, weight in weights.items()}

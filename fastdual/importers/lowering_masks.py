@@ -55,17 +55,21 @@ def _split(
     shifts = [step.weights["shift"] for step in steps if "shift" in step.weights]
     if not any(map(may_hide, _parts(shifts))):
         return x, None
-    scale, shift = literal(1.0), literal(0.0)
+    scale, shift, terms = literal(1.0), literal(0.0), literal(0.0)
     for step in reversed(steps):
         if "scale" in step.weights:
             factor = _spread(step, "scale", x)
             scale, shift = derive(torch.mul, scale, factor), derive(_scaled, shift, factor)
+            terms = derive(lambda t, w: t * w.detach().abs(), terms, factor)
         if "shift" in step.weights:
             shift = derive(torch.add, shift, _spread(step, "shift", x))
+            own = _spread(step, "shift_terms" if "shift_terms" in step.weights else "shift", x)
+            terms = derive(lambda t, w: t + w.detach().abs().where(w > HIDDEN, 0.0), terms, own)
     moved = shift
     if softmax_axes is not None:
         moved = derive(partial(_without_common_fill, axes=softmax_axes), scale, shift)
-    finite = [derive(lambda w, s: w.where(~(s <= HIDDEN), 0.0), w, shift) for w in (scale, moved)]
+    weights = scale, moved, terms
+    finite = [derive(lambda w, s: w.where(~(s <= HIDDEN), 0.0), w, shift) for w in weights]
     return lowering.scale_shift(lowering.reshape(z, x.shape), *finite), shift
 
 

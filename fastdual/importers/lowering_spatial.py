@@ -30,8 +30,10 @@ def batch_norm(
 ) -> Value:
     """Normalise each channel by running statistics."""
     scale = derive(lambda v, w: w / (v + eps).sqrt(), variance, weight or literal(1.0))
-    shift = derive(lambda m, s, b: b - m * s, mean, scale, bias or literal(0.0))
-    return lowering.scale_shift(x, per_channel(scale, x), per_channel(shift, x))
+    parts = mean, scale, bias or literal(0.0)
+    shift = derive(lambda m, s, b: b - m * s, *parts)
+    terms = derive(lambda m, s, b: (b.abs() + (m * s).abs()).detach(), *parts)
+    return lowering.scale_shift(x, *(per_channel(w, x) for w in (scale, shift, terms)))
 
 
 def convolve(

@@ -8,14 +8,16 @@ to one objective. For y = f(z) and the dual v̂ arriving at y, a layer hands bac
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from functools import cached_property
 from typing import ClassVar
 
 import torch
 from torch import Tensor
 
-from fastdual.graph import Node, one_hot
+from fastdual.graph import Node, largest, one_hot, per_example
 from fastdual.interval import Interval
 
 PROBE_ELEMENTS = 1 << 20
@@ -32,6 +34,11 @@ class Layer(ABC):
     def workspace(self) -> int:
         """The entries in one example's temporaries, if they are far more than the node has."""
         return 0
+
+    @property
+    def fan(self) -> tuple[int, int]:
+        """The most terms in one sum of the forward function, and in one of the backward step."""
+        return sum(map(math.prod, self.node.input_shapes)), self.node.size
 
     @abstractmethod
     def forward(self, *inputs: Tensor) -> Tensor:
@@ -80,3 +87,73 @@ class Affine(Layer):
         A centre and a radius lose a small end beside a large one, and with it a variance's sign.
         """
         return None
+
+    def terms(self, *sizes: Tensor) -> Tensor:
+        """For inputs of these sizes, the size of the numbers that each output is summed from.
+
+        It is at least |W|·size + |b|, and the layer's rounding is taken to be relative to it.
+        Nothing is known here of how `forward` computes, so any entry may meet the largest.
+        """
+        like = sizes[0]
+        gain = 1 + self.magnitude(*(torch.ones_like(size[:1]) for size in sizes)).amax()
+        widest = torch.stack([largest(size) for size in sizes]).amax(0)
+        total = gain * widest + self.bias(like).abs().amax()
+        return per_example(total, self.node.shape).expand(-1, *self.node.shape)
+
+    def outward_ends(self, share: float, underflow: Tensor, *boxes: Interval) -> Interval | None:
+        """`ends` over the reals, where the layer can bound the rounding of each end on its own.
+
+        A sum is off by at most `share` of its terms, and by `underflow` (batch,) if any is tiny.
+        """
+        return None
+
+
+class SumOfProducts(Affine):
+    """Each output is computed as its formula reads: weights times entries, and a bias, summed."""
+
+    def bias_terms(self, like: Tensor) -> Tensor:
+        return self.bias(like).abs()
+
+    def terms(self, *sizes: Tensor) -> Tensor:
+        return self.magnitude(*sizes) + self.bias_terms(sizes[0])
+
+    def outward_ends(self, share: float, underflow: Tensor, *boxes: Interval) -> Interval | None:
+        # A rounded sum is the exact sum of entries that have each moved by a share of themselves.
+        wider = (Interval(l - share * l.abs(), u + share * u.abs()) for l, u in boxes)
+        if (ends := self.ends(*wider)) is None:
+            return None
+        # An end that is exactly 0 stays so, since a square root or a ReLU may depend on it.
+        least = torch.stack([_least_nonzero(end) for box in boxes for end in box]).amin(0)
+        at_risk = least.clamp(max=1) * self._least_weight < 2 * torch.finfo(least.dtype).tiny
+        room = share * self.bias_terms(least) + per_example(underflow * at_risk, self.node.shape)
+        return Interval(ends.lower - room, ends.upper + room)
+
+    @cached_property
+    def _least_weight(self) -> Tensor | float:
+        weights = [_least_nonzero(w[None]) for w in self.weights.values() if w.is_floating_point()]
+        return torch.cat(weights).amin().clamp(max=1) if weights else 1.0
+
+
+class Weighted(SumOfProducts):
+    """A layer whose linear part is linear in its one `weight` too."""
+
+    @abstractmethod
+    def linear(self, z: Tensor, weight: Tensor) -> Tensor:
+        """The output without the bias, if the layer had this weight."""
+
+    def magnitude(self, *radii: Tensor) -> Tensor:
+        return self.linear(radii[0], self.weights["weight"].abs())
+
+    def ends(self, *boxes: Interval) -> Interval | None:
+        if not type(self).forward.__module__.startswith("fastdual."):
+            return None  # a user's subclass may apply the weight in another way
+        (lower, upper), weight = boxes[0], self.weights["weight"]
+        positive = weight.relu()
+        rising = self.linear(torch.cat([lower, upper]), positive)
+        falling = self.linear(torch.cat([upper, lower]), weight - positive)
+        return Interval(*(rising + falling + self.bias(lower)).chunk(2))
+
+
+def _least_nonzero(tensor: Tensor) -> Tensor:
+    sizes = tensor.detach().abs().reshape(len(tensor), -1)
+    return sizes.where(sizes > 0, math.inf).amin(1)

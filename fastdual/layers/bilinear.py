@@ -13,6 +13,7 @@ also cancels most of what their skew costs.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -22,8 +23,8 @@ import torch
 from torch import Tensor
 
 from fastdual.graph import Shape
-from fastdual.interval import Interval
-from fastdual.layers.nonlinear import Family, Nonlinear, Planes, Take
+from fastdual.interval import Interval, widened
+from fastdual.layers.nonlinear import Errors, Family, Nonlinear, Planes, Take
 from fastdual.layers.planar import simplex_weights, weights_at
 
 
@@ -39,6 +40,11 @@ class Product(Nonlinear):
     def term_shape(self) -> Shape:
         """One entry for each product of two numbers."""
         return self.node.shape
+
+    @property
+    def fan(self) -> tuple[int, int]:
+        terms = math.prod(self.term_shape)
+        return terms // self.node.size, terms // min(map(math.prod, self.node.input_shapes))
 
     def as_terms(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
         """The two inputs, laid out to broadcast to the terms."""
@@ -57,6 +63,12 @@ class Product(Nonlinear):
     def image(self, *boxes: Interval) -> Interval:
         corners = torch.stack([x * y for x in boxes[0] for y in boxes[1]])
         return Interval(corners.amin(0), corners.amax(0))
+
+    def hidden_size(self, image: Interval, *boxes: Interval) -> Tensor | float:
+        return 0.0
+
+    def is_nonnegative(self, *boxes: Interval) -> Tensor | bool:
+        return (boxes[0].lower >= 0) & (boxes[1].lower >= 0)
 
     def over(self, *boxes: Interval) -> Family:
         x, y = boxes
@@ -101,7 +113,17 @@ class Matmul(Product):
         radius = (
             (x.abs() - x_part.abs()) @ s + x_part.abs() @ (s - y_part.abs()) + r @ (y.abs() + s)
         )
-        return Interval(centre - radius, centre + radius)
+        radius = widened(centre, radius)
+        lower = centre - radius
+        lower = lower.masked_fill((lower < 0) & self.is_nonnegative(*boxes), 0.0)
+        return Interval(lower, centre + radius)
+
+    def hidden_size(self, image: Interval, *boxes: Interval) -> Tensor | float:
+        return boxes[0].size @ boxes[1].size
+
+    def is_nonnegative(self, *boxes: Interval) -> Tensor | bool:
+        x, y = (box.lower >= 0 for box in boxes)
+        return x.all(-1, keepdim=True) & y.all(-2, keepdim=True)
 
 
 class Normalise(Product):
@@ -173,6 +195,16 @@ class McCormick(Family):
             sides.append(side)
             offsets.append(self.layer.total(offset))
         return ProductPlanes(self.layer, sides[0], offsets[0], sides[1], offsets[1])
+
+    def relax_outward(self, alpha: Tensor, errors: Errors) -> tuple[Planes, Tensor]:
+        """Whatever α is, a term's slope in one factor is at most the size of the other."""
+        planes = self.relax(alpha)
+        assert isinstance(planes, ProductPlanes)
+        with torch.no_grad():
+            of_x, of_y = self.layer.as_terms(*errors.inputs)
+            slopes = of_x * (self.y.abs() + self.s) + of_y * (self.x.abs() + self.r)
+            offset = planes.lower_offset.abs().maximum(planes.upper_offset.abs())
+            return planes, self.layer.total(slopes) + errors.share * offset + errors.output
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from abc import abstractmethod
 import torch
 from torch import Tensor
 
+from fastdual.interval import Interval
 from fastdual.layers.planar import Curve, Plane, Sides
 
 # Below this width, three terms of a series are exact to the last bit of a float64.
@@ -23,6 +24,12 @@ class Convex(Curve):
     @abstractmethod
     def chord(self, lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor]:
         """Its slope, computed without cancellation, and the point at which f has that slope."""
+
+    def hidden_size(self, image: Interval, *boxes: Interval) -> Tensor | float:
+        return 0.0
+
+    def is_nonnegative(self, *boxes: Interval) -> Tensor | bool:
+        return True
 
     def middle(self, lower: Tensor, upper: Tensor) -> Tensor:
         return lower + (upper - lower) / 2
@@ -96,6 +103,9 @@ class Restricted(Convex):
             for side, far in zip(sides, (-math.inf, math.inf), strict=True)
         )
         return below, above
+
+    def is_nonnegative(self, *boxes: Interval) -> Tensor | bool:
+        return self.is_defined(*boxes[0]) & (boxes[0].lower >= 0)
 
     def planes_inside(self, lower: Tensor, upper: Tensor) -> Sides:
         return super().planes(lower, upper)
@@ -176,6 +186,11 @@ class Sqrt(Restricted):
     def chord(self, lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor]:
         touch = ((self.forward(lower) + self.forward(upper)) / 2).square()
         return self.derivative(touch), touch
+
+    def hidden_size(self, image: Interval, *boxes: Interval) -> Tensor | float:
+        """A point of contact that underflows to 0 leaves a level line, below all of such a box."""
+        number = torch.finfo(image.lower.dtype)
+        return math.sqrt(number.tiny / self.NEAREST) / number.eps
 
     def planes_inside(self, lower: Tensor, upper: Tensor) -> Sides:
         (_, *others), chord = super().planes_inside(lower, upper)

@@ -1,5 +1,6 @@
 """Convolutions in one to three dimensions. Nodes have the shape (*leading, channels, *spatial)."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -8,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastdual.layers.base import Affine
+from fastdual.layers.base import Weighted
 from fastdual.layers.spreading import Spreader, pad_axes
 
 CONVOLVE: dict[int, Callable[..., Tensor]] = {1: F.conv1d, 2: F.conv2d, 3: F.conv3d}
@@ -19,26 +20,28 @@ CONVOLVE_TRANSPOSED: dict[int, Callable[..., Tensor]] = {
 }
 
 
-class Convolution(Affine):
+class Convolution(Weighted):
     """Options: `stride`, `dilation`, `groups`, and `padding` as (before, after) for each axis."""
 
     @property
     def rank(self) -> int:
         return len(self.node.options["stride"])
 
+    @property
+    def fan(self) -> tuple[int, int]:
+        taps, channels = math.prod(self.weights["weight"].shape[2:]), -self.rank - 1
+        return taps * self.node.input_shapes[0][channels], taps * self.node.shape[channels]
+
     @abstractmethod
     def _apply(self, z: Tensor, weight: Tensor) -> Tensor:
         """The linear part, on (count, channels, *spatial)."""
 
     def forward(self, *inputs: Tensor) -> Tensor:
-        y = self._linear(inputs[0], self.weights["weight"])
+        y = self.linear(inputs[0], self.weights["weight"])
         bias = self.weights.get("bias")
         return y if bias is None else y + bias.reshape(-1, *[1] * self.rank)
 
-    def magnitude(self, *radii: Tensor) -> Tensor:
-        return self._linear(radii[0], self.weights["weight"].abs())
-
-    def _linear(self, z: Tensor, weight: Tensor) -> Tensor:
+    def linear(self, z: Tensor, weight: Tensor) -> Tensor:
         return self._apply(self._maps(z), weight).reshape(len(z), *self.node.shape)
 
     def _maps(self, z: Tensor) -> Tensor:

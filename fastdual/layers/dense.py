@@ -5,11 +5,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastdual.interval import Interval
-from fastdual.layers.base import Affine
+from fastdual.layers.base import SumOfProducts, Weighted
 
 
-class Linear(Affine):
+class Linear(Weighted):
     """y = z Wᵀ + b along the last axis."""
+
+    @property
+    def fan(self) -> tuple[int, int]:
+        return self.node.input_shapes[0][-1], self.node.shape[-1]
 
     def forward(self, *inputs: Tensor) -> Tensor:
         return F.linear(inputs[0], self.weights["weight"], self.weights.get("bias"))
@@ -17,8 +21,8 @@ class Linear(Affine):
     def transpose(self, v: Tensor) -> tuple[Tensor, ...]:
         return (v @ self.weights["weight"],)
 
-    def magnitude(self, *radii: Tensor) -> Tensor:
-        return F.linear(radii[0], self.weights["weight"].abs())
+    def linear(self, z: Tensor, weight: Tensor) -> Tensor:
+        return F.linear(z, weight)
 
     def rows(self, outputs: Tensor, like: Tensor) -> tuple[Tensor, ...]:
         if len(self.node.shape) > 1:
@@ -26,20 +30,30 @@ class Linear(Affine):
         return (self.weights["weight"].index_select(0, outputs),)
 
 
-class BatchedMatmul(Affine):
+class BatchedMatmul(Weighted):
     """y = z W for a stack of matrices W whose leading axes broadcast to those of z."""
 
     def forward(self, *inputs: Tensor) -> Tensor:
         return inputs[0] @ self.weights["weight"]
 
-    def magnitude(self, *radii: Tensor) -> Tensor:
-        return radii[0] @ self.weights["weight"].abs()
+    def linear(self, z: Tensor, weight: Tensor) -> Tensor:
+        return z @ weight
 
 
-class ScaleShift(Affine):
-    """y = scale∘z + shift. Either weight may be absent; both broadcast to the node's shape."""
+class ScaleShift(SumOfProducts):
+    """y = scale∘z + shift. Either weight may be absent; both broadcast to the node's shape.
+
+    Where the shift is itself a sum that may cancel, `shift_terms` is the size of its terms.
+    """
 
     one_to_one = True
+
+    @property
+    def fan(self) -> tuple[int, int]:
+        return 1, 1
+
+    def bias_terms(self, like: Tensor) -> Tensor:
+        return super().bias_terms(like) + self.weights.get("shift_terms", 0.0)
 
     def forward(self, *inputs: Tensor) -> Tensor:
         (scaled,) = self.transpose(inputs[0])

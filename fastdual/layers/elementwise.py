@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fastdual.graph import Shape, row_dot
 from fastdual.interval import Interval
-from fastdual.layers.nonlinear import Family, Nonlinear, Planes, Take, by_parts, by_sign
+from fastdual.layers.nonlinear import Errors, Family, Nonlinear, Planes, Take, by_parts, by_sign
 
 
 @dataclass(frozen=True)
@@ -57,6 +57,10 @@ class Elementwise(Nonlinear):
     The LP has the lines at α = 0 and at α = 1, so those between must be mixtures of them.
     """
 
+    @property
+    def fan(self) -> tuple[int, int]:
+        return 1, 1
+
     @abstractmethod
     def lines(self, lower: Tensor, upper: Tensor, alpha: Tensor) -> Lines:
         """Lines that enclose f on [lower, upper], for any α in [0, 1]. The arguments broadcast."""
@@ -95,3 +99,11 @@ class _Sliding(Family):
 
     def relax(self, alpha: Tensor) -> Lines:
         return self.layer.lines(*self.box, alpha)
+
+    def relax_outward(self, alpha: Tensor, errors: Errors) -> tuple[Lines, Tensor]:
+        lines = self.relax(alpha)
+        with torch.no_grad():
+            slope = lines.lower_slope.abs().maximum(lines.upper_slope.abs())
+            offset = lines.lower_offset.abs().maximum(lines.upper_offset.abs())
+            padding = errors.output.addcmul(slope, errors.inputs[0])
+            return lines, padding.add(offset, alpha=errors.share)

@@ -29,13 +29,21 @@ class Max(Vector):
     def interval(self, lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor]:
         return lower.amax(-1), upper.amax(-1)
 
+    def hidden_size(self, image: Interval, *boxes: Interval) -> Tensor | float:
+        return 0.0
+
+    def is_nonnegative(self, *boxes: Interval) -> Tensor | bool:
+        return boxes[0].lower.amax(-1) >= 0
+
     def plane_counts(self, like: Tensor) -> tuple[int, int]:
         size = self.node.input_shapes[0][-1]
         return size + 1, size + 2
 
     def planes(self, lower: Tensor, upper: Tensor) -> Sides:
         def above_at(theta: Tensor) -> Plane:
-            slope = secant((upper - theta.unsqueeze(-1)).relu(), upper - lower)
+            rise = (upper - theta.unsqueeze(-1)).relu()
+            # An entry too narrow for a quotient takes the slope 1, which is never too small.
+            slope = secant(rise, upper - lower, rise.detach().sign())
             return slope, theta - self.dot(slope, lower)
 
         size, zero = lower.shape[-1], lower.new_zeros(())

@@ -11,6 +11,13 @@ from fastdual.layers.base import PROBE_ELEMENTS, Affine
 class Centre(Affine):
     """z minus its mean along the last axis."""
 
+    @property
+    def fan(self) -> tuple[int, int]:
+        return self.node.shape[-1], self.node.shape[-1]
+
+    def terms(self, *sizes: Tensor) -> Tensor:
+        return sizes[0] + sizes[0].mean(-1, keepdim=True)
+
     def forward(self, *inputs: Tensor) -> Tensor:
         return inputs[0] - inputs[0].mean(-1, keepdim=True)
 
@@ -25,6 +32,17 @@ class Fourier(Affine):
     """`scale` times the `part` ("real" or "imag") of the plain DFT over `axes`, which count from
     the end. Its matrix holds cos θ or −sin θ, with θ = 2π Σ_axes jk/n, and so is symmetric.
     """
+
+    @property
+    def fan(self) -> tuple[int, int]:
+        """An FFT is off by O(√n·log n) roundings of Σ|z|, which this many exceed."""
+        count = 4 * math.prod(self.node.shape[axis] for axis in self.node.options["axes"])
+        return count, count
+
+    def terms(self, *sizes: Tensor) -> Tensor:
+        """An FFT passes every entry through every output, even where the matrix has a 0."""
+        total = sizes[0].sum(self.node.options["axes"], keepdim=True)
+        return (abs(self.node.options["scale"]) * total).expand_as(sizes[0])
 
     def forward(self, *inputs: Tensor) -> Tensor:
         options = self.node.options

@@ -8,17 +8,31 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
-from fastdual.graph import Shape, laid_like, one_hot, row_dot
+from fastdual.errors import UnsupportedError
+from fastdual.graph import Shape, laid_like, largest, one_hot, per_example, row_dot
 from fastdual.interval import Interval
 from fastdual.layers.base import Layer
 
 # Picks, from a (batch, *shape) tensor, the part that each group of rows meets: (groups, 1, ...).
 Take = Callable[[Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class Errors:
+    """How far rounding can move a plane: |slope|·inputs + share·|offset| + output."""
+
+    inputs: Sequence[Tensor]
+    share: float
+    output: Tensor
+
+    def taken(self, take: Take) -> Errors:
+        return Errors([take(error) for error in self.inputs], self.share, take(self.output))
 
 
 class Relaxation(ABC):
@@ -82,8 +96,15 @@ class Family(ABC):
     def relax(self, alpha: Tensor) -> Relaxation:
         """A sound relaxation, for any α in [0, 1]."""
 
+    def relax_outward(self, alpha: Tensor, errors: Errors) -> tuple[Relaxation, Tensor]:
+        """`relax`, and how far to move each output's planes so that they hold over the reals."""
+        raise UnsupportedError(f"{type(self).__name__} has no bound on its rounding")
+
 
 class Nonlinear(Layer):
+    # f, its image and its planes are off by at most this many roundings, besides those of sums.
+    roundings: ClassVar[int] = 64
+
     @abstractmethod
     def image(self, *boxes: Interval) -> Interval:
         """A box around the outputs, from one (batch, *shape) box for each input."""
@@ -94,6 +115,31 @@ class Nonlinear(Layer):
     @abstractmethod
     def alpha_shape(self, like: Tensor) -> Shape:
         """The shape of α for one example and one objective."""
+
+    def hidden_size(self, image: Interval, *boxes: Interval) -> Tensor | float:
+        """The size of the numbers that cancel within f, to which its rounding is relative too.
+
+        It is 0 for an f that is accurate relative to its own value. Nothing is known here of how
+        `forward` computes, so it may meet 1, the largest input and the largest output.
+        """
+        sizes = torch.stack([largest(box.size) for box in (image, *boxes)])
+        return per_example(1 + sizes.sum(0), self.node.shape)
+
+    def is_nonnegative(self, *boxes: Interval) -> Tensor | bool:
+        """Where f ≥ 0 all over the boxes is certain. A square root after it depends on that."""
+        return False
+
+    def outward_image(
+        self, share: float, underflow: Tensor, *boxes: Interval
+    ) -> tuple[Interval, Tensor]:
+        """`image` over the reals, and a bound on the rounding of any value of f on the boxes."""
+        image = self.image(*boxes)
+        with torch.no_grad():
+            shared = share * self.hidden_size(image, *boxes) + underflow
+            below, above = (share * end.abs() + shared for end in image)
+        lower, nonnegative = image.lower - below, (image.lower >= 0) & self.is_nonnegative(*boxes)
+        lower = lower.masked_fill((lower < 0) & nonnegative, 0.0)
+        return Interval(lower, image.upper + above), below.maximum(above) + underflow * image.size
 
 
 class Fused(Nonlinear):
@@ -107,36 +153,58 @@ class Fused(Nonlinear):
         """The inputs' duals and h. v is (groups, rows, *shape), and a box (groups, 1, *shape)."""
 
     def image(self, *boxes: Interval) -> Interval:
-        like, size = boxes[0].lower, self.node.size
-        units = one_hot(torch.arange(size, device=like.device), size, like)
-        v = torch.cat([-units, units]).expand(len(like), -1, -1).unflatten(2, self.node.shape)
-        boxes = tuple(box.per_row() for box in boxes)
-        handed, most = self.backward(v, *boxes)
-        for w, box in zip(handed, boxes, strict=True):
-            most = most + row_dot(w, box.centre) + row_dot(w.abs(), box.radius)
+        handed, most = self._unit_rows(boxes)
+        for w, box in zip(handed, (box.per_row() for box in boxes), strict=True):
+            most = most + row_dot(w, torch.where(w > 0, box.upper, box.lower))
         negated_lower, upper = most.unflatten(1, (2, *self.node.shape)).unbind(1)
         return Interval(-negated_lower, upper)
 
+    def hidden_size(self, image: Interval, *boxes: Interval) -> Tensor | float:
+        handed, h = self._unit_rows(boxes)
+        sizes = (row_dot(w.abs(), box.per_row().size) for w, box in zip(handed, boxes, strict=True))
+        terms = per_example(sum(sizes, h.abs()).amax(1), self.node.shape)
+        return terms + super().hidden_size(image, *boxes)
+
+    def _unit_rows(self, boxes: Sequence[Interval]) -> tuple[Sequence[Tensor], Tensor]:
+        """The backward step of −y_i for each output i, and then that of each y_i."""
+        like, size = boxes[0].lower, self.node.size
+        units = one_hot(torch.arange(size, device=like.device), size, like)
+        v = torch.cat([-units, units]).expand(len(like), -1, -1).unflatten(2, self.node.shape)
+        return self.backward(v, *(box.per_row() for box in boxes))
+
     def over(self, *boxes: Interval) -> Family:
-        return _OwnStep(self, boxes)
+        return OwnStep(self, boxes)
 
     def alpha_shape(self, like: Tensor) -> Shape:
         return (1,)
 
 
 @dataclass(frozen=True)
-class _OwnStep(Family, Relaxation):
-    """A family of one, whose α is unused."""
+class OwnStep(Family, Relaxation):
+    """A family of one, whose α is unused. Without slopes, `errors` go by what it hands back."""
 
     layer: Fused
     boxes: Sequence[Interval]
+    errors: Errors | None = None
 
     def choose(self, policy: str | float) -> Tensor:
         lower = self.boxes[0].lower
         return lower.new_zeros(*lower.shape[: -len(self.layer.node.input_shapes[0])], 1)
 
+    def taken(self, take: Take) -> OwnStep:
+        boxes = [Interval(*map(take, box)) for box in self.boxes]
+        return OwnStep(self.layer, boxes, self.errors and self.errors.taken(take))
+
     def relax(self, alpha: Tensor) -> Relaxation:
         return self
 
+    def relax_outward(self, alpha: Tensor, errors: Errors) -> tuple[Relaxation, Tensor]:
+        return replace(self, errors=errors), errors.output
+
     def backward(self, v: Tensor) -> tuple[Sequence[Tensor], Tensor]:
-        return self.layer.backward(v, *self.boxes)
+        handed, h = self.layer.backward(v, *self.boxes)
+        if self.errors is not None:
+            h = h + self.errors.share * h.abs()
+            for w, error in zip(handed, self.errors.inputs, strict=True):
+                h = h + row_dot(w.abs(), error)
+        return handed, h

@@ -17,7 +17,7 @@ from torch import Tensor
 from fastdual.graph import Shape
 from fastdual.interval import Interval
 from fastdual.layers.elementwise import Lines
-from fastdual.layers.nonlinear import Family, Nonlinear, Planes, Take, by_sign
+from fastdual.layers.nonlinear import Errors, Family, Nonlinear, Planes, Take, by_sign
 
 Plane = tuple[Tensor, Tensor]  # slope, offset
 Sides = tuple[Sequence[Plane], Sequence[Plane]]  # the lower planes, the upper planes
@@ -80,6 +80,15 @@ class Planar(Nonlinear):
     def image(self, *boxes: Interval) -> Interval:
         return Interval(*self.interval(*boxes[0]))
 
+    def hidden_size(self, image: Interval, *boxes: Interval) -> Tensor | float:
+        size = super().hidden_size(image, *boxes)
+        if type(self).interval is not Planar.interval:
+            return size
+        # The image is read off the planes, in which slope·z can cancel the offset.
+        planes = (plane for side in self.listed(boxes[0]) for plane in side)
+        terms = (self.dot(a.abs(), boxes[0].size) + b.abs() for a, b in planes)
+        return size + reduce(torch.maximum, terms)
+
     def over(self, *boxes: Interval) -> Family:
         return _Mixtures(self, boxes[0], self.listed(boxes[0]))
 
@@ -94,6 +103,10 @@ class Planar(Nonlinear):
 
 class Curve(Planar):
     """y = f(z) entry by entry. An author writes `forward` and `planes`, which here are lines."""
+
+    @property
+    def fan(self) -> tuple[int, int]:
+        return 1, 1
 
     def is_relaxed(self, lower: Tensor, upper: Tensor) -> Tensor:
         """False where f is affine on the box, so that a tighter box gains nothing."""
@@ -119,6 +132,10 @@ class Vector(Planar):
 
     A slope has the input's shape, and an offset the output's.
     """
+
+    @property
+    def fan(self) -> tuple[int, int]:
+        return self.node.input_shapes[0][-1], self.node.input_shapes[0][-1]
 
     def dot(self, slope: Tensor, z: Tensor) -> Tensor:
         return (slope * z).sum(-1)
@@ -197,11 +214,25 @@ class _Mixtures(Family):
         return steepness.masked_fill(~best, torch.inf).min(self.axis, keepdim=True).indices
 
     def relax(self, alpha: Tensor) -> Planes:
+        return self.layer.mix(*self._weighted(alpha))
+
+    def relax_outward(self, alpha: Tensor, errors: Errors) -> tuple[Planes, Tensor]:
+        """Each plane brings its own error into the mixture, even where their slopes cancel."""
+
+        def error(plane: Plane) -> Tensor:
+            return self.layer.dot(plane[0].abs(), errors.inputs[0]) + errors.share * plane[1].abs()
+
+        sides = self._weighted(alpha)
+        with torch.no_grad():
+            below, above = (weighted_sum([(w, error(p)) for w, p in side]) for side in sides)
+        # Mixing is a sum too, and an author may list any number of planes.
+        mixing = 1 + max(map(len, sides)) / self.layer.roundings
+        return self.layer.mix(*sides), mixing * below.maximum(above) + errors.output
+
+    def _weighted(self, alpha: Tensor) -> list[list[tuple[Tensor, Plane]]]:
         weights = simplex_weights(alpha, [len(side) for side in self.sides], self.axis)
-        below, above = (
-            list(zip(own, side, strict=True)) for own, side in zip(weights, self.sides, strict=True)
-        )
-        return self.layer.mix(below, above)
+        pairs = zip(weights, self.sides, strict=True)
+        return [list(zip(own, side, strict=True)) for own, side in pairs]
 
 
 def weights_at(position: Tensor | float, count: int, like: Tensor, axis: int) -> Tensor:

@@ -3,11 +3,14 @@
 import torch
 from torch import Tensor
 
+from fastdual.interval import Interval
 from fastdual.layers.elementwise import Elementwise, Lines
 
 
 class Relu(Elementwise):
     """α·z ≤ max(z, 0) ≤ s·(z − l), with s = u/(u − l) on unstable neurons."""
+
+    roundings = 8
 
     def forward(self, *inputs: Tensor) -> Tensor:
         return inputs[0].relu()
@@ -28,6 +31,14 @@ class Relu(Elementwise):
 
     def interval(self, lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor]:
         return lower.relu(), upper.relu()
+
+    def outward_image(
+        self, share: float, underflow: Tensor, *boxes: Interval
+    ) -> tuple[Interval, Tensor]:
+        """The image is exact, and a neuron that is off has no rounding, so rows can skip it."""
+        image = self.image(*boxes)
+        upper = image.upper.detach()
+        return image, (upper.sign() * underflow).add_(upper, alpha=share)
 
     def is_relaxed(self, lower: Tensor, upper: Tensor) -> Tensor:
         return (lower < 0) & (upper > 0)

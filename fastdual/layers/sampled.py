@@ -14,10 +14,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fastdual.interval import Interval
 from fastdual.layers.planar import Curve, Sides
 
 GRID_STEPS = 33  # odd: many lines would tie for the least area at a grid point in the middle
 
+GRID_ROUNDINGS = 8
 GRID_COPIES = 8  # tensors of the grid's size that are alive at once
 
 
@@ -95,6 +97,12 @@ class LeakyRelu(PiecewiseLinear):
     def forward(self, *inputs: Tensor) -> Tensor:
         return torch.where(inputs[0] > 0, inputs[0], self.weights["slope"] * inputs[0])
 
+    def hidden_size(self, image: Interval, *boxes: Interval) -> Tensor | float:
+        return 0.0
+
+    def is_nonnegative(self, *boxes: Interval) -> Tensor | bool:
+        return boxes[0].lower >= 0
+
     def kinks(self) -> list[Tensor | float]:
         return [0.0]
 
@@ -104,6 +112,12 @@ class Abs(PiecewiseLinear):
 
     def forward(self, *inputs: Tensor) -> Tensor:
         return inputs[0].abs()
+
+    def hidden_size(self, image: Interval, *boxes: Interval) -> Tensor | float:
+        return 0.0
+
+    def is_nonnegative(self, *boxes: Interval) -> Tensor | bool:
+        return True
 
     def kinks(self) -> list[Tensor | float]:
         return [0.0]
@@ -117,6 +131,12 @@ class Clamp(PiecewiseLinear):
 
     def forward(self, *inputs: Tensor) -> Tensor:
         return inputs[0].clamp(self.weights.get("low"), self.weights.get("high"))
+
+    def hidden_size(self, image: Interval, *boxes: Interval) -> Tensor | float:
+        return 0.0
+
+    def is_nonnegative(self, *boxes: Interval) -> Tensor | bool:
+        return self.forward(boxes[0].lower) >= 0
 
     def kinks(self) -> list[Tensor | float]:
         return [self.weights[limit] for limit in ("low", "high") if limit in self.weights]
@@ -147,7 +167,10 @@ class Smooth(Sampled):
         if not hasattr(self, "curvature"):
             raise ValueError(f"{type(self).__name__} lacks curvature; set it to a bound on |f″|")
         least, most = super().offsets(slope, z, y)
-        between = self.curvature * ((z[-2] - z[1]) / GRID_STEPS).square() / 8
+        # Rounding moves a grid point by a share of its own size, which may be most of a step.
+        moved = GRID_ROUNDINGS * torch.finfo(z.dtype).eps * Interval(z[1], z[-2]).size
+        width = z[-2] - z[1]
+        between = self.curvature * (width / GRID_STEPS + moved.minimum(width)).square() / 8
         return least - between, most + between
 
 
@@ -163,6 +186,10 @@ class Gelu(Smooth):
     def forward(self, *inputs: Tensor) -> Tensor:
         return F.gelu(inputs[0], approximate=self.node.options["approximate"])
 
+    def hidden_size(self, image: Interval, *boxes: Interval) -> Tensor | float:
+        """z·(1 + erf) cancels where z is negative."""
+        return boxes[0].size
+
 
 class Sigmoidal(Smooth):
     """An increasing f with an even f′: f − slope·z is extreme at an end, or where f′ = slope."""
@@ -177,6 +204,9 @@ class Sigmoidal(Smooth):
         points = torch.stack([z[0], z[-1], *(t.clamp(z[0], z[-1]) for t in (turn, -turn))])
         return Sampled.offsets(self, slope, points, self.forward(points))
 
+    def hidden_size(self, image: Interval, *boxes: Interval) -> Tensor | float:
+        return 0.0
+
     def interval(self, lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor]:
         return self.forward(lower), self.forward(upper)
 
@@ -189,6 +219,9 @@ class Tanh(Sigmoidal):
     def forward(self, *inputs: Tensor) -> Tensor:
         return inputs[0].tanh()
 
+    def is_nonnegative(self, *boxes: Interval) -> Tensor | bool:
+        return boxes[0].lower >= 0
+
     def where_slope_is(self, slope: Tensor) -> Tensor:
         return slope.clamp(0, 1).abs().rsqrt().acosh()
 
@@ -200,6 +233,9 @@ class Sigmoid(Sigmoidal):
 
     def forward(self, *inputs: Tensor) -> Tensor:
         return inputs[0].sigmoid()
+
+    def is_nonnegative(self, *boxes: Interval) -> Tensor | bool:
+        return True
 
     def where_slope_is(self, slope: Tensor) -> Tensor:
         return 2 * (4 * slope).clamp(0, 1).abs().rsqrt().acosh()

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from fastdual.graph import Node
 from fastdual.interval import Interval
-from fastdual.layers.base import Affine
+from fastdual.layers.base import SumOfProducts
 from fastdual.layers.convex import exp_chord_share
 from fastdual.layers.nonlinear import Planes, Take
 from fastdual.layers.planar import Plane, Sides, Vector, VectorPlanes
@@ -34,8 +34,12 @@ def _pairs(keep: Tensor | None, size: int, like: Tensor) -> Tensor:
     return others if keep is None else others & keep.unsqueeze(-1) & keep.unsqueeze(-2)
 
 
-class Differences(Affine):
+class Differences(SumOfProducts):
     """d_ij = s_j − s_i, from (..., n) to (..., n, n). It is 0 for a masked i or j."""
+
+    @property
+    def fan(self) -> tuple[int, int]:
+        return 2, 2 * self.node.shape[-1]
 
     def _masked(self, d: Tensor) -> Tensor:
         return d * _pairs(self.weights.get("keep"), self.node.shape[-1], d)
@@ -82,6 +86,8 @@ class Softmax(Vector):
     """
 
     parallel = (1, 1)
+    # An exponent's rounding is relative to the exponent, which is up to 745 before exp underflows.
+    roundings = 4096
 
     def __init__(self, node: Node, weights: Mapping[str, Tensor]) -> None:
         super().__init__(node, weights)
@@ -105,6 +111,17 @@ class Softmax(Vector):
 
     def interval(self, lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor]:
         return self.forward(upper), self.forward(lower)
+
+    @property
+    def fan(self) -> tuple[int, int]:
+        """The steepest tangent magnifies the rounding of a sum over the keys."""
+        return STEEPEST**2 // 4 * self.node.shape[-1], self.node.shape[-1]
+
+    def hidden_size(self, image: Interval, *boxes: Interval) -> Tensor | float:
+        return 0.0
+
+    def is_nonnegative(self, *boxes: Interval) -> Tensor | bool:
+        return True
 
     def plane_counts(self, like: Tensor) -> tuple[int, int]:
         return 5, 5

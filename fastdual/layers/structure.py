@@ -1,16 +1,24 @@
 """Affine layers that only move and add entries. Their W has no negative entry, so |W| = W."""
 
 import math
+from functools import cached_property
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from fastdual.interval import Interval
-from fastdual.layers.base import Affine
+from fastdual.layers.base import SumOfProducts
 
 
-class Unweighted(Affine):
+class Unweighted(SumOfProducts):
+    @property
+    def fan(self) -> tuple[int, int]:
+        return len(self.node.inputs), 1
+
+    def terms(self, *sizes: Tensor) -> Tensor:
+        return self.forward(*sizes)
+
     def magnitude(self, *radii: Tensor) -> Tensor:
         return self.forward(*radii)
 
@@ -54,6 +62,10 @@ class Permute(Unweighted):
 class Gather(Unweighted):
     """y_i = z[index_i − 1] on flat tensors, and 0 where the index is 0: slices, pads, repeats."""
 
+    @cached_property
+    def fan(self) -> tuple[int, int]:
+        return 1, int(self.weights["index"].bincount(minlength=2)[1:].max())
+
     def forward(self, *inputs: Tensor) -> Tensor:
         z = F.pad(inputs[0].reshape(len(inputs[0]), -1), (1, 0))
         return self._as_output(z.index_select(1, self.weights["index"]))
@@ -79,6 +91,10 @@ class Concat(Unweighted):
 
 class Sum(Unweighted):
     """Reads the input in the shape `view`, and sums over `axes`."""
+
+    @property
+    def fan(self) -> tuple[int, int]:
+        return math.prod(self.node.input_shapes[0]) // self.node.size, 1
 
     def forward(self, *inputs: Tensor) -> Tensor:
         view, axes = self.node.options["view"], self.node.options["axes"]

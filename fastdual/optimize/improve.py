@@ -18,6 +18,7 @@ from fastdual.optimize.settings import Optimizer
 from fastdual.policies import Policy
 from fastdual.problem import Problem
 from fastdual.results import Bounds, join
+from fastdual.rounding import Rounding
 
 
 @dataclass(frozen=True)
@@ -57,14 +58,12 @@ class Optimization:
         for_lower, for_upper = Parameters(start.alpha, start.beta, start.gamma), None
         with torch.no_grad():
             # A copy, whose planes autograd does not record.
-            fixed = replace(network, _biases={})
+            fixed = replace(network, rounding=Rounding.plain(network.like), _biases={})
             for_lower = ascend(problem, fixed, 1, for_lower, each, budget)
             if start.upper is not None:
                 first = Parameters(start.alpha)
                 for_upper = ascend(problem, fixed, -1, first, each.undecided(), budget)
-        ends = evaluate(problem, network, for_lower, for_upper, budget)
-        found = Bounds(*ends, network.boxes, for_lower.alpha, for_lower.beta, gamma=for_lower.gamma)
-        return _no_worse(found, start)
+        return _no_worse(evaluate(problem, network, for_lower, for_upper, budget), start)
 
     def _by_splitting(
         self, problem: Problem, network: DualNetwork, policy: Policy, start: Bounds, budget: Budget
@@ -85,8 +84,8 @@ class Optimization:
                     for_lower, convergence = run.objectives(part, 1, for_lower, each)
                     if for_upper is not None:
                         for_upper = run.objectives(part, -1, for_upper, each.undecided())[0]
-            ends = evaluate(part, dual, for_lower, for_upper, budget)
-            parts.append(Bounds(*ends, run.boxes, for_lower.alpha, for_lower.beta, convergence))
+            found = evaluate(part, dual, for_lower, for_upper, budget)
+            parts.append(replace(found, convergence=convergence))
         result = join(parts, order=torch.cat(groups).argsort())
         return result if self.objectives is None else _no_worse(result, start)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ from torch import Tensor
 from fastdual.backward import DualNetwork
 from fastdual.budget import Budget, slices
 from fastdual.errors import TooManyUnstableError
+from fastdual.graph import one_hot
 from fastdual.interval import Interval
 from fastdual.layers.relu import Relu
 from fastdual.objective import Parameters
@@ -20,6 +22,7 @@ from fastdual.optimize.settings import Optimizer
 from fastdual.optimize.solve import Progress, solve
 from fastdual.problem import Problem
 from fastdual.results import Convergence, join
+from fastdual.rounding import Outward
 
 MAX_UNSTABLE = 5000
 # On a CPU, the bytes of the matrices and iterates that one step passes over.
@@ -94,7 +97,11 @@ class Run:
             c = Rows(*(part[:, chunk] for part in rows)).both_signs()
             nu = lp.backward_pass(c, crown)[0]
             best = solve(lp, c, nu, allowance.settings, deadline, _stable)
-            parts.append(torch.stack([*best.lower.chunk(2, 1), *best.inner.chunk(2, 1)]))
+            proved = best.lower
+            if isinstance(self.network.rounding, Outward):
+                alpha, beta = lp.parameters(c, best.nu)
+                proved = self._outward_ends(name, neurons.index[:, chunk], alpha, beta)
+            parts.append(torch.stack([*proved.chunk(2, 1), *best.inner.chunk(2, 1)]))
         lower, negated_upper, least, negated_most = torch.cat(parts, 2)
         lower, upper = lower.maximum(known.lower), (-negated_upper).minimum(known.upper)
         self.boxes[name] = Interval(
@@ -102,6 +109,36 @@ class Run:
             neurons.write(old.upper[:, None], upper[:, None])[:, 0],
         )
         return Interval(least, -negated_most)
+
+    def _outward_ends(self, name: str, neurons: Tensor, alpha: Tensor, beta: Tensor) -> Tensor:
+        """Bounds on each neuron's z and then its −z, by the dual network with these parameters.
+
+        The condensed LP has been rounded in ways that nothing accounts for, so it only gives hints.
+        """
+        graph, node = replace(self.network.graph, output=name), self.network.graph.nodes[name]
+        earlier = {
+            key: layer
+            for key, layer in self.network.layers.items()
+            if key in self.condenser.neurons or key not in self.network.nonlinear
+        }
+        network = replace(self.network, graph=graph, layers=earlier, boxes=self.boxes)
+        both = torch.cat([neurons, neurons], 1)
+        signs = torch.cat([torch.ones_like(neurons), -torch.ones_like(neurons)], 1)
+        widest = max(one.size for one in graph.nodes.values())
+        parts = []
+        for rows in slices(both.shape[1], max(1, self.budget.rows(widest) // len(both))):
+            c = one_hot(both[:, rows], node.size, network.like) * signs[:, rows, None]
+            own = self._by_layer(alpha[:, rows], beta[:, rows])
+            parts.append(network.run(c, own.alpha, own.beta, {}).objective)
+        return torch.cat(parts, 1).nan_to_num(-math.inf, -math.inf, -math.inf)
+
+    def _by_layer(self, alpha: Tensor, beta: Tensor) -> Parameters:
+        """α and β over the unstable neurons, as the dual network takes them."""
+        by_box: dict[str, Tensor] = {}
+        for relu, own in self.condenser.scatter(beta).items():
+            box = self.network.graph.nodes[relu].inputs[0]
+            by_box[box] = by_box[box] + own if box in by_box else own
+        return Parameters(self.condenser.scatter(alpha), by_box)
 
     def objectives(
         self, problem: Problem, sign: int, start: Parameters, allowance: Allowance
@@ -131,14 +168,10 @@ class Run:
             return (refuted | (best.lower > 0)) & settings.decide
 
         best = solve(lp, rows, nu, settings, deadline, decided)
-        alphas, betas = map(condenser.scatter, lp.parameters(rows, best.nu))
-        by_box = {
-            box: torch.stack([betas[k] for k in source if source[k] == box]).sum(0) for box in first
-        }
         steps, lower, upper = zip(*best.history, strict=True)
         # The condensed LP says nothing about an example whose boxes have overflowed.
         broken = self.network.overflowed
-        return Parameters(alphas, by_box), Convergence(
+        return self._by_layer(*lp.parameters(rows, best.nu)), Convergence(
             torch.tensor(steps, device=c.device),
             torch.stack(lower).masked_fill(broken, -math.inf),
             torch.stack(upper).masked_fill(broken, math.inf),
