@@ -24,15 +24,12 @@ from fastdual.layers import Elementwise, Layer, PiecewiseLinear
 from fastdual.layers.bilinear import Matmul, Normalise, Product
 from fastdual.layers.maximum import Max
 from fastdual.layers.planar import Planar
-from fastdual.layers.sampled import Sigmoidal, Smooth
 from fastdual.layers.softmax import Softmax
 
 # A matrix product is two layers in `exact`: its terms, under this suffix, and their sums.
 TERMS = " (terms)"
 # A normalisation's limit is a rounded square root, of a sum whose 1/n is rounded too.
 LIMIT_ROOM = 1 + 16 * ROUNDOFF
-# GELU and its like are small by cancellation, as in 1 + erf, so their error does not shrink.
-CANCELLATION_ERROR = 64 * ROUNDOFF
 
 
 def nonlinear_layers(reference: Layer, dual: Layer) -> dict[str, ExactLayer]:
@@ -66,6 +63,7 @@ def _product(node: Node, dual: Product) -> dict[str, ExactLayer]:
 def _function(reference: Layer, dual: Planar | Elementwise) -> exact.Function:
     node = reference.node
     (shape,) = node.input_shapes
+    roundings = 2 * (dual.roundings + max(dual.fan))
 
     def tensor(flat: Array) -> Tensor:
         return torch.tensor(flat, device="cpu").reshape(-1, *shape)
@@ -88,26 +86,33 @@ def _function(reference: Layer, dual: Planar | Elementwise) -> exact.Function:
 
     @torch.no_grad()
     def interval(lower: Array, upper: Array) -> tuple[Array, Array]:
-        least, most = dual.image(fastdual.Interval(tensor(lower), tensor(upper)))
+        box = fastdual.Interval(tensor(lower), tensor(upper))
+        least, most = dual.image(box)
+        # `exact` takes −0 for a negative end that has underflowed.
+        least = least.where((least != 0) | dual.is_nonnegative(box), -0.0)
         return spread(least, node.shape).ravel(), spread(most, node.shape).ravel()
+
+    @torch.no_grad()
+    def absolute_error(lower: Array, upper: Array) -> Array:
+        box = fastdual.Interval(tensor(lower), tensor(upper))
+        hidden = spread(dual.hidden_size(dual.image(box), box), node.shape).ravel()
+        return 2 * roundings * ROUNDOFF * hidden
 
     kinks = None
     if isinstance(reference, PiecewiseLinear):
         kinks = np.sort([spread(kink, shape).ravel() for kink in reference.kinks()], 0)
-    # An interval that is only read off the planes has their rounding, which `exact` allows for.
-    has_interval = type(dual).interval is not Planar.interval
-    cancels = isinstance(dual, Smooth) and not isinstance(dual, Sigmoidal)
     return exact.Function(
         node.inputs[0],
         node.size,
         forward,
         planes,
         width=math.prod(shape) // node.size,
-        interval=interval if has_interval else None,
+        interval=interval,
         simplex=node.shape[-1] if isinstance(dual, Softmax) else None,
         kinks=kinks,
         is_max=type(reference) is Max,
-        absolute_error=CANCELLATION_ERROR if cancels else 0.0,
+        roundings=roundings,
+        absolute_error=absolute_error,
     )
 
 

@@ -12,11 +12,14 @@ from fastdual.policies import Alpha
 from fastdual.problem import Boxes
 
 
-def find_boxes(case: Case, intermediate: Alpha | Boxes) -> dict[str, fastdual.Interval]:
+def find_boxes(
+    case: Case, intermediate: Alpha | Boxes, outward: bool = False
+) -> dict[str, fastdual.Interval]:
+    """With `outward` they hold over the reals, as those of "lp" always do."""
     if intermediate == "lp":
         tight = [exact.lp_boxes(case.network, case.exact_regions(i)) for i in range(len(case))]
         return from_boxes(case.graph, tight, case.like)
-    boxes = dict(case.bound(intermediate=intermediate, upper=False).intermediate)
+    boxes = dict(case.bound(intermediate=intermediate, upper=False, outward=outward).intermediate)
     for name in boxes.keys() & case.network.limits:
         # The LP would cut this box to its limit, so that is the one to audit.
         limit = case.network.limits[name]

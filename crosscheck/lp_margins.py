@@ -11,6 +11,7 @@ import fastdual
 from crosscheck.bridge import to_numpy
 from crosscheck.case import Case
 from crosscheck.case_boxes import find_boxes, relaxation_of, require_finite
+from exact.proved import Prover
 from exact.reduced import minimiser
 
 
@@ -19,7 +20,8 @@ def solve_margins(
 ) -> tuple[Tensor, Tensor]:
     """The LP's least margin from below and from above, for each example.
 
-    A solver's failure, a box that has overflowed or an LP that is too large leaves them infinite.
+    The lower bound holds over the reals. A solver's failure, a box that has overflowed or an LP
+    that is too large leaves both infinite.
     """
     lower, upper = (torch.full_like(c[:, :, 0], end) for end in (-math.inf, math.inf))
     with suppress(exact.TooLarge):
@@ -28,9 +30,10 @@ def solve_margins(
             one = case[index : index + 1]
             with suppress(exact.SolverError, exact.TooLarge):
                 require_finite(one.bound(intermediate="interval", upper=False).intermediate)
-                minimise = minimiser(relaxation_of(one, find_boxes(one, intermediate), 0))
+                relaxation = relaxation_of(one, find_boxes(one, intermediate, outward=True), 0)
+                minimise, prover = minimiser(relaxation), Prover(relaxation)
                 for objective, row in enumerate(to_numpy(c[index])):
                     solution = minimise(row)
-                    lower[index, objective] = solution.value
+                    lower[index, objective] = prover.lower(row, solution.multipliers)
                     upper[index, objective] = solution.primal_value
     return lower.amin(1), upper.amin(1)

@@ -14,10 +14,11 @@ from crosscheck.case import Case
 from crosscheck.tight_boxes import milp_of, tight_bounds
 
 
+@torch.no_grad()
 def search_margins(
     graph: fastdual.Graph, ball: fastdual.Ball, c: Tensor, time_limit: float
 ) -> tuple[Tensor, Tensor]:
-    """For each example, a lower bound on the least margin, and the worst point found.
+    """For each example, a proved lower bound on the least margin, and the worst point found.
 
     A solver's failure, a box that has overflowed or a MILP that is too large leaves the LP's bound.
     """

@@ -82,7 +82,9 @@ class Report:
         policy's backward pass. A loose α breaks complementarity and nothing else.
     worst: the largest error of each check that ran, passed or not.
     assumptions: supplied boxes that were neither proved nor refuted.
-    rounding: an estimate of the rounding error in `lp`, which it must exceed to certify.
+    rounding: lp − proved.
+    proved: a lower bound over the reals, which rests on no supplied box and no layer under test.
+        It is NaN where a box was assumed, and from the first failure on.
     rules: for each policy that is a function, where it was called. "intermediate" is the boxes'.
     """
 
@@ -95,6 +97,7 @@ class Report:
     failures: tuple[Finding, ...]
     assumptions: tuple[Finding, ...]
     rounding: Array | float = 0.0
+    proved: Array | float = math.nan
     rules: Mapping[str, RuleUse] = field(default_factory=dict, kw_only=True)
 
     @property
@@ -110,7 +113,7 @@ class Report:
     def certified(self) -> NDArray[np.bool_]:
         """For each example, whether every objective is proved positive, with nothing assumed."""
         assumed = np.isin(self.examples, [finding.example for finding in self.assumptions])
-        return self.ok & ~assumed & (self.lp > self.rounding).all(1)
+        return self.ok & ~assumed & (np.broadcast_to(self.proved, self.lp.shape) > 0).all(1)
 
     @property
     def verdicts(self) -> list[str]:

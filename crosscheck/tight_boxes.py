@@ -1,6 +1,7 @@
 """The tightest boxes at hand, and the MILP over them."""
 
 from collections.abc import Mapping
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -19,11 +20,15 @@ STEPS = 100
 
 
 def tight_bounds(graph: fastdual.Graph, region: Regions, c: Tensor) -> fastdual.Bounds:
-    """Optimised boxes and lower bounds, or CROWN's for a problem past the optimiser's limit."""
+    """Optimised boxes and lower bounds, or CROWN's for a problem past the optimiser's limit.
+
+    Both hold over the reals.
+    """
+    bound = partial(fastdual.bound, graph, region, c, upper=False, outward=True)
     try:
-        return fastdual.bound(graph, region, c, fastdual.Optimizer(steps=STEPS), upper=False)
+        return bound(fastdual.Optimizer(steps=STEPS))
     except TooManyUnstableError:
-        return fastdual.bound(graph, region, c, upper=False)
+        return bound()
 
 
 def require_piecewise_linear(graph: fastdual.Graph) -> None:
@@ -37,6 +42,6 @@ def require_piecewise_linear(graph: fastdual.Graph) -> None:
 
 
 def milp_of(case: Case, boxes: Mapping[str, fastdual.Interval]) -> exact.MILP:
-    """For a case of one example."""
+    """For a case of one example. Its bounds hold over the reals if the boxes do."""
     require_finite(boxes)
     return exact.MILP(case.network, case.exact_regions(0), to_boxes(uncrossed(boxes), 0))

@@ -16,7 +16,7 @@ from exact.errors import PlaneError
 from exact.network import Network
 from exact.nonlinear import Function, Plane, Product, Sides
 from exact.regions import Box
-from exact.rounding import FUNCTION_ROUNDINGS, UNDERFLOW, error_bound
+from exact.rounding import UNDERFLOW, error_bound
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,7 +30,8 @@ class Hull:
     offsets: Array  # (planes, size)
     below: int  # how many of the planes are lower ones
     simplex: int | None
-    absolute_error: float
+    roundings: int
+    absolute_error: Array  # (size,)
 
     @cached_property
     def signs(self) -> Array:
@@ -68,7 +69,7 @@ class Hull:
         size = self.extents + np.abs(self._ends(0.0)).max(0)
         # A slope that underflows is lost whole.
         lost = (UNDERFLOW * np.maximum(-self.lower, self.upper)).sum(-1)
-        rounded = error_bound(size, FUNCTION_ROUNDINGS + self.slopes.shape[-1])
+        rounded = error_bound(size, self.roundings)
         return np.asarray(rounded + lost + self.absolute_error)
 
     @cached_property
@@ -154,8 +155,10 @@ def hull_of(network: Network, name: str, boxes: Mapping[str, Box]) -> Hull:
     with np.errstate(all="ignore"):
         if isinstance(layer, Product):
             below, above = _mccormick(lower, upper, layer.limit)
+            error = np.zeros(layer.size)
         else:
             below, above = layer.planes(lower.flatten(), upper.flatten())
+            error = layer.error_on(lower.flatten(), upper.flatten())
     if not below or not above:
         raise ValueError(f"layer {name!r} needs a plane on each side")
     slopes, offsets = np.empty((len(below) + len(above), *shape)), []
@@ -164,7 +167,7 @@ def hull_of(network: Network, name: str, boxes: Mapping[str, Box]) -> Hull:
         offsets.append(np.broadcast_to(np.asarray(offset, dtype=np.float64), layer.size))
     _require_finite(name, slopes, np.array(offsets))
     planes = slopes, np.array(offsets), len(below)
-    return Hull(picks, lower, upper, *planes, layer.simplex, layer.absolute_error)
+    return Hull(picks, lower, upper, *planes, layer.simplex, layer.roundings, error)
 
 
 @np.errstate(over="ignore", invalid="ignore")
@@ -181,7 +184,7 @@ def image_of(network: Network, name: str, hull: Hull, outward: bool = False) -> 
         _require_finite(name, known)
     if known is not None:
         if outward:
-            room = error_bound(np.abs(known), FUNCTION_ROUNDINGS + layer.width)
+            room = error_bound(np.abs(known), layer.roundings)
             # Underflow keeps the sign, even of 0. So a variance still has a square root.
             lows = np.where(np.signbit(known), known - room, np.maximum(known - room, 0))
             known = np.concatenate([lows - hull.absolute_error, known + room + hull.absolute_error])

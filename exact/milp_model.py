@@ -25,7 +25,7 @@ from exact.errors import SolverError, check_size
 from exact.network import Affine, Input, Matrix, Network
 from exact.nonlinear import Function
 from exact.regions import Ball, Box, Region
-from exact.rounding import FUNCTION_ROUNDINGS, UNDERFLOW, error_bound, sum_down, sum_up
+from exact.rounding import UNDERFLOW, error_bound, sum_down, sum_up
 
 # Rows are divided by their largest entry, but at least by this share of their constant: magnified
 # further, rounding would look like infeasibility.
@@ -180,8 +180,8 @@ class Model:
         # This sum and f are both straight between the knots, so they differ most at one of them.
         extent = np.maximum(-l, u)
         size = np.abs(heights).max(0) + np.abs(changes).sum(0) * extent
-        error = error_bound(size, FUNCTION_ROUNDINGS + 4 * len(knots)) + UNDERFLOW * extent
-        value = z.times(0).plus(heights[0]).within(error + 2 * layer.absolute_error)
+        error = error_bound(size, 2 * layer.roundings + 4 * len(knots)) + UNDERFLOW * extent
+        value = z.times(0).plus(heights[0]).within(error + 2 * layer.error_on(l, u))
         for knot, change in zip(knots, changes, strict=False):
             lower, upper = np.where(change != 0, [sum_down(l, -knot), sum_up(u, -knot)], 0)
             value += self._relu(z.plus(-knot), lower, upper).times(change)

@@ -29,7 +29,8 @@ class Function:
     simplex: each run of this many outputs sums to 1, as a softmax's do.
     kinks: (count, size), if the function is entrywise and affine between these points.
     is_max: each output is the largest of its entries.
-    absolute_error: of `forward`, `planes` and `interval`, beyond roundings of their own size.
+    roundings: how many of their own size `forward`, `planes` and `interval` can be off by.
+    absolute_error: from a box to how much further off they can be, where terms cancel.
 
     `planes`, `interval` and `simplex` are claims, which `audit_planes` tests against `forward`.
     """
@@ -43,7 +44,9 @@ class Function:
     simplex: int | None = None
     kinks: Array | None = None
     is_max: bool = False
-    absolute_error: float = 0.0
+    # One rounding of exp's argument is up to 745 of its value, and this allows for a few.
+    roundings: int = 4096
+    absolute_error: Callable[[Array, Array], ArrayLike] | None = None
 
     @property
     def sources(self) -> tuple[str, ...]:
@@ -55,10 +58,14 @@ class Function:
                 f"layer {name!r} has {self.size} outputs of {self.width} entries each, "
                 f"but {self.source!r} has {sizes[self.source]} entries"
             )
-        if not self.absolute_error >= 0:
-            raise ValueError(f"the error of layer {name!r} is negative or NaN")
+        if not self.roundings >= 0:
+            raise ValueError(f"layer {name!r} has {self.roundings} roundings, expected 0 or more")
         if self.simplex is not None and (self.simplex < 1 or self.size % self.simplex):
             raise ValueError(f"the simplex of layer {name!r} does not divide its size {self.size}")
+
+    def error_on(self, lower: Array, upper: Array) -> Array:
+        stated = self.absolute_error(lower, upper) if self.absolute_error else 0.0
+        return np.abs(np.broadcast_to(np.asarray(stated, dtype=np.float64), self.size))
 
     def picks(self, sizes: Mapping[str, int]) -> dict[str, sp.csr_array]:
         return {self.source: sp.eye_array(sizes[self.source], format="csr")}
@@ -85,7 +92,7 @@ class Product:
 
     width = 2
     simplex = None
-    absolute_error = 0.0
+    roundings = 1
 
     @property
     def sources(self) -> tuple[str, ...]:

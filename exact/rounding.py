@@ -8,9 +8,6 @@ from exact.arrays import Array
 ROUNDOFF = 2.0**-53  # the largest relative error of one rounding
 # More than the underflows of any one computation add up to, and large enough to divide by.
 UNDERFLOW = 2.0**-960
-# A Function's planes, interval and values come in as floats, after at most this many roundings.
-# It allows for exp, which turns one rounding of its argument into as many as 745 of its value.
-FUNCTION_ROUNDINGS = 2048
 
 
 def error_bound(size: ArrayLike, roundings: ArrayLike) -> Array:

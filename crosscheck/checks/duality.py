@@ -88,14 +88,17 @@ class DualityCheck:
         self.case, self.boxes, self.relaxation, self.ledger = case, boxes, relaxation, ledger
         self.objectives, self.shapes = to_numpy(case.c[0]), _shapes(case)
 
-    def run(self, policies: Mapping[str, Alpha | fastdual.Optimizer], recovery: Recovery) -> None:
+    def run(
+        self, policies: Mapping[str, Alpha | fastdual.Optimizer], recovery: Recovery
+    ) -> list[exact.Solution]:
+        """Returns the LP's solution for each objective, or none if the solver failed."""
         try:
             solutions = self._solve()
             recovered = [exact.recover(self.relaxation, s, recovery) for s in solutions]
         except exact.SolverError as error:
             output = self.case.graph.output
             self.ledger.fail(Finding("kkt", output, math.inf, self.case.first, str(error)))
-            return
+            return []
         for objective, solution in enumerate(solutions):
             self._check_solution(objective, solution)
         for name, policy in policies.items():
@@ -110,6 +113,7 @@ class DualityCheck:
             )
             gap = abs(reading.value - optimum) / (1 + abs(optimum))
             self._judge("tightness", reading.layer, gap, objective, message)
+        return solutions
 
     def _solve(self) -> list[exact.Solution]:
         """Any model will do: the KKT residuals test its answer against every row of the full LP."""
@@ -122,9 +126,6 @@ class DualityCheck:
     def _check_solution(self, objective: int, solution: exact.Solution) -> None:
         network, c, where = self.case.network, solution.c, (self.case.first, objective)
         self.ledger.lp[where] = solution.value
-        self.ledger.rounding[where] = (
-            len(network.layers) * np.finfo(float).eps * self.relaxation.objective_unit(c)
-        )
         self.ledger.replayed[where] = c @ network.forward(solution.input)[network.output]
         residuals = exact.kkt_residuals(
             self.relaxation, c, solution.activations, solution.multipliers

@@ -18,7 +18,7 @@ class Ledger:
             return np.full((len(examples), objectives), np.nan)
 
         self.examples = examples
-        self.lp, self.replayed, self.rounding = blank(), blank(), blank()
+        self.lp, self.replayed, self.proved = blank(), blank(), blank()
         self.dual = {name: blank() for name in duals}
         self.kkt: dict[str, dict[str, Array]] = defaultdict(
             lambda: {condition: blank() for condition in CONDITIONS}
@@ -41,6 +41,11 @@ class Ledger:
         self._worst.setdefault(finding.check, 0.0)
         self._assumptions.append(self._numbered(finding))
 
+    def is_clear(self, example: int) -> bool:
+        """Whether nothing has failed, and nothing is assumed of this example."""
+        assumed = {finding.example for finding in self._assumptions}
+        return not self._failures and self.examples[example] not in assumed
+
     def report(self) -> Report:
         return Report(
             self.examples,
@@ -51,7 +56,8 @@ class Ledger:
             self._worst,
             tuple(self._failures),
             tuple(self._assumptions),
-            self.rounding,
+            self.lp - self.proved,
+            self.proved,
         )
 
     def _numbered(self, finding: Finding) -> Finding:

@@ -19,6 +19,7 @@ from crosscheck.checks.boxes import check_boxes
 from crosscheck.checks.duality import DualityCheck, Recovery
 from crosscheck.checks.forward import check_import
 from crosscheck.checks.ledger import Ledger
+from crosscheck.checks.proof import proved_bounds
 from crosscheck.report import Finding, Report
 from crosscheck.rules import rule_uses
 from fastdual.backward import boxes_of
@@ -120,7 +121,9 @@ def run_checks(
                 alphas["random"] = _random_alpha(one, generator)
                 relaxation = exact.Relaxation(case.network, one.exact_regions(0), valid)
                 shared = from_boxes(graph, [dict(relaxation.boxes)], one.like)
-                DualityCheck(one, shared, relaxation, ledger).run(alphas, recovery)
+                solutions = DualityCheck(one, shared, relaxation, ledger).run(alphas, recovery)
+                if ledger.is_clear(one.first):
+                    ledger.proved[one.first] = proved_bounds(one, intermediate, solutions)
             advance(1)
     uses = rule_uses({"intermediate": intermediate, **policies}, problem.layers)
     return replace(ledger.report(), rules=uses)

@@ -17,7 +17,6 @@ from crosscheck.bridge import to_numpy
 from crosscheck.case import Case
 from crosscheck.commands.subject import Subject
 from crosscheck.report import Report, plain, table
-from crosscheck.rounding import rounding_slack
 from crosscheck.tight_boxes import milp_of, tight_bounds
 from crosscheck.verify.falsify import nearest_points
 from crosscheck.verify.outcome import Clock
@@ -54,28 +53,20 @@ class Rungs:
 @torch.no_grad()
 def climb(subject: Subject, report: Report, example: int, time_limit: float | None) -> Rungs:
     """Without a time limit, no MILP is solved."""
-    lp = report.lp[example]
+    proved = np.fmax(np.broadcast_to(report.proved, report.lp.shape)[example], -math.inf)
     points = [_attack_point(subject, example)]
     lower, upper, attacked = -math.inf, math.inf, _value(subject, example, points[0])
     if time_limit is not None:
         with suppress(exact.SolverError, exact.TooLarge):
-            lower, upper, point = _true_minimum(subject, example, lp, points[0], time_limit)
+            lower, upper, point = _true_minimum(subject, example, proved, points[0], time_limit)
             points.insert(0, point)
     witnesses = (_witness(subject, example, point) for point in points)
     witness = next((found for found in witnesses if found is not None), None)
-    least_lp, slack = subject.least(example, lp), _slack(subject, example)
-    proved = report.ok and (least_lp > slack or lower > slack)
-    verdict = "violated" if witness is not None else "certified" if proved else "unknown"
+    is_safe = report.ok and (subject.least(example, proved) > 0 or lower > 0)
+    verdict = "violated" if witness is not None else "certified" if is_safe else "unknown"
     dual = subject.least(example, report.dual["crown"][example])
-    return Rungs(dual, least_lp, lower, upper, attacked, verdict, witness)
-
-
-def _slack(subject: Subject, example: int) -> float:
-    """A minimum of exactly 0 is not safe, and its bound may round to either side."""
-    if subject.labels is None:
-        return float(subject.goal(example).slack.max())
-    one = slice(example, example + 1)
-    return float(rounding_slack(subject.graph, subject.ball[one], subject.c[one]).float64)
+    lp = subject.least(example, report.lp[example])
+    return Rungs(dual, lp, lower, upper, attacked, verdict, witness)
 
 
 def _attack_point(subject: Subject, example: int) -> Tensor:
@@ -101,7 +92,7 @@ def _witness(subject: Subject, example: int, point: Tensor) -> NDArray | None:
 
 
 def _true_minimum(
-    subject: Subject, example: int, lp: NDArray, point: Tensor, time_limit: float
+    subject: Subject, example: int, proved: NDArray, point: Tensor, time_limit: float
 ) -> tuple[float, float, Tensor]:
     """Both ends and the best point. A case is solved only as far as it could hold the minimum."""
     one = slice(example, example + 1)
@@ -109,7 +100,7 @@ def _true_minimum(
     milp = milp_of(case, tight_bounds(case.graph, case.regions, case.c).intermediate)
     deadline, c = time.monotonic() + time_limit, to_numpy(case.c[0])
     lower, upper = math.inf, _value(subject, example, point)
-    for bound, rows in sorted((lp[list(rows)].max(), rows) for rows in subject.cases[example]):
+    for bound, rows in sorted((proved[list(rows)].max(), rows) for rows in subject.cases[example]):
         if not bound > upper:
             seconds = max(deadline - time.monotonic(), 0)
             found = milp.minimise(c[list(rows)], time_limit=seconds, cutoff=upper)

@@ -259,6 +259,7 @@ def test_the_stated_error_of_weights_is_allowed_for(error, least):
 
 
 def test_the_stated_error_of_a_function_is_allowed_for():
-    layer = replace(piecewise("x", 1, lambda z, _: abs(z), [0.0])[0], absolute_error=0.01)
+    layer, _ = piecewise("x", 1, lambda z, _: abs(z), [0.0])
+    layer = replace(layer, absolute_error=lambda lower, upper: upper / 200)
     network = Network({"x": Input(1), "y": layer}, "y")
     assert all(0.9 < bound <= 0.99 for bound in lower_bounds(network, Box([1], [2])))
