@@ -54,12 +54,12 @@ def require_finite(boxes: Mapping[str, fastdual.Interval]) -> None:
 
 
 def boxes_for(
-    case: Case, examples: slice, intermediate: Alpha | Boxes
+    case: Case, examples: slice, intermediate: Alpha | Boxes, outward: bool = False
 ) -> dict[str, fastdual.Interval]:
     """The boxes of some examples. Supplied boxes cover the whole case."""
     if isinstance(intermediate, Mapping):
         intermediate = boxes_of(case.problem.given_boxes(intermediate), examples)
-    return find_boxes(case[examples], intermediate)
+    return find_boxes(case[examples], intermediate, outward)
 
 
 def relaxation_of(

@@ -44,7 +44,7 @@ class Curve:
 class Outcome:
     """One policy at one ε. Arrays are (examples, objectives), and means leave out failed LPs.
 
-    lower: the dual's bound J.
+    lower: the dual's bound J, rounded outward.
     gap: LP − J, NaN where the solver failed.
     unsound: where J is above the LP by more than the tolerance.
     seconds: for all examples, without finding the boxes.
@@ -92,6 +92,7 @@ class Trial:
     lp: (examples, objectives), NaN where the solver failed.
     optimal_alpha: by ReLU, how often the LP's α fell in each bin of `ALPHA_EDGES`. Only unstable
         neurons with v̂ < 0 count, since α does nothing on the others.
+    lp_proved: `lp` less a bound on its rounding, which is what certifies.
     """
 
     eps: float | None
@@ -100,10 +101,11 @@ class Trial:
     box_seconds: float
     policies: Mapping[str, Outcome]
     optimal_alpha: Mapping[str, Array]
+    lp_proved: Array
 
     @property
     def lp_certified(self) -> Mask:
-        return np.asarray((self.lp > 0).all(1))
+        return np.asarray((self.lp_proved > 0).all(1))
 
     @property
     def lp_failures(self) -> int:

@@ -55,6 +55,7 @@ class TrialRun:
     ) -> None:
         self.case, self.policies, self.intermediate = case, policies, intermediate
         self.lp = np.full(case.c.shape[:2], np.nan)
+        self.lp_proved = self.lp.copy()
         self.tallies = {name: Tally(case.network, *case.c.shape[:2]) for name in policies}
         self.optimal_alpha = {k: np.zeros(len(ALPHA_EDGES) - 1, int) for k in case.network.relus}
         self.lp_seconds = self.box_seconds = 0.0
@@ -63,7 +64,7 @@ class TrialRun:
         for chunk in slices(len(self.case), EXAMPLES_AT_ONCE):
             several, start = self.case[chunk], perf_counter()
             try:
-                boxes = boxes_for(self.case, chunk, self.intermediate)
+                boxes = boxes_for(self.case, chunk, self.intermediate, outward=True)
             except exact.SolverError:
                 advance(len(several))
                 continue
@@ -76,7 +77,8 @@ class TrialRun:
             for name, one in passes.items():
                 self._add_convergence(name, one.bounds, self.lp[chunk])
         outcomes = {name: tally.outcome(self.lp) for name, tally in self.tallies.items()}
-        return Trial(eps, self.lp, self.lp_seconds, self.box_seconds, outcomes, self.optimal_alpha)
+        seconds = self.lp_seconds, self.box_seconds
+        return Trial(eps, self.lp, *seconds, outcomes, self.optimal_alpha, self.lp_proved)
 
     def _run_policy(self, name: str, chunk: slice, boxes: Mapping[str, fastdual.Interval]) -> _Pass:
         several, tally, rule = self.case[chunk], self.tallies[name], self.policies[name]
@@ -85,7 +87,7 @@ class TrialRun:
             rule = Policy.of(rule, problem.layers, problem.like)[chunk].rule
         start = perf_counter()
         try:
-            bounds = several.bound(alpha=rule, intermediate=boxes, upper=False)
+            bounds = several.bound(alpha=rule, intermediate=boxes, upper=False, outward=True)
         except ValueError as error:
             raise ValueError(f"the policy {name!r}: {error}") from error
         tally.lower[chunk] = to_numpy(bounds.lower)
@@ -103,6 +105,7 @@ class TrialRun:
         for objective, relaxation, solution in self._solve(several, boxes, example):
             where = several.first + example, objective
             self.lp[where] = solution.value
+            self.lp_proved[where] = exact.proved_bound(relaxation, solution.c, solution.multipliers)
             for layer, counts in count_optimal_alpha(relaxation, solution).items():
                 self.optimal_alpha[layer] += counts
             # An inaccurate solve lowers `value`, which must not make a sound policy look unsound.

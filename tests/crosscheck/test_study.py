@@ -187,3 +187,18 @@ def test_the_example_is_short_and_runs(capsys):
     assert len(path.read_text(encoding="utf-8").splitlines()) < 20
     runpy.run_path(str(path))
     assert "soft-crown" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("layers", "ends"),
+    [
+        # The output is −5e-18, but 1 − 1e-17 is rounded to 1, which leaves +5e-18.
+        ([linear([[1]], [bias]) for bias in (1.0, -1e-17, -1.0, 5e-18)], (0, 0)),
+        # The box of 1 − x ends at 1, which is lost beside 1e17. The minimum is −0.5, at x = 0.
+        ([linear([[-1]], [1.0]), nn.ReLU(), linear([[-1]], [0.5])], (0, 1e17)),
+    ],
+)
+def test_rounding_certifies_nothing(layers, ends):
+    trial = crosscheck.study(nn.Sequential(*layers), interval(*ends)).trials[0]
+    assert not trial.lp_certified.any()
+    assert not any(outcome.certified.any() for outcome in trial.policies.values())
