@@ -168,6 +168,8 @@ class Ops:
         return x.moved(np.transpose, perm)
 
     def Squeeze(self, x: Value, axes: Value | Ints | None = None) -> Value:
+        # onnxruntime then drops every axis of length 1, and the shape inference of onnx none.
+        _require(axes is None or len(self._ints(axes)) > 0, "an empty list of axes")
         return x.moved(np.squeeze, None if axes is None else tuple(self._ints(axes)))
 
     def Unsqueeze(self, x: Value, axes: Value | Ints) -> Value:

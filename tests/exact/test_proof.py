@@ -90,6 +90,9 @@ def test_the_reader_agrees_with_onnxruntime_forward_and_backward(name, tmp_path)
         (op("AveragePool", "x", kernel_shape=[2, 2], ceil_mode=1), "ceil_mode"),
         (op("Conv", "x", weights(1, 4, 2, 2), auto_pad="SAME_UPPER"), "auto_pad"),
         (op("Pad", "x", ints(*[1] * 8), mode="edge"), "padding with anything but 0"),
+        (op("Squeeze", "x", ints()), "an empty list of axes"),
+        (op("Cast", weights(1), to=7), "Cast node"),
+        (op("Div", ints(7), ints(2)), "a division of constants"),
         (op("Relu", "x", slope=0.1), "slope"),
     ],
 )
