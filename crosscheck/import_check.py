@@ -12,8 +12,8 @@ from crosscheck.rounding_noise import Limits, Sizes, distance, explained
 from fastdual.budget import slices
 from fastdual.precision import full_precision
 
-# Besides the centres: this many points, shared among at most so many examples.
-POINTS, SAMPLED_EXAMPLES = 64, 16
+# Besides the centres: so many points in each of at most so many regions.
+POINTS, SAMPLED_EXAMPLES = 16, 8
 ELEMENTS_AT_ONCE = 1 << 21
 
 
@@ -30,8 +30,7 @@ def require_faithful(graph: fastdual.Graph, region: fastdual.Ball | fastdual.Box
     centres = region.x if isinstance(region, fastdual.Ball) else region.lower / 2 + region.upper / 2
     # The many centres go in the cheaper dtype, and the few other points test the graph in float64.
     centres = centres.to(torch.promote_types(graph.dtype, torch.float32))
-    sampled = range(0, len(centres), math.ceil(len(centres) / SAMPLED_EXAMPLES))
-    others = points_in(region[:: sampled.step], POINTS // len(sampled))
+    others = points_in(region[:: math.ceil(len(centres) / SAMPLED_EXAMPLES)], POINTS)
     size = sum(node.size for node in graph.nodes.values())
     for where, points in ("the centre of a region", centres), ("a point of a region", others):
         for chunk in slices(len(points), max(1, ELEMENTS_AT_ONCE // size)):

@@ -8,6 +8,7 @@ from pathlib import Path
 from fastdual import layers
 from fastdual.importers import module_aten, module_export, module_fourier, module_moves, onnx_ops
 from fastdual.importers.module_sequential import STOCK_MODULES
+from fastdual.importers.onnx_folding import FOLDED
 from fastdual.layers.bilinear import Product
 from fastdual.layers.registry import REGISTERED
 
@@ -47,6 +48,10 @@ An `nn.Sequential` of these modules is read directly, without `torch.export`:
 ## ONNX
 
 {onnx}.
+
+Where all their inputs are [constants](onnx.md#constants), these too:
+
+{folded}.
 """
 
 
@@ -64,6 +69,7 @@ def page() -> str:
         functions="\n".join(f"| {k} | {_listed(_public(ops))} |" for k, ops in functions.items()),
         modules=textwrap.fill(_listed(module.__name__ for module in STOCK_MODULES), 100),
         onnx=textwrap.fill(_listed(onnx_ops.LOWERINGS), 100),
+        folded=textwrap.fill(_listed(FOLDED - onnx_ops.LOWERINGS.keys()), 100),
     )
 
 

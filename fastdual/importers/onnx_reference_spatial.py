@@ -92,7 +92,7 @@ class Resize(OpRun):
         if sizes is not None and sizes.size:
             scales = sizes.astype(np.float32) / lengths
         else:
-            sizes = (scales * lengths).astype(int)
+            sizes = (np.asarray(scales) * lengths).astype(int)
         for axis, scale, size in zip(axes, np.asarray(scales), sizes.tolist(), strict=True):
             if scale == 1:
                 continue

@@ -128,7 +128,7 @@ class Walk:
         if node.op_type == "Cast":
             types = [onnx.helper.tensor_dtype_to_np_dtype(attribute_values(node.attribute)["to"])]
         elif node.op_type != "If":
-            types = [next(filter(is_floating, types))] * len(node.output)
+            types = [next(filter(is_floating, types), types[0])] * len(node.output)
         pairs = zip(node.output, types, strict=True)
         self.types.update({name: dtype for name, dtype in pairs if name in results})
 

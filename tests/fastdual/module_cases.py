@@ -9,6 +9,7 @@ from torch.nn.utils import parametrizations
 from torch.testing import assert_close
 
 import fastdual
+from crosscheck.import_check import compare
 
 VECTOR, SERIES, IMAGE = (4,), (2, 5), (2, 4, 3)
 
@@ -251,6 +252,7 @@ def side_by_side(functions, **members):
 def assert_follows(module, *inputs, eps=0.05):
     """After its weights move, the graph equals the module, and finite bounds hold on samples."""
     graph = fastdual.trace(module, inputs)
+    assert compare(graph, inputs).agrees.all()
     module.double()
     with torch.no_grad():
         for parameter in module.parameters():
