@@ -1,0 +1,1 @@
+"""Random tiny networks, and an oracle that judges their bounds with no tolerance."""
