@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from importlib import import_module
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -39,7 +39,7 @@ class Team:
         wrapper = nn.parallel.DistributedDataParallel(module, find_unused_parameters=idle_weights)
         self.wrappers.append(wrapper)
         # It holds the process group, which must end with the team even if a traceback lives on.
-        return weakref.proxy(wrapper)
+        return cast(nn.Module, weakref.proxy(wrapper))
 
     def total(self, tensor: Tensor) -> Tensor:
         if self.size == 1:
