@@ -110,8 +110,8 @@ def _rounded_down(
     bounds = np.where(has_terms, total - error, 0.0)
     exactly = (np.abs(total) <= error) | (np.sum(count) <= _FEW_TERMS)
     if not layer.relative_error:
-        for row in np.flatnonzero(has_terms & exactly & np.isfinite(error)):
-            real = Fraction(bias[row]) + sum(_exact_dot(matrix, row, end) for matrix, end in terms)
+        for row in np.flatnonzero(has_terms & exactly & np.isfinite(error)).tolist():
+            real = sum((_exact_dot(matrix, row, end) for matrix, end in terms), Fraction(bias[row]))
             nearest = float(real)
             bounds[row] = nearest if nearest <= real else math.nextafter(nearest, -math.inf)
     return bounds

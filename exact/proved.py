@@ -120,7 +120,7 @@ class Prover:
         for name, region in relaxation.regions.items():
             w = m.ball[name] if isinstance(region, Ball) else np.zeros_like(duals[name])
             rest = duals[name] - w
-            value -= support_term(region, np.maximum(rest, 0), np.maximum(-rest, 0), w)
+            value -= float(support_term(region, np.maximum(rest, 0), np.maximum(-rest, 0), w))
             error += 2 * np.abs(w) @ self._errors[name]
         error += sum(np.abs(duals[name]) @ own for name, own in self._errors.items())
         bound = float(value - (error + self._error(scale + error)))

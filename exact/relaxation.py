@@ -11,6 +11,7 @@ from exact.arrays import Array, Mask, as_vector, positive
 from exact.hull import Hull, hull_of
 from exact.network import Affine, Network, Relu
 from exact.regions import Ball, Box, Region, Regions, checked_boxes, checked_regions
+from exact.rounding import UNDERFLOW
 
 # A triangle with a side this short, relative to its source's unit, is a segment to a solver.
 _THIN = 1e-4
@@ -134,6 +135,12 @@ class Relaxation:
                 units[name] = np.maximum(np.maximum(-hull.range.lower, hull.range.upper), least)
             else:
                 units[name] = np.maximum(-self.regions[name].lower, self.regions[name].upper)
+            if box := self.boxes.get(name):
+                # A neuron that is always 0 here may have an outward box, on which later rows rest.
+                size = np.maximum(-box.lower, box.upper)
+                units[name] = np.where(units[name] > 0, units[name], size)
+            # Rows are divided by their units.
+            units[name] = np.maximum(units[name], UNDERFLOW * (units[name] > 0))
         return units
 
     def row_unit(self, name: str) -> Array:

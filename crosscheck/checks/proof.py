@@ -42,7 +42,7 @@ def proved_bounds(
             prover = Prover(relaxation)
             if hints_fit:
                 lower = np.maximum(lower, [prover.lower(s.c, s.multipliers) for s in solutions])
-            if (lost := np.flatnonzero(positive & (lower <= 0))).size:
+            if lost := np.flatnonzero(positive & (lower <= 0)).tolist():
                 minimise = minimiser(relaxation)
                 for objective in lost:
                     found = minimise(solutions[objective].c)

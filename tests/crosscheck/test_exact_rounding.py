@@ -148,3 +148,11 @@ def test_check_proves_what_needs_supplied_boxes_without_resting_on_them():
     tight = fastdual.bound(graph, box, alpha="optimized").intermediate
     assert not crosscheck.check(graph, box, intermediate="crown").certified.any()
     assert crosscheck.check(graph, box, intermediate=tight).certified.all()
+
+
+def test_the_outward_box_of_a_masked_key_leaves_the_lp_solvable():
+    """Its probability is 0 by its planes, and up to an underflow by its box."""
+    mask = torch.full((2, 2), -1e9, dtype=torch.float64).triu(1)
+    attention = Calls(lambda x: (x @ x.mT + mask).softmax(-1) @ x)
+    ball = fastdual.Ball(double([[[1.0, 0.5], [0.75, 2.0]]]), 0.02)
+    assert crosscheck.check(attention, ball, intermediate="lp").certified.all()
