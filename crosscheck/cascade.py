@@ -1,7 +1,7 @@
 """Decide a batch of examples, each by the cheapest stage that can.
 
-An LP method's answer is the LP's. "Certified" rests on a dual bound, and "not certified" on a
-point that is feasible for that LP and has a margin of at most 0.
+An LP method's answer is the LP's. "Certified" rests on an outward dual bound, and "not
+certified" on a point that is feasible for that LP and has a margin of at most 0.
 """
 
 from collections.abc import Callable
@@ -18,8 +18,7 @@ from crosscheck.attack import attack as find_points
 from crosscheck.certification import least_margins
 from crosscheck.devices import batch_factor
 from crosscheck.limits import TIME_LIMIT
-from crosscheck.rounding import rounding_slack
-from crosscheck.witness import least_margin, replay
+from crosscheck.witness import replay
 from fastdual.box_plan import only_relus
 from fastdual.budget import slices
 from fastdual.errors import TooManyUnstableError
@@ -84,10 +83,8 @@ class _Cascade:
         self.graph, self.ball, self.labels, self.method = graph, ball, labels, method
         self.c = fastdual.margins(labels, graph.output_size).double()
         # In float64, so that neither TF32 nor autocast can change a prediction.
-        values = graph.activations(ball.x)
-        self.slack = rounding_slack(graph, ball, self.c, values)
+        self.outputs = graph(ball.x).flatten(1)
         self.margin = torch.full_like(labels, -torch.inf, dtype=torch.float64)
-        self.outputs = values[graph.output].flatten(1)
         self.decided: dict[int, tuple[Verdict, str]] = {}
         self.witnesses: dict[int, NDArray] = {}
 
@@ -120,7 +117,7 @@ class _Cascade:
         if failed is not None and failure is not None:
             self.decided.update(dict.fromkeys(examples[failed].tolist(), (failure, name)))
         if lower is not None:
-            self.margin[examples] = self.margin[examples].fmax(lower - self.slack.float64[examples])
+            self.margin[examples] = self.margin[examples].fmax(lower)
             for index in examples[self.margin[examples] > 0].tolist():
                 self.decided.setdefault(index, ("certified", name))
 
@@ -159,9 +156,7 @@ class _Cascade:
     def _fixed(self, examples: Tensor) -> tuple[Tensor, None]:
         policy = "crown" if self.method in OPTIMIZING else self.method
         boxes = "wong-kolter" if self.method == "lp-last" else None
-        ball, c, slack = self.ball[examples], self.c[examples], self.slack.float32[examples]
-        clean = least_margin(self.outputs[examples], self.labels[examples])
-        return least_margins(self.graph, ball, c, policy, boxes, slack, clean), None
+        return least_margins(self.graph, self.ball[examples], self.c[examples], policy, boxes), None
 
     def _optimize(self, box_steps: int, steps: int, examples: Tensor) -> tuple[Tensor, Tensor]:
         """Examples past the optimiser's limit are singled out, and left to the next stage."""
@@ -186,6 +181,7 @@ class _Cascade:
             fastdual.Optimizer(steps=steps, tolerance=TOLERANCE, decide=True),
             intermediate="wong-kolter" if self.method == "lp-last" else tightest,
             upper=False,
+            outward=True,
         )
         history = bounds.convergence
         if history is None:

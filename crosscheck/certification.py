@@ -1,38 +1,62 @@
-"""A fixed policy's bound on the least margin: in float32, and in float64 where that matters."""
+"""A fixed policy's outward bound on the least margin: float32 decides what it can."""
+
+import math
 
 import torch
 from torch import Tensor
 
 import fastdual
+from fastdual.interval import enclosing
+from fastdual.layers import LAYERS
+from fastdual.layers.bilinear import Product
+from fastdual.layers.softmax import Softmax
+
+# A float32 bound that fails by more than this many times its rounding would fail in float64 too.
+# Being wrong about that costs a proof, and never makes one.
+ROUNDINGS = 16
+# Under the other policies a bound jumps when rounding makes a neuron unstable.
+STEADY = ("interval", "wong-kolter", "crown")
 
 
 def least_margins(
-    graph: fastdual.Graph,
-    ball: fastdual.Ball,
-    c: Tensor,
-    policy: str,
-    intermediate: str | None,
-    slack: Tensor,
-    clean: Tensor,
+    graph: fastdual.Graph, ball: fastdual.Ball, c: Tensor, policy: str, intermediate: str | None
 ) -> Tensor:
-    """`ball` is in float64, and `policy` may be "interval".
+    """`ball` is in float64, and `policy` may be "interval"."""
 
-    By example, `slack` is float32's and `clean` is the least margin at the ball's centre.
-    """
+    def bound(region: fastdual.Ball | fastdual.Box, rows: Tensor) -> fastdual.Bounds:
+        if policy == "interval":
+            return fastdual.interval_bound(graph, region, rows, outward=True)
+        return fastdual.bound(
+            graph, region, rows, policy, intermediate=intermediate, upper=False, outward=True
+        )
 
-    def bound(chosen: Tensor, dtype: torch.dtype) -> Tensor:
-        least = c.new_full((len(c),), -torch.inf)
-        if chosen.any():
-            arguments = graph, ball[chosen].to(dtype), c[chosen]
-            if policy == "interval":
-                bounds = fastdual.interval_bound(*arguments)
-            else:
-                bounds = fastdual.bound(*arguments, policy, intermediate=intermediate, upper=False)
-            least[chosen] = bounds.lower.amin(1).double()
-        return least
+    least = c.new_full((len(c),), -math.inf)
+    undecided = torch.ones_like(least, dtype=torch.bool)
+    if _suits_float32(graph) and (single := _in_float32(ball)) is not None:
+        bounds = bound(single, c)
+        assert bounds.rounding is not None
+        least = bounds.lower.amin(1).double()
+        hopeless = (bounds.lower + ROUNDINGS * bounds.rounding < 0).any(1) & (policy in STEADY)
+        undecided = ~((least > 0) | hopeless)
+    if undecided.any():
+        least[undecided] = bound(ball[undecided], c[undecided]).lower.amin(1)
+    return least
 
-    # Where float32 could hardly settle the sign, trying it first would only add to the work.
-    quick = slack < clean / 2
-    least = bound(quick, torch.float32)
-    settled = quick & least.isfinite() & (least.abs() > slack)
-    return (least - slack).where(settled, bound(~settled, torch.float64))
+
+def _suits_float32(graph: fastdual.Graph) -> bool:
+    """Products and softmaxes magnify each other's rounding, until float32 decides too little."""
+    kinds = (LAYERS[node.op] for node in graph.nodes.values() if node.inputs)
+    return not any(issubclass(kind, Product | Softmax) for kind in kinds)
+
+
+def _in_float32(ball: fastdual.Ball) -> fastdual.Ball | fastdual.Box | None:
+    """A region in float32 that holds the ball, unless that would leave float32's range."""
+    x = ball.x.float()
+    if not ball.x.abs().amax() + ball.radius().amax() < torch.finfo(x.dtype).max / 4:
+        return None
+    if ball.p == math.inf:
+        return fastdual.Box(*enclosing(*ball.outward_hull(), x))
+    # The ball grows by the ℓ1 distance that its centre has moved, which is at least the ℓ2 one.
+    moved = (ball.x - x).abs().flatten(1).sum(1)
+    eps = (ball.radius().flatten() + 2 * moved).nextafter(moved.new_tensor(math.inf))
+    return fastdual.Ball(x, eps, ball.p, ball.clip)

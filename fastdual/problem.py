@@ -117,7 +117,10 @@ class Problem:
         return one_hot(outputs, self.graph.output_size, self.like).expand(len(self.like), -1, -1)
 
     def require_finite_weights(self) -> None:
-        for name, layer in self.layers.items():
+        layers = self.layers
+        if self.outward:  # one that only overflows float32 makes the bound infinite, and no more
+            layers = self.graph.bind(self.like[:1].double())
+        for name, layer in layers.items():
             for key, weight in layer.weights.items():
                 if layer.node.op == "clamp":  # an infinite limit is no limit
                     weight = weight.masked_fill(weight.isinf(), 0)

@@ -115,14 +115,15 @@ class Ball:
         """A region that holds this one over the reals, and whose numbers are all in x's dtype."""
         clip = None if self.clip is None else enclosing(*self.clip, self.x)
         ball = Ball(self.x, rounded_towards(math.inf, self.eps, self.x), self.p, clip)
-        if clip is None or self.p != math.inf:
-            return ball
-        # x ± eps is off by one rounding of its own size, unless eps is 0.
-        eps = ball.radius()
+        return ball if clip is None or self.p != math.inf else Box(*ball.outward_hull())
+
+    def outward_hull(self) -> tuple[Tensor, Tensor]:
+        """`hull`, widened by the one rounding of x ± eps."""
+        eps, (low, high) = self.radius(), self.limits()
         share = torch.finfo(eps.dtype).eps * eps.detach().sign()
         lower, upper = self.x - eps, self.x + eps
         lower, upper = lower - share * lower.abs(), upper + share * upper.abs()
-        return Box(lower.maximum(clip.lower), upper.minimum(clip.upper))
+        return lower.maximum(low), upper.minimum(high)
 
     def _reach(self) -> Tensor | float:
         """How far x may lie outside clip: for other norms, no ball around a new centre is equal."""

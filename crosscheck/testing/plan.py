@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 import torch
 
 from crosscheck.testing import checks_nonlinear as nonlinear
 from crosscheck.testing import checks_shared as shared
 from crosscheck.testing.checks_affine import AFFINE_CHECKS
+from crosscheck.testing.checks_rounding import ROUNDING
 from crosscheck.testing.samples import EVERY_BOX, HUGE, MODERATE, Sample, Sampler
 from crosscheck.testing.search import Search
 from crosscheck.testing.subject import Subject
@@ -21,7 +23,7 @@ POLICIES = ("wong-kolter", "crown")
 ALPHAS: tuple[str | float, ...] = (*POLICIES, 0.0, 1.0, "vertex", "random")
 SINGLE_ALPHAS = ("crown", "vertex", "random")  # between them they use every plane
 BOXES_OF_A_KIND = 4
-LAYER_CHECKS = (*shared.SHARED_CHECKS, *AFFINE_CHECKS, *nonlinear.NONLINEAR_CHECKS)
+LAYER_CHECKS = (*shared.SHARED_CHECKS, *AFFINE_CHECKS, *nonlinear.NONLINEAR_CHECKS, ROUNDING)
 
 
 def layer_checks(subject: Subject, sampler: Sampler) -> Plan:
@@ -42,21 +44,12 @@ def layer_checks(subject: Subject, sampler: Sampler) -> Plan:
             yield from _relaxation_checks(subject, sampler, dtype)
         for alpha in dict.fromkeys([free] if affine else [*POLICIES, free]):
             yield shared.GRADIENTS, sampler.sample(MODERATE, BOXES_OF_A_KIND, alpha, dtype)
+    for dtype in (SINGLE, DOUBLE):
+        yield from _rounding_checks(subject, sampler, dtype)
 
 
 def _relaxation_checks(subject: Subject, sampler: Sampler, dtype: torch.dtype) -> Plan:
-    def searched(sample: Sample, relaxed: bool = True) -> Sample:
-        try:
-            with torch.no_grad():
-                trial = Trial(subject, sample)
-                point = Search(trial, trial.step()[0] if relaxed else None, sampler).run()
-        except Exception:
-            # If the layer is to blame, the check meets the same error and reports it.
-            if nonlinear.DUAL_INEQUALITY.run(subject, sample) is None:
-                raise
-            return sample
-        return replace(sample, point=point)
-
+    searched = partial(_searched, subject, sampler)
     fused = issubclass(subject.layer, Fused)
     alphas = ALPHAS if dtype == DOUBLE else SINGLE_ALPHAS
     for alpha in ["crown"] * len(alphas) if fused else alphas:
@@ -79,3 +72,24 @@ def _relaxation_checks(subject: Subject, sampler: Sampler, dtype: torch.dtype) -
             yield nonlinear.PROMISES, sampler.sample(EVERY_BOX, BOXES_OF_A_KIND, "random", dtype)
         if issubclass(subject.layer, Smooth) and hasattr(subject.layer, "curvature"):
             yield nonlinear.CURVATURE, sampler.sample(["narrow", "wide"], 64, "crown", dtype)
+
+
+def _rounding_checks(subject: Subject, sampler: Sampler, dtype: torch.dtype) -> Plan:
+    affine = issubclass(subject.layer, Affine)
+    has_alpha = not (affine or issubclass(subject.layer, Fused))
+    for alpha in ("crown", "vertex") if has_alpha else ("crown",):
+        sample = sampler.sample([*EVERY_BOX, *["scaled"] * 4], BOXES_OF_A_KIND, alpha, dtype)
+        yield ROUNDING, sample if affine else _searched(subject, sampler, sample)
+
+
+def _searched(subject: Subject, sampler: Sampler, sample: Sample, relaxed: bool = True) -> Sample:
+    try:
+        with torch.no_grad():
+            trial = Trial(subject, sample)
+            point = Search(trial, trial.step()[0] if relaxed else None, sampler).run()
+    except Exception:
+        # If the layer is to blame, the check meets the same error and reports it.
+        if nonlinear.DUAL_INEQUALITY.run(subject, sample) is None:
+            raise
+        return sample
+    return replace(sample, point=point)

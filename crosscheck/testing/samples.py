@@ -16,6 +16,7 @@ from fastdual.layers.nonlinear import Nonlinear
 MODERATE = ("ordinary", "narrow", "tiny", "zero-width", "kink-touching", "whole", "mixed")
 EVERY_BOX = (*MODERATE, "wide")
 WIDE = 30.0
+SCALES = 20  # "scaled" boxes go from 10⁻²⁰ to 10²⁰
 # Powers of ten, around those at which exp, a square and a product leave each dtype's range.
 HUGE = {
     torch.float32: (2, 2.5, 4, 8, 19, 20, 30, 36),
@@ -110,6 +111,11 @@ class Sampler:
             return first, second
         if kind == "wide":
             first, second = WIDE * (2 * self.uniform(2, *shape) - 1) * self.uniform(*shape).sqrt()
+            return first, second
+        if kind == "scaled":  # each example at a scale of its own, and often lopsided
+            powers = SCALES * (2 * self.uniform(2, shape[0], *[1] * (len(shape) - 1)) - 1)
+            powers[1] = powers[1].where(self.uniform(*powers[1].shape) < 0.5, powers[0])
+            first, second = self.normal(2, *shape) * 10**powers
             return first, second
         if kind == "huge":
             powers = start.new_tensor(HUGE[dtype])

@@ -13,6 +13,7 @@ from torch import Tensor
 from crosscheck.testing.samples import Sample
 from crosscheck.testing.subject import Subject
 from fastdual.interval import Interval
+from fastdual.layers.nonlinear import Family
 
 # Rounding may move a sum by this share of the sizes of its terms, plus one.
 TOLERANCE = {torch.float32: 1e-5, torch.float64: 1e-11}
@@ -46,11 +47,16 @@ class Trial:
         least, most = self.subject.case.output_range
         return (y >= least) & (y <= most)
 
-    def step(self) -> tuple[Sequence[Tensor], Tensor]:
-        """The inputs' duals and h, called as the engine calls it."""
+    def family(self) -> tuple[Family, Tensor]:
+        """The layer's relaxations, and the α that picks one."""
         family = self.layer.over(*(box.per_row() for box in self.boxes))
         given = isinstance(self.alpha, Tensor)
         alpha = self.alpha[:, None] if given else family.choose(self.alpha)  # type: ignore[index]
+        return family, alpha
+
+    def step(self) -> tuple[Sequence[Tensor], Tensor]:
+        """The inputs' duals and h, called as the engine calls it."""
+        family, alpha = self.family()
         return family.relax(alpha).backward(self.v)
 
     def slack(self, size: Tensor) -> Tensor:

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 import fastdual
-from crosscheck.rounding import DOUBLE, rounding_slack
 from crosscheck.verify.outcome import Witness
 from crosscheck.vnnlib import Query, Region
 from crosscheck.witness import rounded_within
 
 REPLAYS = 3  # of the best candidates in a batch
+NEARLY = 1e-8  # a candidate that misses by this share of the offsets is still worth a replay
 
 
 def require_match(query: Query, graph: fastdual.Graph) -> None:
@@ -41,10 +41,10 @@ class Goal:
         # (cases, longest), filled up by repeating a row
         self.cases = tensor([c + c[:1] * (longest - len(c)) for c in region.cases])
         self.open = tensor([True] * len(self.cases))
-        radius = (self.upper - self.lower) / 2
-        ball = fastdual.Ball(self.shaped(self.lower + radius), self.shaped(radius))
-        slack = rounding_slack(graph, ball, self.rows[None]).float64.nan_to_num(math.inf, math.inf)
-        self.slack = slack + 4 * DOUBLE.eps * self.offsets.abs()
+        # An input that is fixed at a decimal lies between two floats, but is not free.
+        self.free = tensor(region.inner[0] < region.inner[1])
+        # For proofs: the query's own offsets are decimals, and none is below these.
+        self.least_offsets = self.offsets - torch.finfo(torch.float64).eps * self.offsets.abs()
 
     def shaped(self, points: Tensor) -> Tensor:
         return points.reshape(-1, *self.graph.input_shapes[0])
@@ -65,7 +65,7 @@ class Goal:
         distances = self.distances(points).amin(1)
         best = distances.argsort()[:REPLAYS]
         lower, upper = self.lower.new_tensor(self.region.inner)
-        for point in points[best[distances[best] <= self.slack.max()]]:
+        for point in points[best[distances[best] <= NEARLY * (1 + self.offsets.abs().max())]]:
             x = self.shaped(rounded_within(point, lower, upper, self.graph.dtype))
             if self.region.is_bad(self.graph(x).flatten().tolist()):
                 found = Witness(x.flatten().tolist(), self.graph.original(x).flatten().tolist())

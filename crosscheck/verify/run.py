@@ -64,7 +64,7 @@ class _Run:
     def __init__(self, goal: Goal, clock: Clock) -> None:
         self.goal, self.clock = goal, clock
         self.box = goal.box(goal.lower, goal.upper)
-        self.few_inputs = int((goal.upper > goal.lower).sum()) <= FEW_INPUTS
+        self.few_inputs = int(goal.free.sum()) <= FEW_INPUTS
         self.bounds = goal.lower.new_full(goal.open.shape, -torch.inf)
         self.boxes: dict[str, fastdual.Interval] = {}
 
@@ -101,10 +101,16 @@ class _Run:
         goal = self.goal
         rows = goal.cases[goal.open].unique()
         found = fastdual.bound(
-            goal.graph, self.box, goal.rows[rows], alpha, intermediate=boxes, upper=False
+            goal.graph,
+            self.box,
+            goal.rows[rows],
+            alpha,
+            intermediate=boxes,
+            upper=False,
+            outward=True,
         )
         lower = torch.full_like(goal.offsets, -torch.inf)
-        lower[rows] = found.lower[0] + (goal.offsets - goal.slack)[rows]
+        lower[rows] = found.lower[0] + goal.least_offsets[rows]
         self._raise(lower[goal.cases].amax(1))
         for name, box in found.intermediate.items():
             known = self.boxes.get(name, box)
@@ -133,13 +139,11 @@ class _Run:
         goal, clock = self.goal, self.clock
         try:
             require_piecewise_linear(goal.graph)
-            if not goal.slack.isfinite().all():
-                raise exact.SolverError("the outputs may overflow")
             milp = milp_of(Case.of(goal.graph, self.box, goal.rows), self.boxes)
             for case in self.bounds.argsort()[: int(goal.open.sum())].tolist():
                 clock.reached("milp", self.progress)
                 rows = goal.cases[case].unique()
-                objective = map(to_numpy, (goal.rows[rows], (goal.offsets - goal.slack)[rows]))
+                objective = map(to_numpy, (goal.rows[rows], goal.least_offsets[rows]))
                 optimum = milp.minimise(*objective, time_limit=clock.left, sign_only=True)
                 self._raise(self.bounds.index_fill(0, rows.new_tensor([case]), optimum.lower))
                 point = goal.lower.new_tensor(optimum.point)[None]

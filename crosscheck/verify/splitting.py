@@ -11,7 +11,6 @@ from torch import Tensor
 
 import fastdual
 from crosscheck.devices import batch_factor
-from crosscheck.rounding import DOUBLE
 from crosscheck.verify.falsify import batch_limit, descend
 from crosscheck.verify.goal import REPLAYS, Goal
 from crosscheck.verify.outcome import Clock, Outcome
@@ -23,6 +22,7 @@ MAX_WAITING = 1 << 24  # numbers held for the boxes that wait
 NARROWEST = 1e-11  # as a share of the region's width
 ROUNDS_PER_ATTACK, ATTACKED_BOXES, ATTACK_STEPS = 8, 64, 20
 STAGE = "splitting"
+DOUBLE = torch.finfo(torch.float64)
 
 
 class Boxes(NamedTuple):
@@ -92,7 +92,7 @@ def split_inputs(goal: Goal, clock: Clock, bound: float) -> Outcome:
 def _influence(goal: Goal) -> Tensor:
     """How fast each input moves what the first nonlinearity reads."""
     graph, width = goal.graph, goal.upper - goal.lower
-    free = width.nonzero()[:, 0]
+    free = goal.free.nonzero()[:, 0]
     steps = torch.cat([0 * width[None], one_hot(free, len(width), width) * width])
     values = graph.activations(goal.shaped(goal.lower + steps))
     nonlinear = (one.node for one in graph.bind(width).values() if not isinstance(one, Affine))
@@ -114,17 +114,20 @@ def _halves(boxes: Boxes, axis: Tensor) -> Boxes:
 def _shrunk(goal: Goal, boxes: Boxes) -> tuple[Boxes, Tensor, Tensor]:
     """The boxes that stay open, the mean slope of each one's planes, and its lowest corner."""
     region, lower, upper = goal.box(*boxes[:2]), boxes.lower, boxes.upper
-    bounds = fastdual.bound(goal.graph, region, goal.rows, upper=False)
-    duals = fastdual.dual_pass(goal.graph, region, goal.rows, bounds).v
+    bounds = fastdual.bound(goal.graph, region, goal.rows, upper=False, outward=True)
+    # A plane's height and its slopes must come from one pass, since each pass rounds its own way.
+    laid_open = fastdual.dual_pass(goal.graph, region, goal.rows, bounds)
+    duals, height = laid_open.v, laid_open.objective
+    height = height.where(height.isfinite() & bounds.lower.isfinite(), -torch.inf)
     slopes = torch.zeros_like(goal.rows[None, :, :1] * lower[:, None])
     if goal.graph.inputs[0] in duals:
         slopes = -duals[goal.graph.inputs[0]].flatten(2).nan_to_num(0.0, 0.0, 0.0)
     # By (boxes, cases, rows): row ≥ least + Σ |slope|·(distance from the plane's lowest corner).
-    least = (bounds.lower + goal.offsets - goal.slack).nan_to_num(-torch.inf)[:, goal.cases]
+    least = (height + goal.least_offsets)[:, goal.cases]
     slopes = slopes[:, goal.cases]
     low, high = lower[:, None, None], upper[:, None, None]
     reach = -least[..., None] / slopes.abs() * (1 + 8 * DOUBLE.eps)
-    reach = reach + 4 * DOUBLE.eps * low.abs().maximum(high.abs())
+    reach = reach + 4 * DOUBLE.eps * low.abs().maximum(high.abs()) + DOUBLE.tiny
     case_lower = (high - reach).where(slopes < 0, low).maximum(low).amax(2)
     case_upper = (low + reach).where(slopes > 0, high).minimum(high).amin(2)
     case_bound, row = least.max(2)

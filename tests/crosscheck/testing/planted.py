@@ -136,3 +136,15 @@ class TanhSlipsALittle(LAYERS["tanh"]):
         slope, offset = below[2]
         below[2] = slope, offset + 1e-4 * (upper - lower > 1).to(offset.dtype)
         return below, above
+
+
+class TanhCancelsNearZero(LAYERS["tanh"]):
+    """It inherits the promise to be accurate relative to its own value."""
+
+    def forward(self, z):
+        return 2 * (2 * z).sigmoid() - 1
+
+
+class CentreCancelsAnOffset(LAYERS["centre"]):
+    def forward(self, z):
+        return super().forward(z + 1)
