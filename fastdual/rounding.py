@@ -144,7 +144,10 @@ class Outward(Rounding):
             return
         assert isinstance(layer, Affine)
         with torch.no_grad():
-            size = layer.terms(*(self.sizes[j] for j in sources))
+            sizes = [self.sizes[j] for j in sources]
+            size = layer.terms(*sizes)
+            if not layer.is_built_in:
+                size = size.maximum(layer.any_terms(*sizes))
         self._store(name, size, share + max(self.shares[j] for j in sources))
 
     def cover(self, name: str, *values: Tensor) -> None:
@@ -187,6 +190,9 @@ class Outward(Rounding):
     def _own_share(self, layer: Layer) -> float:
         """A dual's error counts twice, since it meets z − m, which is up to two sizes."""
         forward, backward = layer.fan
+        if isinstance(layer, Affine) and not layer.is_built_in:
+            forward += sum(map(math.prod, layer.node.input_shapes))
+            backward += layer.node.size
         count = forward + 2 * backward
         if isinstance(layer, Nonlinear):
             count = layer.roundings + 4 * (forward + backward)

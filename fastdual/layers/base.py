@@ -36,6 +36,11 @@ class Layer(ABC):
         return 0
 
     @property
+    def is_built_in(self) -> bool:
+        """A user's subclass may compute in its own way, so it inherits no promise of accuracy."""
+        return type(self).__module__.startswith("fastdual.")
+
+    @property
     def fan(self) -> tuple[int, int]:
         """The most terms in one sum of the forward function, and in one of the backward step."""
         return sum(map(math.prod, self.node.input_shapes)), self.node.size
@@ -91,14 +96,19 @@ class Affine(Layer):
     def terms(self, *sizes: Tensor) -> Tensor:
         """For inputs of these sizes, the size of the numbers that each output is summed from.
 
-        It is at least |W|·size + |b|, and the layer's rounding is taken to be relative to it.
-        Nothing is known here of how `forward` computes, so any entry may meet the largest.
+        The layer's rounding is relative to it.
         """
+        return self.magnitude(*sizes) + self.bias_terms(sizes[0])
+
+    def bias_terms(self, like: Tensor) -> Tensor:
+        return self.bias(like).abs()
+
+    def any_terms(self, *sizes: Tensor) -> Tensor:
+        """`terms` for a `forward` of which nothing is known, so any entry may meet the largest."""
         like = sizes[0]
         gain = 1 + self.magnitude(*(torch.ones_like(size[:1]) for size in sizes)).amax()
         widest = torch.stack([largest(size) for size in sizes]).amax(0)
-        total = gain * widest + self.bias(like).abs().amax()
-        return per_example(total, self.node.shape).expand(-1, *self.node.shape)
+        return per_example(gain * widest + self.bias(like).abs().amax(), self.node.shape)
 
     def outward_ends(self, share: float, underflow: Tensor, *boxes: Interval) -> Interval | None:
         """`ends` over the reals, where the layer can bound the rounding of each end on its own.
@@ -111,16 +121,10 @@ class Affine(Layer):
 class SumOfProducts(Affine):
     """Each output is computed as its formula reads: weights times entries, and a bias, summed."""
 
-    def bias_terms(self, like: Tensor) -> Tensor:
-        return self.bias(like).abs()
-
-    def terms(self, *sizes: Tensor) -> Tensor:
-        return self.magnitude(*sizes) + self.bias_terms(sizes[0])
-
     def outward_ends(self, share: float, underflow: Tensor, *boxes: Interval) -> Interval | None:
         # A rounded sum is the exact sum of entries that have each moved by a share of themselves.
         wider = (Interval(l - share * l.abs(), u + share * u.abs()) for l, u in boxes)
-        if (ends := self.ends(*wider)) is None:
+        if not self.is_built_in or (ends := self.ends(*wider)) is None:
             return None
         # An end that is exactly 0 stays so, since a square root or a ReLU may depend on it.
         least = torch.stack([_least_nonzero(end) for box in boxes for end in box]).amin(0)
@@ -145,8 +149,8 @@ class Weighted(SumOfProducts):
         return self.linear(radii[0], self.weights["weight"].abs())
 
     def ends(self, *boxes: Interval) -> Interval | None:
-        if not type(self).forward.__module__.startswith("fastdual."):
-            return None  # a user's subclass may apply the weight in another way
+        if not self.is_built_in:
+            return None
         (lower, upper), weight = boxes[0], self.weights["weight"]
         positive = weight.relu()
         rising = self.linear(torch.cat([lower, upper]), positive)

@@ -64,9 +64,6 @@ class Product(Nonlinear):
         corners = torch.stack([x * y for x in boxes[0] for y in boxes[1]])
         return Interval(corners.amin(0), corners.amax(0))
 
-    def hidden_size(self, image: Interval, *boxes: Interval) -> Tensor | float:
-        return 0.0
-
     def is_nonnegative(self, *boxes: Interval) -> Tensor | bool:
         return (boxes[0].lower >= 0) & (boxes[1].lower >= 0)
 
@@ -119,7 +116,7 @@ class Matmul(Product):
         return Interval(lower, centre + radius)
 
     def hidden_size(self, image: Interval, *boxes: Interval) -> Tensor | float:
-        return boxes[0].size @ boxes[1].size
+        return boxes[0].size @ boxes[1].size + super().hidden_size(image, *boxes)
 
     def is_nonnegative(self, *boxes: Interval) -> Tensor | bool:
         x, y = (box.lower >= 0 for box in boxes)

@@ -25,9 +25,6 @@ class Convex(Curve):
     def chord(self, lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor]:
         """Its slope, computed without cancellation, and the point at which f has that slope."""
 
-    def hidden_size(self, image: Interval, *boxes: Interval) -> Tensor | float:
-        return 0.0
-
     def is_nonnegative(self, *boxes: Interval) -> Tensor | bool:
         return True
 
@@ -190,7 +187,9 @@ class Sqrt(Restricted):
     def hidden_size(self, image: Interval, *boxes: Interval) -> Tensor | float:
         """A point of contact that underflows to 0 leaves a level line, below all of such a box."""
         number = torch.finfo(image.lower.dtype)
-        return math.sqrt(number.tiny / self.NEAREST) / number.eps
+        return math.sqrt(number.tiny / self.NEAREST) / number.eps + super().hidden_size(
+            image, *boxes
+        )
 
     def planes_inside(self, lower: Tensor, upper: Tensor) -> Sides:
         (_, *others), chord = super().planes_inside(lower, upper)

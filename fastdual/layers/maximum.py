@@ -29,9 +29,6 @@ class Max(Vector):
     def interval(self, lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor]:
         return lower.amax(-1), upper.amax(-1)
 
-    def hidden_size(self, image: Interval, *boxes: Interval) -> Tensor | float:
-        return 0.0
-
     def is_nonnegative(self, *boxes: Interval) -> Tensor | bool:
         return boxes[0].lower.amax(-1) >= 0
 

@@ -119,9 +119,11 @@ class Nonlinear(Layer):
     def hidden_size(self, image: Interval, *boxes: Interval) -> Tensor | float:
         """The size of the numbers that cancel within f, to which its rounding is relative too.
 
-        It is 0 for an f that is accurate relative to its own value. Nothing is known here of how
-        `forward` computes, so it may meet 1, the largest input and the largest output.
+        It is 0 for an f that is accurate relative to its own value. Of a user's `forward` nothing
+        is known, so it may meet 1, the largest input and the largest output.
         """
+        if self.is_built_in:
+            return 0.0
         sizes = torch.stack([largest(box.size) for box in (image, *boxes)])
         return per_example(1 + sizes.sum(0), self.node.shape)
 
@@ -137,8 +139,9 @@ class Nonlinear(Layer):
         with torch.no_grad():
             shared = share * self.hidden_size(image, *boxes) + underflow
             below, above = (share * end.abs() + shared for end in image)
-        lower, nonnegative = image.lower - below, (image.lower >= 0) & self.is_nonnegative(*boxes)
-        lower = lower.masked_fill((lower < 0) & nonnegative, 0.0)
+        lower = image.lower - below
+        if self.is_built_in:
+            lower = lower.masked_fill((lower < 0) & self.is_nonnegative(*boxes), 0.0)
         return Interval(lower, image.upper + above), below.maximum(above) + underflow * image.size
 
 

@@ -36,6 +36,8 @@ class Relu(Elementwise):
         self, share: float, underflow: Tensor, *boxes: Interval
     ) -> tuple[Interval, Tensor]:
         """The image is exact, and a neuron that is off has no rounding, so rows can skip it."""
+        if not self.is_built_in:
+            return super().outward_image(share, underflow, *boxes)
         image = self.image(*boxes)
         upper = image.upper.detach()
         return image, (upper.sign() * underflow).add_(upper, alpha=share)

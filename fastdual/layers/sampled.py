@@ -97,9 +97,6 @@ class LeakyRelu(PiecewiseLinear):
     def forward(self, *inputs: Tensor) -> Tensor:
         return torch.where(inputs[0] > 0, inputs[0], self.weights["slope"] * inputs[0])
 
-    def hidden_size(self, image: Interval, *boxes: Interval) -> Tensor | float:
-        return 0.0
-
     def is_nonnegative(self, *boxes: Interval) -> Tensor | bool:
         return boxes[0].lower >= 0
 
@@ -112,9 +109,6 @@ class Abs(PiecewiseLinear):
 
     def forward(self, *inputs: Tensor) -> Tensor:
         return inputs[0].abs()
-
-    def hidden_size(self, image: Interval, *boxes: Interval) -> Tensor | float:
-        return 0.0
 
     def is_nonnegative(self, *boxes: Interval) -> Tensor | bool:
         return True
@@ -131,9 +125,6 @@ class Clamp(PiecewiseLinear):
 
     def forward(self, *inputs: Tensor) -> Tensor:
         return inputs[0].clamp(self.weights.get("low"), self.weights.get("high"))
-
-    def hidden_size(self, image: Interval, *boxes: Interval) -> Tensor | float:
-        return 0.0
 
     def is_nonnegative(self, *boxes: Interval) -> Tensor | bool:
         return self.forward(boxes[0].lower) >= 0
@@ -188,7 +179,7 @@ class Gelu(Smooth):
 
     def hidden_size(self, image: Interval, *boxes: Interval) -> Tensor | float:
         """z·(1 + erf) cancels where z is negative."""
-        return boxes[0].size
+        return boxes[0].size + super().hidden_size(image, *boxes)
 
 
 class Sigmoidal(Smooth):
@@ -203,9 +194,6 @@ class Sigmoidal(Smooth):
         turn = self.where_slope_is(slope.detach())
         points = torch.stack([z[0], z[-1], *(t.clamp(z[0], z[-1]) for t in (turn, -turn))])
         return Sampled.offsets(self, slope, points, self.forward(points))
-
-    def hidden_size(self, image: Interval, *boxes: Interval) -> Tensor | float:
-        return 0.0
 
     def interval(self, lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor]:
         return self.forward(lower), self.forward(upper)

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from fastdual.graph import Node
 from fastdual.interval import Interval
-from fastdual.layers.base import SumOfProducts
+from fastdual.layers.base import Affine
 from fastdual.layers.convex import exp_chord_share
 from fastdual.layers.nonlinear import Planes, Take
 from fastdual.layers.planar import Plane, Sides, Vector, VectorPlanes
@@ -34,7 +34,7 @@ def _pairs(keep: Tensor | None, size: int, like: Tensor) -> Tensor:
     return others if keep is None else others & keep.unsqueeze(-1) & keep.unsqueeze(-2)
 
 
-class Differences(SumOfProducts):
+class Differences(Affine):
     """d_ij = s_j − s_i, from (..., n) to (..., n, n). It is 0 for a masked i or j."""
 
     @property
@@ -116,9 +116,6 @@ class Softmax(Vector):
     def fan(self) -> tuple[int, int]:
         """The steepest tangent magnifies the rounding of a sum over the keys."""
         return STEEPEST**2 // 4 * self.node.shape[-1], self.node.shape[-1]
-
-    def hidden_size(self, image: Interval, *boxes: Interval) -> Tensor | float:
-        return 0.0
 
     def is_nonnegative(self, *boxes: Interval) -> Tensor | bool:
         return True

@@ -138,13 +138,14 @@ class TanhSlipsALittle(LAYERS["tanh"]):
         return below, above
 
 
-class TanhCancelsNearZero(LAYERS["tanh"]):
-    """It inherits the promise to be accurate relative to its own value."""
+class TanhSlipsPastRounding(LAYERS["tanh"]):
+    """Too little for any tolerance to see, and enough to break an outward bound."""
 
-    def forward(self, z):
-        return 2 * (2 * z).sigmoid() - 1
+    def offsets(self, slope, z, y):
+        least, most = super().offsets(slope, z, y)
+        return least + 2e-12, most
 
 
-class CentreCancelsAnOffset(LAYERS["centre"]):
-    def forward(self, z):
-        return super().forward(z + 1)
+class CentreSlipsPastRounding(LAYERS["centre"]):
+    def transpose(self, v):
+        return (self.forward(v) * (1 + 2e-12),)

@@ -33,8 +33,8 @@ CAUGHT_BY = {
     planted.ExpClampsItsOverflow: "overflow of the image",
     planted.CentreMixesTheBatch: "batching",
     planted.TanhSlipsALittle: "dual inequality",
-    planted.TanhCancelsNearZero: "outward rounding",
-    planted.CentreCancelsAnOffset: "outward rounding",
+    planted.TanhSlipsPastRounding: "outward rounding",
+    planted.CentreSlipsPastRounding: "outward rounding",
 }
 
 
