@@ -167,7 +167,8 @@ class BoxSweep:
         if name not in self.plan.boxed and isinstance(layer, Elementwise | Curve):
             # The box is only for show, and no row could improve on this one.
             return self.rounding.image(layer, self._boxes_before(layer))
-        box = self._ends(name) or self.rounding.around(name, screen.centre, screen.radius)
+        if (box := self._ends(name)) is None:
+            box = self._settled(name, self.rounding.around(name, screen.centre, screen.radius))
         # The differences of a long softmax are too many for rows, whoever asks.
         derived = name in self.plan.derived and (
             not self.method.all_boxes or type(layer) is Differences
@@ -176,7 +177,7 @@ class BoxSweep:
             box = self._with_rows(name, box)
         if type(layer) is Differences:
             return layer.with_rounding(box, self.screens[layer.node.inputs[0]].centre)
-        return box if self._ends(name) else self._settled(name, box)
+        return box
 
     def _settled(self, name: str, box: Interval) -> Interval:
         """Where only the room for rounding puts an end past 0, intervals may show that it is not.
