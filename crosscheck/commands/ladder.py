@@ -43,6 +43,8 @@ class Rungs:
         """No bound lies above a value that the network really takes."""
         reached = min(self.milp_upper, self.attack)
         limit = reached + TOLERANCE * (1 + abs(reached))
+        if self.milp_lower > 0 > reached:  # that bound is proved, so no tolerance covers its sign
+            return False
         return not any(bound > limit for bound in (self.dual, self.lp, self.milp_lower))
 
     @property
