@@ -105,10 +105,12 @@ def _probe(layer: Affine, like: Tensor, variables: int, nonzeros: int) -> exact.
         terms[source] = terms[source] + matrix if source in terms else matrix
     relative = 0.0 if type(layer) in UNWEIGHTED else FOLDING_ERROR
     absolute = 0.0
+    if "shift_terms" in layer.weights:  # the shift's rounding is relative to terms that may cancel
+        absolute = FOLDING_ERROR * float(layer.weights["shift_terms"].max())
     if not copies:
         entries = [matrix.data for matrix in terms.values()] + [bias[0].numpy() / scale]
         # A NaN is left for the network to report, with the layer's name.
-        absolute = COMPUTING_ERROR * np.nanmax(np.abs(np.concatenate(entries)), initial=0)
+        absolute += COMPUTING_ERROR * np.nanmax(np.abs(np.concatenate(entries)), initial=0)
     return exact.Affine(terms, bias[0].numpy(), relative_error=relative, absolute_error=absolute)
 
 

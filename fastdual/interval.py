@@ -45,9 +45,14 @@ class Interval(NamedTuple):
 
 def widened(centre: Tensor, radius: Tensor) -> Tensor:
     """The radius, with room for rounding where one end of centre ± radius is near 0."""
-    fixed = radius.detach()
-    lopsided = centre.detach().abs().sub_(fixed).abs_().le_(LOPSIDED * fixed)
-    return radius.addcmul(fixed, lopsided, value=RADIUS_ROUNDINGS * torch.finfo(fixed.dtype).eps)
+    return radius + room_near_zero(centre.detach().abs() - radius.detach(), radius)
+
+
+def room_near_zero(end: Tensor, radius: Tensor) -> Tensor:
+    """How far to move an end outward, if it was computed from numbers as large as `radius`."""
+    radius = radius.detach()
+    lopsided = end.detach().abs().le_(LOPSIDED * radius)
+    return lopsided.mul_(radius).mul_(RADIUS_ROUNDINGS * torch.finfo(radius.dtype).eps)
 
 
 def rounded_towards(direction: float, value: Tensor | float, like: Tensor) -> Tensor:

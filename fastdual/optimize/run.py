@@ -12,7 +12,7 @@ from fastdual.backward import DualNetwork
 from fastdual.budget import Budget, slices
 from fastdual.errors import TooManyUnstableError
 from fastdual.graph import one_hot
-from fastdual.interval import Interval
+from fastdual.interval import Interval, room_near_zero
 from fastdual.layers.relu import Relu
 from fastdual.objective import Parameters
 from fastdual.optimize.allowance import Allowance
@@ -97,10 +97,13 @@ class Run:
             c = Rows(*(part[:, chunk] for part in rows)).both_signs()
             nu = lp.backward_pass(c, crown)[0]
             best = solve(lp, c, nu, allowance.settings, deadline, _stable)
-            proved = best.lower
             if isinstance(self.network.rounding, Outward):
                 alpha, beta = lp.parameters(c, best.nu)
                 proved = self._outward_ends(name, neurons.index[:, chunk], alpha, beta)
+            else:
+                proved = best.lower - room_near_zero(
+                    best.lower, known.radius[:, chunk].repeat(1, 2)
+                )
             parts.append(torch.stack([*proved.chunk(2, 1), *best.inner.chunk(2, 1)]))
         lower, negated_upper, least, negated_most = torch.cat(parts, 2)
         lower, upper = lower.maximum(known.lower), (-negated_upper).minimum(known.upper)
