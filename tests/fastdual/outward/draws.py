@@ -9,7 +9,8 @@ import torch
 from fastdual import Ball, Box
 
 DECADES = 20
-SCALES = ("ordinary",) * 3 + ("mixed",) * 4 + ("extreme",) * 2 + ("underflowing",)
+HEADROOM = 100  # keeps the ends of a region finite
+SCALES = ("ordinary",) * 3 + ("mixed",) * 3 + ("extreme",) * 2 + ("underflowing", "boundless")
 
 
 class Draws(random.Random):
@@ -34,10 +35,12 @@ class Draws(random.Random):
     def scale(self):
         if self.scales == "ordinary" or self.chance(0.1 if self.scales == "extreme" else 0.6):
             return 1.0
-        if self.scales == "underflowing":
-            # Such a number is subnormal itself, or its square is.
-            least = torch.finfo(self.dtype).tiny ** self.choice([0.5, 1])
-            return least * 10 ** self.uniform(-8, 2)
+        number = torch.finfo(self.dtype)
+        if self.scales == "underflowing" and self.chance(0.7):
+            # Such a number is subnormal or lost, or its square is. A later one may magnify that.
+            return number.tiny ** self.choice([0.5, 1]) * number.eps ** self.uniform(-0.3, 1.3)
+        if self.scales == "boundless":
+            return (number.max / HEADROOM) ** self.choice([1, 0.5, self.uniform(-1, 1)])
         return 10 ** self.uniform(-DECADES, DECADES)
 
     def numbers(self, shape, scale=None):

@@ -8,13 +8,12 @@ import torch
 from torch import nn
 
 import fastdual
-from fastdual import Ball, Graph
+from fastdual import Ball, Box, Graph
 from fastdual.constants import literal
 from fastdual.graph import INPUT, Node
 from fastdual.layers import LAYERS
 
 PROBES = 17  # the centre, and all the corners of up to four entries
-LARGEST_WEIGHT = 1e30
 
 
 @dataclass(frozen=True)
@@ -42,14 +41,15 @@ def probes_of(region):
 
 
 def storable(draws, values):
-    return values.nan_to_num(0.0).clamp(-LARGEST_WEIGHT, LARGEST_WEIGHT).to(draws.stored)
+    largest = torch.finfo(draws.dtype).max
+    return values.nan_to_num(0.0).clamp(-largest, largest).to(draws.stored)
 
 
 def weight_for(draws, shape, probes):
     """Some weights undo their input's scale, so that a curve after them is not always flat."""
     size, scale = probes.abs().max().item(), None
     if draws.scales != "ordinary" and 0 < size < math.inf and draws.chance(0.4):
-        scale = min(max(1 / size, 1e-20), 1e20)
+        scale = min(1 / size, torch.finfo(draws.dtype).max)
     return storable(draws, draws.numbers(shape, scale))
 
 
@@ -74,8 +74,8 @@ class Writer:
         graph = Graph(self.nodes, inputs, output.name, lookup=None, original=None)
         return Network(graph, tuple(self.regions))
 
-    def input(self, *shape):
-        region = self.draws.region((self.batch, *shape))
+    def input(self, *shape, region=None):
+        region = region or self.draws.region((self.batch, *shape))
         if self.regions and self.draws.chance(0.2):
             region = hull(region)[0]
         node = Node(f"x{len(self.nodes)}", INPUT, shape)
@@ -369,6 +369,17 @@ def narrowing(draws):
     return writer.finish(writer.linear(z, 2))
 
 
+def magnifying(draws):
+    """Large weights on a subnormal box, whose ends no share of their own size can move."""
+    writer, number, width = Writer(draws), torch.finfo(draws.dtype), draws.randint(1, 3)
+    size = number.tiny * number.eps ** draws.random()
+    ends = (size * draws.normals((2, writer.batch, width))).to(draws.dtype)
+    z = writer.input(width, region=Box(ends.amin(0), ends.amax(0)))
+    weight = storable(draws, draws.normals((width, width)) * number.max ** draws.uniform(0.3, 1))
+    z = writer.node("linear", [z], None, {"weight": weight})
+    return writer.finish(draws.choice(NONLINEAR_BLOCKS)(writer, z))
+
+
 def with_batch_norm(draws):
     """A module whose BatchNorm may have a large mean·scale that its bias cancels."""
     width, spatial = draws.randint(1, 3), draws.choice([(), (), (2, 2)])
@@ -383,9 +394,14 @@ def with_batch_norm(draws):
     for tensor in (*model.parameters(), norm.running_mean):
         tensor.copy_(storable(draws, draws.numbers(tensor.shape)))
     norm.running_var.copy_(draws.uniforms([width]) * draws.scale())
-    if draws.chance(0.7):
-        if draws.scales != "ordinary":
-            norm.running_mean.copy_(draws.normals([width]) * 10 ** draws.uniform(0, 20))
+    cancels = draws.chance(0.7)
+    if cancels and draws.scales != "ordinary":
+        norm.running_mean.copy_(draws.normals([width]) * 10 ** draws.uniform(0, 20))
+    # A folded weight that overflows is refused, like any other infinite weight.
+    root = math.sqrt(torch.finfo(draws.dtype).max)
+    norm.running_mean.clamp_(-root / 10, root / 10)
+    norm.weight.clamp_(-root / 1000, root / 1000)
+    if cancels:
         scale = norm.weight.double() / (norm.running_var.double() + norm.eps).sqrt()
         norm.bias.copy_(storable(draws, norm.running_mean * scale))
     (name,) = (name for name, node in graph.nodes.items() if node.op == "scale_shift")
@@ -396,4 +412,6 @@ FAMILIES = (any_layers,) * 7 + (only_relus,) * 2 + (convolutional, narrowing, wi
 
 
 def random_network(draws):
+    if draws.scales == "underflowing" and draws.chance(0.2):
+        return magnifying(draws)
     return draws.choice(FAMILIES)(draws)
