@@ -7,6 +7,8 @@ from typing import Any
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from crosscheck.terminal import printable
+
 # Okabe and Ito's colours, which stay apart for colour-blind readers.
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#333333")
 MARKERS = "osD^vP"
@@ -37,7 +39,8 @@ def line_style(position: int) -> dict[str, Any]:
 
 def literal(text: str) -> str:
     """A user's text, which matplotlib would read as a formula between two dollar signs."""
-    return text.replace("$", r"\$")
+    # Its warning about a missing glyph would take a control character to the terminal.
+    return printable(text).replace("$", r"\$")
 
 
 def legend(figure: Figure, handles: Mapping[str, Any]) -> None:

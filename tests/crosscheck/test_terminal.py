@@ -70,6 +70,12 @@ def test_a_nodes_name_is_shown_as_text_in_results_and_refusals(command, activati
         assert r"a\x1b[2J" in result.output
 
 
+@pytest.mark.filterwarnings("error:Glyph")
+def test_a_nodes_name_reaches_no_warning_of_the_plots():
+    assert_plain(result := run(*COMMANDS["alpha"].split(), "--html", "page.html"))
+    assert result.exit_code == 0
+
+
 def test_the_names_of_files_and_tensors_are_shown_as_text():
     Path("proofs/0.json").rename(f"proofs/{ODD_NAME}.json")
     Path("q.vnnlib").write_text(
