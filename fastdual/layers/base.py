@@ -123,7 +123,7 @@ class SumOfProducts(Affine):
 
     def outward_ends(self, share: float, underflow: Tensor, *boxes: Interval) -> Interval | None:
         # A rounded sum is the exact sum of entries that have each moved by a share of themselves.
-        wider = (Interval(l - share * l.abs(), u + share * u.abs()) for l, u in boxes)
+        wider = (Interval(l - _part(share, l), u + _part(share, u)) for l, u in boxes)
         if not self.is_built_in or (ends := self.ends(*wider)) is None:
             return None
         # An end that is exactly 0 stays so, since a square root or a ReLU may depend on it.
@@ -156,6 +156,12 @@ class Weighted(SumOfProducts):
         rising = self.linear(torch.cat([lower, upper]), positive)
         falling = self.linear(torch.cat([upper, lower]), weight - positive)
         return Interval(*(rising + falling + self.bias(lower)).chunk(2))
+
+
+def _part(share: float, end: Tensor) -> Tensor:
+    """At least share·|end|, even where that underflows: a large weight would magnify the loss."""
+    size, number = end.abs(), torch.finfo(end.dtype)
+    return share * size + size.detach().sign() * (number.tiny * number.eps)
 
 
 def _least_nonzero(tensor: Tensor) -> Tensor:

@@ -4,11 +4,14 @@
 """
 
 from contextlib import ExitStack
+from fractions import Fraction
 from unittest import mock
 
 import pytest
 import torch
+from torch import nn
 
+import fastdual
 from fastdual import CrossedBoundsError, layers
 from fastdual.dense_rows import DenseRows
 from fastdual.kernel.rows import KernelRows
@@ -104,3 +107,24 @@ def test_outward_bounds_are_close_to_plain_ones_on_ordinary_networks(trials, dty
             plain = trial.call.run(trial.network, outward=False).lower
             close.append(torch.allclose(trial.bounds.lower, plain, rtol=slack, atol=slack))
     assert sum(close) > 0.85 * len(close)
+
+
+@pytest.mark.usefixtures("with_and_without_the_kernel")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("bend", [nn.ReLU(), nn.LeakyReLU(0.5)], ids=str)
+@pytest.mark.parametrize("convolve", [False, True])
+def test_a_long_sum_that_drops_every_small_term_is_covered(dtype, bend, convolve):
+    """Each accumulator starts with a 1, beside which all its later terms round away."""
+    ones, count, small = 64, 20_000, torch.finfo(dtype).eps / 4
+    x = torch.full((1, count), small, dtype=dtype)
+    x[0, :ones] = 1
+    summed = nn.Conv1d(count, 1, 1) if convolve else nn.Linear(count, 1)
+    summed.load_state_dict({"weight": torch.ones_like(summed.weight), "bias": torch.zeros(1)})
+    model = nn.Sequential(bend, summed, bend).requires_grad_(False)
+    x = x[..., None] if convolve else x
+    greatest = ones + (count - ones) * Fraction(small)
+    for region in (fastdual.Box(x, x), fastdual.Box(0 * x, x), fastdual.Box(-x, x)):
+        for method in (fastdual.bound, fastdual.interval_bound):
+            bounds = method(model, region, outward=True)
+            assert greatest <= Fraction(bounds.upper.item()) < 1.1 * ones
+            assert greatest <= Fraction(bounds.intermediate["1"].upper.item())
