@@ -23,8 +23,9 @@ ROUNDINGS = 16
 class BoxRows:
     """Each method gives the neurons' flat indices, and the ends of their boxes."""
 
-    def __init__(self, network: CentredNetwork, name: str, budget: Budget) -> None:
-        self.name, self.rounding = name, network.rounding
+    def __init__(self, network: CentredNetwork, name: str, radius: Tensor, budget: Budget) -> None:
+        """`radius` is the screen's, in which nothing has cancelled yet."""
+        self.name, self.rounding, self.radius = name, network.rounding, radius.flatten()
         self.middle = network.middle[name].flatten()
         target, self.scale = _source_of_rows(network, name)
         shared = rows_are_shared(network, target)
@@ -70,7 +71,7 @@ class BoxRows:
         index, reach = self.rows.reach(neurons, signs)
         if self.scale is not None:
             reach = reach * self.scale[index % len(self.scale)].abs()
-        return index, self.rounding.reach(self.name, index, self.middle, reach)
+        return index, self.rounding.reach(self.name, index, self.middle, self.radius, reach)
 
 
 def _source_of_rows(network: CentredNetwork, name: str) -> tuple[str, Tensor | None]:

@@ -70,7 +70,7 @@ class BoxSweep:
         )
         self.second_screen = DenseScreen(self.centred)
         self.screens = {
-            name: s if isinstance(s, BoxSupport) else BoxSupport(*s.enclosure())
+            name: s if isinstance(s, BoxSupport) else BoxSupport(*s.enclosure(), s.ends)
             for name, s in supports.items()
         }
         self.radii = [screen.radius for screen in self.screens.values()]  # of the inputs
@@ -250,7 +250,7 @@ class BoxSweep:
             if again or not recorded:
                 box = self.second_screen.cut(name, box, self.boxes)
             if (neurons := self.plan.needs_rows(name, box)).any():
-                rows = BoxRows(self.centred, name, self.budget)
+                rows = BoxRows(self.centred, name, self.screens[name].radius, self.budget)
                 box = _with_ends(box, *rows.until_stable(neurons, box))
         return self._tighten(name, box, self.plan.needs_rows(name, box)) if again else box
 
@@ -258,7 +258,7 @@ class BoxSweep:
         """Replace the screen's box by the dual's on these neurons."""
         if not neurons.any():
             return box
-        rows = BoxRows(self.centred, name, self.budget)
+        rows = BoxRows(self.centred, name, self.screens[name].radius, self.budget)
         index, ends = rows.both_ends(neurons, padded=not self.only_relus)
         if self.with_intervals:
             ends = ends.intersect(Interval(*(end.flatten()[index] for end in box)))

@@ -87,9 +87,13 @@ class RoundedOnce:
         value = self.wide(constant)
         if value.dtype == dtype or not value.is_floating_point():
             return value
-        # A weight that underflows keeps its sign, so that a 0 is always a true one.
-        rounded, number = value.to(dtype), torch.finfo(dtype)
-        return rounded.where(rounded != 0, value.sign().to(dtype) * (number.tiny * number.eps))
+        # Rounding to an odd last bit means that a weight which looks exact, such as 0 or 1, is.
+        rounded = value.to(dtype)
+        nearest = rounded.detach()
+        side = (value.detach() - nearest).sign().to(dtype)
+        moves = (side != 0) & nearest.isfinite() & (nearest.view(torch.int32) % 2 == 0)
+        step = nearest.nextafter(side * torch.inf) - nearest
+        return rounded + step.where(moves, 0.0)
 
 
 def _cast(value: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:

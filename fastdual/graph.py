@@ -81,7 +81,7 @@ class Graph:
     ) -> dict[str, Layer]:
         """A layer for each node but the inputs, with today's weights in `like`'s dtype.
 
-        If `outward`, each weight is computed in float64 and rounded once, and none becomes 0.
+        If `outward`, each weight is computed in float64 and rounded once.
         """
         from fastdual.layers.registry import layer_types
 

@@ -11,6 +11,7 @@ from torch import Tensor
 # Centre ± radius loses an end that is less than LOPSIDED of the radius. Such a radius grows by
 # this many roundings, so that the end moves outwards, and never to the wrong side of a kink.
 LOPSIDED, RADIUS_ROUNDINGS = 1 / 256, 32
+SHORT_BITS = 8
 
 
 class Interval(NamedTuple):
@@ -72,3 +73,11 @@ def rounded_towards(direction: float, value: Tensor | float, like: Tensor) -> Te
 def enclosing(lower: Tensor | float, upper: Tensor | float, like: Tensor) -> Interval:
     """The smallest box in `like`'s dtype that holds this one."""
     return Interval(rounded_towards(-math.inf, lower, like), rounded_towards(math.inf, upper, like))
+
+
+def is_short(number: Tensor) -> Tensor:
+    """Where a weight has so few digits, as 1 and 0.75 have, that no rounding has made it."""
+    digits = number.detach().frexp().mantissa * 2**SHORT_BITS
+    return (digits == digits.round()) & (
+        (number == 0) | (number.abs() >= torch.finfo(number.dtype).tiny)
+    )

@@ -15,7 +15,6 @@ from fastdual.importers.module_run import interleave
 from fastdual.interval import Interval, enclosing
 from fastdual.layers import Layer
 from fastdual.regions import (
-    Ball,
     Regions,
     anchor,
     as_regions,
@@ -89,9 +88,8 @@ class Problem:
         outward: bool = False,
     ) -> Problem:
         graph, regions = graph_of(model, region), as_regions(region)
-        if outward:
-            regions = tuple(r.rounded_outward() if isinstance(r, Ball) else r for r in regions)
-        supports = dict(zip(graph.inputs, map(support_of, regions), strict=True))
+        inputs = zip(graph.inputs, regions, strict=True)
+        supports = {name: support_of(own, outward) for name, own in inputs}
         like = supports[graph.inputs[0]].centre
         objectives = None if c is None else _objectives(c, like, graph.output_size)
         return Problem(graph, graph.bind(like, layers, outward), supports, objectives, outward)

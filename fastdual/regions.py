@@ -111,11 +111,10 @@ class Ball:
         low, high = self.limits()
         return (self.x - eps).clamp(min=low), (self.x + eps).clamp(max=high)
 
-    def rounded_outward(self) -> Region:
-        """A region that holds this one over the reals, and whose numbers are all in x's dtype."""
+    def rounded_outward(self) -> Ball:
+        """A ball that holds this one over the reals, and whose numbers are all in x's dtype."""
         clip = None if self.clip is None else enclosing(*self.clip, self.x)
-        ball = Ball(self.x, rounded_towards(math.inf, self.eps, self.x), self.p, clip)
-        return ball if clip is None or self.p != math.inf else Box(*ball.outward_hull())
+        return Ball(self.x, rounded_towards(math.inf, self.eps, self.x), self.p, clip)
 
     def outward_hull(self) -> tuple[Tensor, Tensor]:
         """`hull`, widened by the one rounding of x ± eps."""

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from fastdual.graph import Graph, per_example, row_dot
-from fastdual.interval import RADIUS_ROUNDINGS, Interval, widened
+from fastdual.interval import RADIUS_ROUNDINGS, Interval, room_near_zero, widened
 from fastdual.layers import Affine, Fused, Layer
 from fastdual.layers.nonlinear import Errors, Family, Nonlinear, Relaxation
 from fastdual.support import BallSupport, Support
@@ -72,9 +72,15 @@ class Rounding:
         radius = widened(centre, radius)
         return Interval(centre - radius, centre + radius)
 
-    def reach(self, name: str, index: Tensor, middle: Tensor, reach: Tensor) -> Tensor:
-        """The reach of rows from `middle[index]`, with room for its rounding. Both are flat."""
-        return widened(middle[index], reach)
+    def reach(
+        self, name: str, index: Tensor, middle: Tensor, radius: Tensor, reach: Tensor
+    ) -> Tensor:
+        """The reach of the rows of these flat neurons, with room for its rounding.
+
+        The screen's `radius` stands for the size of the terms, which may cancel in a row.
+        """
+        terms = reach.maximum(radius[index].nan_to_num(0.0, 0.0))
+        return reach + room_near_zero(middle[index].abs() - reach, terms)
 
 
 @dataclass(frozen=True)
@@ -183,7 +189,9 @@ class Outward(Rounding):
         radius = self.error(name).add(radius, alpha=1 + NODE_ROUNDINGS * self.eps)
         return Interval(centre - radius, centre + radius)
 
-    def reach(self, name: str, index: Tensor, middle: Tensor, reach: Tensor) -> Tensor:
+    def reach(
+        self, name: str, index: Tensor, middle: Tensor, radius: Tensor, reach: Tensor
+    ) -> Tensor:
         error = self.shares[name] * self.sizes[name].flatten()[index]
         return reach + error.add(reach.abs(), alpha=self.reach_share)
 

@@ -26,7 +26,7 @@ class BoxSupport:
         return row_dot(v.abs_() if overwrite else v.abs(), take(self.radius))
 
     def __getitem__(self, examples: slice | Tensor) -> BoxSupport:
-        ends = self.ends and Interval(*(end[examples] for end in self.ends))
+        ends = self.ends and self.ends.pick(examples)
         return BoxSupport(self.centre[examples], self.radius[examples], ends)
 
     def enclosure(self) -> tuple[Tensor, Tensor]:
@@ -44,6 +44,7 @@ class BallSupport:
     eps: Tensor  # eps at every entry, so that a window of it is zero over a convolution's padding
     p: float
     symmetric: bool
+    ends: Interval | None = None  # of a box around a clipped ball
 
     def __call__(self, v: Tensor, take: Take, overwrite: bool = False) -> Tensor:
         v = v.flatten(2)
@@ -57,7 +58,8 @@ class BallSupport:
     def __getitem__(self, examples: slice | Tensor) -> BallSupport:
         tensors = (self.centre, self.below, self.above, self.eps)
         centre, below, above, eps = (tensor[examples] for tensor in tensors)
-        return BallSupport(centre, below, above, eps, self.p, self.symmetric)
+        ends = self.ends and self.ends.pick(examples)
+        return BallSupport(centre, below, above, eps, self.p, self.symmetric, ends)
 
     def enclosure(self) -> tuple[Tensor, Tensor]:
         return self.centre + (self.above - self.below) / 2, (self.above + self.below) / 2
@@ -66,15 +68,21 @@ class BallSupport:
 Support = BoxSupport | BallSupport
 
 
-def support_of(region: Region) -> Support:
+def support_of(region: Region, outward: bool = False) -> Support:
+    """If `outward`, it holds the region over the reals."""
+    if outward and isinstance(region, Ball):
+        region = region.rounded_outward()
     if not isinstance(region, Ball):
         return box_support(*region)
     x, eps = region.x, region.radius().expand_as(region.x)
+    ends = None
+    if region.clip is not None:
+        ends = Interval(*(region.outward_hull() if outward else region.hull()))
     if region.p == math.inf:
-        return BoxSupport(x, eps) if region.clip is None else box_support(*region.hull())
+        return BoxSupport(x, eps) if ends is None else box_support(*ends)
     low, high = region.limits()
     below, above = torch.minimum(x - low, eps), torch.minimum(high - x, eps)
-    return BallSupport(x, below, above, eps, region.p, symmetric=region.clip is None)
+    return BallSupport(x, below, above, eps, region.p, symmetric=ends is None, ends=ends)
 
 
 def box_support(lower: Tensor, upper: Tensor) -> BoxSupport:

@@ -50,9 +50,9 @@ class Trial:
     def family(self) -> tuple[Family, Tensor]:
         """The layer's relaxations, and the α that picks one."""
         family = self.layer.over(*(box.per_row() for box in self.boxes))
-        given = isinstance(self.alpha, Tensor)
-        alpha = self.alpha[:, None] if given else family.choose(self.alpha)  # type: ignore[index]
-        return family, alpha
+        if isinstance(self.alpha, Tensor):
+            return family, self.alpha[:, None]
+        return family, family.choose(self.alpha)
 
     def step(self) -> tuple[Sequence[Tensor], Tensor]:
         """The inputs' duals and h, called as the engine calls it."""

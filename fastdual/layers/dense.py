@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastdual.interval import Interval
+from fastdual.interval import Interval, is_short
 from fastdual.layers.base import SumOfProducts, Weighted
 
 
@@ -68,3 +68,26 @@ class ScaleShift(SumOfProducts):
     def ends(self, *boxes: Interval) -> Interval:
         left, right = map(self.forward, boxes[0])
         return Interval(left.minimum(right), left.maximum(right))
+
+    def outward_ends(self, share: float, underflow: Tensor, *boxes: Interval) -> Interval | None:
+        """An end that no step has rounded stays, so that 1 − x keeps its 0 at x = 1."""
+        wider = super().outward_ends(share, underflow, *boxes)
+        if wider is None or "shift_terms" in self.weights:
+            return wider
+        one = underflow.new_ones(())
+        scale, shift = self.weights.get("scale", one), self.weights.get("shift", 0 * one)
+        is_plain = (scale.frexp().mantissa.abs() == 0.5) & is_short(scale) & is_short(shift)
+
+        def kept(end: Tensor, otherwise: Tensor) -> Tensor:
+            scaled = scale * end
+            total = scaled + shift
+            is_exact = (
+                (scaled / scale == end) & (total - scaled == shift) & (total - shift == scaled)
+            )
+            return total.where(is_plain & is_exact, otherwise)
+
+        (lower, upper), rises = boxes[0], scale > 0
+        return Interval(
+            kept(lower.where(rises, upper), wider.lower),
+            kept(upper.where(rises, lower), wider.upper),
+        )

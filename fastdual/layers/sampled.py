@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastdual.interval import Interval
+from fastdual.interval import Interval, is_short
 from fastdual.layers.planar import Curve, Sides
 
 GRID_STEPS = 33  # odd: many lines would tie for the least area at a grid point in the middle
@@ -128,6 +128,15 @@ class Clamp(PiecewiseLinear):
 
     def is_nonnegative(self, *boxes: Interval) -> Tensor | bool:
         return self.forward(boxes[0].lower) >= 0
+
+    def outward_image(
+        self, share: float, underflow: Tensor, *boxes: Interval
+    ) -> tuple[Interval, Tensor]:
+        """Only a limit can have been rounded, so with short ones the image is exact."""
+        wider, error = super().outward_image(share, underflow, *boxes)
+        if not (self.is_built_in and all(is_short(limit).all() for limit in self.weights.values())):
+            return wider, error
+        return self.image(*boxes), error
 
     def kinks(self) -> list[Tensor | float]:
         return [self.weights[limit] for limit in ("low", "high") if limit in self.weights]

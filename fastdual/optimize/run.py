@@ -137,6 +137,8 @@ class Run:
 
     def _by_layer(self, alpha: Tensor, beta: Tensor) -> Parameters:
         """α and β over the unstable neurons, as the dual network takes them."""
+        # An example that overflowed has neither, and must not spoil a warm start for the others.
+        alpha, beta = alpha.nan_to_num(0, 0, 0), beta.nan_to_num(0, 0, 0)
         by_box: dict[str, Tensor] = {}
         for relu, own in self.condenser.scatter(beta).items():
             box = self.network.graph.nodes[relu].inputs[0]

@@ -1,6 +1,7 @@
 """Networks with a counterexample that rounding hides, through `bound` and every command."""
 
 import json
+from itertools import product
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ import fastdual
 from crosscheck.cascade import decide
 from crosscheck.certification import least_margins
 from tests.crosscheck.test_cli import run
+from tests.crosscheck.test_exact_rounding import Calls
 from tests.crosscheck.test_verify import network_file, query_text, saved
 from tests.networks import linear, mlp
 from tests.onnx_models import make_model, op, save
@@ -63,6 +65,38 @@ def test_the_small_end_of_a_relu_networks_box_is_kept(dtype, outward, before):
     for power in range(4, 30):
         for bounds in every_bound(model, box(1, 10.0**power, dtype), MARGIN, outward):
             assert bounds.lower <= (-0.5 if outward else -0.5 + 1e-4)
+
+
+@pytest.mark.parametrize(("dtype", "highs"), [(torch.float32, (16, 24)), (torch.float64, (36, 44))])
+def test_the_small_end_survives_terms_that_cancel_in_a_row(dtype, highs):
+    """e − r(e − 3) is min(e, 3), so the greatest output is 1, at x = 0."""
+    model = Calls(lambda x: (2 - ((e := x.exp()) - (e - 3).relu())).relu())
+    for high in range(*highs):
+        for policy in ("crown", "wong-kolter"):
+            assert fastdual.bound(model, box(0, high, dtype), alpha=policy).upper > 0.999
+
+
+ROOTS = {
+    "input": lambda x: x.sqrt(),
+    "complement": lambda x: (1 - x).sqrt(),
+    "rescaled": lambda x: ((x - 0.5) * 2 + 1).sqrt(),
+    "clamped": lambda x: ((9 * x - 4).clamp(-1, 1) + 1).sqrt(),
+    "product": lambda x: (x * (x - 0.5).relu()).sqrt(),
+    "norm": lambda x: (x - 0.05).square().mean(1, keepdim=True).sqrt(),
+}
+
+
+@pytest.mark.parametrize("name", ROOTS)
+def test_a_root_whose_argument_reaches_exactly_0_keeps_its_bound(name):
+    for dtype, p in product(DTYPES, (np.inf, 2)):
+        region = fastdual.Ball(torch.tensor([[0.0, 1.0]], dtype=dtype), 1.0, p, clip=(0, 1))
+        assert fastdual.bound(Calls(ROOTS[name]), region, outward=True).lower.isfinite().all()
+
+
+def test_a_shift_that_only_looks_exact_in_float32_is_not_taken_for_it():
+    """(1 − 1e-12) − x is negative at x = 1."""
+    model = Calls(lambda x: ((1 - 1e-12) - x).sqrt())
+    assert fastdual.bound(model, box(0, 1, torch.float32), outward=True).lower == -np.inf
 
 
 @pytest.mark.parametrize("outward", [False, True])
