@@ -77,6 +77,9 @@ def is_continuous(op: str, args: Any, kwargs: Any) -> bool:
     """Whether rounding an op's operands can move its result only a little. If in doubt, no."""
     if op == "pow":
         return not isinstance(args[1], Constant)  # A negative base needs a whole exponent.
+    if op in ("norm", "linalg_vector_norm"):  # That of order 0 counts the entries that are not 0.
+        order = args[1] if len(args) > 1 else kwargs.get("ord", kwargs.get("p"))
+        return order != 0 and not isinstance(order, Constant)
     if kwargs.get("rounding_mode") or (op == "view" and leaves(args, torch.dtype)):
         return False
     return op in ON_ARGUMENTS or op in MOVES or op in CONTINUOUS_ON_CONSTANTS
