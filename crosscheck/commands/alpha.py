@@ -13,7 +13,7 @@ from crosscheck.commands.subject import load_subject
 from crosscheck.commands.user_code import names_in
 from crosscheck.pages.markup import require_writable
 from crosscheck.studies.run import DEFAULT_POLICIES, by_name, run_study
-from crosscheck.terminal import show
+from crosscheck.terminal import OVER_THE_REALS, note, show
 from fastdual.policies import Alpha
 
 DEFAULT_EXAMPLES = 10
@@ -40,6 +40,7 @@ def run_alpha(
             result = run_study(*problem, eps_values, rules, intermediate, subject.indices, advance)
     title = subject.what + (f", {request.ball_words()}" if isinstance(request, Request) else "")
     show(result.to_json() if as_json else f"{title}\n\n{result}")
+    note(OVER_THE_REALS)
     if html is not None:
         result.to_html(html, title)
     if result.unsound:

@@ -16,7 +16,7 @@ from torch import nn
 
 import fastdual
 from crosscheck.commands.progress import progress
-from crosscheck.terminal import show, tell
+from crosscheck.terminal import OVER_THE_REALS, note, show, tell
 from crosscheck.train.architectures import ARCHITECTURES, own_model
 from crosscheck.train.batch_norm import folded, with_batch_norm
 from crosscheck.train.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
@@ -40,6 +40,7 @@ def run_train(job: Job, as_json: bool) -> None:
         result = train(job, team)
     if team.leads:
         show(json.dumps(result) if as_json else _summary(result))
+        note(OVER_THE_REALS)
 
 
 def train(job: Job, team: Team) -> dict[str, Any]:

@@ -88,7 +88,7 @@ def test_the_names_of_files_and_tensors_are_shown_as_text():
         assert r"\x1b" in result.stdout
 
 
-@pytest.mark.parametrize("command", ["check", "certify", "radius", "verify"])
+@pytest.mark.parametrize("command", ["alpha", "check", "certify", "radius", "verify"])
 def test_a_run_says_once_that_its_verdicts_are_over_the_reals(command):
     table, document = (run(*COMMANDS[command].split(), *options) for options in ([], ["--json"]))
     assert table.output.count(OVER_THE_REALS) == document.stderr.count(OVER_THE_REALS) == 1

@@ -18,6 +18,7 @@ from typer.testing import CliRunner
 
 import fastdual
 from crosscheck import cli
+from crosscheck.terminal import OVER_THE_REALS
 from crosscheck.train import command
 from crosscheck.train.architectures import ARCHITECTURES
 from crosscheck.train.batch_norm import with_batch_norm
@@ -257,6 +258,7 @@ def test_two_processes_under_torchrun_train_as_one_does():
     words = arguments(options=BUSY)
     done = under_torchrun(words)
     assert done.returncode == 0, done.stderr
+    assert done.stderr.count(OVER_THE_REALS) == 1
     together, alone = json.loads(done.stdout), run([*words, "--out", "alone"])
     torch.testing.assert_close(tensors(), tensors("alone"), rtol=1e-3, atol=1e-5)
     assert together["examples"] == alone["examples"] == 49
