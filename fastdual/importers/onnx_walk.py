@@ -16,6 +16,7 @@ from fastdual.importers.messages import first_line
 from fastdual.importers.onnx_batch import Splitter
 from fastdual.importers.onnx_call import Call, attribute_values
 from fastdual.importers.onnx_folding import FOLDED, as_run, fold, stored
+from fastdual.importers.onnx_jumps import Jumps, RuntimeDependent
 from fastdual.importers.onnx_model import STANDARD_DOMAINS, node_type
 from fastdual.importers.onnx_ops import LOWERINGS
 from fastdual.importers.onnx_reference import is_floating
@@ -40,6 +41,7 @@ class Walk:
     splitter: Splitter | None = None  # for a file with a fixed batch size
     made_by: dict[Value, Call] = field(default_factory=dict)
     custom: dict[str, Custom] = field(default_factory=dict)
+    jumps: Jumps = field(default_factory=Jumps)
 
     def outputs(self, graph: onnx.GraphProto) -> list[Operand]:
         if graph.sparse_initializer:
@@ -54,12 +56,13 @@ class Walk:
             source = f"{op} node '{label}'"
             self.builder.begin(label, source)
             with blaming(source):
-                self.tensors.update(zip(node.output, self._results(op, node), strict=False))
+                results = self._results(op, node, source)
+                self.tensors.update(zip(node.output, results, strict=False))
                 self._note_types(node)
         with blaming("the output"):
             return [self._tensor(output.name) for output in graph.output]
 
-    def _results(self, op: str, node: onnx.NodeProto) -> Sequence[Operand]:
+    def _results(self, op: str, node: onnx.NodeProto, source: str) -> Sequence[Operand]:
         if self.splitter and (known := self.splitter.constants(node)):
             return known
         operands = {i: self._tensor(name) for i, name in enumerate(node.input) if name}
@@ -76,8 +79,11 @@ class Walk:
             return self.outputs(self._branch(node))
         if fixed and op in FOLDED:
             self._check(node)
-            return fold(node, constants, self.opset)
+            results = fold(node, constants, self.opset)
+            self.jumps.follow(node, source, constants, results, self.opset)
+            return results
         if op == "Pow" and isinstance(exponent := operands.get(1), Constant):
+            self.jumps.require_fixed(exponent)
             operands[1] = stored(as_run(exponent))
         own = None if fixed else registered_op(op)
         if not own and op not in LOWERINGS:
@@ -151,6 +157,8 @@ def blaming(source: str) -> Iterator[None]:
     """Turn what goes wrong inside into one line that names `source`."""
     try:
         yield
+    except RuntimeDependent as error:
+        raise RuntimeDependent(f"{source}: {error}") from None
     except UnsupportedError as error:
         if source in str(error):  # The builder writes whole messages.
             raise
