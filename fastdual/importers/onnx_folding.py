@@ -16,28 +16,32 @@ from fastdual.constants import Constant
 from fastdual.errors import UnsupportedError
 from fastdual.importers.onnx_reference import is_floating, run_node
 
-# An op belongs in one of these only with cases that test it against onnxruntime.
+# An op belongs in one of these only with cases that test it against onnxruntime, or against torch
+# if it is too new for that.
 CONTINUOUS = frozenset(
     """
     Abs Acos Acosh Add AffineGrid Asin Asinh Atan Atanh Attention AveragePool BatchNormalization
-    Celu CenterCropPad Clip Col2Im Compress Concat Conv ConvTranspose Cos Cosh CumSum DepthToSpace
-    Det DFT Div Einsum Elu Erf Exp Expand Flatten Gather GatherElements GatherND Gelu Gemm
-    GlobalAveragePool GlobalMaxPool GroupNormalization HardSigmoid HardSwish Identity
-    InstanceNormalization LayerNormalization LeakyRelu Log LogSoftmax LpNormalization LpPool LRN
-    MatMul Max MaxPool Mean MeanVarianceNormalization Min Mish Mul Neg Pad Pow PRelu Reciprocal
-    ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd
-    ReduceSum ReduceSumSquare Relu Reshape ReverseSequence RMSNormalization RotaryEmbedding
-    ScatterElements ScatterND Selu Sigmoid Sin Sinh Slice Softmax Softplus Softsign SpaceToDepth
-    Split Sqrt Squeeze Sub Sum Swish Tan Tanh Tile Transpose Trilu Unsqueeze Where
+    CausalConvWithState Celu CenterCropPad Clip Col2Im Compress Concat Conv ConvTranspose Cos Cosh
+    CumProd CumSum DeformConv DepthToSpace Det DFT Div Einsum Elu Erf Exp Expand Expm1 Flatten
+    Gather GatherElements GatherND GeGLU Gelu Gemm GlobalAveragePool GlobalLpPool GlobalMaxPool
+    GroupNormalization GRU HardSigmoid HardSwish Identity InstanceNormalization LayerNormalization
+    LeakyRelu LinearAttention Log Log1p LogCumSumExp LogSoftmax LpNormalization LpPool LRN LSTM
+    MatMul Max MaxPool MaxUnpool Mean MeanVarianceNormalization Min Mish Mul Neg
+    NegativeLogLikelihoodLoss OptionalGetElement Pad Pow PRelu Reciprocal ReduceL1 ReduceL2
+    ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum ReduceSumSquare
+    Relu Reshape ReverseSequence RMSNormalization RNN RotaryEmbedding ScatterElements ScatterND Selu
+    Sigmoid Sin Sinh Slice Softmax SoftmaxCrossEntropyLoss Softplus Softsign SpaceToDepth Split Sqrt
+    Squeeze STFT Sub Sum SwiGLU Swish Tan Tanh TensorScatter Tile Transpose Trilu Unsqueeze Where
     """.split()  # noqa: SIM905
 )
 AS_RUN = frozenset(
     """
-    And ArgMax ArgMin BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor BlackmanWindow Cast
-    CastLike Ceil Constant ConstantOfShape DequantizeLinear DynamicQuantizeLinear Equal EyeLike
-    Floor Greater GreaterOrEqual HammingWindow HannWindow Hardmax IsInf IsNaN Less LessOrEqual
-    MatMulInteger Mod NonZero Not OneHot Or QuantizeLinear Range Resize Round Shape Shrink Sign Size
-    ThresholdedRelu TopK Unique Upsample Xor
+    And ArgMax ArgMin BitCast BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor BlackmanWindow
+    Cast CastLike Ceil Constant ConstantOfShape ConvInteger DequantizeLinear DynamicQuantizeLinear
+    Equal EyeLike Floor Greater GreaterOrEqual GridSample HammingWindow HannWindow Hardmax IsInf
+    IsNaN Less LessOrEqual MatMulInteger MelWeightMatrix Mod NonMaxSuppression NonZero Not OneHot
+    OptionalHasElement Or QLinearConv QLinearMatMul QuantizeLinear Range Resize RoiAlign Round Shape
+    Shrink Sign Size TfIdfVectorizer ThresholdedRelu TopK Unique Upsample Xor
     """.split()  # noqa: SIM905
 )
 FOLDED = CONTINUOUS | AS_RUN

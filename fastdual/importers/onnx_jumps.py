@@ -23,8 +23,8 @@ VARIANTS = 16
 _STEPPED = ops("Ceil Floor Hardmax QuantizeLinear Round Sign")
 _PIECEWISE = ops("Mod OneHot Range Shrink ThresholdedRelu Unique")
 _BLIND_TO_VALUES = ops("EyeLike Shape Size")
-# Their later operands say which entries of the first to take.
-_SAMPLING = ops("MaxRoiPool Resize RoiAlign Upsample")
+# Their later operands say how many entries of the first to take, and which.
+_RESAMPLING = ops("Resize RoiAlign Upsample")
 
 Variant = dict[Constant, ndarray]  # the constants that differ from ours
 
@@ -91,7 +91,7 @@ class Jumps:
             return
         names = [name for name in node.input[: 1 if op == "CastLike" else None] if name]
         loose = [operands[name] for name in names if operands[name] in self._made_by]
-        if op in _SAMPLING:
+        if op in _RESAMPLING:
             self.require_fixed(*(operands[name] for name in names[1:]))
         step = _Step(node, source, operands, results, opset, len(self._made_by))
         smooth = [y for y in results if not _is_discrete(op, as_run(y))]

@@ -22,12 +22,12 @@ def ops(names: str) -> frozenset[str]:
 # Any op that is not among these has leeway.
 _FIXED = ops(
     """
-    Abs Add Cast CastLike CenterCropPad Clip Compress Concat Constant ConstantOfShape DepthToSpace
-    DequantizeLinear Div DynamicQuantizeLinear Expand Flatten Gather GatherElements GatherND
-    GlobalMaxPool Identity LeakyRelu Max MaxPool MaxRoiPool MaxUnpool Min Mod Mul Neg OneHot Pad
-    PRelu Range Reciprocal ReduceMax ReduceMin Relu Reshape ReverseSequence Scatter Shrink Slice
-    SpaceToDepth Split Sqrt Squeeze Sub TensorScatter ThresholdedRelu Tile TopK Transpose Trilu
-    Unique Unsqueeze Where
+    Abs Add BitCast Cast CastLike CenterCropPad Clip Compress Concat Constant ConstantOfShape
+    DepthToSpace DequantizeLinear Div DynamicQuantizeLinear Expand Flatten Gather GatherElements
+    GatherND GlobalMaxPool Identity LeakyRelu Max MaxPool MaxUnpool Min Mod Mul Neg OneHot
+    OptionalGetElement Pad PRelu Range Reciprocal ReduceMax ReduceMin Relu Reshape ReverseSequence
+    Shrink Slice SpaceToDepth Split Sqrt Squeeze Sub TensorScatter ThresholdedRelu Tile TopK
+    Transpose Trilu Unique Unsqueeze Where
     """
 )
 _REDUCING_SUMS = ops("ReduceMean ReduceSum")
@@ -37,17 +37,21 @@ _SUMS = _MEANS | _PRODUCTS | ops("Col2Im CumSum ReduceL1 ReduceSum ScatterElemen
 # Runtimes approximate these, so they need not reach their limits where we do.
 _SATURATING = ops("Erf Gelu Mish Sigmoid Softplus Swish Tanh")
 # These add a constant inside, so a small result is no more accurate than a large one.
-_SHIFTED = ops("Celu Elu Gelu HardSigmoid HardSwish Mish Selu Sigmoid Softplus Swish")
+_SHIFTED = ops("Celu Cos Elu Gelu HardSigmoid HardSwish Mish Selu Sigmoid Softplus Swish")
 _ENTRYWISE = _SATURATING | _SHIFTED
-_ENTRYWISE |= ops("Acos Acosh Asin Asinh Atan Atanh Cos Cosh Exp Log Pow Sin Sinh Softsign Tan")
+_ENTRYWISE |= ops("Acos Acosh Asin Asinh Atan Atanh Cosh Exp Expm1 Log Log1p Pow")
+_ENTRYWISE |= ops("Sin Sinh Softsign Tan")
 _NEVER_CANCELLING = ops("CumProd GlobalLpPool LpNormalization LpPool ReduceL2 ReduceProd Softmax")
+# Their later operands are places, which must stay in the types of the file.
+_SAMPLING = ops("GridSample MelWeightMatrix Resize RoiAlign Upsample")
 _SHORT_BITS = 12
 _LARGEST_WHOLE = 2**24
 
 
 def has_leeway(node: onnx.NodeProto) -> bool:
-    if node.op_type in ("Resize", "Upsample"):
-        return attribute_values(node.attribute).get("mode", "nearest") != "nearest"
+    if node.op_type in ("GridSample", "Resize", "Upsample"):
+        usual = "linear" if node.op_type == "GridSample" else "nearest"
+        return attribute_values(node.attribute).get("mode", usual) != "nearest"
     if node.op_type in ("ScatterElements", "ScatterND"):
         return attribute_values(node.attribute).get("reduction") in ("add", "mul")
     return node.op_type not in _FIXED
@@ -57,13 +61,15 @@ def leeway(
     node: onnx.NodeProto, arrays: dict[str, ndarray], results: Sequence[ndarray], opset: int
 ) -> list[ndarray]:
     """For each entry of each result. It is 0 where nothing is rounded, as in a sum of counts."""
-    wide = {name: x.astype(np.float64) for name, x in arrays.items() if is_floating(x.dtype)}
+    names = node.input[:1] if node.op_type in _SAMPLING else arrays
+    wide = {n: arrays[n].astype(np.float64) for n in names if is_floating(arrays[n].dtype)}
     operands = [wide[name] for name in node.input if name in wide]
     found = []
     for result, real in zip(results, run_node(node, arrays | wide, opset), strict=True):
         own = result.astype(np.float64)
         # Half precision works in float32, and its last rounding shows in the error.
-        eps = float(np.finfo(np.float64 if result.dtype == np.float64 else np.float32).eps)
+        working = np.finfo(np.float64 if result.dtype == np.float64 else np.float32)
+        eps = float(working.eps)
         error = abs(own - real)
         terms = 1 if node.op_type in _ENTRYWISE else _terms(node.op_type, operands, own)
         if node.op_type in _SUMS:
@@ -76,6 +82,7 @@ def leeway(
             amount = eps * (2 + math.log2(terms)) * _size(node.op_type, operands, own)
         if node.op_type in _REDUCING_SUMS and result.itemsize > 2 and operands[0].size:
             error = np.maximum(error, abs(_one_by_one(node, arrays).reshape(own.shape) - real))
+        amount = amount + abs(own) * (abs(own) < working.tiny)  # A runtime may flush it to 0.
         amount = np.where(exact & (error == 0), 0, amount + 2 * error)
         found.append(np.where(np.isfinite(amount) & is_floating(result.dtype), amount, 0))
     return found
@@ -120,6 +127,8 @@ def _sums_exactly(
 
 
 def _has_short_operands(op: str, operands: Sequence[ndarray]) -> ndarray:
+    if op == "BlackmanWindow":  # Its own coefficients are not.
+        return np.array(False)
     if op in _SATURATING:
         return operands[0] == 0
     if op in _ENTRYWISE:

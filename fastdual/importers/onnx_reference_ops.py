@@ -15,7 +15,9 @@ from onnx.helper import tensor_dtype_to_np_dtype
 from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
 
+from fastdual.importers.onnx_reference_recurrent import RECURRENT_OPS
 from fastdual.importers.onnx_reference_spatial import SPATIAL_OPS
+from fastdual.importers.onnx_reference_ties import TIED_OPS
 
 _HALVES = ("float16", "bfloat16")
 # The type of their results is not that of their first floating-point operand.
@@ -242,7 +244,9 @@ def _inverse_root_mean_square(x: ndarray, attributes: dict[str, Any]) -> ndarray
 
 
 MENDED_OPS = [
+    *RECURRENT_OPS,
     *SPATIAL_OPS,
+    *TIED_OPS,
     *(BatchNormalization, GroupNormalization, LayerNormalization, RMSNormalization),
     *(DequantizeLinear, Erf, OneHot, Pow, Range, Slice, Softsign, Squeeze, Unsqueeze),
     *(Hardmax, LogSoftmax, ReduceLogSumExp, ReduceMean, ReduceSum, Softmax),

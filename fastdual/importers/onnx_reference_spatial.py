@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 from functools import reduce
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from numpy import ndarray
 from onnx.reference.op_run import OpRun
+from onnx.reference.ops import op_grid_sample, op_roi_align
 
 from fastdual.precision import full_precision
 
@@ -83,25 +84,37 @@ class Resize(OpRun):
         if old := self.run_params["opsets"][self.onnx_node.domain] < 11:
             operands = None, *(operands or [np.array(attributes["scales"], np.float32)])
             attributes["coordinate_transformation_mode"] = "asymmetric"
-        _, scales, sizes = (*operands, None, None)[:3]
-        stretches = attributes.get("keep_aspect_ratio_policy", "stretch") == "stretch"
-        if attributes.get("antialias") or not stretches:
-            raise NotImplementedError("antialias or keep_aspect_ratio_policy")
+        roi, scales, sizes = (*operands, None, None)[:3]
+        policy = attributes.get("keep_aspect_ratio_policy", "stretch")
+        crops = attributes["coordinate_transformation_mode"] == "tf_crop_and_resize"
         axes = attributes.get("axes") or range(x.ndim)
         lengths = np.array([x.shape[axis] for axis in axes], np.float32)
         if sizes is not None and sizes.size:
             scales = sizes.astype(np.float32) / lengths
+            if policy != "stretch":
+                scales[:] = scales.min() if policy == "not_larger" else scales.max()
+                sizes = np.floor(scales * lengths + 0.5).astype(int)
         else:
             sizes = (np.asarray(scales) * lengths).astype(int)
-        for axis, scale, size in zip(axes, np.asarray(scales), sizes.tolist(), strict=True):
-            if scale == 1:
+        spans = np.asarray(roi).reshape(2, -1).T.tolist() if crops else [[0.0, 1.0]] * len(axes)
+        outside = np.zeros([1] * x.ndim, bool)
+        for axis, scale, size, span in zip(
+            axes, np.asarray(scales), sizes.tolist(), spans, strict=True
+        ):
+            if scale == 1 and span == [0, 1]:
                 continue
             if size == x.shape[axis]:
                 raise NotImplementedError("a scale that keeps the length, on which runtimes differ")
             if old:
                 attributes["nearest_mode"] = "ceil" if scale < 1 else "floor"
-            places = _source_places(x.shape[axis], size, scale, attributes)
-            x = _sampled(x.swapaxes(axis, -1), places, attributes).swapaxes(axis, -1)
+            places = _source_places(x.shape[axis], size, scale, span, attributes)
+            if crops:
+                beyond = (places < 0) | (places > x.shape[axis] - 1)
+                outside = (outside.swapaxes(axis, -1) | beyond).swapaxes(axis, -1)
+            blur = max(1 / scale, 1) if attributes.get("antialias") else 1
+            x = _sampled(x.swapaxes(axis, -1), places, blur, attributes).swapaxes(axis, -1)
+        if crops:
+            x = np.where(outside, attributes["extrapolation_value"], x).astype(x.dtype)
         return (x,)
 
 
@@ -109,8 +122,31 @@ class Upsample(Resize):
     """The name of Resize before opset 10."""
 
 
+class GridSample(op_grid_sample.GridSample_20):
+    """One class stands for all opsets, so it knows both names of each mode."""
+
+    mode_mapping: ClassVar[dict[str, str]] = (
+        op_grid_sample.GridSample_16.mode_mapping | op_grid_sample.GridSample_20.mode_mapping
+    )
+
+    def _run(self, x: ndarray, grid: ndarray, **attributes: Any) -> tuple[ndarray]:  # type: ignore[override]
+        clamps = "cubic" in attributes["mode"] and attributes["padding_mode"] == "border"
+        if clamps and (abs(grid) > 1).any():
+            raise NotImplementedError("cubic beyond the border, on which runtimes differ")
+        return super()._run(x, grid, **attributes)
+
+
+class RoiAlign(op_roi_align.RoiAlign):
+    """onnx.reference gives opset 10 the default of opset 16."""
+
+    def _run(self, *operands: ndarray, **attributes: Any) -> tuple[ndarray]:
+        if self.run_params["opsets"][self.onnx_node.domain] < 16:
+            attributes["coordinate_transformation_mode"] = "output_half_pixel"
+        return super()._run(*operands, **attributes)
+
+
 def _source_places(
-    length: int, size: int, scale: np.float32, attributes: dict[str, Any]
+    length: int, size: int, scale: np.float32, span: list[float], attributes: dict[str, Any]
 ) -> ndarray:
     places = np.arange(size, dtype=np.float32)
     match attributes["coordinate_transformation_mode"]:
@@ -118,6 +154,13 @@ def _source_places(
             return places
         case "half_pixel" | "pytorch_half_pixel":
             return (places + 0.5) / scale - 0.5
+        case "half_pixel_symmetric":
+            return length / 2 * (1 - size / (scale * length)) + (places + 0.5) / scale - 0.5
+        case "tf_crop_and_resize":
+            start, end = np.array(span, np.float32)
+            if size == 1:
+                return places + (start + end) / 2 * (length - 1)
+            return start * (length - 1) + places * (end - start) * (length - 1) / (size - 1)
         case "align_corners":
             return places * (length - 1) / (size - 1)
         case "asymmetric":
@@ -126,8 +169,8 @@ def _source_places(
             raise NotImplementedError(other)
 
 
-def _sampled(x: ndarray, places: ndarray, attributes: dict[str, Any]) -> ndarray:
-    """x at these places of its last axis."""
+def _sampled(x: ndarray, places: ndarray, blur: float, attributes: dict[str, Any]) -> ndarray:
+    """x at these places of its last axis. Antialiasing makes the filter `blur` times as wide."""
     if attributes["mode"] == "nearest":
         from_tie = abs(places % 1 - 0.5)
         if "round" in attributes["nearest_mode"] and ((from_tie > 0) & (from_tie < 1e-5)).any():
@@ -141,8 +184,9 @@ def _sampled(x: ndarray, places: ndarray, attributes: dict[str, Any]) -> ndarray
         return x.take(nearest.astype(int), -1, mode="clip")
     if x.dtype.kind != "f":
         raise NotImplementedError("interpolation of integers")
-    taps = np.floor(places).astype(int)[:, None] + np.arange(-1, 3)
-    gap = abs(taps - places[:, None])
+    reach = int(np.ceil(2 * blur))
+    taps = np.floor(places).astype(int)[:, None] + np.arange(1 - reach, 1 + reach)
+    gap = np.minimum(abs(taps - places[:, None]) / blur, 2)
     if attributes["mode"] == "cubic":
         a = attributes["cubic_coeff_a"]
         near, far = ((a + 2) * gap - a - 3) * gap**2 + 1, a * (gap - 1) * (gap - 2) ** 2
@@ -151,7 +195,7 @@ def _sampled(x: ndarray, places: ndarray, attributes: dict[str, Any]) -> ndarray
         shares = np.maximum(1 - gap, 0)
     if attributes.get("exclude_outside"):
         shares *= (taps >= 0) & (taps < x.shape[-1])
-        shares /= shares.sum(1, keepdims=True)
+    shares /= shares.sum(1, keepdims=True)
     return (x.take(taps, -1, mode="clip") * shares).sum(-1).astype(x.dtype)
 
 
@@ -199,4 +243,4 @@ def _every(start: ndarray, step: ndarray, count: ndarray) -> Any:
     return ..., *map(slice, start, start + (count - 1) * step + 1, step)
 
 
-SPATIAL_OPS = [AveragePool, Conv, ConvTranspose, MaxPool, Resize, Upsample]
+SPATIAL_OPS = [AveragePool, Conv, ConvTranspose, GridSample, MaxPool, Resize, RoiAlign, Upsample]

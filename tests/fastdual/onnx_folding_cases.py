@@ -307,3 +307,138 @@ case("MatMulInteger", typed("UINT8", [200, 3], [5, 255]), typed("UINT8", [9, 250
 case("MatMulInteger", *[typed("UINT8", [200, 3], [5, 255])] * 2, *[scalar(9, np.uint8)] * 2)
 for x in (CUBE, abs(CUBE), 0 * CUBE):
     case("DynamicQuantizeLinear", x, outputs=3)
+
+for mode in ("linear", "cubic"):
+    for grid in ("half_pixel", "pytorch_half_pixel", "asymmetric", "half_pixel_symmetric"):
+        options = {"mode": mode, "coordinate_transformation_mode": grid}
+        for outside in (0, 1):
+            smoothed = options | {"antialias": 1, "exclude_outside": outside}
+            case("Resize", IMAGE, sizes=ints(2, 4, 2, 4), **smoothed)
+            case("Resize", IMAGE, scales=floats(1, 1, 0.7, 1.6), **smoothed)
+        case("Resize", MAP, scales=floats(1, 1, 0.6, 1.7), **options)
+    options = {"mode": mode, "coordinate_transformation_mode": "align_corners"}
+    case("Resize", IMAGE, sizes=ints(2, 4, 3, 9), antialias=1, **options)
+    for policy in ("not_larger", "not_smaller"):
+        for sizes in (ints(7, 3), ints(2, 2), ints(9, 11)):
+            case(
+                "Resize", MAP, sizes=sizes, axes=[2, 3], mode=mode, keep_aspect_ratio_policy=policy
+            )
+for sizes in (ints(1, 2, 3, 7), ints(1, 2, 4, 1)):
+    options = {"coordinate_transformation_mode": "tf_crop_and_resize", "extrapolation_value": 9.0}
+    roi = floats(0, 0, 0.1, -0.3, 1, 1, 0.8, 1.2)
+    case("Resize", MAP, roi, sizes=sizes + ints(0, 0, 2, 0), mode="linear", **options)
+for mode in ("bilinear", "linear", "nearest", "bicubic", "cubic"):
+    for padding in ("zeros", "border", "reflection"):
+        for corners in (0, 1):
+            options = {"mode": mode, "padding_mode": padding, "align_corners": corners}
+            case("GridSample", MAP, np.tanh(weights(1, 3, 4, 2)), **options)
+            if "cubic" not in mode or padding != "border":
+                case("GridSample", MAP, 1.5 * weights(1, 3, 4, 2), **options)
+            case("GridSample", MAP, floats([[[0, 0], [-1, 1], [0.5, -0.5], [1, 0.25]]]), **options)
+case("GridSample", weights(1, 2, 2, 3, 4), weights(1, 2, 2, 2, 3))
+for kind, gates, usual in (("RNN", 1, 1), ("GRU", 3, 2), ("LSTM", 4, 3)):
+    for direction, sides in (("forward", 1), ("reverse", 1), ("bidirectional", 2)):
+        operands = weights(3, 2, 5), weights(sides, 4 * gates, 5), weights(sides, 4 * gates, 4)
+        options = {"hidden_size": 4, "direction": direction, "outputs": 2 + (kind == "LSTM")}
+        case(kind, *operands, **options | {"outputs": 1})
+        options |= {"b": weights(sides, 8 * gates), "initial_h": weights(sides, 2, 4)}
+        case(kind, *operands, **options)
+        case(kind, *operands, sequence_lens=typed("INT32", 2, 3), **options)
+        case(kind, *operands, activations=["Sigmoid", "Tanh", "Relu"][-usual:] * sides, **options)
+        case(kind, *operands, linear_before_reset=1, **options)
+        case(kind, *operands, initial_c=-weights(sides, 2, 4), p=weights(sides, 12), **options)
+for x in (IMAGE, CUBE):
+    case("GlobalLpPool", x)
+    case("GlobalLpPool", x, p=3)
+for onesided in (0, 1):
+    hop = scalar(3, np.int64)
+    case("STFT", weights(2, 16, 1), hop, weights(6), onesided=onesided)
+    case("STFT", weights(2, 16, 1), hop, weights(5), scalar(5, np.int64), onesided=onesided)
+    case("STFT", weights(2, 16, 1), hop, frame_length=scalar(8, np.int64), onesided=onesided)
+case("STFT", weights(1, 16, 2), hop, frame_length=scalar(8, np.int64), onesided=0)
+for bins, length, rate in ((8, 16, 8192), (5, 64, 16000), (20, 400, 16000)):
+    counts = (scalar(count, np.int64) for count in (bins, length, rate))
+    case("MelWeightMatrix", *counts, scalar(20), scalar(rate / 2.1))
+PLACES = ints([[[5, 7], [13, 15]]])
+case("MaxUnpool", weights(1, 1, 2, 2), PLACES, kernel_shape=[2, 2], strides=[2, 2])
+case(
+    "MaxUnpool", weights(1, 1, 2, 2), PLACES, ints(1, 1, 5, 5), kernel_shape=[2, 2], strides=[2, 2]
+)
+REGIONS = floats([0, 0, 4, 3], [0.7, 1.2, 3.1, 2.4], [-2, -2, 7.3, 1]), ints(1, 0, 1)
+for mode in ("avg", "max"):
+    options = {"mode": mode, "output_height": 2, "output_width": 3}
+    case("RoiAlign", IMAGE, *REGIONS, **options)
+    case("RoiAlign", IMAGE, *REGIONS, sampling_ratio=2, spatial_scale=0.5, **options)
+    case("RoiAlign", IMAGE, *REGIONS, coordinate_transformation_mode="output_half_pixel", **options)
+case("DeformConv", MAP, weights(3, 2, 2, 2), weights(1, 8, 3, 4))
+case(
+    "DeformConv",
+    *(MAP, weights(4, 1, 2, 2), weights(1, 16, 3, 3), weights(4), weights(1, 8, 3, 3)),
+    **{"group": 2, "offset_group": 2, "strides": [2, 2], "pads": [1, 0, 1, 1]},
+)
+for reduction in ("none", "sum", "mean"):
+    LOSSES = "NegativeLogLikelihoodLoss SoftmaxCrossEntropyLoss"
+    case(LOSSES, TABLE, ints(3, 0, 1), reduction=reduction)
+    case(LOSSES, TABLE, ints(3, 0, 1), abs(weights(4)), reduction=reduction, ignore_index=0)
+    case(LOSSES, CUBE, ints([2, 0, 1, 1], [0, -1, 2, 1]), reduction=reduction, ignore_index=-1)
+case("SoftmaxCrossEntropyLoss", CUBE, ints([2, 0, 1, 1], [0, 0, 2, 1]), outputs=2)
+BYTES, KERNEL = (abs(x * 60).astype(np.uint8) for x in (MAP, weights(4, 2, 2, 2)))
+NINE = scalar(9, np.uint8)
+for window in ({}, {"pads": [1, 0, 1, 2], "strides": [2, 1]}, {"auto_pad": "SAME_UPPER"}):
+    case("ConvInteger", BYTES, KERNEL, **window)
+    case("ConvInteger", BYTES, KERNEL, NINE, NINE, **window)
+    for scale in (scalar(0.013), floats(0.011, 0.023, 0.0031, 0.047)):
+        operands = BYTES, scalar(0.1), NINE, KERNEL, scale, NINE, scalar(0.37), NINE
+        case("QLinearConv", *operands, **window)
+        case("QLinearConv", *operands, typed("INT32", 500, -900, 0, 7), **window)
+for scale in (scalar(0.37), scalar(0.037)):
+    operands = BYTES[0, 0], scalar(0.1), NINE, BYTES[0, 1].T, scalar(0.013), NINE
+    case("QLinearMatMul", *operands, scale, NINE)
+BOXES = floats([[0, 0, 1, 1], [0, 0.1, 1, 1.1], [1, 2, 0, 0.9], [3, 3, 4, 4]]), weights(1, 2, 4)
+for centred in (0, 1):
+    case("NonMaxSuppression", *BOXES, ints(3), floats(0.4), center_point_box=centred)
+    case("NonMaxSuppression", *BOXES, ints(2), floats(0.1), floats(0), center_point_box=centred)
+for mode in ("linear", "circular"):
+    case("TensorScatter", CUBE, weights(2, 2, 4), ints(1, 2 * (mode == "circular")), mode=mode)
+case("TensorScatter", CUBE, weights(2, 3, 1), axis=-1)
+for mode in ("TF", "IDF", "TFIDF"):
+    options = {"min_gram_length": 1, "max_gram_length": 2, "max_skip_count": 1, "mode": mode}
+    options |= {
+        "ngram_counts": [0, 2],
+        "ngram_indexes": [0, 1, 2, 3],
+        "weights": [0.5, 1.0, 2.0, 3.0],
+    }
+    case(
+        "TfIdfVectorizer",
+        ints([1, 2, 3, 1, 2], [3, 3, 2, 1, 0]),
+        pool_int64s=[1, 3, 1, 2, 3, 1],
+        **options,
+    )
+case("OptionalGetElement OptionalHasElement", TABLE)
+for exclusive, reverse in np.ndindex(2, 2):
+    case("CumProd", CUBE, scalar(-2, np.int64), exclusive=exclusive, reverse=reverse)
+case("BitCast", TABLE, to=TensorProto.INT32)
+case("BitCast", typed("INT32", 2**30, 0), to=TensorProto.FLOAT)
+case("CausalConvWithState", CUBE, weights(3, 1, 2), outputs=2)
+case(
+    "CausalConvWithState",
+    CUBE,
+    weights(3, 1, 2),
+    weights(3),
+    weights(2, 3, 1),
+    outputs=2,
+    activation="silu",
+)
+case(
+    "LinearAttention",
+    *weights(3, 1, 3, 4),
+    outputs=2,
+    q_num_heads=2,
+    kv_num_heads=2,
+    update_rule="linear",
+)
+for rule in ("gated", "delta", "gated_delta"):
+    options = {"q_num_heads": 2, "kv_num_heads": 2, "update_rule": rule, "scale": 0.3}
+    options |= {"decay": -abs(weights(1, 3, 2))} if "gated" in rule else {}
+    options |= {"beta": abs(weights(1, 3, 2))} if "delta" in rule else {}
+    case("LinearAttention", *weights(3, 1, 3, 4), weights(1, 2, 2, 2), outputs=2, **options)

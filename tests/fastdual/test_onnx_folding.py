@@ -18,8 +18,8 @@ from tests.onnx_models import assert_matches_runtime, ints, make_model, op, save
 
 NEWEST_OPSET = 24
 VERSIONS = defaultdict(set)
-for known in onnx.defs.get_all_schemas_with_history():
-    if not known.domain and known.since_version <= NEWEST_OPSET:
+for known in sorted(onnx.defs.get_all_schemas_with_history(), key=lambda s: s.since_version):
+    if not known.domain and (known.since_version <= NEWEST_OPSET or known.name not in VERSIONS):
         VERSIONS[known.name].add(max(known.since_version, 7))
 OPTIONS = onnxruntime.SessionOptions()
 OPTIONS.log_severity_level, OPTIONS.intra_op_num_threads = 4, 1
@@ -78,7 +78,26 @@ def assert_same(constant, value, dtype, case):
         np.testing.assert_allclose(ours, value, rtol=tolerance, atol=tolerance, err_msg=case)
 
 
-@pytest.mark.parametrize("kind", sorted(FOLDED))
+PAIR = abs(weights(2, 3)), weights(3, 2).T
+TOO_NEW_FOR_ONNXRUNTIME = {
+    "Expm1": (PAIR[:1], torch.expm1),
+    "Log1p": (PAIR[:1], torch.log1p),
+    "LogCumSumExp": (PAIR[1:], lambda x: x.logcumsumexp(1)),
+    "GeGLU": (PAIR, lambda a, b: torch.nn.functional.gelu(a) * b),
+    "SwiGLU": (PAIR, lambda a, b: torch.nn.functional.silu(a) * b),
+}
+
+
+@pytest.mark.parametrize("kind", TOO_NEW_FOR_ONNXRUNTIME)
+def test_folding_agrees_with_torch(kind):
+    (operands, function), (opset,) = TOO_NEW_FOR_ONNXRUNTIME[kind], VERSIONS[kind]
+    node, arrays = node_of(kind, operands, 1, {"axis": 1} if "Cum" in kind else {}, opset)
+    (result,) = fold(node, {name: stored(x) for name, x in arrays.items()}, opset)
+    expected = function(*map(torch.tensor, operands)).numpy()
+    assert_same(result, expected, expected.dtype, kind)
+
+
+@pytest.mark.parametrize("kind", sorted(FOLDED - TOO_NEW_FOR_ONNXRUNTIME.keys()))
 def test_folding_agrees_with_onnxruntime(kind):
     compared = 0
     for case, opset in product((case for case in CASES if case[0] == kind), VERSIONS[kind]):
@@ -158,6 +177,28 @@ def test_half_precision_is_rounded_after_every_op(name, share, tmp_path):
     assert graph.output_size == graph.original(torch.ones(1, 10)).numel() == 10 * share
 
 
+def test_a_recurrence_may_have_its_batch_first():
+    """onnxruntime does not take this layout."""
+    x, w, r, h = weights(3, 2, 5), weights(2, 12, 5), weights(2, 12, 4), weights(2, 2, 4)
+
+    def results(x, h, layout):
+        named = {"hidden_size": 4, "direction": "bidirectional", "initial_h": h, "layout": layout}
+        node, arrays = node_of("GRU", (x, w, r), 2, named, 14)
+        return [y.example for y in fold(node, {n: stored(a) for n, a in arrays.items()}, 14)]
+
+    y, last = results(x, h, 0)
+    expected = [y.permute(2, 0, 1, 3), last.transpose(0, 1)]
+    torch.testing.assert_close(results(x.swapaxes(0, 1), h.swapaxes(0, 1), 1), expected)
+
+
+def test_a_recurrence_on_constants_may_give_only_its_last_state(tmp_path):
+    kind, operands, _, attributes = op(
+        "LSTM", weights(3, 1, 2), weights(1, 40, 2), weights(1, 40, 10), hidden_size=10
+    )
+    nodes = (kind, operands, ["", "h"], attributes), op("Squeeze", "h", out="k"), TIMES_K
+    assert_matches_runtime(save(tmp_path, make_model(ROW, *nodes)))
+
+
 CUBE = floats([[1, 2], [3, 4]])
 
 
@@ -194,7 +235,25 @@ REFUSED = {
     "SequenceConstruct node": op("SequenceConstruct", SERIES, out="k"),
     "SplitToSequence node": op("SplitToSequence", SERIES, out="k"),
     "Optional node": op("Optional", SERIES, out="k"),
-    "GlobalLpPool node": op("GlobalLpPool", SERIES, out="k"),
+    "RNN.*clip": op("RNN", *[weights(1, 1, 1)] * 3, out="k", hidden_size=1, clip=0.5),
+    "RNN.*softsign": op(
+        "RNN", *[weights(1, 1, 1)] * 3, out="k", hidden_size=1, activations=["Softsign"]
+    ),
+    "GridSample.*beyond the border": op(
+        "GridSample",
+        weights(1, 1, 4, 4),
+        floats([[[1.2, 0]]]),
+        out="k",
+        mode="cubic",
+        padding_mode="border",
+    ),
+    "QLinearMatMul.*of a tie": op(
+        "QLinearMatMul",
+        *[typed("UINT8", [3]), scalar(0.5), scalar(0, np.uint8)] * 2,
+        scalar(0.5),
+        scalar(1, np.uint8),
+        out="k",
+    ),
     "strings": op("Cast", SERIES, out="k", to=TensorProto.STRING),
     "cast to int4": op("Cast", SERIES, out="k", to=TensorProto.INT4),
     "MaxPool.*Indices": op("MaxPool", SERIES, out="k i", kernel_shape=[2]),

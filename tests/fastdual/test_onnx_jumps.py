@@ -6,10 +6,10 @@ from onnx import TensorProto
 
 from fastdual.errors import UnsupportedError
 from fastdual.importers.onnx_file import load_onnx
-from fastdual.importers.onnx_folding import FOLDED, fold, stored
+from fastdual.importers.onnx_folding import fold, stored
 from fastdual.importers.onnx_jumps import Jumps
 from tests.fastdual.onnx_folding_cases import CASES, floats
-from tests.fastdual.test_onnx_folding import NEWEST_OPSET, node_of
+from tests.fastdual.test_onnx_folding import VERSIONS, node_of
 from tests.onnx_models import assert_matches_runtime, ints, make_model, op, save, scalar, weights
 
 
@@ -40,6 +40,7 @@ NEARLY_WHOLE = {
         op("Div", "a", "b", out="c"),
     ],
     "Pow": [op("Pow", scalar(27), scalar(1 / 3), out="c")],
+    "Exp.*that underflows": [op("Exp", scalar(-90), out="e"), op("Neg", "e", out="c")],
     "Tanh": [op("Tanh", scalar(30), out="c")],
     "Softmax": [op("Softmax", weights(7), out="p"), op("ReduceSum", "p", out="c")],
     "ReduceSum.*behind a cast": [
@@ -93,6 +94,10 @@ SETTLED = {
     "Exp(0)": [op("Exp", floats(0, 0.3), out="c"), FLOOR],
     "Cos(0)": [op("Cos", floats(0, 0.3), out="c"), FLOOR],
     "enlarged mask": [op("Resize", floats(0.1, 3), "", floats(2), out="c"), FLOOR],
+    "interpolated mask": [
+        op("Resize", floats([0, 0, 0, 1, 1]), "", floats(1, 1.4), out="c", mode="linear"),
+        op("Equal", "c", scalar(0), out="k"),
+    ],
     "far from the jump": [THREE, op("Round", "c", out="k")],
     "within a piece": [THREE, op("Mod", "c", scalar(2), out="k", fmod=1)],
     "a shape": [op("Exp", W, out="c"), op("Shape", "c", out="k")],
@@ -114,17 +119,18 @@ def test_a_jump_that_no_runtime_moves_is_folded(name, tmp_path):
     assert_matches_runtime(path_of(tmp_path, *SETTLED[name]))
 
 
-@pytest.mark.parametrize("kind", sorted(FOLDED))
+@pytest.mark.parametrize("kind", sorted({case[0] for case in CASES}))
 def test_a_jump_far_away_can_follow_any_op(kind):
+    opset = 9 if kind == "Upsample" else max(*VERSIONS[kind], 20)
     for case in [case for case in CASES if case[0] == kind][-3:]:
-        if kind == "Upsample" or not (made := node_of(*case, NEWEST_OPSET)):
+        if not (made := node_of(*case, opset)):
             continue
         jumps, node = Jumps(), made[0]
         operands = {name: stored(x) for name, x in made[1].items()}
-        first, *others = fold(node, operands, NEWEST_OPSET)
-        jumps.follow(node, kind, operands, [first, *others], NEWEST_OPSET)
-        test, _ = node_of("IsNaN", [None], 1, {}, NEWEST_OPSET)
+        first, *others = fold(node, operands, opset)
+        jumps.follow(node, kind, operands, [first, *others], opset)
+        test, _ = node_of("IsNaN", [None], 1, {}, opset)
         if first.example.is_floating_point():
-            (result,) = fold(test, {"x0": first}, NEWEST_OPSET)
-            jumps.follow(test, "IsNaN", {"x0": first}, [result], NEWEST_OPSET)
+            (result,) = fold(test, {"x0": first}, opset)
+            jumps.follow(test, "IsNaN", {"x0": first}, [result], opset)
             assert result.example.equal(first.example.isnan())
