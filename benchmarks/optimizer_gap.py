@@ -13,7 +13,7 @@ from torch import Tensor
 import exact
 import fastdual
 from crosscheck.bridge import to_boxes, to_network, to_numpy, to_region
-from fastdual.problem import graph_of
+from fastdual.importers.model import graph_of
 
 sys.path.append(str(Path(__file__).parent.parent))
 from tests.networks import FAMILIES, random_network, random_region

@@ -11,15 +11,14 @@ if TYPE_CHECKING:
     from crosscheck.checks.run import check
     from crosscheck.pages.check import write_html
     from crosscheck.report import Finding, Report
-    from crosscheck.studies.result import Study
-    from crosscheck.studies.run import study
+    from crosscheck.studies.run import Study, study
 
 __all__ = ["Finding", "Report", "Study", "check", "study", "write_html"]
 
 _HOMES = {
     "Finding": "report",
     "Report": "report",
-    "Study": "studies.result",
+    "Study": "studies.run",
     "check": "checks.run",
     "study": "studies.run",
     "testing": "testing",

@@ -13,10 +13,11 @@ import fastdual
 from crosscheck.bridge import to_network, to_region
 from crosscheck.rules import for_float64
 from exact.regions import Region as ExactRegion
-from fastdual.graph import Shape
+from fastdual.importers.model import graph_of
 from fastdual.layers.nonlinear import Nonlinear
 from fastdual.problem import Overrides, Problem
 from fastdual.regions import Region, Regions, anchor, as_regions
+from fastdual.tensors import Shape
 
 LP_TOLERANCE = 1e-7
 CONIC_TOLERANCE = 1e-6
@@ -37,7 +38,7 @@ class Case:
         graph: fastdual.Graph, region: Regions, C: Tensor | None, layers: Overrides | None = None
     ) -> Case:
         regions = tuple(entry.to(torch.float64) for entry in as_regions(region))
-        problem = Problem.of(graph, regions, C, layers)
+        problem = Problem.of(graph_of(graph, regions), regions, C, layers)
         conic = any(isinstance(entry, fastdual.Ball) and entry.p == 2 for entry in regions)
         tolerance = CONIC_TOLERANCE if conic else LP_TOLERANCE
         network = to_network(graph, layers)  # first, since it refuses what is too large

@@ -16,13 +16,15 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from fastdual.graph import Graph, Node, one_hot, row_dot
+from fastdual.graph import Graph
 from fastdual.interval import Interval
 from fastdual.layers import Affine, Layer
 from fastdual.layers.nonlinear import Family, Nonlinear
 from fastdual.layers.softmax import Softmax, central_value
+from fastdual.node import Node
 from fastdual.rounding import PassErrors, Rounding
 from fastdual.support import Support
+from fastdual.tensors import one_hot, row_dot
 
 
 def boxes_of(boxes: Mapping[str, Interval], examples: slice | Tensor) -> dict[str, Interval]:

@@ -9,9 +9,9 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from fastdual.graph import laid_like, row_dot
 from fastdual.interval import Interval
 from fastdual.layers.nonlinear import OwnStep, Planes, Take
+from fastdual.tensors import laid_like, row_dot
 
 
 @dataclass(frozen=True)

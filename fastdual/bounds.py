@@ -11,6 +11,7 @@ from fastdual.backward import DualPass
 from fastdual.boxes import BoxMethod, BoxSweep
 from fastdual.budget import Budget
 from fastdual.fixed_inputs import Groups
+from fastdual.importers.model import Model, graph_of
 from fastdual.layers.softmax import Softmax
 from fastdual.objective import Parameters, evaluate
 from fastdual.optimize.improve import Optimization
@@ -25,9 +26,10 @@ from fastdual.policies import (
     with_row_axis,
 )
 from fastdual.precision import direct_convolutions, full_precision
-from fastdual.problem import Boxes, Model, Overrides, Problem
+from fastdual.problem import Boxes, Overrides, Problem
 from fastdual.regions import Regions, require_finite
 from fastdual.results import Bounds, join
+from fastdual.screen import screen_workspace
 from fastdual.support import box_support
 
 
@@ -66,7 +68,7 @@ def bound(
     outward: widen every box and bound by a bound on its rounding, so that it holds over the reals.
     """
     groups = Groups.of(model, region)
-    problem = Problem.of(groups.model, groups.region, C, layers, outward)
+    problem = Problem.of(graph_of(groups.model, groups.region), groups.region, C, layers, outward)
     optimizer = as_optimizer(alpha)
     box_optimizer = optimizer if intermediate is None else as_optimizer(intermediate)
     optimization = Optimization.of(optimizer, box_optimizer, len(problem.like))
@@ -85,7 +87,8 @@ def bound(
     )
     budget = Budget.of(memory, problem.like)
     parts = []
-    most = budget.examples(problem.graph, problem.layers)
+    screen = screen_workspace(problem.graph, problem.layers)
+    most = budget.examples(problem.graph, problem.layers, screen)
     with direct_convolutions(outward):
         for examples, part in groups.parts(problem, most, layers):
             network = BoxSweep(part, method[examples], budget).run()
@@ -117,7 +120,7 @@ def interval_bound(
 ) -> Bounds:
     """Bound C·model(z) by interval arithmetic, with C folded into the last affine layers."""
     groups = Groups.of(model, region)
-    problem = Problem.of(groups.model, groups.region, C, None, outward)
+    problem = Problem.of(graph_of(groups.model, groups.region), groups.region, C, None, outward)
     budget = Budget.of(memory, problem.like)
     parts = []
     with direct_convolutions(outward):
@@ -145,7 +148,9 @@ def dual_pass(
 
     It is outward if `bounds` is.
     """
-    problem = Problem.of(model, region, C, layers, outward=bounds.rounding is not None)
+    problem = Problem.of(
+        graph_of(model, region), region, C, layers, outward=bounds.rounding is not None
+    )
     method = BoxMethod(None, problem.given_boxes(bounds.intermediate))
     policy = Policy.of(bounds.alpha, problem.layers, problem.like)
     rows = problem.rows(slice(0, problem.objectives))

@@ -20,8 +20,7 @@ from fastdual.box_plan import BoxPlan, only_relus
 from fastdual.box_rows import BoxRows
 from fastdual.budget import Budget
 from fastdual.centred import CentredNetwork
-from fastdual.errors import CrossedBoundsError
-from fastdual.interval import Interval
+from fastdual.interval import Interval, refuse_crossed
 from fastdual.layers import Affine, Curve, Elementwise, Lines
 from fastdual.layers.nonlinear import Nonlinear, OwnStep, Planes
 from fastdual.layers.relu import Relu
@@ -304,10 +303,3 @@ def _unbounded_where(examples: Tensor, box: Interval) -> Interval:
     """Nothing that follows an overflow can be trusted, not even its sign."""
     mask = examples.reshape(-1, *[1] * (box.lower.dim() - 1))
     return Interval(box.lower.masked_fill(mask, -math.inf), box.upper.masked_fill(mask, math.inf))
-
-
-def refuse_crossed(layer: str, box: Interval, scale: Tensor) -> None:
-    excess = (box.lower - box.upper).detach()
-    crossed = excess > torch.finfo(excess.dtype).eps ** 0.5 * (1 + scale)
-    if crossed.any():
-        raise CrossedBoundsError(layer, excess[crossed].max().item())

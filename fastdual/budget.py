@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fastdual import screen
 from fastdual.graph import Graph
 from fastdual.layers import Layer
 
@@ -35,10 +34,10 @@ class Budget:
             raise ValueError(f"memory is {memory}; give a positive number of bytes")
         return Budget(memory, like)
 
-    def examples(self, graph: Graph, layers: Mapping[str, Layer]) -> int:
-        entries = COPIES_PER_NODE * sum(node.size for node in graph.nodes.values())
+    def examples(self, graph: Graph, layers: Mapping[str, Layer], screen: int = 0) -> int:
+        """`screen` is the number of entries that the second screen holds for each example."""
+        entries = screen + COPIES_PER_NODE * sum(node.size for node in graph.nodes.values())
         entries += max([0, *(layer.workspace for layer in layers.values())])
-        entries += screen.workspace(graph, layers) if layers else 0
         return max(1, int(self.memory) // 2 // (entries * self.like.element_size()))
 
     @property

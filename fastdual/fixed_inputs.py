@@ -14,9 +14,10 @@ from torch import Tensor, nn
 
 from fastdual.budget import slices
 from fastdual.graph import Graph
+from fastdual.importers.model import Model
 from fastdual.importers.module import trace
 from fastdual.importers.module_run import interleave
-from fastdual.problem import Model, Overrides, Problem
+from fastdual.problem import Overrides, Problem
 from fastdual.regions import Regions, anchor, as_regions, held_inputs
 
 

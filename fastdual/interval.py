@@ -8,6 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fastdual.errors import CrossedBoundsError
+
 # Centre ± radius loses an end that is less than LOPSIDED of the radius. Such a radius grows by
 # this many roundings, so that the end moves outwards, and never to the wrong side of a kink.
 LOPSIDED, RADIUS_ROUNDINGS = 1 / 256, 32
@@ -81,3 +83,10 @@ def is_short(number: Tensor) -> Tensor:
     return (digits == digits.round()) & (
         (number == 0) | (number.abs() >= torch.finfo(number.dtype).tiny)
     )
+
+
+def refuse_crossed(layer: str, box: Interval, scale: Tensor) -> None:
+    excess = (box.lower - box.upper).detach()
+    crossed = excess > torch.finfo(excess.dtype).eps ** 0.5 * (1 + scale)
+    if crossed.any():
+        raise CrossedBoundsError(layer, excess[crossed].max().item())

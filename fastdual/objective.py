@@ -9,9 +9,8 @@ from dataclasses import dataclass, field, replace
 from torch import Tensor
 
 from fastdual.backward import DualNetwork
-from fastdual.boxes import refuse_crossed
 from fastdual.budget import Budget, slices
-from fastdual.interval import Interval
+from fastdual.interval import Interval, refuse_crossed
 from fastdual.policies import Policy
 from fastdual.problem import Problem
 from fastdual.results import Bounds, join

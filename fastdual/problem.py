@@ -7,25 +7,21 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from fastdual.graph import Graph, one_hot
-from fastdual.importers.module import trace
-from fastdual.importers.module_run import interleave
+from fastdual.graph import Graph
 from fastdual.interval import Interval, enclosing
 from fastdual.layers import Layer
 from fastdual.regions import (
     Regions,
-    anchor,
     as_regions,
     broadcasts,
-    held_inputs,
     require,
     require_finite,
 )
 from fastdual.support import Support, support_of
+from fastdual.tensors import one_hot
 
-Model = nn.Module | Graph
 Boxes = Mapping[str, Iterable[Tensor | None]]  # (lower, upper) by layer name
 Overrides = Mapping[str, type[Layer]]
 
@@ -50,27 +46,6 @@ def margins(labels: Tensor, classes: int) -> Tensor:
     return identity[labels, None] - identity[others + (others >= labels[:, None])]
 
 
-def graph_of(model: Model, region: Regions) -> Graph:
-    """The model's graph, after checking that the region fits it."""
-    anchors = tuple(anchor(entry) for entry in as_regions(region))
-    if not isinstance(model, Model):
-        raise ValueError(
-            f"the model is a {type(model).__name__}; give an nn.Module, or a graph from load_onnx"
-        )
-    if len({(x.dtype, x.device) for x in anchors}) > 1:
-        raise ValueError("the inputs differ in dtype or device; convert them to the same")
-    held = held_inputs(region)
-    if isinstance(model, nn.Module):
-        model = trace(model, interleave(anchors, held))
-    elif held:
-        raise ValueError(
-            f"input {min(held)} has dtype {held[min(held)].dtype}, but a graph takes only "
-            "floating-point inputs; give the module itself, or leave that input out"
-        )
-    model.check_inputs(*anchors)
-    return model
-
-
 @dataclass(frozen=True)
 class Problem:
     graph: Graph
@@ -81,14 +56,14 @@ class Problem:
 
     @staticmethod
     def of(
-        model: Model,
+        graph: Graph,
         region: Regions,
         c: Tensor | None,
         layers: Overrides | None,
         outward: bool = False,
     ) -> Problem:
-        graph, regions = graph_of(model, region), as_regions(region)
-        inputs = zip(graph.inputs, regions, strict=True)
+        """The region must fit the graph, as `graph_of` ensures."""
+        inputs = zip(graph.inputs, as_regions(region), strict=True)
         supports = {name: support_of(own, outward) for name, own in inputs}
         like = supports[graph.inputs[0]].centre
         objectives = None if c is None else _objectives(c, like, graph.output_size)

@@ -15,11 +15,12 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from fastdual.graph import Graph, per_example, row_dot
+from fastdual.graph import Graph
 from fastdual.interval import RADIUS_ROUNDINGS, Interval, room_near_zero, widened
 from fastdual.layers import Affine, Fused, Layer
 from fastdual.layers.nonlinear import Errors, Family, Nonlinear, Relaxation
 from fastdual.support import BallSupport, Support
+from fastdual.tensors import per_example, row_dot
 
 # For each node, besides those of its sums: casting its weights, and centre ± radius.
 NODE_ROUNDINGS = 12

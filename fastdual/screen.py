@@ -166,7 +166,7 @@ def dense_chain(graph: Graph, layers: Mapping[str, Layer]) -> list[str]:
     return chain if len(chain) > 1 and widths[0] <= most else []
 
 
-def workspace(graph: Graph, layers: Mapping[str, Layer]) -> int:
+def screen_workspace(graph: Graph, layers: Mapping[str, Layer]) -> int:
     """The entries in one example's temporaries."""
     widths = [graph.nodes[name].size for name in dense_chain(graph, layers)]
     directions = sum(widths[:1]) + int(GAPS_KEPT * sum(widths[:-1]))

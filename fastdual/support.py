@@ -8,10 +8,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fastdual.graph import row_dot
 from fastdual.interval import Interval
 from fastdual.layers.nonlinear import Take
 from fastdual.regions import Ball, Region
+from fastdual.tensors import row_dot
 
 
 @dataclass(frozen=True, eq=False)

@@ -17,11 +17,11 @@ from torch import Tensor
 from fastdual.backward import walk
 from fastdual.centred import CentredNetwork
 from fastdual.dense_rows import signed, total
-from fastdual.graph import one_hot
 from fastdual.layers.convolution import Conv
 from fastdual.layers.dense import ScaleShift
 from fastdual.layers.spreading import pad_axes
 from fastdual.layers.structure import Add
+from fastdual.tensors import one_hot
 from fastdual.window_geometry import Grid, Sites, Window
 
 # Up to this many entries, a window's map through a convolution is faster as one dense matrix.

@@ -20,8 +20,8 @@ from exact.multipliers import dual_terms
 from exact.recovery import Parameters
 from exact.reduced import minimiser
 from exact.residuals import Residuals
-from fastdual.graph import Shape
 from fastdual.policies import Alpha
+from fastdual.tensors import Shape
 
 Recovery = Literal["A", "B", "paper"]
 

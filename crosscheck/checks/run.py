@@ -24,9 +24,10 @@ from crosscheck.report import Finding, Report
 from crosscheck.rules import rule_uses
 from fastdual.backward import boxes_of
 from fastdual.budget import slices
+from fastdual.importers.model import Model, graph_of
 from fastdual.optimize.settings import Optimizer, as_optimizer
 from fastdual.policies import Alpha, Policy
-from fastdual.problem import Boxes, Model, Overrides, graph_of
+from fastdual.problem import Boxes, Overrides
 from fastdual.regions import Regions
 
 FLOAT32_TOLERANCE = 3e-4  # for the audit of boxes that the caller computed in float32

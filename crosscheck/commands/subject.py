@@ -18,7 +18,8 @@ from crosscheck.verify.goal import Goal, require_match
 from crosscheck.verify.model import load_model
 from crosscheck.vnnlib import Region, read_query
 from fastdual.constants import literal
-from fastdual.graph import Node, one_hot
+from fastdual.node import Node
+from fastdual.tensors import one_hot
 
 
 @dataclass(frozen=True)

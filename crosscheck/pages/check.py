@@ -30,8 +30,9 @@ from crosscheck.report import (
     policy_label,
     rule_notes,
 )
+from fastdual.importers.model import Model, graph_of
 from fastdual.policies import Alpha
-from fastdual.problem import Boxes, Model, Overrides, graph_of
+from fastdual.problem import Boxes, Overrides
 from fastdual.regions import Regions
 
 EXAMPLES_DRAWN = 3

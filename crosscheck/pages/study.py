@@ -5,15 +5,15 @@ from pathlib import Path
 
 from crosscheck.pages import study_plots as plots
 from crosscheck.pages.markup import banner, heading, html_table, image, paragraph, write_page
-from crosscheck.studies.result import Study
+from crosscheck.studies.result import StudyResults
 from crosscheck.studies.tables import alerts, gap_table, notes, source_table, trial_heading
 
 
-def write_study_html(path: Path, study: Study, title: str) -> None:
+def write_study_html(path: Path, study: StudyResults, title: str) -> None:
     write_page(path, title, [*_overview(study), *_gaps(study), *_sources(study), *_alphas(study)])
 
 
-def _overview(study: Study) -> Iterator[str]:
+def _overview(study: StudyResults) -> Iterator[str]:
     for alert in alerts(study):
         yield banner(alert, "bad")
     for note in notes(study):
@@ -29,7 +29,7 @@ def _overview(study: Study) -> Iterator[str]:
         yield html_table(*gap_table(trial))
 
 
-def _gaps(study: Study) -> Iterator[str]:
+def _gaps(study: StudyResults) -> Iterator[str]:
     yield heading("Gap by policy")
     yield paragraph(
         "The least gap, the quartiles and the largest, over all objectives. On logarithmic axes, "
@@ -45,7 +45,7 @@ def _gaps(study: Study) -> Iterator[str]:
         yield image(plots.convergence(study), "The optimiser's distance from the LP by step")
 
 
-def _sources(study: Study) -> Iterator[str]:
+def _sources(study: StudyResults) -> Iterator[str]:
     yield heading("Gap by layer")
     yield paragraph(
         "The gap equals the sum of multiplier × slack, for the policy's backward pass at the LP's "
@@ -59,7 +59,7 @@ def _sources(study: Study) -> Iterator[str]:
         yield html_table(*source_table(trial))
 
 
-def _alphas(study: Study) -> Iterator[str]:
+def _alphas(study: StudyResults) -> Iterator[str]:
     if study.trials[0].optimal_alpha:
         yield heading("Optimal α by layer")
         yield paragraph(

@@ -11,13 +11,13 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from crosscheck.pages.figures import COLOURS, colour, legend, line_style, literal, panels
 from crosscheck.report import Array
-from crosscheck.studies.result import ALPHA_EDGES, Study, Trial
+from crosscheck.studies.result import ALPHA_EDGES, StudyResults, Trial
 
 # Logarithmic axes draw smaller gaps here: they are below the solver's tolerance.
 LEAST_GAP = 1e-8
 
 
-def gap_by_policy(study: Study) -> Figure:
+def gap_by_policy(study: StudyResults) -> Figure:
     figure, grid = _policy_panels(study)
     for axes, trial in zip(grid, study.trials, strict=True):
         for row, outcome in enumerate(trial.policies.values()):
@@ -31,7 +31,7 @@ def gap_by_policy(study: Study) -> Figure:
     return figure
 
 
-def gap_against_eps(study: Study) -> Figure:
+def gap_against_eps(study: StudyResults) -> Figure:
     trials = sorted(study.trials, key=lambda trial: trial.eps or 0)
     eps = [trial.eps or 0 for trial in trials]
     figure, (gap, log_gap, certified) = panels(3, 3.4)
@@ -55,7 +55,7 @@ def gap_against_eps(study: Study) -> Figure:
     return figure
 
 
-def convergence(study: Study) -> Figure:
+def convergence(study: StudyResults) -> Figure:
     figure, grid = panels(len(study.trials), 3.2, sharey=True)
     handles = {}
     for axes, trial in zip(grid, study.trials, strict=True):
@@ -75,7 +75,7 @@ def convergence(study: Study) -> Figure:
     return figure
 
 
-def gap_by_layer(study: Study) -> Figure:
+def gap_by_layer(study: StudyResults) -> Figure:
     figure, grid = _policy_panels(study, sharex=False)
     handles = {}
     for axes, trial in zip(grid, study.trials, strict=True):
@@ -93,7 +93,7 @@ def gap_by_layer(study: Study) -> Figure:
     return figure
 
 
-def optimal_alpha(study: Study) -> Figure:
+def optimal_alpha(study: StudyResults) -> Figure:
     layers = list(study.trials[0].optimal_alpha)
     figure, grid = panels(len(layers), 2.4, sharey=True)
     edges = np.array(ALPHA_EDGES)
@@ -109,7 +109,7 @@ def optimal_alpha(study: Study) -> Figure:
     return figure
 
 
-def _policy_panels(study: Study, sharex: bool = True) -> tuple[Figure, list[Axes]]:
+def _policy_panels(study: StudyResults, sharex: bool = True) -> tuple[Figure, list[Axes]]:
     """One panel for each ε, with one row for each policy."""
     count = len(study.policies)
     figure, grid = panels(len(study.trials), 1.3 + 0.3 * count, sharex=sharex, sharey=True)

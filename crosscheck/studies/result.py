@@ -7,14 +7,12 @@ import json
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from crosscheck.report import Array, RuleUse, plain
-from crosscheck.studies.tables import as_text
 
 Mask = NDArray[np.bool_]
 
@@ -113,7 +111,7 @@ class Trial:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Study:
+class StudyResults:
     """One `Trial` for each ε, in the order given. `intermediate` names the boxes.
 
     assumed: the layers whose boxes were supplied. The study does not audit them.
@@ -153,16 +151,6 @@ class Study:
             "trials": [_trial_document(trial) for trial in self.trials],
         }
         return json.dumps(plain(document), allow_nan=False)
-
-    def to_html(self, path: str | Path, title: str = "α study") -> None:
-        """Write one self-contained page, with the tables and the plots."""
-        # Imported here because only pages need matplotlib.
-        from crosscheck.pages.study import write_study_html
-
-        write_study_html(Path(path), self, title)
-
-    def __str__(self) -> str:
-        return as_text(self)
 
     def __repr__(self) -> str:
         eps = [trial.eps for trial in self.trials]

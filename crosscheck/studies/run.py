@@ -2,7 +2,8 @@
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -11,14 +12,30 @@ from torch import Tensor, nn
 import fastdual
 from crosscheck.case import Case
 from crosscheck.rules import rule_uses
-from crosscheck.studies.result import Study
-from crosscheck.studies.tables import alerts
+from crosscheck.studies.result import StudyResults
+from crosscheck.studies.tables import alerts, as_text
 from crosscheck.studies.trial import TrialRun
+from fastdual.importers.model import Model, graph_of
 from fastdual.policies import Alpha
-from fastdual.problem import Boxes, Model, graph_of
+from fastdual.problem import Boxes
 from fastdual.regions import Regions
 
 DEFAULT_POLICIES = ("wong-kolter", "crown", "zero", "one", "optimized")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Study(StudyResults):
+    """The results of a study, which print as tables and can be written as a page."""
+
+    def to_html(self, path: str | Path, title: str = "α study") -> None:
+        """Write one self-contained page, with the tables and the plots."""
+        # Imported here because only pages need matplotlib.
+        from crosscheck.pages.study import write_study_html
+
+        write_study_html(Path(path), self, title)
+
+    def __str__(self) -> str:
+        return as_text(self)
 
 
 def study(

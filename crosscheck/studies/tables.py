@@ -3,19 +3,16 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING
 
 from crosscheck.report import rule_notes, table
-
-if TYPE_CHECKING:
-    from crosscheck.studies.result import Study, Trial
+from crosscheck.studies.result import StudyResults, Trial
 
 Table = tuple[list[str], list[list[str]]]  # a header and rows
 
 NEURONS_SHOWN = 3
 
 
-def as_text(study: Study) -> str:
+def as_text(study: StudyResults) -> str:
     blocks = []
     for trial in study.trials:
         blocks += [
@@ -29,7 +26,7 @@ def eps_label(trial: Trial) -> str:
     return "the given region" if trial.eps is None else f"eps {trial.eps:g}"
 
 
-def trial_heading(study: Study, trial: Trial) -> str:
+def trial_heading(study: StudyResults, trial: Trial) -> str:
     time = _milliseconds(trial.box_seconds, trial)
     return f"At {eps_label(trial)}, over {study.intermediate} boxes ({time} ms/example):"
 
@@ -58,7 +55,7 @@ def source_table(trial: Trial) -> Table:
     return ["policy", *layers, "worst neurons"], rows
 
 
-def notes(study: Study) -> list[str]:
+def notes(study: StudyResults) -> list[str]:
     """What the numbers do not say: that they rest on unaudited boxes, or are not a rule's own."""
     lines = rule_notes(study.rules)
     if study.assumed:
@@ -69,7 +66,7 @@ def notes(study: Study) -> list[str]:
     return lines
 
 
-def alerts(study: Study) -> list[str]:
+def alerts(study: StudyResults) -> list[str]:
     """What must not be overlooked: failed LPs, and bounds above the LP."""
     lines = [
         f"The LP FAILED on {trial.lp_failures} of {trial.lp.size} objective(s) at "

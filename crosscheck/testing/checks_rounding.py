@@ -11,8 +11,9 @@ from torch import Tensor
 
 from crosscheck.testing.checks_shared import EVERYTHING
 from crosscheck.testing.trial import Check, Trial, Violation, at_most, dot
-from fastdual.graph import INPUT, Graph, Node
+from fastdual.graph import Graph
 from fastdual.layers import Affine
+from fastdual.node import INPUT, Node
 from fastdual.rounding import Outward
 from fastdual.support import box_support
 

@@ -16,7 +16,9 @@ from torch import Tensor
 
 from fastdual.constants import Constant, Lookup
 from fastdual.errors import UnsupportedError
-from fastdual.graph import INPUT, Graph, Node, Shape
+from fastdual.graph import Graph
+from fastdual.node import INPUT, Node
+from fastdual.tensors import Shape
 
 
 @dataclass(frozen=True)

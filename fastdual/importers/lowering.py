@@ -14,9 +14,9 @@ from torch import Tensor
 
 from fastdual.constants import Constant, derive, literal
 from fastdual.errors import UnsupportedError
-from fastdual.graph import Shape
 from fastdual.importers import shortcuts
 from fastdual.importers.builder import Builder, Value, per_example
+from fastdual.tensors import Shape
 
 Operand = Value | Constant
 

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from fastdual.constants import Constant, derive, literal
-from fastdual.graph import Node
 from fastdual.importers import lowering
 from fastdual.importers.builder import Value
+from fastdual.node import Node
 
 # `finfo.min` stands for −∞: no float32 score can outweigh it, and sums with it overflow.
 HIDDEN = -1e38

@@ -14,11 +14,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fastdual.graph import Graph, Shape
+from fastdual.graph import Graph
 from fastdual.importers import module_state
 from fastdual.importers.builder import Builder, Value
 from fastdual.importers.module_run import Held, Runner
 from fastdual.layers.registry import LAYERS, REGISTERED
+from fastdual.tensors import Shape
 
 PLAIN_TYPES = frozenset({bool, int, str, bytes, type(None)})
 DEEPEST_ATTRIBUTE = 4  # also ends the walk through a container that holds itself

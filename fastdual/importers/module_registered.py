@@ -12,11 +12,11 @@ from torch import Tensor, fx, nn
 
 from fastdual.constants import Constant, parameter
 from fastdual.errors import UnsupportedError
-from fastdual.graph import Shape
 from fastdual.importers import lowering, module_state
 from fastdual.importers.builder import Builder, Value
 from fastdual.importers.module_folding import dtypes, leaves, op_name, substitute
 from fastdual.layers.registry import newest_op
+from fastdual.tensors import Shape
 
 MARKER = "registered_call"
 

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from fastdual.errors import UnsupportedError
-from fastdual.graph import Shape
 from fastdual.importers import module_state
+from fastdual.tensors import Shape
 
 T = TypeVar("T")
 # The masks and token ids among a model's inputs: one example of each, by position.

@@ -12,9 +12,9 @@ import onnx
 import torch
 
 from fastdual.constants import Constant, literal
-from fastdual.graph import Shape
 from fastdual.importers.builder import Value
 from fastdual.importers.lowering import Operand
+from fastdual.tensors import Shape
 
 # Ops whose operands line up from the last axis, and how many last axes mean something else.
 _ALIGNED = {

@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 
 from fastdual.errors import UnsupportedError
-from fastdual.graph import Shape
+from fastdual.tensors import Shape
 
 _DTYPES: dict[int, type[np.floating]] = {
     onnx.TensorProto.FLOAT16: np.float16,

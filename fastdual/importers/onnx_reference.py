@@ -12,11 +12,11 @@ from onnx.inliner import inline_local_functions
 from torch import Tensor
 
 from fastdual.errors import UnsupportedError
-from fastdual.graph import Shape
 from fastdual.importers.messages import first_line
 from fastdual.importers.onnx_inputs import Input
 from fastdual.importers.onnx_model import STANDARD_DOMAINS
 from fastdual.importers.onnx_registered import Custom
+from fastdual.tensors import Shape
 
 ROWS_AT_ONCE = 256
 

@@ -12,10 +12,10 @@ from torch import Tensor
 
 from fastdual.constants import Constant, Evaluator
 from fastdual.errors import UnsupportedError
-from fastdual.graph import Node
 from fastdual.importers.builder import Value, per_example
 from fastdual.importers.onnx_call import Call, attribute_values, no_parameter
 from fastdual.layers.registry import LAYERS, newest_op
+from fastdual.node import Node
 
 
 def registered_op(node_type: str) -> str | None:

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from fastdual.constants import Constant, derive, literal
-from fastdual.graph import Node
 from fastdual.importers.builder import Value
+from fastdual.node import Node
 
 
 def direct(x: Value) -> Value:

@@ -16,12 +16,12 @@ import torch
 from torch import Tensor
 
 from fastdual.centred import CentredNetwork
-from fastdual.graph import Shape
 from fastdual.layers import Layer
 from fastdual.layers.convolution import Conv
 from fastdual.layers.dense import Linear, ScaleShift
 from fastdual.layers.structure import Add, Reshape
 from fastdual.support import BoxSupport
+from fastdual.tensors import Shape
 
 
 class Axis(NamedTuple):

@@ -9,50 +9,24 @@ to one objective. For y = f(z) and the dual v̂ arriving at y, a layer hands bac
 from __future__ import annotations
 
 import math
-from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from abc import abstractmethod
 from functools import cached_property
 from typing import ClassVar
 
 import torch
 from torch import Tensor
 
-from fastdual.graph import Node, largest, one_hot, per_example
 from fastdual.interval import Interval
+from fastdual.node import Layer
+from fastdual.tensors import largest, one_hot, per_example
 
 PROBE_ELEMENTS = 1 << 20
-
-
-class Layer(ABC):
-    """A node together with its weights for one call."""
-
-    def __init__(self, node: Node, weights: Mapping[str, Tensor]) -> None:
-        self.node = node
-        self.weights = weights
-
-    @property
-    def workspace(self) -> int:
-        """The entries in one example's temporaries, if they are far more than the node has."""
-        return 0
-
-    @property
-    def is_built_in(self) -> bool:
-        """A user's subclass may compute in its own way, so it inherits no promise of accuracy."""
-        return type(self).__module__.startswith("fastdual.")
-
-    @property
-    def fan(self) -> tuple[int, int]:
-        """The most terms in one sum of the forward function, and in one of the backward step."""
-        return sum(map(math.prod, self.node.input_shapes)), self.node.size
-
-    @abstractmethod
-    def forward(self, *inputs: Tensor) -> Tensor:
-        """(batch, *input shape) for each input to (batch, *node.shape)."""
 
 
 class Affine(Layer):
     """y = Σ W_j z_j + b. Only `forward` is required; the other methods are there for speed."""
 
+    has_dual = True
     # Each output reads one input entry, and no entry is read twice, so a box maps onto a box.
     one_to_one: ClassVar[bool] = False
 

@@ -15,9 +15,9 @@ import torch
 from torch import Tensor
 
 from fastdual.errors import UnsupportedError
-from fastdual.graph import Shape, laid_like, largest, one_hot, per_example, row_dot
 from fastdual.interval import Interval
-from fastdual.layers.base import Layer
+from fastdual.node import Layer
+from fastdual.tensors import Shape, laid_like, largest, one_hot, per_example, row_dot
 
 # Picks, from a (batch, *shape) tensor, the part that each group of rows meets: (groups, 1, ...).
 Take = Callable[[Tensor], Tensor]
@@ -102,6 +102,7 @@ class Family(ABC):
 
 
 class Nonlinear(Layer):
+    has_dual = True
     # f, its image and its planes are off by at most this many roundings, besides those of sums.
     roundings: ClassVar[int] = 64
 

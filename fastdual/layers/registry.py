@@ -5,26 +5,22 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from types import MappingProxyType
-from typing import TypeVar
 
 from torch import nn
 
-from fastdual.layers.base import Affine, Layer
 from fastdual.layers.bilinear import Matmul, Normalise, Product
 from fastdual.layers.convex import Exp, Reciprocal, Rsqrt, Sqrt, Square
 from fastdual.layers.convolution import Conv, ConvTranspose
 from fastdual.layers.dense import BatchedMatmul, Linear, ScaleShift
 from fastdual.layers.maximum import Max
 from fastdual.layers.mixing import Centre, Fourier
-from fastdual.layers.nonlinear import Nonlinear
 from fastdual.layers.relu import Relu
 from fastdual.layers.sampled import Abs, Clamp, Gelu, LeakyRelu, Sigmoid, Tanh
 from fastdual.layers.softmax import Differences, Softmax
 from fastdual.layers.structure import Add, Concat, Gather, Permute, Reshape, Sum
+from fastdual.node import LAYER_TYPES, L, Layer, checked_layer
 
-L = TypeVar("L", bound=type[Layer])
-
-_layers: dict[str, type[Layer]] = {
+_BUILT_IN: dict[str, type[Layer]] = {
     "abs": Abs,
     "add": Add,
     "batched_matmul": BatchedMatmul,
@@ -57,7 +53,8 @@ _layers: dict[str, type[Layer]] = {
     "sum": Sum,
     "tanh": Tanh,
 }
-LAYERS: Mapping[str, type[Layer]] = MappingProxyType(_layers)
+LAYER_TYPES.update(_BUILT_IN)
+LAYERS: Mapping[str, type[Layer]] = MappingProxyType(LAYER_TYPES)
 
 
 @dataclass(frozen=True)
@@ -88,7 +85,7 @@ def register(
     """
     if not isinstance(op, str):
         raise ValueError('register needs a name; write @register("name", module=...)')
-    if op == "input" or (op in _layers and op not in _registered):
+    if op == "input" or op in _BUILT_IN:
         raise ValueError(f"'{op}' is built in; override it for one call, with layers={{'{op}': …}}")
     if not (module is None or (isinstance(module, type) and issubclass(module, nn.Module))):
         raise ValueError("module must be a class of modules; write module=nn.Mish, without ()")
@@ -96,7 +93,7 @@ def register(
         raise ValueError('function and onnx must be names; write function="mish", onnx="Mish"')
 
     def add(layer: L) -> L:
-        _layers[op] = _checked(op, layer)
+        LAYER_TYPES[op] = checked_layer(op, layer)
         _registered[op] = Registration(module, function, onnx)
         return layer
 
@@ -107,27 +104,9 @@ def unregister(op: str) -> None:
     """Forget an op that `register` added."""
     if op not in _registered:
         raise ValueError(f"'{op}' was not added by register")
-    del _layers[op], _registered[op]
+    del LAYER_TYPES[op], _registered[op]
 
 
 def newest_op(matches: Callable[[Registration], bool]) -> str | None:
     """Of the registered ops that stand for the same thing, the last one wins."""
     return next((op for op, entry in reversed(_registered.items()) if matches(entry)), None)
-
-
-def layer_types(overrides: Mapping[str, type[Layer]] | None) -> Mapping[str, type[Layer]]:
-    """The table, with the caller's own classes in place of some."""
-    for op, layer in (overrides or {}).items():
-        if op not in LAYERS:
-            raise ValueError(f"there is no op '{op}' to override; the ops are {', '.join(LAYERS)}")
-        _checked(op, layer)
-    return {**LAYERS, **(overrides or {})}
-
-
-def _checked(op: str, layer: L) -> L:
-    if not (isinstance(layer, type) and issubclass(layer, Affine | Nonlinear)):
-        raise ValueError(
-            f"the layer for '{op}' must be a subclass of one of fastdual.layers' kinds, "
-            "such as Affine, Curve or Smooth"
-        )
-    return layer

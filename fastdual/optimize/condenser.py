@@ -10,11 +10,12 @@ from torch import Tensor
 
 from fastdual.backward import DualNetwork, unit_duals, walk
 from fastdual.budget import Budget, slices
-from fastdual.graph import Node, row_dot
 from fastdual.interval import Interval
 from fastdual.layers import Affine
+from fastdual.node import Node
 from fastdual.optimize.condensed import CondensedLP, Rows, true_first
 from fastdual.optimize.inputs import UnitRegion, scale_of
+from fastdual.tensors import row_dot
 
 
 @dataclass(frozen=True)

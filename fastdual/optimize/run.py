@@ -11,7 +11,6 @@ from torch import Tensor
 from fastdual.backward import DualNetwork
 from fastdual.budget import Budget, slices
 from fastdual.errors import TooManyUnstableError
-from fastdual.graph import one_hot
 from fastdual.interval import Interval, room_near_zero
 from fastdual.layers.relu import Relu
 from fastdual.objective import Parameters
@@ -23,6 +22,7 @@ from fastdual.optimize.solve import Progress, solve
 from fastdual.problem import Problem
 from fastdual.results import Convergence, join
 from fastdual.rounding import Outward
+from fastdual.tensors import one_hot
 
 MAX_UNSTABLE = 5000
 # On a CPU, the bytes of the matrices and iterates that one step passes over.

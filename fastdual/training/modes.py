@@ -16,10 +16,10 @@ from torch import Tensor, nn
 from fastdual.errors import UnsupportedError
 from fastdual.fixed_inputs import Groups
 from fastdual.graph import Graph
+from fastdual.importers.model import Model, graph_of
 from fastdual.importers.module_checks import BATCH_NORMS
 from fastdual.importers.module_run import interleave, only_output
 from fastdual.importers.module_state import as_module_inputs, describe
-from fastdual.problem import Model, graph_of
 from fastdual.regions import Regions, held_inputs
 
 

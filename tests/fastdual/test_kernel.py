@@ -17,10 +17,10 @@ from torch.autograd import forward_ad
 from torch.testing import assert_close
 
 import fastdual
-from fastdual.graph import Node
 from fastdual.kernel import native, rows
 from fastdual.kernel.plan import Axis, Edge, Plan, Stage
 from fastdual.layers.dense import Linear
+from fastdual.node import Node
 from tests.fastdual.test_fast_path import BRANCHING, assert_equals_plain_dual
 from tests.networks import FAMILIES, mlp, random_network
 

@@ -17,8 +17,8 @@ import fastdual
 from crosscheck.bridge import to_boxes, to_network, to_region
 from exact.reduced import minimiser
 from fastdual import Optimizer
+from fastdual.importers.model import graph_of
 from fastdual.optimize import ascent, run, splitting
-from fastdual.problem import graph_of
 from tests.networks import FAMILIES, Lambda, ends, interval, linear, random_network, random_region
 from tests.sweep import some
 

@@ -1,0 +1,45 @@
+"""Small operations on batches of tensors, and on the rows of duals."""
+
+import torch
+from torch import Tensor
+
+Shape = tuple[int, ...]
+
+
+def one_hot(indices: Tensor, size: int, like: Tensor) -> Tensor:
+    """Rows `indices` of the identity, as (*indices.shape, size)."""
+    return like.new_zeros(*indices.shape, size).scatter_(-1, indices.unsqueeze(-1), 1.0)
+
+
+def per_example(values: Tensor, shape: Shape) -> Tensor:
+    """(batch,) with axes added, so that it broadcasts against (batch, *shape)."""
+    return values.reshape(-1, *[1] * len(shape))
+
+
+def largest(tensor: Tensor) -> Tensor:
+    """The greatest entry of each example, as (batch,)."""
+    return tensor.reshape(len(tensor), -1).amax(1)
+
+
+def row_dot(rows: Tensor, vectors: Tensor) -> Tensor:
+    """Inner products of (groups, rows, *shape) with what broadcasts to it: (groups, rows)."""
+    if vectors.dim() == 0:
+        return rows.sum(tuple(range(2, rows.dim()))) * vectors
+    if vectors.dim() == rows.dim() and vectors.shape[1] > 1:
+        return (rows * vectors).flatten(2).sum(2)
+    vectors = vectors.expand(len(rows), 1, *rows.shape[2:])
+    if _is_channels_last(rows):
+        rows, vectors = rows.movedim(2, -1), vectors.movedim(2, -1)
+    # One product with no temporary. On a CPU it is much slower the other way round, or on a view.
+    return torch.bmm(vectors.flatten(2).contiguous(), rows.flatten(2).mT).squeeze(1)
+
+
+def laid_like(rows: Tensor, factor: Tensor) -> Tensor:
+    """`factor` in the memory order of `rows`, without which their product is not vectorised."""
+    if factor.dim() == rows.dim() and _is_channels_last(rows):
+        return factor.movedim(2, -1).contiguous().movedim(-1, 2)
+    return factor
+
+
+def _is_channels_last(rows: Tensor) -> bool:
+    return rows.dim() == 5 and rows.stride(2) == 1 < rows.stride(4)
