@@ -6,15 +6,15 @@ OLDEST_PYTHON := 3.11
 NEWEST_PYTHON ?= 3.14
 # The tests that lean most on other packages: exporters, solvers, workers and the command line.
 QUICK := tests/test_docs.py tests/released tests/exact/test_lp.py tests/exact/test_milp.py \
-	$(patsubst %,tests/fastdual/test_%.py,bounds precision trace) \
-	$(patsubst %,tests/fastdual/test_onnx_%.py,exporters file folding ops) \
+	$(patsubst %,tests/fastdual/%.py,test_bounds graph/test_precision importers/test_trace) \
+	$(patsubst %,tests/fastdual/importers/test_onnx_%.py,exporters file folding ops) \
 	$(patsubst %,tests/crosscheck/test_%.py,cli evidence html train_edges verify workers)
 
 .PHONY: install demo test sweep lint test-versions test-lowest test-newest
 
 install: $(INSTALLED)
 
-$(INSTALLED): pyproject.toml constraints.txt setup.py fastdual/kernel/rows.cpp
+$(INSTALLED): pyproject.toml constraints.txt setup.py fastdual/boxes/kernel/rows.cpp
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
 	touch $@

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from setuptools import Extension, setup
 
-SOURCE = "fastdual/kernel/rows.cpp"
+SOURCE = "fastdual/boxes/kernel/rows.cpp"
 # On Linux torch's threads are OpenMP's, and the kernel shares them. Elsewhere it takes one.
 THREADS = ["-fopenmp"] if sys.platform == "linux" else []
 # The kernel uses no Python API, so one build fits every version that has the stable ABI.
@@ -16,7 +16,7 @@ STABLE_ABI = not sysconfig.get_config_var("Py_GIL_DISABLED")
 setup(
     ext_modules=[
         Extension(
-            "fastdual.kernel._rows",
+            "fastdual.boxes.kernel._rows",
             [SOURCE],
             define_macros=[("SOURCE_CHECKSUM", str(zlib.crc32(Path(SOURCE).read_bytes())))],
             extra_compile_args=["-std=c++17", "-O2", "-g0", "-ffp-contract=fast", *THREADS],

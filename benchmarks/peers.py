@@ -17,7 +17,7 @@ from timing import DEVICE, Tool, added_memory, machine, matmul_rate, operations,
 from torch import Tensor, nn
 
 import fastdual
-from fastdual.kernel import native
+from fastdual.boxes.kernel import native
 
 
 class Case(NamedTuple):

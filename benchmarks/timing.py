@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import FlopCounterMode
 
-from fastdual.kernel import native
+from fastdual.boxes.kernel import native
 
 DEVICE = torch.device(os.environ.get("DUALCHECK_DEVICE", "cpu"))
 # dualcheck never uses TF32, so the peers may not either.

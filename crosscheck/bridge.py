@@ -19,15 +19,15 @@ from exact.errors import check_size
 from exact.network import Layer as ExactLayer
 from exact.regions import Region as ExactRegion
 from exact.rounding import ROUNDOFF, sum_down, sum_up
-from fastdual.budget import slices
+from fastdual.dual.budget import slices
+from fastdual.dual.problem import Overrides
+from fastdual.graph.tensors import Shape, one_hot
 from fastdual.layers import Affine
 from fastdual.layers.convolution import Conv, ConvTranspose
 from fastdual.layers.dense import BatchedMatmul, Linear, ScaleShift
 from fastdual.layers.softmax import Differences
 from fastdual.layers.structure import Add, Concat, Gather, Permute, Reshape, Sum
-from fastdual.problem import Overrides
-from fastdual.regions import Region
-from fastdual.tensors import Shape, one_hot
+from fastdual.regions.shapes import Region
 
 # Without their bias, these layers answer a unit vector with a column of W, to the last bit.
 UNWEIGHTED = (Add, Concat, Differences, Gather, Permute, Reshape, Sum)

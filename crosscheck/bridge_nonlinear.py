@@ -19,12 +19,12 @@ from exact.network import Layer as ExactLayer
 from exact.nonlinear import Sides
 from exact.recovery import Parameters
 from exact.rounding import ROUNDOFF
+from fastdual.graph.node import Node
 from fastdual.layers import Elementwise, Layer, PiecewiseLinear
 from fastdual.layers.bilinear import Matmul, Normalise, Product
 from fastdual.layers.maximum import Max
 from fastdual.layers.planar import Planar
 from fastdual.layers.softmax import Softmax
-from fastdual.node import Node
 
 # A matrix product is two layers in `exact`: its terms, under this suffix, and their sums.
 TERMS = " (terms)"

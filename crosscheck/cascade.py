@@ -19,9 +19,9 @@ from crosscheck.certification import least_margins
 from crosscheck.devices import batch_factor
 from crosscheck.limits import TIME_LIMIT
 from crosscheck.witness import replay
-from fastdual.box_plan import only_relus
-from fastdual.budget import slices
-from fastdual.errors import TooManyUnstableError
+from fastdual.boxes.plan import only_relus
+from fastdual.dual.budget import slices
+from fastdual.graph.errors import TooManyUnstableError
 
 Verdict = Literal["misclassified", "attacked", "certified", "not certified", "undecided"]
 

@@ -7,9 +7,9 @@ import exact
 import fastdual
 from crosscheck.bridge import from_boxes, to_boxes
 from crosscheck.case import Case
-from fastdual.backward import boxes_of
-from fastdual.policies import Alpha
-from fastdual.problem import Boxes
+from fastdual.dual.backward import boxes_of
+from fastdual.dual.policies import Alpha
+from fastdual.dual.problem import Boxes
 
 
 def find_boxes(

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 import fastdual
-from fastdual.interval import enclosing
+from fastdual.graph.interval import enclosing
 from fastdual.layers import LAYERS
 from fastdual.layers.bilinear import Product
 from fastdual.layers.softmax import Softmax

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 import fastdual
-from fastdual.constants import Constant, Evaluator
+from fastdual.graph.constants import Constant, Evaluator
 from fastdual.layers import Affine, Layer
 from fastdual.layers.bilinear import Product
 from fastdual.layers.registry import REGISTERED

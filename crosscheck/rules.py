@@ -7,10 +7,10 @@ from typing import Any
 from torch import Tensor
 
 from crosscheck.report import RuleUse
+from fastdual.dual.policies import takes_a_rule
 from fastdual.layers import Layer
 from fastdual.layers.nonlinear import Nonlinear
 from fastdual.optimize.settings import Optimizer
-from fastdual.policies import takes_a_rule
 
 
 def for_float64(option: Any) -> Any:

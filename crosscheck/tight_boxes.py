@@ -11,10 +11,10 @@ import fastdual
 from crosscheck.bridge import to_boxes
 from crosscheck.case import Case
 from crosscheck.case_boxes import require_finite, uncrossed
-from fastdual.errors import TooManyUnstableError
+from fastdual.graph.errors import TooManyUnstableError
 from fastdual.layers import Affine, PiecewiseLinear
 from fastdual.layers.maximum import Max
-from fastdual.regions import Regions
+from fastdual.regions.shapes import Regions
 
 STEPS = 100
 

@@ -6,9 +6,10 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from fastdual import layers
-from fastdual.importers import module_aten, module_export, module_fourier, module_moves, onnx_ops
-from fastdual.importers.module_sequential import STOCK_MODULES
-from fastdual.importers.onnx_folding import FOLDED
+from fastdual.importers.onnx import ops as onnx_ops
+from fastdual.importers.onnx.folding import FOLDED
+from fastdual.importers.torch import aten, export, fourier, moves
+from fastdual.importers.torch.sequential import STOCK_MODULES
 from fastdual.layers.bilinear import Product
 from fastdual.layers.registry import REGISTERED
 
@@ -56,13 +57,13 @@ Where all their inputs are [constants](onnx.md#constants), these too:
 
 
 def page() -> str:
-    first_only = module_aten.FIRST_ONLY.keys()
-    any_operand = [*module_aten.ON_ARGUMENTS.keys() - first_only, *module_export.DECOMPOSED]
+    first_only = aten.FIRST_ONLY.keys()
+    any_operand = [*aten.ON_ARGUMENTS.keys() - first_only, *export.DECOMPOSED]
     functions = {
         "Of one activation, with constant weights": first_only,
         "Of activations and constants in any mix": any_operand,
-        "That only move or fill in entries": module_moves.MOVES,
-        "Fourier transforms": module_fourier.TRANSFORMS,
+        "That only move or fill in entries": moves.MOVES,
+        "Fourier transforms": fourier.TRANSFORMS,
     }
     return TEMPLATE.format(
         layers="\n".join(_layer_rows()),
@@ -100,7 +101,7 @@ def _summary(layer: type) -> str:
 
 def _public(ops: Iterable[str]) -> set[str]:
     """Under the names that users write. Export makes the others by itself."""
-    names = (module_aten.PUBLIC_NAMES.get(op, op) if op[0] == "_" else op for op in ops)
+    names = (aten.PUBLIC_NAMES.get(op, op) if op[0] == "_" else op for op in ops)
     return {name for name in names if name[0] != "_"}
 
 

@@ -1,20 +1,20 @@
 """Bounds on a network's outputs by one backward pass through the dual of its relaxed LP."""
 
 from fastdual import models
-from fastdual.backward import DualPass
 from fastdual.bounds import bound, dual_pass, interval_bound
-from fastdual.errors import CrossedBoundsError, UnsupportedError
-from fastdual.graph import Graph
-from fastdual.importers.module import trace
+from fastdual.dual.backward import DualPass
+from fastdual.dual.policies import POLICIES
+from fastdual.dual.problem import margins
+from fastdual.dual.results import Bounds, Convergence
+from fastdual.graph.dag import Graph
+from fastdual.graph.errors import CrossedBoundsError, UnsupportedError
+from fastdual.graph.interval import Interval
 from fastdual.importers.onnx_file import load_onnx
-from fastdual.interval import Interval
+from fastdual.importers.torch.tracing import trace
 from fastdual.layers import register
 from fastdual.optimize.settings import Optimizer
-from fastdual.policies import POLICIES
-from fastdual.problem import margins
-from fastdual.regions import Ball, Box
-from fastdual.results import Bounds, Convergence
-from fastdual.text import substitution_box, token_ball
+from fastdual.regions.shapes import Ball, Box
+from fastdual.regions.text import substitution_box, token_ball
 from fastdual.training.loss import RobustLoss, robust_loss
 from fastdual.training.start import init_for_bounds, ramp
 

@@ -7,16 +7,12 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from fastdual.backward import DualPass
-from fastdual.boxes import BoxMethod, BoxSweep
-from fastdual.budget import Budget
-from fastdual.fixed_inputs import Groups
-from fastdual.importers.model import Model, graph_of
-from fastdual.layers.softmax import Softmax
-from fastdual.objective import Parameters, evaluate
-from fastdual.optimize.improve import Optimization
-from fastdual.optimize.settings import Optimizer, as_optimizer, starting_point
-from fastdual.policies import (
+from fastdual.boxes.screen import screen_workspace
+from fastdual.boxes.sweep import BoxMethod, BoxSweep
+from fastdual.dual.backward import DualPass
+from fastdual.dual.budget import Budget
+from fastdual.dual.objective import Parameters, evaluate
+from fastdual.dual.policies import (
     DEFAULT_POLICY,
     POLICIES,
     Alpha,
@@ -25,12 +21,16 @@ from fastdual.policies import (
     is_rule,
     with_row_axis,
 )
-from fastdual.precision import direct_convolutions, full_precision
-from fastdual.problem import Boxes, Overrides, Problem
-from fastdual.regions import Regions, require_finite
-from fastdual.results import Bounds, join
-from fastdual.screen import screen_workspace
-from fastdual.support import box_support
+from fastdual.dual.problem import Boxes, Overrides, Problem
+from fastdual.dual.results import Bounds, join
+from fastdual.graph.precision import direct_convolutions, full_precision
+from fastdual.importers.fixed_inputs import Groups
+from fastdual.importers.model import Model, graph_of
+from fastdual.layers.softmax import Softmax
+from fastdual.optimize.improve import Optimization
+from fastdual.optimize.settings import Optimizer, as_optimizer, starting_point
+from fastdual.regions.shapes import Regions, require_finite
+from fastdual.regions.support import box_support
 
 
 @full_precision()

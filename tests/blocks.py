@@ -11,9 +11,9 @@ import torch
 import torch.nn.functional as F
 
 import fastdual
-from fastdual.constants import literal
-from fastdual.importers import lowering, lowering_nonlinear
-from fastdual.importers.builder import Builder
+from fastdual.graph.constants import literal
+from fastdual.importers.lower import lowering, nonlinear
+from fastdual.importers.lower.builder import Builder
 
 KINDS = ("attention", "fourier")
 ACTIVATIONS = {
@@ -63,17 +63,17 @@ class InGraph:
         return lowering.reshape(x, (1, *shape))
 
     def norm(self, x, gain, bias):
-        return lowering_nonlinear.layer_norm(x, 1, literal(gain), literal(bias), 1e-5)
+        return nonlinear.layer_norm(x, 1, literal(gain), literal(bias), 1e-5)
 
     def softmax(self, scores, keep):
-        return lowering_nonlinear.softmax(scores, -1, None if keep.all() else literal(keep))
+        return nonlinear.softmax(scores, -1, None if keep.all() else literal(keep))
 
     def fourier(self, x):
-        return lowering_nonlinear.fourier(x, (-2, -1), "real", math.prod(x.shape) ** -0.5)
+        return nonlinear.fourier(x, (-2, -1), "real", math.prod(x.shape) ** -0.5)
 
     def activate(self, x, name):
         options = {"approximate": "none"} if name == "gelu" else {}
-        return lowering_nonlinear.elementwise(name, x, **options)
+        return nonlinear.elementwise(name, x, **options)
 
     def begin(self, name):
         self.builder.begin(name, name)

@@ -26,7 +26,7 @@ def data():
 
 @pytest.fixture
 def without_the_kernel(monkeypatch):
-    monkeypatch.setattr("fastdual.kernel.native.library", None)
+    monkeypatch.setattr("fastdual.boxes.kernel.native.library", None)
 
 
 @pytest.fixture(params=["kernel", "torch"])

@@ -16,8 +16,8 @@ from crosscheck.checks.ledger import Ledger
 from crosscheck.report import Array, Finding
 from exact.audit import audit_claims
 from exact.errors import PlaneError
-from fastdual.policies import POLICIES, Alpha, is_rule
-from fastdual.problem import Boxes
+from fastdual.dual.policies import POLICIES, Alpha, is_rule
+from fastdual.dual.problem import Boxes
 
 
 def check_boxes(

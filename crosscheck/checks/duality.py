@@ -20,8 +20,8 @@ from exact.multipliers import dual_terms
 from exact.recovery import Parameters
 from exact.reduced import minimiser
 from exact.residuals import Residuals
-from fastdual.policies import Alpha
-from fastdual.tensors import Shape
+from fastdual.dual.policies import Alpha
+from fastdual.graph.tensors import Shape
 
 Recovery = Literal["A", "B", "paper"]
 

@@ -12,8 +12,8 @@ from crosscheck.case_boxes import find_boxes, relaxation_of
 from crosscheck.report import Array
 from exact.proved import Prover
 from exact.reduced import minimiser
-from fastdual.policies import Alpha
-from fastdual.problem import Boxes
+from fastdual.dual.policies import Alpha
+from fastdual.dual.problem import Boxes
 
 
 def proved_bounds(

@@ -22,13 +22,13 @@ from crosscheck.checks.ledger import Ledger
 from crosscheck.checks.proof import proved_bounds
 from crosscheck.report import Finding, Report
 from crosscheck.rules import rule_uses
-from fastdual.backward import boxes_of
-from fastdual.budget import slices
+from fastdual.dual.backward import boxes_of
+from fastdual.dual.budget import slices
+from fastdual.dual.policies import Alpha, Policy
+from fastdual.dual.problem import Boxes, Overrides
 from fastdual.importers.model import Model, graph_of
 from fastdual.optimize.settings import Optimizer, as_optimizer
-from fastdual.policies import Alpha, Policy
-from fastdual.problem import Boxes, Overrides
-from fastdual.regions import Regions
+from fastdual.regions.shapes import Regions
 
 FLOAT32_TOLERANCE = 3e-4  # for the audit of boxes that the caller computed in float32
 # Parallel lines and skew ones take different paths to their boxes, so both are always audited.

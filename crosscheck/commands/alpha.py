@@ -14,7 +14,7 @@ from crosscheck.commands.user_code import names_in
 from crosscheck.pages.markup import require_writable
 from crosscheck.studies.run import DEFAULT_POLICIES, by_name, run_study
 from crosscheck.terminal import OVER_THE_REALS, note, show
-from fastdual.policies import Alpha
+from fastdual.dual.policies import Alpha
 
 DEFAULT_EXAMPLES = 10
 

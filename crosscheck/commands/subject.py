@@ -17,9 +17,9 @@ from crosscheck.limits import MAX_CLASSES
 from crosscheck.verify.goal import Goal, require_match
 from crosscheck.verify.model import load_model
 from crosscheck.vnnlib import Region, read_query
-from fastdual.constants import literal
-from fastdual.node import Node
-from fastdual.tensors import one_hot
+from fastdual.graph.constants import literal
+from fastdual.graph.node import Node
+from fastdual.graph.tensors import one_hot
 
 
 @dataclass(frozen=True)

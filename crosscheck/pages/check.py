@@ -30,10 +30,10 @@ from crosscheck.report import (
     policy_label,
     rule_notes,
 )
+from fastdual.dual.policies import Alpha
+from fastdual.dual.problem import Boxes, Overrides
 from fastdual.importers.model import Model, graph_of
-from fastdual.policies import Alpha
-from fastdual.problem import Boxes, Overrides
-from fastdual.regions import Regions
+from fastdual.regions.shapes import Regions
 
 EXAMPLES_DRAWN = 3
 FINDINGS_SHOWN = 50

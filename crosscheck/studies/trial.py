@@ -20,9 +20,9 @@ from crosscheck.studies.result import ALPHA_EDGES, Curve, Trial
 from crosscheck.studies.shares import count_optimal_alpha, gap_shares
 from crosscheck.studies.tally import Tally
 from exact.reduced import minimiser
-from fastdual.budget import slices
-from fastdual.policies import Alpha, Policy
-from fastdual.problem import Boxes
+from fastdual.dual.budget import slices
+from fastdual.dual.policies import Alpha, Policy
+from fastdual.dual.problem import Boxes
 
 # Enough for the dual's times to be those of a batch. Only these examples' passes are in memory.
 EXAMPLES_AT_ONCE = 8

@@ -14,10 +14,10 @@ from torch import Tensor, nn
 
 from crosscheck.testing.cases import CASES, GRID
 from crosscheck.testing.subject import LayerCase, Subject
+from fastdual.graph.tensors import Shape
 from fastdual.layers import LAYERS, Affine, Layer
 from fastdual.layers.nonlinear import Nonlinear
 from fastdual.layers.registry import REGISTERED
-from fastdual.tensors import Shape
 
 # The checks build an affine layer's matrix, and an LP around the layer.
 MOST_ENTRIES = 1024

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from crosscheck.testing.checks_shared import EVERYTHING
 from crosscheck.testing.trial import Check, Trial, Violation, at_most, dot, equal, finite_size
-from fastdual.interval import Interval
+from fastdual.graph.interval import Interval
 from fastdual.layers import Elementwise
 from fastdual.layers.nonlinear import Planes
 

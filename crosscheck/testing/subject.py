@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastdual.graph.node import Node
+from fastdual.graph.tensors import Shape
 from fastdual.layers import Curve, Elementwise, Layer, PiecewiseLinear
-from fastdual.node import Node
-from fastdual.tensors import Shape
 
 Range = tuple[float, float]
 EVERYWHERE: Range = (-math.inf, math.inf)

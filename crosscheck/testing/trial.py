@@ -12,7 +12,7 @@ from torch import Tensor
 
 from crosscheck.testing.samples import Sample
 from crosscheck.testing.subject import Subject
-from fastdual.interval import Interval
+from fastdual.graph.interval import Interval
 from fastdual.layers.nonlinear import Family
 
 # Rounding may move a sum by this share of the sizes of its terms, plus one.

@@ -8,8 +8,8 @@ from typing import Any
 from torch import nn
 
 from crosscheck.commands.user_code import names_in
+from fastdual.graph.tensors import Shape
 from fastdual.models import FourierTransformer, PatchEmbedding, Transformer
-from fastdual.tensors import Shape
 
 # The Transformers have one block of this width, on a grid of patches. Their norms only subtract
 # the mean: LayerNorm's boxes soon fill its whole range, and then pass no gradient.

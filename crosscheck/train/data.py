@@ -12,7 +12,7 @@ from torch import Tensor
 from crosscheck.datasets import load_dataset, read_arrays
 from crosscheck.limits import MAX_CLASSES
 from crosscheck.train.recipe import Job, Recipe
-from fastdual.tensors import Shape
+from fastdual.graph.tensors import Shape
 
 
 @dataclass(frozen=True, eq=False)

@@ -15,8 +15,8 @@ from crosscheck.verify.goal import Goal, require_match
 from crosscheck.verify.outcome import Clock, Outcome
 from crosscheck.verify.splitting import split_inputs
 from crosscheck.vnnlib import Query
-from fastdual.box_plan import only_relus
-from fastdual.errors import TooManyUnstableError
+from fastdual.boxes.plan import only_relus
+from fastdual.graph.errors import TooManyUnstableError
 
 FEW_INPUTS = 12
 # Steps for each box and for the rows, and the share of the time left that they may take.

@@ -14,8 +14,8 @@ from crosscheck.devices import batch_factor
 from crosscheck.verify.falsify import batch_limit, descend
 from crosscheck.verify.goal import REPLAYS, Goal
 from crosscheck.verify.outcome import Clock, Outcome
+from fastdual.graph.tensors import one_hot
 from fastdual.layers import Affine
-from fastdual.tensors import one_hot
 
 BATCH = 512
 MAX_WAITING = 1 << 24  # numbers held for the boxes that wait

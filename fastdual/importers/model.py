@@ -2,10 +2,10 @@
 
 from torch import nn
 
-from fastdual.graph import Graph
-from fastdual.importers.module import trace
-from fastdual.importers.module_run import interleave
-from fastdual.regions import Regions, anchor, as_regions, held_inputs
+from fastdual.graph.dag import Graph
+from fastdual.importers.torch.run import interleave
+from fastdual.importers.torch.tracing import trace
+from fastdual.regions.shapes import Regions, anchor, as_regions, held_inputs
 
 Model = nn.Module | Graph
 

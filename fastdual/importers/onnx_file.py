@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from fastdual.graph import Graph
-from fastdual.importers.messages import ran_out_of_memory
+from fastdual.graph.dag import Graph
+from fastdual.importers.lower.messages import ran_out_of_memory
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -25,7 +25,7 @@ def load_onnx(path: str | os.PathLike[str]) -> Graph:
     Raises MemoryError for one that does not fit.
     """
     # Imported here, so that fastdual loads onnx only when a file is read.
-    from fastdual.importers.onnx_graph import to_graph
+    from fastdual.importers.onnx.graph import to_graph
 
     return load_with(path, to_graph)
 
@@ -42,7 +42,7 @@ def load_with(path: str | os.PathLike[str], to_graph: ToGraph) -> Graph:
 
 
 def _load(path: str | os.PathLike[str], to_graph: ToGraph) -> Graph:
-    from fastdual.importers.onnx_model import read_model
+    from fastdual.importers.onnx.model import read_model
 
     model = read_model(Path(path))
     try:

@@ -16,9 +16,9 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from fastdual.interval import Interval
-from fastdual.node import Layer
-from fastdual.tensors import largest, one_hot, per_example
+from fastdual.graph.interval import Interval
+from fastdual.graph.node import Layer
+from fastdual.graph.tensors import largest, one_hot, per_example
 
 PROBE_ELEMENTS = 1 << 20
 

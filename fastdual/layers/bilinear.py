@@ -22,10 +22,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fastdual.interval import Interval, widened
+from fastdual.graph.interval import Interval, widened
+from fastdual.graph.tensors import Shape
 from fastdual.layers.nonlinear import Errors, Family, Nonlinear, Planes, Take
 from fastdual.layers.planar import simplex_weights, weights_at
-from fastdual.tensors import Shape
 
 
 class Product(Nonlinear):

@@ -6,7 +6,7 @@ from abc import abstractmethod
 import torch
 from torch import Tensor
 
-from fastdual.interval import Interval
+from fastdual.graph.interval import Interval
 from fastdual.layers.planar import Curve, Plane, Sides
 
 # Below this width, three terms of a series are exact to the last bit of a float64.

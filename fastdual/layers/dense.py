@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastdual.interval import Interval, is_short
+from fastdual.graph.interval import Interval, is_short
 from fastdual.layers.base import SumOfProducts, Weighted
 
 

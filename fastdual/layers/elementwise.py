@@ -9,9 +9,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fastdual.interval import Interval
+from fastdual.graph.interval import Interval
+from fastdual.graph.tensors import Shape, row_dot
 from fastdual.layers.nonlinear import Errors, Family, Nonlinear, Planes, Take, by_parts, by_sign
-from fastdual.tensors import Shape, row_dot
 
 
 @dataclass(frozen=True)

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from fastdual.interval import Interval
+from fastdual.graph.interval import Interval
+from fastdual.graph.tensors import one_hot
 from fastdual.layers.planar import Plane, Sides, Vector
 from fastdual.layers.sampled import secant
-from fastdual.tensors import one_hot
 
 
 class Max(Vector):

@@ -14,10 +14,10 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from fastdual.errors import UnsupportedError
-from fastdual.interval import Interval
-from fastdual.node import Layer
-from fastdual.tensors import Shape, laid_like, largest, one_hot, per_example, row_dot
+from fastdual.graph.errors import UnsupportedError
+from fastdual.graph.interval import Interval
+from fastdual.graph.node import Layer
+from fastdual.graph.tensors import Shape, laid_like, largest, one_hot, per_example, row_dot
 
 # Picks, from a (batch, *shape) tensor, the part that each group of rows meets: (groups, 1, ...).
 Take = Callable[[Tensor], Tensor]

@@ -14,10 +14,10 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from fastdual.interval import Interval
+from fastdual.graph.interval import Interval
+from fastdual.graph.tensors import Shape
 from fastdual.layers.elementwise import Lines
 from fastdual.layers.nonlinear import Errors, Family, Nonlinear, Planes, Take, by_sign
-from fastdual.tensors import Shape
 
 Plane = tuple[Tensor, Tensor]  # slope, offset
 Sides = tuple[Sequence[Plane], Sequence[Plane]]  # the lower planes, the upper planes

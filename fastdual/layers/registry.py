@@ -8,6 +8,7 @@ from types import MappingProxyType
 
 from torch import nn
 
+from fastdual.graph.node import LAYER_TYPES, L, Layer, checked_layer
 from fastdual.layers.bilinear import Matmul, Normalise, Product
 from fastdual.layers.convex import Exp, Reciprocal, Rsqrt, Sqrt, Square
 from fastdual.layers.convolution import Conv, ConvTranspose
@@ -18,7 +19,6 @@ from fastdual.layers.relu import Relu
 from fastdual.layers.sampled import Abs, Clamp, Gelu, LeakyRelu, Sigmoid, Tanh
 from fastdual.layers.softmax import Differences, Softmax
 from fastdual.layers.structure import Add, Concat, Gather, Permute, Reshape, Sum
-from fastdual.node import LAYER_TYPES, L, Layer, checked_layer
 
 _BUILT_IN: dict[str, type[Layer]] = {
     "abs": Abs,

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from fastdual.interval import Interval
+from fastdual.graph.interval import Interval
 from fastdual.layers.elementwise import Elementwise, Lines
 
 

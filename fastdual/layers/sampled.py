@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastdual.interval import Interval, is_short
+from fastdual.graph.interval import Interval, is_short
 from fastdual.layers.planar import Curve, Sides
 
 GRID_STEPS = 33  # odd: many lines would tie for the least area at a grid point in the middle

@@ -13,12 +13,12 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from fastdual.interval import Interval
+from fastdual.graph.interval import Interval
+from fastdual.graph.node import Node
 from fastdual.layers.base import Affine
 from fastdual.layers.convex import exp_chord_share
 from fastdual.layers.nonlinear import Planes, Take
 from fastdual.layers.planar import Plane, Sides, Vector, VectorPlanes
-from fastdual.node import Node
 
 # A tangent to 1/S touches no lower than the greatest S over this, which keeps its slope in range.
 STEEPEST = 16

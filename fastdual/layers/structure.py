@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastdual.interval import Interval
+from fastdual.graph.interval import Interval
 from fastdual.layers.base import SumOfProducts
 
 

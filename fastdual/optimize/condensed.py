@@ -22,7 +22,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastdual.interval import Interval
+from fastdual.graph.interval import Interval
 from fastdual.layers.relu import chord_slope
 from fastdual.optimize.inputs import UnitRegion
 

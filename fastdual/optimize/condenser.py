@@ -8,14 +8,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fastdual.backward import DualNetwork, unit_duals, walk
-from fastdual.budget import Budget, slices
-from fastdual.interval import Interval
+from fastdual.dual.backward import DualNetwork, unit_duals, walk
+from fastdual.dual.budget import Budget, slices
+from fastdual.graph.interval import Interval
+from fastdual.graph.node import Node
+from fastdual.graph.tensors import row_dot
 from fastdual.layers import Affine
-from fastdual.node import Node
 from fastdual.optimize.condensed import CondensedLP, Rows, true_first
 from fastdual.optimize.inputs import UnitRegion, scale_of
-from fastdual.tensors import row_dot
 
 
 @dataclass(frozen=True)

@@ -14,13 +14,13 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from fastdual.backward import DualNetwork, DualPass
-from fastdual.budget import Budget, slices
-from fastdual.objective import Parameters
+from fastdual.dual.backward import DualNetwork, DualPass
+from fastdual.dual.budget import Budget, slices
+from fastdual.dual.objective import Parameters
+from fastdual.dual.problem import Problem
+from fastdual.dual.results import join
 from fastdual.optimize.allowance import Allowance
 from fastdual.optimize.settings import Optimizer
-from fastdual.problem import Problem
-from fastdual.results import join
 
 # The first step: for α as it stands, for β and γ as a share of the dual at their layer.
 RATES = {"alpha": 0.3, "beta": 0.05, "gamma": 0.05}

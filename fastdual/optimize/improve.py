@@ -6,19 +6,19 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from fastdual.backward import DualNetwork
-from fastdual.budget import Budget
-from fastdual.errors import UnsupportedError
+from fastdual.dual.backward import DualNetwork
+from fastdual.dual.budget import Budget
+from fastdual.dual.objective import Parameters, evaluate
+from fastdual.dual.policies import Policy
+from fastdual.dual.problem import Problem
+from fastdual.dual.results import Bounds, join
+from fastdual.dual.rounding import Rounding
+from fastdual.graph.errors import UnsupportedError
 from fastdual.layers.relu import Relu
-from fastdual.objective import Parameters, evaluate
 from fastdual.optimize.allowance import Allowance, Clock
 from fastdual.optimize.gradient import ascend
 from fastdual.optimize.run import Run, similar_examples
 from fastdual.optimize.settings import Optimizer
-from fastdual.policies import Policy
-from fastdual.problem import Problem
-from fastdual.results import Bounds, join
-from fastdual.rounding import Rounding
 
 
 @dataclass(frozen=True)

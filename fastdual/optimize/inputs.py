@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fastdual.support import BallSupport, BoxSupport, Support
+from fastdual.regions.support import BallSupport, BoxSupport, Support
 
 BISECTIONS = 24
 

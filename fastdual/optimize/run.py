@@ -8,21 +8,21 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from fastdual.backward import DualNetwork
-from fastdual.budget import Budget, slices
-from fastdual.errors import TooManyUnstableError
-from fastdual.interval import Interval, room_near_zero
+from fastdual.dual.backward import DualNetwork
+from fastdual.dual.budget import Budget, slices
+from fastdual.dual.objective import Parameters
+from fastdual.dual.problem import Problem
+from fastdual.dual.results import Convergence, join
+from fastdual.dual.rounding import Outward
+from fastdual.graph.errors import TooManyUnstableError
+from fastdual.graph.interval import Interval, room_near_zero
+from fastdual.graph.tensors import one_hot
 from fastdual.layers.relu import Relu
-from fastdual.objective import Parameters
 from fastdual.optimize.allowance import Allowance
 from fastdual.optimize.condensed import Rows
 from fastdual.optimize.condenser import Condenser, Neurons, unstable
 from fastdual.optimize.settings import Optimizer
 from fastdual.optimize.solve import Progress, solve
-from fastdual.problem import Problem
-from fastdual.results import Convergence, join
-from fastdual.rounding import Outward
-from fastdual.tensors import one_hot
 
 MAX_UNSTABLE = 5000
 # On a CPU, the bytes of the matrices and iterates that one step passes over.

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from fastdual.policies import DEFAULT_POLICY, POLICIES, Alpha, describe, is_rule
-from fastdual.results import Bounds
+from fastdual.dual.policies import DEFAULT_POLICY, POLICIES, Alpha, describe, is_rule
+from fastdual.dual.results import Bounds
 
 
 @dataclass(frozen=True)

@@ -10,12 +10,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastdual.bounds import bound, interval_bound
-from fastdual.fixed_inputs import Groups
+from fastdual.dual.policies import DEFAULT_POLICY, Alpha
+from fastdual.dual.problem import margins
+from fastdual.importers.fixed_inputs import Groups
 from fastdual.importers.model import Model
 from fastdual.optimize.settings import Optimizer
-from fastdual.policies import DEFAULT_POLICY, Alpha
-from fastdual.problem import margins
-from fastdual.regions import Ball, Regions, as_regions
+from fastdual.regions.shapes import Ball, Regions, as_regions
 from fastdual.training.modes import as_trained
 
 METHODS = ("dual", "crown-ibp", "ibp")

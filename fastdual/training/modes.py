@@ -13,14 +13,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fastdual.errors import UnsupportedError
-from fastdual.fixed_inputs import Groups
-from fastdual.graph import Graph
+from fastdual.graph.dag import Graph
+from fastdual.graph.errors import UnsupportedError
+from fastdual.importers.fixed_inputs import Groups
 from fastdual.importers.model import Model, graph_of
-from fastdual.importers.module_checks import BATCH_NORMS
-from fastdual.importers.module_run import interleave, only_output
-from fastdual.importers.module_state import as_module_inputs, describe
-from fastdual.regions import Regions, held_inputs
+from fastdual.importers.torch.checks import BATCH_NORMS
+from fastdual.importers.torch.run import interleave, only_output
+from fastdual.importers.torch.state import as_module_inputs, describe
+from fastdual.regions.shapes import Regions, held_inputs
 
 
 def as_trained(

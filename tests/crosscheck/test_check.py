@@ -10,7 +10,7 @@ from torch import nn
 
 import crosscheck
 import fastdual
-from tests.fastdual.module_cases import CASES
+from tests.fastdual.importers.module_cases import CASES
 from tests.networks import Lambda, interval, linear, mlp, random_network
 from tests.sweep import some
 

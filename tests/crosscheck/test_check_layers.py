@@ -11,9 +11,9 @@ import crosscheck
 import exact
 import fastdual
 from crosscheck.bridge import to_network
-from fastdual.constants import literal
-from fastdual.importers import lowering, lowering_nonlinear
-from fastdual.importers.builder import Builder
+from fastdual.graph.constants import literal
+from fastdual.importers.lower import lowering, nonlinear
+from fastdual.importers.lower.builder import Builder
 from fastdual.layers import LAYERS, Elementwise, Fused, Lines, Smooth
 from tests.blocks import Block
 from tests.crosscheck.test_planted_bugs import blamed
@@ -37,23 +37,23 @@ def around(middle, outputs=3):
 
 
 def entrywise(op, **options):
-    return lambda z: lowering_nonlinear.elementwise(op, z, **options)
+    return lambda z: nonlinear.elementwise(op, z, **options)
 
 
 def softmax(z):
-    return lowering_nonlinear.softmax(z, -1)
+    return nonlinear.softmax(z, -1)
 
 
 def norm(z, centred=True):
-    return lowering_nonlinear.layer_norm(z, 1, None, None, 1e-5, centred)
+    return nonlinear.layer_norm(z, 1, None, None, 1e-5, centred)
 
 
 def maximum(z):
-    return lowering_nonlinear.max_over(z, [-1], keepdim=True)
+    return nonlinear.max_over(z, [-1], keepdim=True)
 
 
 def clamp(z):
-    return lowering_nonlinear.clamp(z, literal(-0.5), literal(torch.tensor([1.0, 2.0, 3.0])))
+    return nonlinear.clamp(z, literal(-0.5), literal(torch.tensor([1.0, 2.0, 3.0])))
 
 
 def mixture(z):

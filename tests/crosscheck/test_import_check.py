@@ -10,9 +10,9 @@ from onnx import TensorProto, helper
 import crosscheck
 import fastdual
 from crosscheck.import_check import require_faithful
-from fastdual.constants import literal
-from fastdual.importers import lowering, lowering_nonlinear
-from fastdual.importers.onnx_ops import LOWERINGS
+from fastdual.graph.constants import literal
+from fastdual.importers.lower import lowering, nonlinear
+from fastdual.importers.onnx.ops import LOWERINGS
 from fastdual.layers import LAYERS
 from tests.crosscheck.test_cli import DIGITS, NETWORK, run
 from tests.crosscheck.test_verify import query_text, saved
@@ -39,7 +39,7 @@ def slightly_scaled(x):
 
 
 def capped(x):
-    return lowering_nonlinear.clamp(x, literal(0.0), literal(0.9))
+    return nonlinear.clamp(x, literal(0.0), literal(0.9))
 
 
 def assert_stopped(result):

@@ -8,8 +8,10 @@ from torch import nn
 
 import crosscheck
 import fastdual
-from fastdual import boxes, centred, windows
-from fastdual.kernel import plan
+from fastdual.boxes import centred
+from fastdual.boxes import sweep as boxes
+from fastdual.boxes.kernel import plan
+from fastdual.boxes.rows import windows
 from fastdual.layers import LAYERS
 from tests.networks import interval, linear, mlp
 from tests.sweep import SWEEP

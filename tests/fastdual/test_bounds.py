@@ -12,7 +12,7 @@ from torch.testing import assert_close
 import fastdual
 from fastdual.layers import LAYERS, Affine
 from tests import blocks
-from tests.fastdual.module_cases import CASES
+from tests.fastdual.importers.module_cases import CASES
 from tests.networks import (
     FAMILIES,
     Lambda,

@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 from onnx import TensorProto
 
-from fastdual.errors import UnsupportedError
+from fastdual.graph.errors import UnsupportedError
+from fastdual.importers.onnx.folding import fold, stored
+from fastdual.importers.onnx.jumps import Jumps
 from fastdual.importers.onnx_file import load_onnx
-from fastdual.importers.onnx_folding import fold, stored
-from fastdual.importers.onnx_jumps import Jumps
-from tests.fastdual.onnx_folding_cases import CASES, floats
-from tests.fastdual.test_onnx_folding import VERSIONS, node_of
+from tests.fastdual.importers.onnx_folding_cases import CASES, floats
+from tests.fastdual.importers.test_onnx_folding import VERSIONS, node_of
 from tests.onnx_models import assert_matches_runtime, ints, make_model, op, save, scalar, weights
 
 

@@ -33,7 +33,11 @@ class Call:
         function = fastdual.interval_bound if self.method == "interval_bound" else fastdual.bound
         # The argument is left out when false, so that a release without it can be judged too.
         arguments = {**self.arguments, "outward": True} if outward else self.arguments
-        with nullcontext() if self.kernel else mock.patch("fastdual.kernel.native.library", None):
+        with (
+            nullcontext()
+            if self.kernel
+            else mock.patch("fastdual.boxes.kernel.native.library", None)
+        ):
             if self.reuses_boxes:
                 boxes = function(network.graph, regions, self.c, **arguments).intermediate
                 arguments = {**arguments, "intermediate": boxes}

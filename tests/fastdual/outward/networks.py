@@ -9,9 +9,9 @@ from torch import nn
 
 import fastdual
 from fastdual import Ball, Box, Graph
-from fastdual.constants import literal
+from fastdual.graph.constants import literal
+from fastdual.graph.node import INPUT, Node
 from fastdual.layers import LAYERS
-from fastdual.node import INPUT, Node
 
 PROBES = 17  # the centre, and all the corners of up to four entries
 

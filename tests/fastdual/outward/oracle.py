@@ -12,7 +12,7 @@ import mpmath
 import numpy as np
 import torch
 
-from fastdual.constants import Evaluator
+from fastdual.graph.constants import Evaluator
 
 SUM_BITS = 3000
 FUNCTION_BITS = 320

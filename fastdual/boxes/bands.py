@@ -1,0 +1,80 @@
+"""A relaxation in centred coordinates: y − m_y lies within a gap of a linear map of z − m_z."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from fastdual.graph.interval import Interval
+from fastdual.graph.tensors import laid_like, row_dot
+from fastdual.layers.nonlinear import OwnStep, Planes, Take
+
+
+@dataclass(frozen=True)
+class Band:
+    """Two lines as (slope·δ) ± (skew·δ + gap) in δ = z − m. Parallel lines have no skew."""
+
+    slope: Tensor
+    skew: Tensor | None
+    gap: Tensor
+
+    @property
+    def symmetric(self) -> bool:
+        return self.skew is None
+
+    def backward(self, v: Tensor, take: Take, overwrite: bool) -> tuple[Sequence[Tensor], Tensor]:
+        size, slope = v.abs(), laid_like(v, take(self.slope))
+        handed = v.mul_(slope) if overwrite else v * slope
+        if self.skew is not None:
+            handed = handed.addcmul_(size, laid_like(v, take(self.skew)))
+        return (handed,), row_dot(size, take(self.gap))
+
+    def widest(self, box: Interval, middle: Tensor) -> Tensor:
+        """Half the greatest distance between the lines, over the box of z."""
+        if self.skew is None:
+            return self.gap
+        return self.gap + torch.maximum(*(self.skew * (end - middle) for end in box))
+
+    @cached_property
+    def live(self) -> tuple[Tensor, Tensor]:
+        """Each example's neurons with those that hand anything back first, and how many do."""
+        live = self.slope != 0 if self.skew is None else (self.slope != 0) | (self.skew != 0)
+        return live.argsort(dim=1, descending=True, stable=True), live.sum(1)
+
+
+@dataclass(frozen=True)
+class Slab:
+    """The same between planes, whose tensors have a row axis. `shares` give a softmax's γ."""
+
+    planes: Planes
+    gap: Tensor
+    symmetric: bool
+    shares: Tensor | None
+
+    def backward(self, v: Tensor, take: Take) -> tuple[Sequence[Tensor], Tensor]:
+        if self.shares is not None:
+            v = v - (v * take(self.shares)).sum(-1, keepdim=True)
+        handed = self.planes.hand_back(v, lambda tensor: take(tensor.squeeze(1)))
+        return handed, row_dot(v.abs(), take(self.gap))
+
+
+@dataclass(frozen=True)
+class Shifted:
+    """A fused layer's own step, moved to the middle points of its inputs and its output."""
+
+    step: OwnStep  # over boxes with a row axis
+    inputs: Sequence[Tensor]
+    output: Tensor
+
+    symmetric = False
+
+    def backward(self, v: Tensor, take: Take) -> tuple[Sequence[Tensor], Tensor]:
+        step = self.step.taken(lambda tensor: take(tensor.squeeze(1)))
+        handed, h = step.backward(v)
+        moved = [row_dot(w, take(m)) for w, m in zip(handed, self.inputs, strict=True)]
+        h = h + torch.stack(moved).sum(0) - row_dot(v, take(self.output))
+        return handed, h if step.errors is None else h + row_dot(v.abs(), step.errors.output)

@@ -1,0 +1,148 @@
+"""The dual network in coordinates centred on one pass through the relaxation's middle lines.
+
+There every bias and offset has gone into the middle point m, and a neuron's box is
+
+    m − H(−e) ≤ z ≤ m + H(e),    H(v) = Σ_layers |v̂|·gap + σ(v̂_input)
+
+With parallel lines and a symmetric region H(−e) = H(e), so one pass gives both ends.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+from torch import Tensor
+
+from fastdual.boxes.bands import Band, Shifted, Slab
+from fastdual.dual.backward import transpose_rows
+from fastdual.dual.rounding import Rounding
+from fastdual.graph.dag import Graph
+from fastdual.graph.interval import Interval
+from fastdual.layers import Affine, Curve, Elementwise, Layer, Lines
+from fastdual.layers.convolution import Conv
+from fastdual.layers.dense import Linear
+from fastdual.layers.nonlinear import OwnStep, Planes, Take
+from fastdual.layers.planar import VectorPlanes
+from fastdual.layers.softmax import Differences, PlanesInScores, Softmax
+from fastdual.layers.structure import Gather, Reshape
+from fastdual.regions.support import Support
+
+
+@dataclass
+class CentredNetwork:
+    """Grows layer by layer, as the boxes become known."""
+
+    graph: Graph
+    layers: Mapping[str, Layer]
+    supports: Mapping[str, Support]
+    rounding: Rounding
+    middle: dict[str, Tensor] = field(init=False)
+    bands: dict[str, Band] = field(default_factory=dict)  # of the entrywise layers
+    slabs: dict[str, Slab | Shifted] = field(default_factory=dict)  # of the other nonlinear ones
+
+    def __post_init__(self) -> None:
+        self.middle = {name: support.centre for name, support in self.supports.items()}
+        # Rows pass from a softmax straight to its scores.
+        shortcuts = {
+            name: replace(layer.node, inputs=source.node.inputs)
+            for name, layer in self.layers.items()
+            if isinstance(layer, Softmax)
+            and type(source := self.layers.get(layer.node.inputs[0])) is Differences
+        }
+        if shortcuts:
+            self.graph = replace(self.graph, nodes={**self.graph.nodes, **shortcuts})
+
+    @property
+    def symmetric(self) -> bool:
+        parts = (*self.bands.values(), *self.slabs.values(), *self.supports.values())
+        return all(part.symmetric for part in parts)
+
+    def add_affine(self, layer: Affine) -> None:
+        self.middle[layer.node.name] = layer.forward(*(self.middle[j] for j in layer.node.inputs))
+
+    def add_planes(
+        self,
+        layer: Layer,
+        planes: Planes,
+        padding: Tensor | None,
+        boxes: Sequence[Interval],
+        parallel: bool,
+    ) -> None:
+        """`planes` and their `padding` have a row axis, and `boxes` none."""
+        name = layer.node.name
+        below, above = planes.at(*(self.middle[j].unsqueeze(1) for j in layer.node.inputs))
+        gap = (above - below).squeeze(1) / 2
+        self.middle[name] = middle = below.squeeze(1) + gap
+        if padding is not None:
+            self.rounding.cover(name, middle)
+            # A row's error is relative to its reach only as far as its terms do not cancel.
+            cancelling = gap.detach().clamp(max=0)
+            gap = gap + padding.squeeze(1).sub(cancelling, alpha=2 * self.rounding.reach_share)
+        if isinstance(planes, Lines):
+            slope, skew = planes.upper_slope.expand_as(below).squeeze(1), None
+            if not parallel:
+                skew = (slope - planes.lower_slope.expand_as(below).squeeze(1)) / 2
+                slope = slope - skew
+            self.bands[name] = Band(slope, skew, gap)
+            return
+        shares = None
+        if isinstance(layer, Softmax):
+            # γ = w·v̂ amounts to the affine map p − w(Σp − 1), which changes no true p.
+            shares = layer.shares(boxes[0])
+            self.middle[name] = middle - shares * (middle.sum(-1, keepdim=True) - 1)
+            if padding is not None:
+                moved = shares * (middle.abs().sum(-1, keepdim=True) + 1)
+                self.rounding.cover(name, middle.abs() + moved)
+            if self.graph.nodes[name] is not layer.node:
+                assert isinstance(planes, VectorPlanes)
+                planes = PlanesInScores(planes)
+        self.slabs[name] = Slab(planes, gap, parallel, shares)
+
+    def add_fused(self, step: OwnStep, middle: Tensor) -> None:
+        node = step.layer.node
+        self.middle[node.name] = middle
+        self.slabs[node.name] = Shifted(step, [self.middle[j] for j in node.inputs], middle)
+
+    def step(self, name: str, v: Tensor, take: Take) -> tuple[Sequence[Tensor], Tensor | None]:
+        overwrite = name in self._unshared and not v.requires_grad
+        if name in self.supports:
+            return (), self.supports[name](v, take, overwrite)
+        if name in self.bands:
+            return self.bands[name].backward(v, take, overwrite)
+        if name in self._zeros:
+            return (), v.new_zeros(v.shape[:2])
+        if name in self.slabs:
+            return self.slabs[name].backward(v, take)
+        layer = self.layers[name]
+        assert isinstance(layer, Affine)
+        return transpose_rows(layer, v), None
+
+    @cached_property
+    def _zeros(self) -> set[str]:
+        """The nodes that stand for a constant, such as a class token, and read nothing."""
+        gathers = (layer for layer in self.layers.values() if type(layer) is Gather)
+        return {layer.node.name for layer in gathers if not layer.weights["index"].any()}
+
+    @cached_property
+    def _unshared(self) -> set[str]:
+        """The nodes whose dual is always a new tensor, so that working in place harms nothing."""
+        unshared: set[str] = set()
+        for name in reversed(list(self.graph.nodes)):
+            if all(
+                type(layer) in (Linear, Conv)
+                or isinstance(layer, Elementwise | Curve)
+                or (type(layer) is Reshape and layer.node.name in unshared)
+                for layer in (self.layers[j] for j in self.graph.consumers[name])
+            ):
+                unshared.add(name)
+        return unshared
+
+    def ancestors(self, target: str) -> list[str]:
+        """The nodes that `target` depends on, and itself, last to first."""
+        reached = {target}
+        for name in reversed(list(self.graph.nodes)):
+            if name in reached:
+                reached.update(self.graph.nodes[name].inputs)
+        return [name for name in reversed(list(self.graph.nodes)) if name in reached]

@@ -1,0 +1,111 @@
+"""Backward rows at full size, for the neurons of one node. A group is an example."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from fastdual.boxes.bands import Band
+from fastdual.boxes.centred import CentredNetwork
+from fastdual.dual.backward import unit_duals, walk
+from fastdual.layers import Affine
+from fastdual.layers.dense import Linear
+from fastdual.layers.softmax import Differences
+from fastdual.regions.support import BoxSupport
+
+# Copying a row of W costs as much as multiplying it with this many duals.
+PRUNE_OVERHEAD = 30
+# In a narrower W the copies of the duals cost more than the products that are saved.
+PRUNE_FROM_WIDTH = 256
+
+
+class DenseRows:
+    def __init__(self, network: CentredNetwork, target: str) -> None:
+        self.network, self.node = network, network.graph.nodes[target]
+        passed = network.ancestors(target)[type(network.layers.get(target)) is Differences :]
+        self.width = max(network.graph.nodes[name].size for name in passed)
+
+    def by_group(self, neurons: Tensor) -> Tensor:
+        return neurons.flatten(1)
+
+    def flat_index(self, groups: Tensor, columns: Tensor) -> Tensor:
+        return groups * self.node.size + columns
+
+    def reach(self, groups: Tensor, columns: Tensor, signs: Tensor | None) -> Tensor:
+        """H(sign·e) for each row."""
+        network, name = self.network, self.node.name
+        seeds = unit_duals(self.node, network.layers.get(name), columns, network.middle[name])
+        duals = {node: signed(rows, signs) for node, rows in seeds.items()}
+
+        def take(tensor: Tensor) -> Tensor:
+            return tensor.index_select(0, groups).unsqueeze(1)
+
+        def step(name: str, v: Tensor) -> tuple[Sequence[Tensor], Tensor | None]:
+            if name in self._prunable and (handed := self._prune(name, v, groups)) is not None:
+                return (handed,), None
+            return network.step(name, v, take)
+
+        return total(walk(network.graph, duals, step))
+
+    def reach_together(self, wanted: Tensor, capacity: int) -> tuple[Tensor, Tensor]:
+        """The flat indices of `wanted` (batch, neurons) and their H, by one row for each neuron."""
+        network, name = self.network, self.node.name
+
+        def step(name: str, v: Tensor) -> tuple[Sequence[Tensor], Tensor | None]:
+            if isinstance(support := network.supports.get(name), BoxSupport):
+                return (), support.radius.flatten(1) @ v[0].flatten(1).abs().T
+            handed, term = network.step(name, v, lambda tensor: tensor)
+            return handed, None if term is None else term.expand(len(wanted), -1)
+
+        columns, layer = wanted.any(0).nonzero()[:, 0], network.layers.get(name)
+        parts = (
+            unit_duals(self.node, layer, part[None], network.middle[name])
+            for part in columns.split(capacity)
+        )
+        reaches = torch.cat([total(walk(network.graph, duals, step)) for duals in parts], 1)
+        examples, places = wanted[:, columns].nonzero(as_tuple=True)
+        return self.flat_index(examples, columns[places]), reaches[examples, places]
+
+    @cached_property
+    def _prunable(self) -> dict[str, Band]:
+        """The wide linear layers that only a nonlinearity reads, each with that one's band."""
+        graph, bands = self.network.graph, self.network.bands
+        return {
+            name: bands[graph.consumers[name][0]]
+            for name, layer in self.network.layers.items()
+            if type(layer) is Linear
+            and len(layer.node.shape) == len(graph.consumers[name]) == 1
+            and graph.consumers[name][0] in bands
+            and layer.node.input_shapes[0][0] >= PRUNE_FROM_WIDTH
+            and layer.weights["weight"].is_cpu
+        }
+
+    def _prune(self, name: str, v: Tensor, groups: Tensor) -> Tensor | None:
+        """vW without the rows of W whose neurons are off in that example, where that pays."""
+        order, counts = self._prunable[name].live
+        live, (rows, neurons) = int(counts[groups].max()), v.shape[1:]
+        if (rows + PRUNE_OVERHEAD) * live >= rows * neurons:
+            return None
+        kept = order[groups, :live]
+        weight = self.network.layers[name].weights["weight"].index_select(0, kept.flatten())
+        v = v.gather(2, kept.unsqueeze(1).expand(-1, rows, -1))
+        return torch.bmm(v, weight.unflatten(0, kept.shape))
+
+
+def rows_are_shared(network: CentredNetwork, target: str) -> bool:
+    """Whether only affine layers lie between boxes and the node, so no row needs an example."""
+    return all(
+        isinstance(network.layers.get(name) or network.supports[name], Affine | BoxSupport)
+        for name in network.ancestors(target)
+    )
+
+
+def signed(seeds: Tensor, signs: Tensor | None) -> Tensor:
+    return seeds if signs is None else seeds * signs.view(*signs.shape, *[1] * (seeds.dim() - 2))
+
+
+def total(terms: Mapping[str, Tensor]) -> Tensor:
+    return torch.stack(list(terms.values())).sum(0)

@@ -1,0 +1,38 @@
+"""Backward rows by torch: on any device, through any layer, and with gradients."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from fastdual.boxes.centred import CentredNetwork
+from fastdual.boxes.rows.dense import DenseRows, rows_are_shared
+from fastdual.boxes.rows.pruning import without_dead_channels
+from fastdual.boxes.rows.ragged import map_rows
+from fastdual.boxes.rows.windows import WindowRows
+from fastdual.dual.budget import Budget
+
+
+class TorchRows:
+    def __init__(self, network: CentredNetwork, target: str, budget: Budget) -> None:
+        if network.middle[target].is_cpu:  # a card would wait longer for the count than it saves
+            network = without_dead_channels(network, target)
+        self.shape, self.shared = (
+            network.graph.nodes[target].shape,
+            rows_are_shared(network, target),
+        )
+        windowed = WindowRows(network, target) if len(self.shape) > 1 else None
+        self.rows = windowed if windowed and windowed.applies else DenseRows(network, target)
+        self.capacity = budget.rows(self.rows.width)
+
+    def reach(self, neurons: Tensor, signs: Tensor | None) -> tuple[Tensor, Tensor]:
+        """The flat indices of the true `neurons`, and H(sign·e) for each, with flat signs."""
+        rows, neurons = self.rows, neurons.reshape(-1, *self.shape)
+        if isinstance(rows, DenseRows) and self.shared and len(neurons) > 1:
+            return rows.reach_together(neurons.flatten(1), self.capacity)
+
+        def run(groups: Tensor, columns: Tensor) -> Tensor:
+            own = None if signs is None else signs[rows.flat_index(groups[:, None], columns)]
+            return rows.reach(groups, columns, own)
+
+        groups, columns, reach = map_rows(rows.by_group(neurons), self.capacity, run)
+        return rows.flat_index(groups, columns), reach

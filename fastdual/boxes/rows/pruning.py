@@ -1,0 +1,61 @@
+"""Leave out the channels that a ReLU switches off everywhere. Robust networks have many."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from fastdual.boxes.bands import Band
+from fastdual.boxes.centred import CentredNetwork
+from fastdual.layers.convolution import Conv
+from fastdual.layers.relu import Relu
+
+
+def without_dead_channels(network: CentredNetwork, target: str) -> CentredNetwork:
+    """A narrower network that gives the same rows for `target`, and serves for nothing else."""
+    if network.slabs:
+        return network
+    nodes, layers, bands = dict(network.graph.nodes), dict(network.layers), dict(network.bands)
+    passed, narrowed = network.ancestors(target), False
+    for name in passed[1:]:
+        readers = [reader for reader in network.graph.consumers[name] if reader in passed]
+        if not _lies_between_convolutions(network, name, readers):
+            continue
+        band, (source,) = bands[name], nodes[name].inputs
+        live = _live_channels(band)
+        if not 0 < len(live) < nodes[name].shape[0]:
+            continue
+        shape, narrowed = (len(live), *nodes[name].shape[1:]), True
+        skew = None if band.skew is None else band.skew[:, live]
+        bands[name] = Band(band.slope[:, live], skew, band.gap[:, live])
+        nodes[name] = replace(nodes[name], shape=shape, input_shapes=(shape,))
+        nodes[source] = replace(nodes[source], shape=shape)
+        layers[source] = Conv(nodes[source], {"weight": layers[source].weights["weight"][live]})
+        for j in readers:
+            nodes[j] = replace(nodes[j], input_shapes=(shape,))
+            layers[j] = Conv(nodes[j], {"weight": layers[j].weights["weight"][:, live]})
+    if not narrowed:
+        return network
+    narrow = replace(network, graph=replace(network.graph, nodes=nodes), layers=layers, bands=bands)
+    narrow.middle = network.middle
+    return narrow
+
+
+def _lies_between_convolutions(network: CentredNetwork, name: str, readers: list[str]) -> bool:
+    if type(network.layers.get(name)) is not Relu or name not in network.bands:
+        return False
+    node = network.graph.nodes[name]
+    neighbours = (network.layers.get(j) for j in (*node.inputs, *readers))
+    return network.graph.consumers[node.inputs[0]] == [name] and all(
+        type(layer) is Conv
+        and layer.node.options["groups"] == 1
+        and layer.rank + 1 == len(node.shape)
+        for layer in neighbours
+    )
+
+
+def _live_channels(band: Band) -> Tensor:
+    """Those with a slope or a gap anywhere, or with a NaN."""
+    parts = (part for part in (band.slope, band.skew, band.gap) if part is not None)
+    sizes = torch.stack([part.detach().abs().flatten(2).sum((0, 2)) for part in parts])
+    return (sizes.sum(0) != 0).nonzero()[:, 0]

@@ -1,0 +1,173 @@
+"""A second screen for chains of small dense layers, where a radius through |W| loses too much.
+
+It keeps the directions in which a layer can move, so that they cancel as they do in the dual:
+
+    z − m = uᵀL + eᵀN + d,    ‖u‖₂ ≤ 1,  ‖e‖∞ ≤ 1,  |d| ≤ rest
+
+The input box lies in an ellipsoid, whose image takes only as many directions L as the first layer
+has neurons. N has one for each of a layer's widest gaps, and the other gaps go into the rest.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fastdual.boxes.bands import Band
+from fastdual.boxes.centred import CentredNetwork
+from fastdual.dual.rounding import Outward
+from fastdual.graph.dag import Graph
+from fastdual.graph.interval import Interval
+from fastdual.layers import Layer
+from fastdual.layers.dense import Linear
+from fastdual.layers.relu import Relu
+from fastdual.layers.structure import Reshape
+from fastdual.regions.support import BoxSupport
+
+# The first layer must narrow its input by this much, or the screen costs as much as the rows.
+NARROWING = 3
+GAPS_KEPT = 1 / 8  # the share of a layer's neurons whose gap gets a direction
+MOST_DIRECTIONS = 512
+BLOCK = 1 << 18  # entries
+JITTER = 1e-9  # makes a singular Gram matrix definite; it only enlarges the ellipsoid
+
+
+class DenseScreen:
+    """Follows the chain input → linear → (ReLU → linear)*, through any reshapes at its start."""
+
+    _rest: Tensor
+    _reach: Tensor  # how far each neuron of the latest layer can move from its middle
+
+    def __init__(self, network: CentredNetwork) -> None:
+        self.network, self.support = network, network.supports[network.graph.inputs[0]]
+        # The ellipsoid takes float64, which Apple's devices lack.
+        applies = isinstance(self.support, BoxSupport) and not self.support.centre.is_mps
+        self.chain = dense_chain(network.graph, network.layers) if applies else []
+        self._latest = 0
+        # Outward, each product and sum of directions may be off by this share of its terms.
+        self._share = 0.0
+        if self.chain and isinstance(network.rounding, Outward):
+            self._share = 2 * network.rounding.reach_share
+        # L and N in blocks of (directions, batch or 1, neurons), which stay in the cache.
+        self._round: list[Tensor] = []
+        self._flat: list[Tensor] = []
+
+    def cut(self, name: str, box: Interval, boxes: Mapping[str, Interval]) -> Interval:
+        """Part of `box` that still encloses the dual's own. It is not differentiable."""
+        if name not in self.chain[1:]:
+            return box
+        while self._latest < self.chain.index(name):
+            self._advance(boxes[self.chain[self._latest]])
+        middle = self.network.middle[name]
+        reach = self._reach.where((middle + self._reach).isfinite(), torch.inf)
+        reach = reach * (1 + self._share)
+        return box.intersect(self.network.rounding.around(name, middle, reach))
+
+    def _advance(self, box: Interval) -> None:
+        """Through the ReLU over the latest layer's box, and the linear layer after it."""
+        network, (before, name) = self.network, self.chain[self._latest : self._latest + 2]
+        band = network.bands[network.graph.nodes[name].inputs[0]]
+        columns, gap = self._weight(name).T.contiguous(), band.widest(box, network.middle[before])
+        most = max(1, BLOCK // (len(gap) * max(columns.shape))) if gap.is_cpu else MOST_DIRECTIONS
+        round_slope = band.slope if self._latest else band.slope * self._start(band, box, most)
+        self._latest += 1
+        keep = name != self.chain[-1]
+
+        room = MOST_DIRECTIONS - len(self._weight(self.chain[0])) - sum(map(len, self._flat))
+        widest, neurons = gap.topk(min(int(GAPS_KEPT * gap.shape[1]), room))
+        others = gap.scatter(1, neurons, 0.0)
+        if (error := network.rounding.error(before)) is not None:
+            # The gap has paid for the layer's own rounding. This is for that of the directions.
+            others += self._share * gap
+            self._rest = self._rest + self._share * self._reach + error
+        self._rest = others.addcmul_(self._rest, band.slope.abs()) @ columns.abs()
+
+        squares, sizes = torch.zeros_like(self._rest), self._rest.clone()
+        for block in _moved(self._round, round_slope, columns, keep):
+            squares += block.square().sum(0)
+        for block in _moved(self._flat, band.slope, columns, keep):
+            sizes += block.abs().sum(0)
+        for own, gaps in zip(neurons.T.split(most), widest.T.split(most), strict=True):
+            self._flat.append(F.embedding(own, columns).mul_(gaps[..., None]))
+            sizes += self._flat[-1].abs().sum(0)
+        self._reach = sizes + _root(squares, MOST_DIRECTIONS)
+
+    def _start(self, band: Band, box: Interval, most: int) -> Tensor:
+        """Set up the first layer, whose L all examples share but for the factor that is returned.
+
+        With that factor in L, its entries underflow no sooner than the network's own values.
+        """
+        weight, radius = self._weight(self.chain[0]), self.support.enclosure()[1].flatten(1)
+        rows, factor = _ellipsoid(weight, radius, (band.slope != 0).any(0))
+        self._round = list(rows[:, None].split(most))
+        # Rounding is relative to the ellipsoid. Where that dwarfs a neuron, as under a large weight
+        # on a fixed input, the error is no longer among those that any bound has.
+        lengths = factor * rows.double().norm(dim=0).to(rows.dtype)
+        excess = (lengths - 2 * torch.maximum(-box.lower, box.upper)).relu()
+        additions = sum(len(self._weight(name)) for name in self.chain)
+        self._rest = excess * (additions * torch.finfo(rows.dtype).eps)
+        self._reach = lengths
+        return factor
+
+    def _weight(self, name: str) -> Tensor:
+        return self.network.layers[name].weights["weight"]
+
+
+def _moved(blocks: list[Tensor], slope: Tensor, columns: Tensor, keep: bool) -> Iterator[Tensor]:
+    """Each block after a ReLU and a linear layer. If `keep`, it takes the old one's place."""
+    for i, block in enumerate(blocks):
+        block = (block * slope) @ columns
+        if keep:
+            blocks[i] = block
+        yield block
+
+
+def _ellipsoid(weight: Tensor, radius: Tensor, live: Tensor) -> tuple[Tensor, Tensor]:
+    """L = ρ·rows, for the live neurons. Σ r_i|a_i| ≤ ‖r∘c‖₂·‖a/c‖₂, best where c² follows |a|."""
+    sizes = weight.abs().amax(1, keepdim=True).clamp(min=torch.finfo(weight.dtype).tiny)
+    unit = weight / sizes
+    c = (unit.abs() * (sizes / sizes.max())).mean(0).clamp(min=JITTER).sqrt()
+    scaled = unit[live].double() / c
+    gram = scaled @ scaled.T
+    # The jitter must also outweigh the rounding of the Gram matrix and of its factor.
+    jitter = max(JITTER, 2 * len(gram) * (len(c) + len(gram)) * torch.finfo(gram.dtype).eps)
+    gram.diagonal().mul_(1 + jitter).add_(jitter)
+    factor, failed = torch.linalg.cholesky_ex(gram)
+    rows = weight.new_zeros(len(gram), len(weight))
+    rows[:, live] = (factor.to(weight.dtype) * sizes[live]).T.masked_fill(failed != 0, torch.nan)
+    return rows, _root((radius * c).square().sum(1, keepdim=True), len(c))
+
+
+def _root(squares: Tensor, count: int) -> Tensor:
+    """Of a sum of `count` squares, raised by all that they can have lost to underflow."""
+    return (squares + count * torch.finfo(squares.dtype).tiny).sqrt()
+
+
+def dense_chain(graph: Graph, layers: Mapping[str, Layer]) -> list[str]:
+    """The linear layers before ReLUs that the screen follows: none unless it would pay."""
+    chain: list[str] = []
+    name, *others = graph.inputs
+    expected: tuple[type, ...] = Reshape, Linear
+    while not others and len(graph.consumers[name]) == 1:
+        (name,) = graph.consumers[name]
+        layer = layers[name]
+        if type(layer) not in expected or (type(layer) is Linear and len(layer.node.shape) > 1):
+            break
+        if type(layer) is Relu:
+            chain.append(layer.node.inputs[0])
+            expected = (Linear,)
+        elif type(layer) is Linear:
+            expected = (Relu,)
+    widths = [graph.nodes[name].size for name in chain]
+    most = min(MOST_DIRECTIONS, graph.nodes[graph.inputs[0]].size // NARROWING)
+    return chain if len(chain) > 1 and widths[0] <= most else []
+
+
+def screen_workspace(graph: Graph, layers: Mapping[str, Layer]) -> int:
+    """The entries in one example's temporaries."""
+    widths = [graph.nodes[name].size for name in dense_chain(graph, layers)]
+    directions = sum(widths[:1]) + int(GAPS_KEPT * sum(widths[:-1]))
+    return 3 * max(widths, default=0) * min(MOST_DIRECTIONS, directions)

@@ -1,0 +1,207 @@
+"""The dual network: one walk from an objective back to the inputs.
+
+    v_out = −c,    v_j = Σ over the consumers of j of what they hand back, plus β_j
+    J = −Σ_j h_j + Σ_j min(β_j l_j, β_j u_j)
+
+An affine layer hands back Wᵀv with h = v·b, and an input has h = max of v·z over its region.
+A softmax first takes γ, the multiplier of Σp = 1, from its dual, and adds it to its h.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from fastdual.dual.rounding import PassErrors, Rounding
+from fastdual.graph.dag import Graph
+from fastdual.graph.interval import Interval
+from fastdual.graph.node import Node
+from fastdual.graph.tensors import one_hot, row_dot
+from fastdual.layers import Affine, Layer
+from fastdual.layers.nonlinear import Family, Nonlinear
+from fastdual.layers.softmax import Softmax, central_value
+from fastdual.regions.support import Support
+
+
+def boxes_of(boxes: Mapping[str, Interval], examples: slice | Tensor) -> dict[str, Interval]:
+    return {name: box.pick(examples) for name, box in boxes.items()}
+
+
+# What a node does with the dual at its output: the duals of its inputs, and its h if it has one.
+Step = Callable[[str, Tensor], tuple[Sequence[Tensor], Tensor | None]]
+
+
+def walk(graph: Graph, duals: dict[str, Tensor], step: Step) -> dict[str, Tensor]:
+    """Pass `duals` back through the graph, emptying it, and return each node's h."""
+    terms = {}
+    for name in reversed(list(graph.nodes)):
+        if name in duals:
+            handed, term = step(name, duals.pop(name))
+            if term is not None:
+                terms[name] = term
+            for source, v in zip(graph.nodes[name].inputs, handed, strict=False):
+                duals[source] = duals[source] + v if source in duals else v
+    return terms
+
+
+def transpose_rows(layer: Affine, v: Tensor) -> list[Tensor]:
+    """`layer.transpose` for duals of shape (groups, rows, *shape)."""
+    return [w.unflatten(0, v.shape[:2]) for w in layer.transpose(v.flatten(0, 1))]
+
+
+def unit_duals(node: Node, layer: Layer | None, neurons: Tensor, like: Tensor) -> dict[str, Tensor]:
+    """Where to start a walk for single neurons (groups, rows) of a node.
+
+    An affine node is already passed, without its bias: its rows of W need no product.
+    """
+    if not isinstance(layer, Affine):
+        return {node.name: one_hot(neurons, node.size, like).unflatten(2, node.shape)}
+    duals: dict[str, Tensor] = {}
+    for source, rows in zip(node.inputs, layer.rows(neurons.flatten(), like), strict=True):
+        rows = rows.unflatten(0, neurons.shape)
+        duals[source] = duals[source] + rows if source in duals else rows
+    return duals
+
+
+@dataclass(frozen=True)
+class DualPass:
+    """One backward pass, laid open. Tensors start with the axes (batch, objectives)."""
+
+    objective: Tensor  # J
+    v: Mapping[str, Tensor]  # the dual at each layer's output, β included
+    h: Mapping[str, Tensor]  # each layer's term; β's own is not among them
+    scale: Tensor  # Σ|terms|, which rounding errors in J are relative to
+    gamma: Mapping[str, Tensor] = field(default_factory=dict)  # each softmax's γ, given or picked
+    rounding: Tensor | None = None  # what an outward pass has taken off J
+
+
+@dataclass(frozen=True)
+class DualNetwork:
+    """The dual of the LP relaxed over `boxes`. The walk ends at the nodes that have a support."""
+
+    graph: Graph
+    layers: Mapping[str, Layer]
+    supports: Mapping[str, Support]
+    boxes: Mapping[str, Interval]
+    rounding: Rounding
+    _biases: dict[str, Tensor] = field(default_factory=dict)
+
+    def __getitem__(self, examples: slice | Tensor) -> DualNetwork:
+        if isinstance(examples, slice) and examples == slice(0, len(self.like)):
+            return self
+        supports = {name: support[examples] for name, support in self.supports.items()}
+        boxes, rounding = boxes_of(self.boxes, examples), self.rounding[examples]
+        return replace(self, supports=supports, boxes=boxes, rounding=rounding)
+
+    @property
+    def like(self) -> Tensor:
+        return next(iter(self.supports.values())).centre
+
+    @cached_property
+    def nonlinear(self) -> dict[str, Nonlinear]:
+        """The layers that the walk relaxes."""
+        layers = ((name, j) for name, j in self.layers.items() if name not in self.supports)
+        return {name: layer for name, layer in layers if isinstance(layer, Nonlinear)}
+
+    def boxes_before(self, name: str) -> list[Interval]:
+        return [self.boxes[source] for source in self.graph.nodes[name].inputs]
+
+    @cached_property
+    def families(self) -> dict[str, Family]:
+        return {
+            name: layer.over(*(box.per_row() for box in self.boxes_before(name)))
+            for name, layer in self.nonlinear.items()
+        }
+
+    @cached_property
+    def shares(self) -> dict[str, Tensor]:
+        return {
+            name: layer.shares(self.boxes_before(name)[0].per_row())
+            for name, layer in self.nonlinear.items()
+            if isinstance(layer, Softmax)
+        }
+
+    def default_gamma(self, name: str, v: Tensor) -> Tensor:
+        return central_value(v, self.shares[name])
+
+    @property
+    def overflowed(self) -> Tensor:
+        """(batch, 1): the examples with an infinite box. Such a box is infinite in every entry."""
+        corners = [box.lower.flatten(1)[:, :1] for box in self.boxes.values()]
+        centre = self.like.flatten(1)[:, :1]
+        return torch.cat([centre, *corners], 1).isinf().any(1, keepdim=True)
+
+    def affine_step(self, name: str, v: Tensor) -> tuple[Sequence[Tensor], Tensor]:
+        layer = self.layers[name]
+        assert isinstance(layer, Affine)
+        if name not in self._biases:
+            self._biases[name] = layer.bias(v)
+        return transpose_rows(layer, v), row_dot(v, self._biases[name])
+
+    def run(
+        self,
+        c: Tensor,
+        alpha: Mapping[str, Tensor],
+        beta: Mapping[str, Tensor],
+        gamma: Mapping[str, Tensor],
+        keep: bool = False,
+        nudge: bool = False,
+    ) -> DualPass:
+        """J ≤ min c·output. c is (batch, rows, outputs); the others are (batch, 1 or rows, ...).
+
+        A softmax that is given no γ picks one. With `nudge`, a given γ is added to that.
+        """
+        kept: dict[str, Tensor] = {}
+        used: dict[str, Tensor] = {}
+        errors = PassErrors(self.rounding)
+
+        def step(name: str, v: Tensor) -> tuple[Sequence[Tensor], Tensor | None]:
+            if keep:
+                kept[name] = v
+            if name in self.supports:
+                support = self.supports[name]
+                errors.of_product(v, centre := _per_row(support.centre))
+                return (), row_dot(v, centre) + support(v, _per_row)
+            if name not in self.nonlinear:
+                handed, h = self.affine_step(name, v)
+                errors.of_product(v, self._biases[name])
+                return handed, h
+            layer, family = self.nonlinear[name], self.families[name]
+            relaxation, padding = self.rounding.relax(layer, family, alpha[name], in_objective=True)
+            if name not in self.shares:
+                errors.of_planes(v, padding)
+                return relaxation.backward(v)
+            used[name] = gamma.get(name, v.new_zeros(())).expand(*v.shape[:-1], 1)
+            if nudge or name not in gamma:
+                used[name] = used[name] + self.default_gamma(name, v)
+            errors.of_planes(v := v - used[name], padding)
+            errors.of_product(used[name], v.new_ones(()))
+            handed, h = relaxation.backward(v)
+            return handed, h + used[name].flatten(2).sum(2)
+
+        output = self.graph.nodes[self.graph.output]
+        duals = {output.name: -c.reshape(*c.shape[:2], *output.shape)}
+        errors.of_seed(output.name, duals[output.name])
+        box_terms = []
+        for name, multiplier in beta.items():
+            lower, upper = map(_per_row, self.boxes[name])
+            multiplier = multiplier.expand(*c.shape[:2], *multiplier.shape[2:])
+            duals[name] = duals[name] + multiplier if name in duals else multiplier
+            end = torch.where(multiplier > 0, lower, upper)
+            box_terms.append(-row_dot(multiplier, end))
+            errors.of_product(multiplier, end)
+            errors.of_seed(name, multiplier)
+        h = walk(self.graph, duals, step)
+        terms = torch.stack([*h.values(), *box_terms])
+        objective, scale = -terms.sum(0), terms.detach().abs().sum(0)
+        if (rounding := errors.total(scale)) is not None:
+            objective = objective - rounding
+        return DualPass(objective, kept, h, scale, used, rounding)
+
+
+def _per_row(tensor: Tensor) -> Tensor:
+    return tensor.unsqueeze(1)

@@ -1,0 +1,57 @@
+"""How a memory budget becomes chunk sizes."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fastdual.graph.dag import Graph
+from fastdual.layers import Layer
+
+DEFAULT_MEMORY = 256 << 20
+CARD_SHARE = 8  # a card idles on small chunks, so there the default is this part of its memory
+# On a CPU, one dual of this size stays in the cache; larger ones are slower per row.
+CACHE_BYTES = 4 << 20
+# Tensors alive at once: for each node while the boxes are found, and for each backward row.
+COPIES_PER_NODE = 8
+COPIES_PER_ROW = 8
+
+
+@dataclass(frozen=True)
+class Budget:
+    """Half of `memory` (bytes) goes to a chunk of examples, and half to a chunk of their rows."""
+
+    memory: int
+    like: Tensor
+
+    @staticmethod
+    def of(memory: int | None, like: Tensor) -> "Budget":
+        if memory is None:
+            card = torch.cuda.get_device_properties(like.device).total_memory if like.is_cuda else 0
+            memory = max(DEFAULT_MEMORY, card // CARD_SHARE)
+        if not memory > 0:
+            raise ValueError(f"memory is {memory}; give a positive number of bytes")
+        return Budget(memory, like)
+
+    def examples(self, graph: Graph, layers: Mapping[str, Layer], screen: int = 0) -> int:
+        """`screen` is the number of entries that the second screen holds for each example."""
+        entries = screen + COPIES_PER_NODE * sum(node.size for node in graph.nodes.values())
+        entries += max([0, *(layer.workspace for layer in layers.values())])
+        return max(1, int(self.memory) // 2 // (entries * self.like.element_size()))
+
+    @property
+    def for_rows(self) -> int:
+        return int(self.memory) // 2
+
+    def rows(self, width: int) -> int:
+        room = self.for_rows // COPIES_PER_ROW
+        if self.like.device.type == "cpu":
+            room = min(room, CACHE_BYTES)
+        return max(1, room // (width * self.like.element_size()))
+
+
+def slices(total: int, most: int) -> list[slice]:
+    """Equal ranges of at most `most` that cover `total`."""
+    count = -(-total // most)
+    return [slice(total * i // count, total * (i + 1) // count) for i in range(count)]

@@ -1,0 +1,154 @@
+"""The arguments of a bound, checked and brought into one form."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from fastdual.graph.dag import Graph
+from fastdual.graph.interval import Interval, enclosing
+from fastdual.graph.tensors import one_hot
+from fastdual.layers import Layer
+from fastdual.regions.shapes import (
+    Regions,
+    as_regions,
+    broadcasts,
+    require,
+    require_finite,
+)
+from fastdual.regions.support import Support, support_of
+
+Boxes = Mapping[str, Iterable[Tensor | None]]  # (lower, upper) by layer name
+Overrides = Mapping[str, type[Layer]]
+
+
+def margins(labels: Tensor, classes: int) -> Tensor:
+    """C of shape (batch, classes − 1, classes): the label's output minus each other, in order."""
+    if not isinstance(labels, Tensor):
+        labels = torch.as_tensor(labels)
+    if labels.dim() != 1 or labels.is_floating_point():
+        raise ValueError(
+            f"the labels have shape {tuple(labels.shape)} and dtype {labels.dtype}; "
+            "give one integer for each example, such as argmax(1) of one-hot labels"
+        )
+    if classes < 2:
+        raise ValueError(f"classes is {classes}; margins need at least two")
+    labels = labels.long()
+    require(
+        (labels >= 0) & (labels < classes), "a label is out of range", f"use 0 to {classes - 1}"
+    )
+    identity = torch.eye(classes, device=labels.device)
+    others = torch.arange(classes - 1, device=labels.device)
+    return identity[labels, None] - identity[others + (others >= labels[:, None])]
+
+
+@dataclass(frozen=True)
+class Problem:
+    graph: Graph
+    layers: Mapping[str, Layer]
+    supports: Mapping[str, Support]
+    c: Tensor | None  # (batch, objectives, outputs); None stands for every output
+    outward: bool = False
+
+    @staticmethod
+    def of(
+        graph: Graph,
+        region: Regions,
+        c: Tensor | None,
+        layers: Overrides | None,
+        outward: bool = False,
+    ) -> Problem:
+        """The region must fit the graph, as `graph_of` ensures."""
+        inputs = zip(graph.inputs, as_regions(region), strict=True)
+        supports = {name: support_of(own, outward) for name, own in inputs}
+        like = supports[graph.inputs[0]].centre
+        objectives = None if c is None else _objectives(c, like, graph.output_size)
+        return Problem(graph, graph.bind(like, layers, outward), supports, objectives, outward)
+
+    @property
+    def like(self) -> Tensor:
+        """A tensor with the batch size, dtype and device of the bound."""
+        return self.supports[self.graph.inputs[0]].centre
+
+    @property
+    def objectives(self) -> int:
+        return self.graph.output_size if self.c is None else self.c.shape[1]
+
+    def __getitem__(self, examples: slice | Tensor) -> Problem:
+        supports = {name: support[examples] for name, support in self.supports.items()}
+        return replace(self, supports=supports, c=None if self.c is None else self.c[examples])
+
+    def rows(self, chosen: slice) -> Tensor:
+        """Some rows of C. The identity is only ever built in such parts."""
+        if self.c is not None:
+            return self.c[:, chosen]
+        outputs = torch.arange(chosen.start, chosen.stop, device=self.like.device)
+        return one_hot(outputs, self.graph.output_size, self.like).expand(len(self.like), -1, -1)
+
+    def require_finite_weights(self) -> None:
+        layers = self.layers
+        if self.outward:  # one that only overflows float32 makes the bound infinite, and no more
+            layers = self.graph.bind(self.like[:1].double())
+        for name, layer in layers.items():
+            for key, weight in layer.weights.items():
+                if layer.node.op == "clamp":  # an infinite limit is no limit
+                    weight = weight.masked_fill(weight.isinf(), 0)
+                require_finite(weight, f"the {key} of layer '{name}'")
+
+    def shape_of(self, name: str, argument: str) -> tuple[int, ...]:
+        if name not in self.graph.nodes:
+            names = ", ".join(self.graph.nodes)
+            raise ValueError(f"{argument} names the layer '{name}', but the layers are {names}")
+        return self.graph.nodes[name].shape
+
+    def claimed_boxes(self, boxes: Boxes) -> dict[str, Interval]:
+        """The boxes in the layers' shapes, with a missing end as infinite. They may be reversed."""
+        claimed = {}
+        for name, ends in boxes.items():
+            shape = (len(self.like), *self.shape_of(name, "intermediate"))
+            if isinstance(ends, Tensor):
+                raise ValueError(f"the box of '{name}' is one tensor; give a pair (lower, upper)")
+            first, last = ends
+            low, high = -math.inf if first is None else first, math.inf if last is None else last
+            lower, upper = _like(low, self.like), _like(high, self.like)
+            if self.outward:
+                lower, upper = enclosing(low, high, self.like)
+            # The box of one example is not valid for others, so a batch axis never broadcasts.
+            for end in (lower, upper):
+                if not broadcasts(end, shape) or (end.dim() == len(shape) and len(end) != shape[0]):
+                    raise ValueError(
+                        f"the box of '{name}' has shape {tuple(end.shape)}; give {shape}"
+                    )
+            claimed[name] = Interval(lower.expand(shape), upper.expand(shape))
+        return claimed
+
+    def given_boxes(self, boxes: Boxes) -> dict[str, Interval]:
+        given = self.claimed_boxes(boxes)
+        for name, (lower, upper) in given.items():
+            if not (lower <= upper).all():
+                # Boxes from an earlier bound may cross by rounding.
+                slack = torch.finfo(lower.dtype).eps ** 0.5 * (1 + upper.abs())
+                holds = (lower <= upper) | (lower - upper <= slack)
+                require(holds, f"the box of '{name}' is reversed or NaN", "give lower ≤ upper")
+        return given
+
+
+def _objectives(c: Tensor, like: Tensor, outputs: int) -> Tensor:
+    c = _like(c, like)
+    batched = c[None] if c.dim() == 2 else c
+    fits = batched.dim() == 3 and len(batched) in (1, len(like)) and batched.shape[2] == outputs
+    if not fits or c.numel() == 0:
+        raise ValueError(
+            f"C has shape {tuple(c.shape)}; give ({len(like)}, objectives, {outputs}), "
+            f"or (objectives, {outputs}) to share it"
+        )
+    require_finite(c, "C")
+    return batched.expand(len(like), -1, -1)
+
+
+def _like(value: Tensor | float, like: Tensor) -> Tensor:
+    return torch.as_tensor(value, dtype=like.dtype, device=like.device)

@@ -1,0 +1,100 @@
+"""The graph: what a network computes, and nothing about how it is bounded."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from fastdual.graph.constants import Evaluator, Lookup, RoundedOnce
+from fastdual.graph.node import INPUT, Layer, Node, layer_types
+from fastdual.graph.tensors import Shape
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Graph:
+    """An immutable DAG, made by `trace` or `load_onnx`. Call it like the model.
+
+    `nodes` is in topological order. `original` runs the module or ONNX file itself, not the graph,
+    on a batch: it takes tensors of any float dtype and answers in the model's own.
+    `dtype` is that of an ONNX file's first input, and `precisions` are all those in which the
+    original rounds.
+    """
+
+    nodes: Mapping[str, Node]
+    inputs: tuple[str, ...]
+    output: str
+    lookup: Lookup
+    original: Callable[..., Tensor]
+    dtype: torch.dtype = torch.float32
+    precisions: frozenset[torch.dtype] = frozenset()
+
+    @property
+    def input_shapes(self) -> tuple[Shape, ...]:
+        return tuple(self.nodes[name].shape for name in self.inputs)
+
+    @property
+    def output_size(self) -> int:
+        return self.nodes[self.output].size
+
+    @cached_property
+    def consumers(self) -> Mapping[str, list[str]]:
+        """For each node the nodes that read it, once for each time that they do."""
+        consumers: dict[str, list[str]] = {name: [] for name in self.nodes}
+        for node in self.nodes.values():
+            for source in node.inputs:
+                consumers[source].append(node.name)
+        return consumers
+
+    def bind(
+        self,
+        like: Tensor,
+        overrides: Mapping[str, type[Layer]] | None = None,
+        outward: bool = False,
+    ) -> dict[str, Layer]:
+        """A layer for each node but the inputs, with today's weights in `like`'s dtype.
+
+        If `outward`, each weight is computed in float64 and rounded once.
+        """
+        types = layer_types(overrides)
+        evaluator = Evaluator(self.lookup, like.dtype, like.device)
+        evaluate = RoundedOnce(evaluator) if outward else evaluator
+        return {
+            name: types[node.op](node, {key: evaluate(c) for key, c in node.weights.items()})
+            for name, node in self.nodes.items()
+            if node.op != INPUT
+        }
+
+    def check_inputs(self, *inputs: Tensor) -> None:
+        """Raise ValueError unless there is one (batch, *shape) tensor for each input."""
+        if len(inputs) != len(self.inputs):
+            raise ValueError(f"the model takes {len(self.inputs)} input(s), not {len(inputs)}")
+        for name, shape, x in zip(self.inputs, self.input_shapes, inputs, strict=True):
+            if not isinstance(x, Tensor):
+                raise ValueError(f"input '{name}' is a {type(x).__name__}; give a torch tensor")
+            if x.dim() == 0 or x.shape[1:] != shape or len(x) != len(inputs[0]):
+                expected = ", ".join(map(str, ("batch", *shape)))
+                raise ValueError(
+                    f"input '{name}' has shape {tuple(x.shape)}; reshape it to ({expected})"
+                )
+
+    def activations(self, *inputs: Tensor) -> dict[str, Tensor]:
+        """The value of every node, each (batch, *node.shape)."""
+        self.check_inputs(*inputs)
+        values = dict(zip(self.inputs, inputs, strict=True))
+        for name, layer in self.bind(inputs[0]).items():
+            values[name] = layer.forward(*(values[source] for source in layer.node.inputs))
+        return values
+
+    def __call__(self, *inputs: Tensor) -> Tensor:
+        return self.activations(*inputs)[self.output]
+
+    def __repr__(self) -> str:
+        lines = (
+            f"  {node.name} = {node.op}({', '.join(node.inputs)}): {list(node.shape)}\n"
+            for node in self.nodes.values()
+        )
+        return f"Graph(\n{''.join(lines)})"

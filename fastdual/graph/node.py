@@ -1,0 +1,90 @@
+"""A node, the layer that computes it, and the table that says which layer serves each op."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, TypeVar
+
+from torch import Tensor
+
+from fastdual.graph.constants import Constant
+from fastdual.graph.tensors import Shape
+
+INPUT = "input"
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    """One operation. `shape` is per example; tensors carry a batch axis in front of it."""
+
+    name: str
+    op: str
+    shape: Shape
+    inputs: tuple[str, ...] = ()
+    input_shapes: tuple[Shape, ...] = ()
+    options: Mapping[str, Any] = field(default_factory=dict)
+    weights: Mapping[str, Constant] = field(default_factory=dict)
+    source: str = ""  # the module or ONNX node that it came from, for messages
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+class Layer(ABC):
+    """A node together with its weights for one call."""
+
+    # Whether the class is one of the kinds in `fastdual.layers`, which can pass a dual back.
+    has_dual: ClassVar[bool] = False
+
+    def __init__(self, node: Node, weights: Mapping[str, Tensor]) -> None:
+        self.node = node
+        self.weights = weights
+
+    @property
+    def workspace(self) -> int:
+        """The entries in one example's temporaries, if they are far more than the node has."""
+        return 0
+
+    @property
+    def is_built_in(self) -> bool:
+        """A user's subclass may compute in its own way, so it inherits no promise of accuracy."""
+        return type(self).__module__.startswith("fastdual.")
+
+    @property
+    def fan(self) -> tuple[int, int]:
+        """The most terms in one sum of the forward function, and in one of the backward step."""
+        return sum(map(math.prod, self.node.input_shapes)), self.node.size
+
+    @abstractmethod
+    def forward(self, *inputs: Tensor) -> Tensor:
+        """(batch, *input shape) for each input to (batch, *node.shape)."""
+
+
+L = TypeVar("L", bound=type[Layer])
+
+# `fastdual.layers` fills it with the built-in layers, and `register` with users' own.
+LAYER_TYPES: dict[str, type[Layer]] = {}
+
+
+def layer_types(overrides: Mapping[str, type[Layer]] | None) -> Mapping[str, type[Layer]]:
+    """The table, with the caller's own classes in place of some."""
+    for op, layer in (overrides or {}).items():
+        if op not in LAYER_TYPES:
+            raise ValueError(
+                f"there is no op '{op}' to override; the ops are {', '.join(LAYER_TYPES)}"
+            )
+        checked_layer(op, layer)
+    return {**LAYER_TYPES, **(overrides or {})}
+
+
+def checked_layer(op: str, layer: L) -> L:
+    if not (isinstance(layer, type) and issubclass(layer, Layer) and layer.has_dual):
+        raise ValueError(
+            f"the layer for '{op}' must be a subclass of one of fastdual.layers' kinds, "
+            "such as Affine, Curve or Smooth"
+        )
+    return layer

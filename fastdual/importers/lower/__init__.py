@@ -1,0 +1,1 @@
+"""Writes the nodes of a graph, for either importer."""

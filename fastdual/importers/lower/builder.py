@@ -1,0 +1,177 @@
+"""Collects nodes and names them. The operations on top of it are in `lowering`.
+
+Importers follow one example through the model, so a `Value` has the model's own shape at batch
+size 1, whichever axis that 1 is on. Its node drops a leading 1 and gains the real batch axis.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from types import MappingProxyType
+from typing import Any
+
+from torch import Tensor
+
+from fastdual.graph.constants import Constant, Lookup
+from fastdual.graph.dag import Graph
+from fastdual.graph.errors import UnsupportedError
+from fastdual.graph.node import INPUT, Node
+from fastdual.graph.tensors import Shape
+
+
+@dataclass(frozen=True)
+class Value:
+    """A tensor that depends on the input. Reshaping it costs no node until a layer needs one."""
+
+    builder: Builder
+    index: int
+    shape: Shape
+
+
+def per_example(shape: Shape) -> Shape:
+    """A node's shape: without the traced batch axis, but with at least one axis."""
+    return shape[1:] if len(shape) > 1 and shape[0] == 1 else shape or (1,)
+
+
+@dataclass(frozen=True)
+class _Draft:
+    node: Node
+    inputs: tuple[int, ...]
+    step: int
+
+
+class Builder:
+    def __init__(self) -> None:
+        self._drafts: list[_Draft] = []
+        self._reshaped: dict[tuple[int, Shape], int] = {}
+        self._renamed: dict[int, str] = {}
+        self._label, self._source, self._step = "", "", 0
+
+    def begin(self, label: str, source: str) -> None:
+        """Start one step of the model. Its last node will be named `label`."""
+        self._label, self._source, self._step = label, source, self._step + 1
+
+    def begin_again(self) -> None:
+        """Start another result of the current step, such as the next part of a split."""
+        self.begin(self._label, self._source)
+
+    def input(self, name: str, shape: Shape, traced_shape: Shape) -> Value:
+        """An input that users pass as (batch, *shape) and the model sees as `traced_shape`."""
+        self.begin(name, name)
+        return Value(self, self._append(INPUT, tuple(shape), ()), tuple(traced_shape))
+
+    def add(
+        self,
+        op: str,
+        inputs: Sequence[Value],
+        shape: Sequence[int],
+        weights: Mapping[str, Constant | None] | None = None,
+        **options: Any,
+    ) -> Value:
+        """A node of `op` with the traced output shape `shape`."""
+        return self.add_node(op, inputs, shape, weights or {}, options)
+
+    def add_node(
+        self,
+        op: str,
+        inputs: Sequence[Value],
+        shape: Sequence[int],
+        weights: Mapping[str, Constant | None],
+        options: Mapping[str, Any],
+    ) -> Value:
+        """As `add`, for options of any name."""
+        if 0 in shape:
+            raise UnsupportedError(
+                f"{self._source} gives an empty tensor; remove it from the model"
+            )
+        sources = tuple(self._in_shape(value) for value in inputs)
+        present = {key: weight for key, weight in weights.items() if weight is not None}
+        index = self._append(op, per_example(tuple(shape)), sources, present, options)
+        return Value(self, index, tuple(shape))
+
+    def name_result(self, value: Value, label: str) -> None:
+        """`value` is what the module `label` returns. If that module made it, name it so."""
+        self.begin(label, self._source)
+        result = self._drafts[self._in_shape(value)]
+        if result.node.name.startswith(f"{label}."):
+            self._renamed[result.step] = label
+
+    def producer(self, value: Value) -> tuple[Node, list[Value]]:
+        """The node that holds the entries of `value`, and its inputs."""
+        draft = self._drafts[value.index]
+        return draft.node, [Value(self, i, (1, *self._drafts[i].node.shape)) for i in draft.inputs]
+
+    def first_input(self) -> Value:
+        return Value(self, 0, self._drafts[0].node.shape)
+
+    def finish(self, output: Value, lookup: Lookup, original: Callable[..., Tensor]) -> Graph:
+        """The graph of the inputs and of all that `output` depends on."""
+        self.begin("output", "output")
+        last = self._in_shape(output)
+        live = {last} | {i for i, draft in enumerate(self._drafts) if draft.node.op == INPUT}
+        for index in reversed(range(len(self._drafts))):
+            if index in live:
+                live.update(self._drafts[index].inputs)
+        names = self._names(sorted(live))
+        nodes = {
+            name: replace(
+                self._drafts[index].node,
+                name=name,
+                inputs=tuple(names[source] for source in self._drafts[index].inputs),
+            )
+            for index, name in names.items()
+        }
+        inputs = tuple(name for name, node in nodes.items() if node.op == INPUT)
+        return Graph(MappingProxyType(nodes), inputs, names[last], lookup, original)
+
+    def _names(self, live: list[int]) -> dict[int, str]:
+        """`fc` for a step's result, `fc/reshape` for a part of it, `fc#2` for a second call."""
+        results = {self._drafts[index].step: index for index in live}
+        names: dict[int, str] = {}
+        uses: Counter[str] = Counter()
+        for index in live:
+            draft = self._drafts[index]
+            name = self._renamed.get(draft.step, draft.node.name)
+            if results[draft.step] != index:
+                name = f"{name}/{draft.node.op}"
+            while uses[name]:
+                uses[name] += 1
+                name = f"{name}#{uses[name]}"
+            uses[name] = 1
+            names[index] = name
+        return names
+
+    def _in_shape(self, value: Value) -> int:
+        shape = per_example(value.shape)
+        draft = self._drafts[value.index]
+        if draft.node.shape == shape:
+            return value.index
+        if (value.index, shape) not in self._reshaped:
+            if draft.node.op == "permute":  # it can give any shape itself
+                index = self._append("permute", shape, draft.inputs, None, draft.node.options)
+            else:
+                index = self._append("reshape", shape, (value.index,))
+            self._reshaped[value.index, shape] = index
+        return self._reshaped[value.index, shape]
+
+    def _append(
+        self,
+        op: str,
+        shape: Shape,
+        sources: tuple[int, ...],
+        weights: Mapping[str, Constant] | None = None,
+        options: Mapping[str, Any] | None = None,
+    ) -> int:
+        node = Node(
+            name=self._label,
+            op=op,
+            shape=shape,
+            input_shapes=tuple(self._drafts[source].node.shape for source in sources),
+            options=MappingProxyType(dict(options or {})),
+            weights=MappingProxyType(dict(weights or {})),
+            source=self._source,
+        )
+        self._drafts.append(_Draft(node, sources, self._step))
+        return len(self._drafts) - 1

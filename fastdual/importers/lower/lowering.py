@@ -1,0 +1,258 @@
+"""The operations that both importers call, each written in terms of the graph's few ops.
+
+They follow torch's conventions on traced shapes. At least one operand is a `Value`: importers fold
+operations on constants alone themselves. An `UnsupportedError` says what is wrong with the
+operands, and the importer adds which step of the model it was.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from fastdual.graph.constants import Constant, derive, literal
+from fastdual.graph.errors import UnsupportedError
+from fastdual.graph.tensors import Shape
+from fastdual.importers.lower import shortcuts
+from fastdual.importers.lower.builder import Builder, Value, per_example
+
+Operand = Value | Constant
+
+
+def reshape(x: Value, shape: Sequence[int]) -> Value:
+    """`shape` may hold one −1."""
+    return replace(x, shape=tuple(_blank(x.shape).reshape(*[shape]).shape))
+
+
+def permute(x: Value, order: Sequence[int]) -> Value:
+    order = tuple(axis % len(x.shape) for axis in order)
+    shape = tuple(x.shape[axis] for axis in order)
+    moved = [axis for axis in order if x.shape[axis] != 1]
+    if moved == sorted(moved):
+        return reshape(x, shape)
+    return x.builder.add("permute", [x], shape, view=x.shape, order=order)
+
+
+def rearrange(x: Value, move: Callable[[Tensor], Tensor]) -> Value:
+    """Any `move` that only copies entries or inserts zeros: slice, pad, flip, expand, index."""
+    positions = torch.arange(1, math.prod(x.shape) + 1, dtype=torch.float64, device="cpu")
+    moved = move(positions.reshape(x.shape))
+    if torch.equal(moved.flatten(), positions):
+        return reshape(x, moved.shape)
+    return x.builder.add("gather", [x], moved.shape, {"index": literal(moved.flatten().long())})
+
+
+def select(
+    move: Callable[..., Tensor], sources: Sequence[Operand], indices: Sequence[Constant]
+) -> Value:
+    """`move(*sources, *indices)` copies entries from several sources, or where `indices` say.
+
+    The indices and masks are read again on each call, as weights are. To fill by a mask, use
+    `where`.
+    """
+    builder = next(x.builder for x in sources if isinstance(x, Value))
+    shapes = [x.shape for x in sources]
+    sizes = [math.prod(shape) for shape in shapes]
+
+    def moved(*indices: Tensor) -> Tensor:
+        device = indices[0].device if indices else "cpu"
+        parts = torch.arange(1, sum(sizes) + 1, device=device).split(sizes)
+        return move(*map(Tensor.reshape, parts, shapes), *indices)
+
+    if len(sources) == 1:
+        joined = as_value(builder, sources[0])
+    else:
+        filled = [as_value(builder, x) for x in sources if 0 not in x.shape]
+        joined = concat([reshape(x, (1, -1)) for x in filled], 1)
+    positions = derive(moved, *indices) if indices else literal(moved())
+    index = derive(torch.flatten, positions) if indices else literal(positions.example.flatten())
+    return builder.add("gather", [joined], positions.shape, {"index": index})
+
+
+def where(mask: Constant, a: Operand, b: Operand) -> Value:
+    """`a` where `mask` is true, and `b` elsewhere. A softmax finds the keys that this hides."""
+    if isinstance(a, Value) and isinstance(b, Value):
+        return select(lambda a, b, mask: torch.where(mask, a, b), [a, b], [mask])
+    x, fill = value_and_constant(a, b)
+    kept = mask if x is a else derive(torch.logical_not, mask)
+    shift = derive(lambda k, w: w.where(~k, 0.0), kept, fill)
+    return scale_shift(x, derive(lambda k, w: k.to(w.dtype), kept, fill), shift)
+
+
+def expand(x: Value, shape: Sequence[int]) -> Value:
+    if tuple(shape) == x.shape:
+        return x
+    return rearrange(x, lambda z: z.expand(*[shape]))
+
+
+def as_value(builder: Builder, operand: Operand) -> Value:
+    """A constant where only a node can stand: zeros, shifted."""
+    if isinstance(operand, Value):
+        return operand
+    zeros = rearrange(builder.first_input(), lambda z: z.new_zeros(operand.shape))
+    return scale_shift(zeros, shift=operand)
+
+
+def concat(operands: Sequence[Operand], axis: int) -> Value:
+    builder = next(x.builder for x in operands if isinstance(x, Value))
+    parts = [as_value(builder, x) for x in operands if 0 not in x.shape]
+    if len(parts) == 1:
+        return parts[0]
+    shape = torch.cat([_blank(x.shape) for x in parts], axis).shape
+    return builder.add("concat", parts, shape, outer=math.prod(shape[: axis % len(shape)]))
+
+
+def sum_over(x: Value, axes: Sequence[int], keepdim: bool) -> Value:
+    axes = tuple(sorted({axis % len(x.shape) for axis in axes})) if x.shape else ()
+    shape = [
+        1 if axis in axes else n for axis, n in enumerate(x.shape) if keepdim or axis not in axes
+    ]
+    if math.prod(shape) == math.prod(x.shape):
+        return reshape(x, shape)
+    return x.builder.add("sum", [x], shape, view=x.shape, axes=axes)
+
+
+def mean_over(x: Value, axes: Sequence[int], keepdim: bool) -> Value:
+    total = sum_over(x, axes, keepdim)
+    count = math.prod(x.shape) // math.prod(total.shape)
+    return total if count == 1 else scale_shift(total, scale=literal(1 / count))
+
+
+def scale_shift(
+    x: Value,
+    scale: Constant | None = None,
+    shift: Constant | None = None,
+    shift_terms: Constant | None = None,
+) -> Value:
+    """scale∘x + shift, with broadcasting. A shift that is a sum comes with its terms' size."""
+    given = {"scale": scale, "shift": shift, "shift_terms": shift_terms}
+    weights = {key: w for key, w in given.items() if w is not None}
+    shape = broadcast(x.shape, *(w.shape for w in weights.values()))
+    rank = len(per_example(shape))
+    fitted = {key: at_most_rank(weight, rank) for key, weight in weights.items()}
+    return x.builder.add("scale_shift", [expand(x, shape)], shape, fitted)
+
+
+def add(a: Operand, b: Operand) -> Value:
+    if isinstance(a, Value) and isinstance(b, Value):
+        shape = broadcast(a.shape, b.shape)
+        return a.builder.add("add", [expand(a, shape), expand(b, shape)], shape)
+    x, constant = value_and_constant(a, b)
+    return scale_shift(x, shift=constant)
+
+
+def subtract(a: Operand, b: Operand) -> Value:
+    if isinstance(b, Constant):
+        return add(a, derive(torch.neg, b))
+    if isinstance(a, Constant):
+        return scale_shift(b, literal(-1.0), a)
+    if shortcuts.is_mean_of(b, a):
+        return a.builder.add("centre", [a], a.shape)
+    return add(a, scale_shift(b, literal(-1.0)))
+
+
+def multiply(a: Operand, b: Operand) -> Value:
+    if isinstance(a, Value) and isinstance(b, Value):
+        return _product(a, b)
+    x, constant = value_and_constant(a, b)
+    return scale_shift(x, scale=constant)
+
+
+def _product(a: Value, b: Value) -> Value:
+    shape = broadcast(a.shape, b.shape)
+    if a == b:
+        return a.builder.add("square", [a], shape)
+    full = (1, *per_example(shape))
+    factors = [reshape(x, (*[1] * (len(full) - len(x.shape)), *x.shape)) for x in (a, b)]
+    return reshape(a.builder.add("product", factors, full), shape)
+
+
+def divide(a: Operand, b: Operand) -> Value:
+    if isinstance(b, Value):
+        return multiply(a, b.builder.add("reciprocal", [b], b.shape))
+    return multiply(a, derive(torch.reciprocal, floating(b)))
+
+
+def relu(x: Value) -> Value:
+    return x.builder.add("relu", [x], x.shape)
+
+
+def linear(x: Value, weight: Constant, bias: Constant | None = None) -> Value:
+    """x Wᵀ + b, with W of shape (outputs, inputs) and b of shape (outputs,)."""
+    if x.shape[-1:] != weight.shape[1:]:
+        raise UnsupportedError(f"a product of the shapes {x.shape} and {weight.shape[::-1]}")
+    shape = (*x.shape[:-1], weight.shape[0])
+    return x.builder.add("linear", [x], shape, {"weight": weight, "bias": bias})
+
+
+def matmul(a: Operand, b: Operand) -> Value:
+    shape = _product_shape(a.shape, b.shape)
+    if isinstance(a, Value) and isinstance(b, Value):
+        return reshape(_matrix_product(a, b), shape)
+    x, weight = value_and_constant(a, b)
+    if len(weight.shape) == 1:
+        rows = x if x is a or len(x.shape) == 1 else _swap_last_axes(x)
+        return reshape(linear(rows, derive(lambda w: w[None], weight)), shape)
+    if x is b:  # W x = (xᵀ Wᵀ)ᵀ
+        transposed = derive(lambda w: w.mT, weight)
+        if len(x.shape) == 1:
+            return matmul(x, transposed)
+        return _swap_last_axes(matmul(_swap_last_axes(x), transposed))
+    if math.prod(weight.shape[:-2]) == 1:
+        return reshape(linear(x, derive(lambda w: w.reshape(w.shape[-2:]).T, weight)), shape)
+    rows = x if len(x.shape) > 1 else reshape(x, (1, -1))
+    stack = broadcast(rows.shape[:-2], weight.shape[:-2])
+    full = (*stack, rows.shape[-2], weight.shape[-1])
+    weights = {"weight": at_most_rank(weight, len(per_example(full)))}
+    rows = expand(rows, (*stack, *rows.shape[-2:]))
+    return reshape(x.builder.add("batched_matmul", [rows], full, weights), shape)
+
+
+def _product_shape(a: Shape, b: Shape) -> Shape:
+    if not a or a[-1:] != b[-2:][:1]:
+        raise ValueError(f"the shapes {a} and {b} have no matrix product")
+    rows, columns = a[-2:-1], b[1:][-1:]  # a vector has neither
+    return (*broadcast(a[:-2], b[:-2]), *rows, *columns)
+
+
+def _matrix_product(a: Value, b: Value) -> Value:
+    a = a if len(a.shape) > 1 else reshape(a, (1, -1))
+    b = b if len(b.shape) > 1 else reshape(b, (-1, 1))
+    stack = broadcast(a.shape[:-2], b.shape[:-2])
+    stack = stack if stack[:1] == (1,) else (1, *stack)
+    factors = [shortcuts.direct(expand(x, (*stack, *x.shape[-2:]))) for x in (a, b)]
+    return a.builder.add("matmul", factors, (*stack, a.shape[-2], b.shape[-1]))
+
+
+def broadcast(*shapes: Shape) -> Shape:
+    return tuple(torch.broadcast_tensors(*map(_blank, shapes))[0].shape)
+
+
+def _blank(shape: Shape) -> Tensor:
+    """Only a shape. The meta device and `torch.broadcast_shapes` take seconds on first use."""
+    return torch.empty((), dtype=torch.bool, device="cpu").expand(shape)
+
+
+def _swap_last_axes(x: Value) -> Value:
+    return permute(x, (*range(len(x.shape) - 2), -1, -2))
+
+
+def value_and_constant(a: Operand, b: Operand) -> tuple[Value, Constant]:
+    if isinstance(a, Value) and isinstance(b, Constant):
+        return a, floating(b)
+    assert isinstance(a, Constant)
+    assert isinstance(b, Value)
+    return b, floating(a)
+
+
+def floating(constant: Constant) -> Constant:
+    return constant if constant.example.is_floating_point() else derive(Tensor.double, constant)
+
+
+def at_most_rank(constant: Constant, rank: int) -> Constant:
+    """Drop the traced batch axis, which the node does not have."""
+    if len(constant.shape) <= rank:
+        return constant
+    return derive(lambda w: w.reshape(w.shape[w.dim() - rank :]), constant)

@@ -1,0 +1,114 @@
+"""Finds the masks on the scores of a softmax or a maximum, and turns them into deleted entries.
+
+Adding a mask and filling by one both lower to `scale_shift`, so the scores are scale∘z + shift.
+A mask is a recipe like any weight: which entries it hides is decided anew on every call.
+"""
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from fastdual.graph.constants import Constant, derive, literal
+from fastdual.graph.node import Node
+from fastdual.importers.lower import lowering
+from fastdual.importers.lower.builder import Value
+
+# `finfo.min` stands for −∞: no float32 score can outweigh it, and sums with it overflow.
+HIDDEN = -1e38
+
+
+def unmasked(x: Value, axes: list[int]) -> tuple[Value, Constant | None]:
+    """A softmax's scores with 0 for the hidden ones, and booleans for those that count."""
+    # Any tensor of the module may be a mask that hides nothing yet.
+    z, shift = _split(x, lambda part: part.parameter is not None or _is_mask(part), axes)
+    return z, shift and derive(lambda s: _counts(s, axes), shift)
+
+
+def without_hidden(x: Value, axes: list[int]) -> Value:
+    """For a maximum along `axes`: each hidden entry becomes a copy of a visible one."""
+    z, shift = _split(x, _is_mask)
+    if shift is None:
+        return x
+
+    def move(places: Tensor, hidden: Tensor) -> Tensor:
+        if hidden.all(axes).any():
+            raise ValueError("a mask hides every entry from a maximum; leave it at least one")
+        return places.where(~hidden, places.where(~hidden, 0).amax(axes, keepdim=True))
+
+    return lowering.select(move, [z], [derive(lambda s: s <= HIDDEN, shift)])
+
+
+def _split(
+    x: Value, may_hide: Callable[[Constant], bool], softmax_axes: list[int] | None = None
+) -> tuple[Value, Constant | None]:
+    """x with 0 for its hidden entries, and its whole shift, if some part of that `may_hide`."""
+    steps: list[Node] = []
+    z = x
+    node, sources = x.builder.producer(z)
+    while node.op in ("reshape", "scale_shift"):
+        steps += [node] if node.op == "scale_shift" else []
+        z = sources[0]
+        node, sources = x.builder.producer(z)
+    shifts = [step.weights["shift"] for step in steps if "shift" in step.weights]
+    if not any(map(may_hide, _parts(shifts))):
+        return x, None
+    scale, shift, terms = literal(1.0), literal(0.0), literal(0.0)
+    for step in reversed(steps):
+        if "scale" in step.weights:
+            factor = _spread(step, "scale", x)
+            scale, shift = derive(torch.mul, scale, factor), derive(_scaled, shift, factor)
+            terms = derive(lambda t, w: t * w.detach().abs(), terms, factor)
+        if "shift" in step.weights:
+            shift = derive(torch.add, shift, _spread(step, "shift", x))
+            own = _spread(step, "shift_terms" if "shift_terms" in step.weights else "shift", x)
+            terms = derive(lambda t, w: t + w.detach().abs().where(w > HIDDEN, 0.0), terms, own)
+    moved = shift
+    if softmax_axes is not None:
+        moved = derive(partial(_without_common_fill, axes=softmax_axes), scale, shift)
+    weights = scale, moved, terms
+    finite = [derive(lambda w, s: w.where(~(s <= HIDDEN), 0.0), w, shift) for w in weights]
+    return lowering.scale_shift(lowering.reshape(z, x.shape), *finite), shift
+
+
+def _without_common_fill(scale: Tensor, shift: Tensor, axes: list[int]) -> Tensor:
+    """A row that is all fill moves up to 0. Its dual sums to 0, but times −10⁹ only in theory."""
+    top = shift.detach().amax(axes, keepdim=True)
+    filled = ((scale == 0) | (shift <= HIDDEN)).all(axes, keepdim=True)
+    return shift - top.where(filled & (top > HIDDEN), 0.0)
+
+
+def _parts(constants: list[Constant]) -> set[Constant]:
+    """These constants and all that they are made from."""
+    found, waiting = set(), list(constants)
+    while waiting:
+        if (constant := waiting.pop()) not in found:
+            found.add(constant)
+            waiting += constant.arguments
+    return found
+
+
+def _is_mask(constant: Constant) -> bool:
+    values = constant.example
+    return values.dtype == torch.bool or (
+        values.is_floating_point() and bool((values <= HIDDEN).any())
+    )
+
+
+def _spread(step: Node, key: str, x: Value) -> Constant:
+    own, shape = step.shape, x.shape
+    return derive(lambda w: w.expand(own).reshape(shape), step.weights[key])
+
+
+def _scaled(shift: Tensor, factor: Tensor) -> Tensor:
+    """A factor of 0 comes from a fill, which replaces even an infinity."""
+    hidden = shift <= HIDDEN
+    finite = shift.where(~hidden, 0.0) * factor
+    return torch.where(hidden & (factor != 0), shift.detach() * factor.detach(), finite)
+
+
+def _counts(shift: Tensor, axes: list[int]) -> Tensor:
+    """Where all entries are `finfo.min` they tie, as they do in the model."""
+    return (~(shift <= HIDDEN) | (shift == shift.amax(axes, keepdim=True))) & (shift != -math.inf)

@@ -1,0 +1,190 @@
+"""The operations on (count, channels, *spatial) values that both importers call."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+
+from fastdual.graph.constants import Constant, derive, literal
+from fastdual.graph.errors import UnsupportedError
+from fastdual.importers.lower import lowering, nonlinear
+from fastdual.importers.lower.builder import Value
+from fastdual.layers.convolution import CONVOLVE
+
+Padding = Sequence[tuple[int, int]]  # (before, after) for each of the last axes
+
+
+def per_channel(weight: Constant, x: Value) -> Constant:
+    """A weight with one entry for each channel, shaped to broadcast against x."""
+    shape = (-1, *[1] * (len(x.shape) - 2))
+    return derive(lambda w: w.reshape(shape), weight)
+
+
+def batch_norm(
+    x: Value,
+    mean: Constant,
+    variance: Constant,
+    weight: Constant | None,
+    bias: Constant | None,
+    eps: float,
+) -> Value:
+    """Normalise each channel by running statistics."""
+    scale = derive(lambda v, w: w / (v + eps).sqrt(), variance, weight or literal(1.0))
+    parts = mean, scale, bias or literal(0.0)
+    shift = derive(lambda m, s, b: b - m * s, *parts)
+    terms = derive(lambda m, s, b: (b.abs() + (m * s).abs()).detach(), *parts)
+    return lowering.scale_shift(x, *(per_channel(w, x) for w in (scale, shift, terms)))
+
+
+def convolve(
+    x: Value,
+    weight: Constant,
+    bias: Constant | None,
+    stride: Sequence[int],
+    padding: Padding,
+    dilation: Sequence[int],
+    groups: int,
+    transposed: bool = False,
+) -> Value:
+    """Transposed, `padding` is cropped from the output: take any output padding off its end."""
+    rank = len(weight.shape) - 2
+    channels = (weight.shape[0], weight.shape[1] * groups)
+    outputs, inputs = channels[::-1] if transposed else channels
+    if rank not in CONVOLVE or len(x.shape) <= rank or x.shape[-rank - 1] != inputs:
+        raise UnsupportedError(f"a kernel of shape {weight.shape} on an input of shape {x.shape}")
+    lengths = []
+    axes = zip(x.shape[-rank:], weight.shape[2:], stride, padding, dilation, strict=True)
+    for length, kernel, step, (before, after), gap in axes:
+        reach = gap * (kernel - 1) + 1
+        if transposed:
+            lengths.append((length - 1) * step + reach - before - after)
+        else:
+            lengths.append(max((length + before + after - reach) // step + 1, 0))
+    return x.builder.add(
+        "conv_transpose" if transposed else "conv",
+        [x],
+        (*x.shape[: -rank - 1], outputs, *lengths),
+        {"weight": weight, "bias": bias},
+        stride=tuple(stride),
+        padding=tuple(tuple(pair) for pair in padding),
+        dilation=tuple(dilation),
+        groups=groups,
+    )
+
+
+def average_pool(
+    x: Value,
+    kernel: Sequence[int],
+    stride: Sequence[int],
+    padding: Padding,
+    ceil_mode: bool = False,
+    count_padding: bool = True,
+    divisor: int | None = None,
+    dilation: Sequence[int] | None = None,
+) -> Value:
+    """A sum over each window, as a convolution of each channel with ones, and then a scale."""
+    rank = len(kernel)
+    dilation = dilation or [1] * rank
+    overhang = []
+    axes = zip(x.shape[-rank:], kernel, stride, padding, dilation, strict=True)
+    for length, size, step, (before, after), gap in axes:
+        room = length + before + after - gap * (size - 1) - 1
+        extra = -room % step if ceil_mode else 0
+        # A last window that would start beyond the input is dropped.
+        overhang.append((0, extra if room + extra < length + before else 0))
+    ones = torch.ones(x.shape[-rank - 1], 1, *kernel, dtype=torch.float64, device="cpu")
+    full = [(b, a + extra) for (b, a), (_, extra) in zip(padding, overhang, strict=True)]
+    total = convolve(x, literal(ones), None, stride, full, dilation, groups=len(ones))
+    if divisor is not None:
+        return lowering.scale_shift(total, literal(1 / divisor))
+    counted = F.pad(ones.new_ones(1, *x.shape[-rank:]), _flat(padding), value=float(count_padding))
+    counts = CONVOLVE[rank](F.pad(counted, _flat(overhang)), ones[:1], None, stride, 0, dilation)
+    return lowering.scale_shift(total, literal(1 / counts))
+
+
+def adaptive_average_pool(x: Value, lengths: Sequence[int]) -> Value:
+    """Average the last axes down (or up) to `lengths`, with torch's choice of windows."""
+    rank = len(lengths)
+    pairs = list(zip(x.shape[-rank:], lengths, strict=True))
+    if all(length == 1 for length in lengths):
+        return lowering.mean_over(x, range(-rank, 0), keepdim=True)
+    if all(old % new == 0 for old, new in pairs):
+        kernel = [old // new for old, new in pairs]
+        return average_pool(x, kernel, kernel, [(0, 0)] * rank)
+    for axis, (old, new) in enumerate(pairs, len(x.shape) - rank):
+        order = list(range(len(x.shape)))
+        order[axis], order[-1] = order[-1], order[axis]
+        weight = F.adaptive_avg_pool1d(torch.eye(old, dtype=torch.float64, device="cpu"), new).T
+        x = lowering.permute(lowering.linear(lowering.permute(x, order), literal(weight)), order)
+    return x
+
+
+def max_pool(
+    x: Value,
+    kernel: Sequence[int],
+    stride: Sequence[int],
+    padding: Padding,
+    ceil_mode: bool = False,
+    dilation: Sequence[int] | None = None,
+) -> Value:
+    """The maximum of each window. Padding never counts."""
+    rank, windows = len(kernel), []
+    axes = zip(x.shape[-rank:], kernel, stride, padding, dilation or [1] * rank, strict=True)
+    for length, size, step, (before, after), gap in axes:
+        room = length + before + after - gap * (size - 1) - 1
+        if ceil_mode and room + -room % step < length + before:
+            room += -room % step
+        starts = range(-before, room - before + 1, step)
+        reaches = (range(start, start + gap * size, gap) for start in starts)
+        windows.append([[i for i in reach if 0 <= i < length] for reach in reaches])
+    return _max_of_windows(x, windows)
+
+
+def adaptive_max_pool(x: Value, lengths: Sequence[int]) -> Value:
+    pairs = zip(x.shape[-len(lengths) :], lengths, strict=True)
+    windows = [
+        [list(range(i * old // new, -(-(i + 1) * old // new))) for i in range(new)]
+        for old, new in pairs
+    ]
+    return _max_of_windows(x, windows)
+
+
+def _max_of_windows(x: Value, windows: list[list[list[int]]]) -> Value:
+    """For each of the last axes, the places in each window. A short one repeats its last place."""
+    if not all(axis and all(axis) for axis in windows):
+        raise UnsupportedError("a pooling window that holds nothing but padding")
+
+    def move(z: torch.Tensor) -> torch.Tensor:
+        first = z.dim() - len(windows)
+        for axis, places in enumerate(windows, first):
+            size = max(map(len, places))
+            table = z.new_tensor([p + p[-1:] * (size - len(p)) for p in places], dtype=torch.long)
+            z = z.index_select(axis, table.flatten()).unflatten(axis, table.shape)
+            z = z.movedim(axis + 1, -1)
+        return z.flatten(first + len(windows))
+
+    return nonlinear.max_over(lowering.rearrange(x, move), [-1], keepdim=False)
+
+
+def pad(x: Value, padding: Padding, mode: str = "constant", fill: Constant | None = None) -> Value:
+    """Pad, or crop by a negative amount. `mode` is one of torch's; no `fill` means zeros."""
+    if mode == "constant":
+        padded = lowering.rearrange(x, lambda z: F.pad(z, _flat(padding)))
+        if fill is None:
+            return padded
+        inside = torch.zeros(x.shape, dtype=torch.float64, device="cpu")
+        border = literal(F.pad(inside, _flat(padding), value=1.0))
+        return lowering.scale_shift(padded, shift=derive(torch.mul, border, fill))
+
+    def move(z: torch.Tensor) -> torch.Tensor:
+        # Axis by axis, since torch pads only the trailing axes of certain ranks in these modes.
+        for axis, amounts in enumerate(padding, z.dim() - len(padding)):
+            places = torch.arange(z.shape[axis], dtype=z.dtype, device=z.device)
+            z = z.index_select(axis, F.pad(places[None], amounts, mode)[0].long())
+        return z
+
+    return lowering.rearrange(x, move)
+
+
+def _flat(padding: Padding) -> list[int]:
+    return [amount for pair in reversed(padding) for amount in pair]

@@ -1,0 +1,60 @@
+"""One ONNX node with its operands: what a lowering receives."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import onnx
+from torch import Tensor
+
+from fastdual.graph.constants import Constant
+from fastdual.graph.errors import UnsupportedError
+from fastdual.importers.lower.builder import Builder, Value
+from fastdual.importers.lower.lowering import Operand
+
+
+@dataclass(frozen=True)
+class Call:
+    op: str
+    operands: Mapping[int, Operand]  # by position; an optional input that is left out is absent
+    attributes: Mapping[str, Any]
+    outputs: int
+    opset: int
+    builder: Builder
+    made_by: Mapping[Value, "Call"]  # the earlier nodes, by their results
+
+    @property
+    def x(self) -> Value:
+        """The first operand, of an op whose other operands are weights or settings."""
+        x = self.operands[0]
+        if isinstance(x, Constant):
+            raise UnsupportedError("weights or indices that depend on the input")
+        return x
+
+    def constant(self, position: int) -> Constant:
+        operand = self.operands[position]
+        if isinstance(operand, Value):
+            raise UnsupportedError("weights or indices that depend on the input")
+        return operand
+
+    def optional(self, position: int) -> Constant | None:
+        return self.constant(position) if position in self.operands else None
+
+    def integers(self, name: str, position: int) -> list[int]:
+        """A list that is the attribute `name` in old opsets and an input in new ones, or []."""
+        if position in self.operands:
+            return self.constant(position).example.flatten().tolist()
+        return list(self.attributes.get(name, ()))
+
+
+Lowering = Callable[[Call], Operand | Sequence[Operand]]
+
+
+def attribute_values(attributes: Iterable[onnx.AttributeProto]) -> dict[str, Any]:
+    values = {each.name: onnx.helper.get_attribute_value(each) for each in attributes}
+    return {name: v.decode() if isinstance(v, bytes) else v for name, v in values.items()}
+
+
+def no_parameter(name: str) -> Tensor:
+    """The lookup of a file's constants, all of which are literals."""
+    raise KeyError(name)

@@ -1,0 +1,174 @@
+"""Turns an ONNX model into a graph of one example, after checking that it treats examples apart."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import onnx
+import torch
+
+from fastdual.graph.dag import Graph
+from fastdual.graph.errors import UnsupportedError
+from fastdual.importers.lower import lowering
+from fastdual.importers.lower.builder import Builder, per_example
+from fastdual.importers.lower.lowering import Operand
+from fastdual.importers.lower.messages import ran_out_of_memory
+from fastdual.importers.onnx.batch import Splitter
+from fastdual.importers.onnx.call import no_parameter
+from fastdual.importers.onnx.inputs import Input, declared_inputs
+from fastdual.importers.onnx.model import opset
+from fastdual.importers.onnx.ops_nonlinear import LONE_ERF
+from fastdual.importers.onnx.reference import Original
+from fastdual.importers.onnx.walk import Walk, blaming
+from fastdual.layers import LAYERS, Curve, Elementwise
+
+_TRIAL_BATCH = 3
+
+
+def to_graph(model: onnx.ModelProto) -> Graph:
+    if len(model.graph.output) > 1:
+        names = ", ".join(f"'{output.name}'" for output in model.graph.output)
+        raise UnsupportedError(
+            f"the model has several outputs ({names}); keep one, with onnx.utils.extract_model"
+        )
+    inputs = declared_inputs(model.graph)
+    if any(spec.dynamic for spec in inputs):
+        return _with_dynamic_batch(model, inputs)
+    tensors: dict[str, Operand] = {}
+    whole = _lower(model, inputs, tensors)
+    # A fixed batch size shows as a first axis that the output shares with all the inputs.
+    leading = {shape[:1] for shape in (*whole.input_shapes, whole.nodes[whole.output].shape)}
+    if len(leading) > 1 or any(spec.batched or len(spec.shape) < 2 for spec in inputs):
+        return whole
+    return _with_fixed_batch(model, inputs, whole, Splitter(tensors, inputs[0].shape[0]))
+
+
+def to_whole_graph(model: onnx.ModelProto) -> Graph:
+    """One example of the graph is all that the file takes, even if that is a batch."""
+    return _lower(model, declared_inputs(model.graph), {})
+
+
+def _with_dynamic_batch(model: onnx.ModelProto, inputs: Sequence[Input]) -> Graph:
+    graph = _lower(model, inputs, {})
+    several = [
+        replace(spec, shape=spec.file_shape(_TRIAL_BATCH), batched=False) if spec.dynamic else spec
+        for spec in inputs
+    ]
+    try:
+        whole = _lower(model, several, {})
+    except ValueError as error:
+        if ran_out_of_memory(error):
+            raise
+        return graph  # Whatever it declares, it runs only one example at a time: view(1, -1).
+    if not _treats_apart(whole, graph, _TRIAL_BATCH):
+        raise UnsupportedError(
+            "the model mixes the examples of a batch, or moves them off the first axis; "
+            "export it without ops across that axis, or with a fixed batch size of 1"
+        )
+    assert isinstance(graph.original, Original)
+    if all(spec.dynamic for spec in inputs) and not graph.original.custom:
+        return replace(graph, original=replace(graph.original, rows=None))
+    return graph
+
+
+def _with_fixed_batch(
+    model: onnx.ModelProto, inputs: Sequence[Input], whole: Graph, splitter: Splitter
+) -> Graph:
+    rows = splitter.rows
+    refusal = UnsupportedError(
+        f"the model has a fixed batch size of {rows} and does not split into single examples; "
+        "export it with a dynamic batch axis, or a batch size of 1"
+    )
+    single = [replace(spec, shape=spec.shape[1:], batched=True) for spec in inputs]
+    try:
+        graph = _lower(model, single, {}, splitter)
+    except ValueError as error:
+        raise refusal from error
+    if not _treats_apart(whole, graph, rows):
+        raise refusal
+    return graph
+
+
+def _lower(
+    model: onnx.ModelProto,
+    inputs: Sequence[Input],
+    tensors: dict[str, Operand],
+    splitter: Splitter | None = None,
+) -> Graph:
+    """Fills `tensors` with what each name of the file stands for."""
+    builder = Builder()
+    tensors |= {s.name: builder.input(s.name, s.shape, s.file_shape(1)) for s in inputs}
+    types = {spec.name: np.dtype(spec.dtype) for spec in inputs}
+    walk = Walk(builder, tensors, types, opset(model), splitter)
+    (result,) = walk.outputs(model.graph)
+    output = lowering.as_value(builder, result)
+    rows = splitter.rows if splitter else 1
+    original = Original(model, inputs, per_example(output.shape), rows, walk.custom)
+    graph = builder.finish(output, no_parameter, original)
+    for node in graph.nodes.values():
+        if node.op == LONE_ERF:
+            with blaming(node.source):
+                raise UnsupportedError("this op, but as a part of GELU")
+    _check_weights(graph)
+    dtypes = [getattr(torch, dtype.name) for dtype in types.values()]
+    # The standard and the exporters write these with float32 constants, even in a float64 file.
+    if any(call.op in ("Attention", "HardSwish") for call in walk.made_by.values()) or any(
+        node.op == "gelu" for node in graph.nodes.values()
+    ):
+        dtypes.append(torch.float32)
+    return replace(graph, dtype=dtypes[0], precisions=frozenset(dtypes))
+
+
+def _check_weights(graph: Graph) -> None:
+    """Every weight must be finite, and of a shape that its layer can run with."""
+    like = torch.zeros((), dtype=torch.float64)
+    for layer in graph.bind(like).values():
+        node = layer.node
+        if not all(weight.isfinite().all() for weight in layer.weights.values()):
+            raise ValueError(
+                f"{node.source} has NaN or infinite weights, or divides by zero; "
+                "export a model whose weights are finite"
+            )
+        with blaming(node.source):
+            layer.forward(*(like.expand(1, *shape) for shape in node.input_shapes))
+
+
+def _treats_apart(whole: Graph, graph: Graph, rows: int) -> bool:
+    """Whether `whole`, whose one example is a batch of `rows`, is `graph` on each row.
+
+    NaN in the other rows exposes any path from them, even through a ReLU that is off.
+    """
+    if whole.output_size != rows * graph.output_size:
+        return False
+    generator = torch.Generator().manual_seed(0)
+    samples = [
+        torch.randn(1, *shape, dtype=torch.float64, generator=generator)
+        for shape in whole.input_shapes
+    ]
+    pairs = list(zip(samples, graph.input_shapes, strict=True))
+    examples = [x[0].expand(rows, *shape) for x, shape in pairs]
+    expected = graph(*examples).reshape(rows, -1)
+    if not expected.isfinite().all():
+        whole, graph = _defined_everywhere(whole), _defined_everywhere(graph)
+        expected = graph(*examples).reshape(rows, -1)
+    for kept in (slice(None), slice(1), slice(-1, None)):
+        spoil = torch.full((rows,), torch.nan, dtype=torch.float64)
+        spoil[kept] = 0
+        spoiled = [
+            x if x.shape[1:] == shape else x + spoil.reshape(rows, *[1] * len(shape))
+            for x, shape in pairs
+        ]
+        error = (whole(*spoiled).reshape(rows, -1) - expected)[kept]
+        if not error.abs().max() <= 1e-8 * (1 + expected.abs().max()):
+            return False
+    return True
+
+
+def _defined_everywhere(graph: Graph) -> Graph:
+    """With tanh for each entrywise function, since a root of a random probe is NaN by itself."""
+    entrywise = {op for op, layer in LAYERS.items() if issubclass(layer, Curve | Elementwise)}
+    nodes = {
+        name: replace(node, op="tanh") if node.op in entrywise else node
+        for name, node in graph.nodes.items()
+    }
+    return replace(graph, nodes=nodes)

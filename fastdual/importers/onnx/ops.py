@@ -1,0 +1,174 @@
+"""The table of ONNX ops, and the lowerings of those that do arithmetic."""
+
+import math
+from collections.abc import Callable
+from functools import partial, reduce
+
+import torch
+from onnx import TensorProto
+from onnx.helper import tensor_dtype_to_np_dtype as np_type
+
+from fastdual.graph.constants import Constant, derive, literal
+from fastdual.graph.errors import UnsupportedError
+from fastdual.importers.lower import lowering
+from fastdual.importers.lower import nonlinear as lowering_nonlinear
+from fastdual.importers.lower import spatial as lowering_spatial
+from fastdual.importers.lower.builder import Value
+from fastdual.importers.lower.lowering import Operand
+from fastdual.importers.lower.operands import matmul_operands, permute_operand, scale_operand
+from fastdual.importers.onnx import ops_attention as attention
+from fastdual.importers.onnx import ops_fourier as fourier
+from fastdual.importers.onnx import ops_layout as layout
+from fastdual.importers.onnx import ops_nonlinear as nonlinear
+from fastdual.importers.onnx import ops_spatial as spatial
+from fastdual.importers.onnx.call import Call, Lowering
+from fastdual.importers.onnx.folding import as_run
+from fastdual.importers.onnx.ops_einsum import einsum
+
+FLOAT_TYPES = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, TensorProto.BFLOAT16)
+
+
+def _binary(operation: Callable[[Operand, Operand], Value]) -> Lowering:
+    return lambda call: operation(call.operands[0], call.operands[1])
+
+
+def _sum(call: Call) -> Operand:
+    activations_first = sorted(call.operands.values(), key=lambda x: isinstance(x, Constant))
+    return reduce(lowering.add, activations_first)
+
+
+def _transposed(matrix: Operand) -> Operand:
+    return permute_operand(matrix, (1, 0))
+
+
+def _gemm(call: Call) -> Operand:
+    """alpha·A B + beta·C, where A and B may be stored transposed."""
+    a, b, c = call.operands[0], call.operands[1], call.operands.get(2)
+    alpha, beta = call.attributes["alpha"], call.attributes["beta"]
+    a = _transposed(a) if call.attributes.get("transA") else a
+    c = scale_operand(c, beta) if c and beta else None
+    if isinstance(a, Value) and isinstance(b, Constant):
+        weight = scale_operand(b if call.attributes.get("transB") else _transposed(b), alpha)
+        assert isinstance(weight, Constant)
+        if isinstance(c, Constant) and c.shape in (weight.shape[:1], (1, weight.shape[0])):
+            return lowering.linear(a, weight, derive(torch.flatten, c))
+        product: Operand = lowering.linear(a, weight)
+    else:
+        b = _transposed(b) if call.attributes.get("transB") else b
+        product = scale_operand(matmul_operands(a, b), alpha)
+    return lowering.add(product, c) if c else product
+
+
+def _batch_norm(call: Call) -> Value:
+    if call.attributes.get("training_mode") or call.outputs > 1:
+        raise UnsupportedError("training mode (call model.eval() before exporting)")
+    if not call.attributes.get("spatial", 1):
+        raise UnsupportedError("spatial=0")
+    weight, bias, mean, variance = map(call.constant, range(1, 5))
+    epsilon = call.attributes["epsilon"]
+    return lowering_spatial.batch_norm(call.x, mean, variance, weight, bias, epsilon)
+
+
+def _reduce(over: Callable[..., Value], call: Call) -> Value:
+    axes = call.integers("axes", 1)
+    if not axes and call.attributes.get("noop_with_empty_axes"):
+        return call.x
+    rank = len(call.x.shape)
+    axes = [layout.axis_of(axis, rank) for axis in axes or range(rank)]
+    return over(call.x, axes, bool(call.attributes.get("keepdims", 1)))
+
+
+def _dropout(call: Call) -> list[Operand]:
+    training = call.optional(2)
+    if training and training.example.any():
+        raise UnsupportedError("training mode (call model.eval() before exporting)")
+    return [call.operands[0], literal(torch.ones(call.operands[0].shape, dtype=torch.bool))]
+
+
+def _cast(call: Call) -> Value:
+    """Bounds hold over the reals, where a cast between floats changes nothing."""
+    if call.attributes["to"] not in FLOAT_TYPES:
+        raise UnsupportedError(f"a cast to {TensorProto.DataType.Name(call.attributes['to'])}")
+    return call.x
+
+
+def _cast_like(call: Call) -> Value:
+    like = call.operands[1]
+    if isinstance(like, Constant) and as_run(like).dtype not in map(np_type, FLOAT_TYPES):
+        raise UnsupportedError(f"a cast to {as_run(like).dtype}")
+    return call.x
+
+
+def _shape(call: Call) -> Constant:
+    axes = slice(call.attributes.get("start"), call.attributes.get("end"))
+    return literal(torch.tensor(call.x.shape[axes], dtype=torch.int64))
+
+
+LOWERINGS: dict[str, Lowering] = {
+    "Abs": nonlinear.entrywise("abs"),
+    "Add": _binary(lowering.add),
+    "Attention": attention.attention,
+    "AveragePool": spatial.average_pool,
+    "BatchNormalization": _batch_norm,
+    "Cast": _cast,
+    "CastLike": _cast_like,
+    "Clip": nonlinear.clip,
+    "Concat": layout.concat,
+    "Conv": spatial.conv,
+    "ConvTranspose": spatial.conv_transpose,
+    "DFT": fourier.dft,
+    "Div": nonlinear.divide,
+    "Dropout": _dropout,
+    "Einsum": einsum,
+    "Erf": nonlinear.entrywise(nonlinear.LONE_ERF),
+    "Exp": nonlinear.entrywise("exp"),
+    "Expand": layout.expand,
+    "Flatten": layout.flatten,
+    "Gather": fourier.gather,
+    "GatherND": layout.gather_nd,
+    "Gelu": nonlinear.gelu,
+    "Gemm": _gemm,
+    "GlobalAveragePool": spatial.global_average_pool,
+    "GlobalMaxPool": spatial.global_max_pool,
+    "HardSigmoid": nonlinear.hard_sigmoid,
+    "HardSwish": nonlinear.hard_swish,
+    "Identity": lambda call: call.x,
+    "InstanceNormalization": nonlinear.instance_norm,
+    "IsNaN": attention.is_nan,
+    "LayerNormalization": partial(nonlinear.layer_norm, centred=True),
+    "LeakyRelu": nonlinear.leaky_relu,
+    "MatMul": _binary(lowering.matmul),
+    "Max": nonlinear.maximum,
+    "MaxPool": spatial.max_pool,
+    "Mean": lambda call: scale_operand(_sum(call), 1 / len(call.operands)),
+    "Min": nonlinear.minimum,
+    "Mul": nonlinear.multiply,
+    "Neg": lambda call: scale_operand(call.x, -1.0),
+    "Pad": spatial.pad,
+    "Pow": nonlinear.power,
+    "PRelu": nonlinear.prelu,
+    "Reciprocal": lambda call: nonlinear.reciprocal(call, call.x),
+    "ReduceMax": partial(_reduce, lowering_nonlinear.max_over),
+    "ReduceMean": partial(_reduce, lowering.mean_over),
+    "ReduceMin": partial(_reduce, lowering_nonlinear.min_over),
+    "ReduceSum": partial(_reduce, lowering.sum_over),
+    "Relu": lambda call: lowering.relu(call.x),
+    "Reshape": layout.reshape,
+    "RMSNormalization": partial(nonlinear.layer_norm, centred=False),
+    "Shape": _shape,
+    "Sigmoid": nonlinear.entrywise("sigmoid"),
+    "Size": lambda call: literal(torch.tensor(math.prod(call.x.shape))),
+    "Slice": layout.take_slice,
+    "Softmax": attention.softmax,
+    "Split": layout.split,
+    "Sqrt": nonlinear.entrywise("sqrt"),
+    "Squeeze": layout.squeeze,
+    "Sub": _binary(lowering.subtract),
+    "Sum": _sum,
+    "Tanh": nonlinear.entrywise("tanh"),
+    "Tile": layout.tile,
+    "Transpose": layout.transpose,
+    "Trilu": layout.triangle,
+    "Unsqueeze": layout.unsqueeze,
+    "Where": attention.where,
+}

@@ -1,0 +1,106 @@
+"""Runs ONNX files as they are written, with onnx.reference and none of our lowerings."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import onnx
+import torch
+from onnx.inliner import inline_local_functions
+from torch import Tensor
+
+from fastdual.graph.errors import UnsupportedError
+from fastdual.graph.tensors import Shape
+from fastdual.importers.lower.messages import first_line
+from fastdual.importers.onnx.inputs import Input
+from fastdual.importers.onnx.model import STANDARD_DOMAINS
+from fastdual.importers.onnx.registered import Custom
+
+ROWS_AT_ONCE = 256
+
+
+def is_floating(dtype: np.dtype) -> bool:
+    """By its name, since numpy does not count bfloat16 and the float8s among its floats."""
+    return "float" in dtype.name
+
+
+def _evaluator(
+    proto: onnx.ModelProto | onnx.GraphProto, extra: Sequence[type] = (), **options: Any
+) -> Any:
+    # Importing every op of onnx.reference takes longer than reading most files.
+    from fastdual.importers.onnx.reference_ops import MENDED_OPS, Evaluator
+
+    return Evaluator(proto, new_ops=[*MENDED_OPS, *extra], **options)
+
+
+def run_node(node: onnx.NodeProto, arrays: dict[str, np.ndarray], opset: int) -> list[np.ndarray]:
+    untyped = onnx.helper.make_empty_tensor_value_info
+    outputs = [name for name in node.output if name]
+    graph = onnx.helper.make_graph(
+        [node], "node", [*map(untyped, arrays)], [*map(untyped, outputs)]
+    )
+    try:
+        with np.errstate(all="ignore"):
+            results = _evaluator(graph, opsets={node.domain: opset}).run(None, arrays)
+    except NotImplementedError as error:
+        raise UnsupportedError(f"this form of the op ({first_line(error)})") from error
+    found = dict(zip(outputs, results, strict=True))
+    return [np.asarray(found.get(name, ())) for name in node.output]
+
+
+def _custom_ops(model: onnx.ModelProto, custom: Mapping[str, Custom]) -> list[type]:
+    """An op outside the standard has no meaning but the one that its registered layer gives it."""
+    from onnx.reference.op_run import OpRun
+
+    def run(op: OpRun, *arrays: np.ndarray, **_: Any) -> tuple[np.ndarray]:
+        return (custom[op.onnx_node.output[0]](*arrays),)
+
+    types = {
+        (node.domain, node.op_type)
+        for node in model.graph.node
+        if node.domain not in STANDARD_DOMAINS or not onnx.defs.has(node.op_type)
+    }
+    return [
+        type(name, (OpRun,), {"op_domain": domain, "op_schema": None, "_run": run})
+        for domain, name in types
+    ]
+
+
+@dataclass(frozen=True)
+class Original:
+    """The file as a function of (batch, *shape) tensors."""
+
+    model: onnx.ModelProto
+    inputs: Sequence[Input]
+    output_shape: Shape
+    rows: int | None  # how many examples one run takes; None for any number
+    custom: Mapping[str, Custom]  # by the name of the node's output
+
+    @cached_property
+    def _evaluator(self) -> Any:
+        model = inline_local_functions(self.model) if self.model.functions else self.model
+        return _evaluator(model, _custom_ops(model, self.custom))
+
+    def __call__(self, *inputs: Tensor) -> Tensor:
+        count = len(inputs[0])
+        rows = self.rows or min(count, ROWS_AT_ONCE)
+        arrays = [x.detach().cpu().double().numpy() for x in inputs]
+        if self.rows:  # A file with a fixed batch size needs its last run filled up.
+            arrays = [x[np.arange(count + -count % rows) % count] for x in arrays]
+        runs = (self._run([x[i : i + rows] for x in arrays]) for i in range(0, count, rows))
+        outputs = np.concatenate([*runs])[:count]
+        if outputs.dtype.name == "bfloat16":
+            return torch.from_numpy(outputs.astype(np.float32)).to(inputs[0].device, torch.bfloat16)
+        return torch.from_numpy(outputs).to(inputs[0].device)
+
+    def _run(self, arrays: list[np.ndarray]) -> np.ndarray:
+        rows = len(arrays[0])
+        with np.errstate(all="ignore"):
+            feed = {
+                spec.name: x.astype(spec.dtype).reshape(spec.file_shape(rows))
+                for spec, x in zip(self.inputs, arrays, strict=True)
+            }
+            (output,) = self._evaluator.run(None, feed)
+        return output.reshape(rows, *self.output_shape)

@@ -1,0 +1,77 @@
+"""ONNX nodes that a layer of the user's stands for: `register(op, onnx=...)`."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import onnx
+import torch
+from torch import Tensor
+
+from fastdual.graph.constants import Constant, Evaluator
+from fastdual.graph.errors import UnsupportedError
+from fastdual.graph.node import Node
+from fastdual.importers.lower.builder import Value, per_example
+from fastdual.importers.onnx.call import Call, attribute_values, no_parameter
+from fastdual.layers.registry import LAYERS, newest_op
+
+
+def registered_op(node_type: str) -> str | None:
+    """The newest op registered for a type. One of another domain matches with or without it."""
+    names = (node_type, node_type.rpartition(".")[2])
+    return newest_op(lambda entry: entry.onnx in names)
+
+
+@dataclass(frozen=True)
+class Custom:
+    """A registered layer as a function of its ONNX node's inputs, for one example."""
+
+    op: str
+    call: Call
+
+    @cached_property
+    def _settings(self) -> tuple[dict[str, Constant], dict[str, Any]]:
+        names, defaults = _standard(self.call)
+        constants = {i: x for i, x in self.call.operands.items() if isinstance(x, Constant)}
+        weights = {names.get(position, str(position)): x for position, x in constants.items()}
+        return weights, {**defaults, **self.call.attributes}
+
+    @property
+    def _inputs(self) -> dict[int, Value]:
+        return {i: x for i, x in self.call.operands.items() if isinstance(x, Value)}
+
+    def lower(self) -> Value:
+        if self.call.outputs > 1:
+            raise UnsupportedError(f"several outputs, as the layer '{self.op}' gives one")
+        inputs, (weights, options) = [*self._inputs.values()], self._settings
+        shape = self._forward([torch.zeros(x.shape, dtype=torch.float64) for x in inputs]).shape
+        return self.call.builder.add_node(self.op, inputs, shape, weights, options)
+
+    def __call__(self, *arrays: np.ndarray) -> np.ndarray:
+        inputs = [arrays[position] for position in self._inputs]
+        y = self._forward([torch.tensor(x, dtype=torch.float64, device="cpu") for x in inputs])
+        return y.numpy().astype(inputs[0].dtype)
+
+    def _forward(self, inputs: list[Tensor]) -> Tensor:
+        weights, options = self._settings
+        shapes = tuple(per_example(x.shape) for x in self._inputs.values())
+        node = Node(self.op, self.op, shapes[0], (), shapes, options, weights)
+        evaluate = Evaluator(no_parameter, torch.float64, torch.device("cpu"))
+        layer = LAYERS[self.op](node, {key: evaluate(weight) for key, weight in weights.items()})
+        y = layer.forward(*(x.reshape(-1, *shape) for x, shape in zip(inputs, shapes, strict=True)))
+        if y.shape[1:] == shapes[0]:
+            return y.reshape(inputs[0].shape)
+        return y[0] if inputs[0].shape == shapes[0] else y
+
+
+def _standard(call: Call) -> tuple[Mapping[int, str], Mapping[str, Any]]:
+    """The names of the inputs and the default attributes, for an op of the standard."""
+    if not onnx.defs.has(call.op, call.opset):
+        return {}, {}
+    schema = onnx.defs.get_schema(call.op, call.opset)
+    variadic = onnx.defs.OpSchema.FormalParameterOption.Variadic
+    names = {i: formal.name for i, formal in enumerate(schema.inputs) if formal.option != variadic}
+    defaults = (formal.default_value for formal in schema.attributes.values())
+    return names, attribute_values(default for default in defaults if default.type)

@@ -1,0 +1,172 @@
+"""Walks the nodes of an ONNX model: folds those on constants, and lowers the others."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+import numpy as np
+import onnx
+from onnx import numpy_helper
+
+from fastdual.graph.constants import Constant
+from fastdual.graph.errors import UnsupportedError
+from fastdual.importers.lower.builder import Builder, Value
+from fastdual.importers.lower.lowering import Operand
+from fastdual.importers.lower.messages import first_line
+from fastdual.importers.onnx.batch import Splitter
+from fastdual.importers.onnx.call import Call, attribute_values
+from fastdual.importers.onnx.folding import FOLDED, as_run, fold, stored
+from fastdual.importers.onnx.jumps import Jumps, RuntimeDependent
+from fastdual.importers.onnx.model import STANDARD_DOMAINS, node_type
+from fastdual.importers.onnx.ops import LOWERINGS
+from fastdual.importers.onnx.reference import is_floating
+from fastdual.importers.onnx.registered import Custom, registered_op
+
+_MALFORMED = (
+    ArithmeticError,
+    LookupError,
+    RuntimeError,
+    TypeError,
+    ValueError,
+    onnx.checker.ValidationError,
+)
+
+
+@dataclass(frozen=True)
+class Walk:
+    builder: Builder
+    tensors: dict[str, Operand]  # starts with the model's inputs
+    types: dict[str, np.dtype]  # of the activations, in the file
+    opset: int
+    splitter: Splitter | None = None  # for a file with a fixed batch size
+    made_by: dict[Value, Call] = field(default_factory=dict)
+    custom: dict[str, Custom] = field(default_factory=dict)
+    jumps: Jumps = field(default_factory=Jumps)
+
+    def outputs(self, graph: onnx.GraphProto) -> list[Operand]:
+        if graph.sparse_initializer:
+            with blaming(f"tensor '{graph.sparse_initializer[0].values.name}'"):
+                raise UnsupportedError("a sparse tensor")
+        for tensor in graph.initializer:
+            with blaming(f"tensor '{tensor.name}'"):
+                self.tensors[tensor.name] = stored(numpy_helper.to_array(tensor))
+        for node in graph.node:
+            label = node.name or next(iter(node.output), "")
+            op = node_type(node.domain, node.op_type)
+            source = f"{op} node '{label}'"
+            self.builder.begin(label, source)
+            with blaming(source):
+                results = self._results(op, node, source)
+                self.tensors.update(zip(node.output, results, strict=False))
+                self._note_types(node)
+        with blaming("the output"):
+            return [self._tensor(output.name) for output in graph.output]
+
+    def _results(self, op: str, node: onnx.NodeProto, source: str) -> Sequence[Operand]:
+        if self.splitter and (known := self.splitter.constants(node)):
+            return known
+        operands = {i: self._tensor(name) for i, name in enumerate(node.input) if name}
+        constants = {node.input[i]: x for i, x in operands.items() if isinstance(x, Constant)}
+        attributes = attribute_values([*self._float_defaults(op), *node.attribute])
+        if op == "Constant" and "value" in attributes:
+            return [stored(numpy_helper.to_array(attributes["value"]))]
+        if op == "Constant" and "sparse_value" in attributes:
+            raise UnsupportedError("a sparse tensor")
+        if op == "CastLike" and node.input[0] in constants:
+            constants.setdefault(node.input[1], stored(np.zeros(0, self._type(node.input[1]))))
+        fixed = all(name in constants for name in node.input if name)
+        if fixed and op == "If":
+            return self.outputs(self._branch(node))
+        if fixed and op in FOLDED:
+            self._check(node)
+            results = fold(node, constants, self.opset)
+            self.jumps.follow(node, source, constants, results, self.opset)
+            return results
+        if op == "Pow" and isinstance(exponent := operands.get(1), Constant):
+            self.jumps.require_fixed(exponent)
+            operands[1] = stored(as_run(exponent))
+        own = None if fixed else registered_op(op)
+        if not own and op not in LOWERINGS:
+            raise UnsupportedError("this op")
+        if node.domain in STANDARD_DOMAINS and onnx.defs.has(op):
+            self._check(node)
+        if self.splitter:
+            operands = self.splitter.operands(node, operands)
+        outputs = sum(map(bool, node.output))
+        call = Call(op, operands, attributes, outputs, self.opset, self.builder, self.made_by)
+        if own:
+            self.custom[node.output[0]] = Custom(own, call)
+            return [self.custom[node.output[0]].lower()]
+        result = LOWERINGS[op](call)
+        if isinstance(result, Value) and result not in operands.values():
+            self.made_by.setdefault(result, call)
+        return result if isinstance(result, Sequence) else [result]
+
+    def _tensor(self, name: str) -> Operand:
+        if name not in self.tensors:
+            raise ValueError(f"no earlier node gives '{name}'")
+        return self.tensors[name]
+
+    def _float_defaults(self, op: str) -> list[onnx.AttributeProto]:
+        """A default such as 0.01 stands for the nearest float32. Those of Clip stand for ±∞."""
+        if op == "Clip" or not onnx.defs.has(op, self.opset):
+            return []
+        formals = onnx.defs.get_schema(op, self.opset).attributes.values()
+        return [
+            a.default_value for a in formals if a.default_value.type == onnx.AttributeProto.FLOAT
+        ]
+
+    def _type(self, name: str) -> np.dtype:
+        x = self._tensor(name)
+        return as_run(x).dtype if isinstance(x, Constant) else self.types[name]
+
+    def _note_types(self, node: onnx.NodeProto) -> None:
+        """But for casts and branches, a result has the type of the first floating-point operand."""
+        results = [name for name in node.output if isinstance(self.tensors.get(name), Value)]
+        if not results:
+            return
+        sources = [name for name in node.input if name]
+        if node.op_type == "If":
+            sources = [output.name for output in self._branch(node).output]
+        elif node.op_type == "CastLike":
+            sources = sources[1:]
+        types = [self._type(name) for name in sources]
+        if node.op_type == "Cast":
+            types = [onnx.helper.tensor_dtype_to_np_dtype(attribute_values(node.attribute)["to"])]
+        elif node.op_type != "If":
+            types = [next(filter(is_floating, types), types[0])] * len(node.output)
+        pairs = zip(node.output, types, strict=True)
+        self.types.update({name: dtype for name, dtype in pairs if name in results})
+
+    def _branch(self, node: onnx.NodeProto) -> onnx.GraphProto:
+        condition = self._tensor(node.input[0])
+        assert isinstance(condition, Constant)
+        taken = "then_branch" if condition.example.item() else "else_branch"
+        return attribute_values(node.attribute)[taken]
+
+    def _check(self, node: onnx.NodeProto) -> None:
+        """An attribute or an input that this opset does not have would be silently ignored."""
+        context = onnx.checker.C.CheckerContext()
+        context.ir_version = onnx.IR_VERSION
+        context.opset_imports = dict.fromkeys(STANDARD_DOMAINS, self.opset)
+        onnx.checker.check_node(node, context)
+
+
+@contextmanager
+def blaming(source: str) -> Iterator[None]:
+    """Turn what goes wrong inside into one line that names `source`."""
+    try:
+        yield
+    except RuntimeDependent as error:
+        raise RuntimeDependent(f"{source}: {error}") from None
+    except UnsupportedError as error:
+        if source in str(error):  # The builder writes whole messages.
+            raise
+        raise UnsupportedError(
+            f"{source}: no dual layer covers {error}; export the model without it, "
+            "or add a layer from Python with fastdual.register"
+        ) from None
+    except _MALFORMED as error:
+        raise ValueError(
+            f"{source} is malformed ({first_line(error)}); export the model again"
+        ) from error

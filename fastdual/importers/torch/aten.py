@@ -1,0 +1,224 @@
+"""The table from aten operations to their lowerings. Each takes the op's own arguments."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import fx
+
+from fastdual.graph.constants import Constant, derive, literal
+from fastdual.graph.errors import UnsupportedError
+from fastdual.importers.lower import lowering, spatial
+from fastdual.importers.lower.builder import Value
+from fastdual.importers.lower.lowering import Operand
+from fastdual.importers.lower.operands import matmul_operands, reshape_operand, scale_operand
+from fastdual.importers.torch import attention, fourier, nonlinear
+from fastdual.importers.torch import registered as module_registered
+from fastdual.importers.torch import spatial as module_spatial
+from fastdual.importers.torch.folding import NUMBERS, dtypes, leaves
+from fastdual.importers.torch.moves import MOVES, each
+from fastdual.importers.torch.nonlinear import Number, operand
+
+REMEDY = "rewrite it with supported operations, or add a layer for it with fastdual.register"
+REMEDIES = {
+    "dropout": "call model.eval(), and pass training=self.training",
+    "batch_norm": "normalise by running statistics, and call model.eval()",
+    "to": "keep the model in float32 or float64",
+    "log_softmax": "take it out of the model, and bound the logits",
+    **dict.fromkeys(
+        ("lstm", "gru", "rnn_tanh", "rnn_relu"),
+        "no layer covers a whole recurrence, so write it out step by step with nn.Linear",
+    ),
+}
+# For node names and messages, where export has renamed what the user wrote.
+PUBLIC_NAMES = {
+    "_to_copy": "to",
+    "native_dropout": "dropout",
+    "split_with_sizes": "split",
+    "scaled_dot_product_attention": "attention",
+    **{
+        f"_native_batch_norm_legit{end}": "batch_norm"
+        for end in ("", "_no_training", "_functional")
+    },
+}
+# Continuous ops that no layer covers, but that models compute their weights with.
+CONTINUOUS_ON_CONSTANTS = (
+    *("cos", "cumsum", "elu", "erf", "expm1", "log", "log1p", "log_softmax", "sin", "softplus"),
+    *("diag", "diag_embed", "embedding", "lerp", "lift_fresh", "norm", "numpy_T", "mT", "prod"),
+    *("_weight_norm", "_weight_norm_interface", "truediv", "vdot", *NUMBERS),
+    *("_conj", "resolve_conj", "view_as_real", *fourier.TRANSFORMS),
+)
+
+
+def lower(op: str, node: fx.Node, args: Any, kwargs: Any) -> Any:
+    """Lower a call with at least one `Value` among its arguments."""
+    if is_complex(node, args):
+        return fourier.lower(op, *args, **kwargs)
+    if registered := module_registered.op_of_function(op):
+        return module_registered.lower_function(registered, node, args, kwargs)
+    if op in MOVES:
+        return MOVES[op](node, *args, **kwargs)
+    if op not in ON_ARGUMENTS:
+        raise UnsupportedError
+    if op in FIRST_ONLY and (not isinstance(args[0], Value) or leaves(args[1:], Value)):
+        raise UnsupportedError("its weights depend on the input")
+    if op == "rms_norm":
+        args = (*dtypes(node), *args)
+    return ON_ARGUMENTS[op](*args, **kwargs)
+
+
+def is_continuous(op: str, args: Any, kwargs: Any) -> bool:
+    """Whether rounding an op's operands can move its result only a little. If in doubt, no."""
+    if op == "pow":
+        return not isinstance(args[1], Constant)  # A negative base needs a whole exponent.
+    if op in ("norm", "linalg_vector_norm"):  # That of order 0 counts the entries that are not 0.
+        order = args[1] if len(args) > 1 else kwargs.get("ord", kwargs.get("p"))
+        return order != 0 and not isinstance(order, Constant)
+    if kwargs.get("rounding_mode") or (op == "view" and leaves(args, torch.dtype)):
+        return False
+    return op in ON_ARGUMENTS or op in MOVES or op in CONTINUOUS_ON_CONSTANTS
+
+
+def is_complex(node: fx.Node, args: Any) -> bool:
+    return any(d.is_complex for d in dtypes(node)) or bool(leaves(args, fourier.Spectrum))
+
+
+def _add(a: Number, b: Number, alpha: float = 1) -> Value:
+    return lowering.add(operand(a), scale_operand(operand(b), alpha))
+
+
+def _subtract(a: Number, b: Number, alpha: float = 1) -> Value:
+    return lowering.subtract(operand(a), scale_operand(operand(b), alpha))
+
+
+def _divide(a: Number, b: Number, rounding_mode: str | None = None) -> Value:
+    if rounding_mode is not None:
+        raise UnsupportedError("division with rounding")
+    return lowering.divide(operand(a), operand(b))
+
+
+def _addmm(bias: Operand, a: Operand, b: Operand, beta: float = 1, alpha: float = 1) -> Operand:
+    product = scale_operand(matmul_operands(a, b), alpha)
+    return product if beta == 0 else _add(product, bias, beta)
+
+
+def _linear(x: Operand, weight: Operand, bias: Operand | None = None) -> Operand:
+    plain_bias = bias is None or (isinstance(bias, Constant) and bias.shape == weight.shape[:1])
+    if isinstance(weight, Value):
+        weight = lowering.permute(weight, range(len(weight.shape))[::-1])
+    elif isinstance(x, Value) and len(weight.shape) == 2 and plain_bias:
+        return lowering.linear(x, weight, bias if isinstance(bias, Constant) else None)
+    else:
+        weight = derive(torch.t, weight)
+    return matmul_operands(x, weight) if bias is None else _addmm(bias, x, weight)
+
+
+def _convolution(x: Value, weight: Constant, bias: Constant | None, *geometry: Any) -> Value:
+    stride, padding, dilation, transposed, extra, groups = geometry
+    if transposed:
+        return module_spatial.conv_transpose(
+            x, weight, bias, stride, padding, extra, groups, dilation
+        )
+    return module_spatial.conv(x, weight, bias, stride, padding, dilation, groups)
+
+
+def _batch_norm(x: Value, weight: Any, bias: Any, mean: Any, variance: Any, *rest: float) -> Any:
+    return (spatial.batch_norm(x, mean, variance, weight, bias, eps=rest[-1]),)
+
+
+def _reduce(
+    reduction: Callable[..., Value],
+    x: Value,
+    axes: Sequence[int] | None = None,
+    keepdim: bool = False,
+    dtype: torch.dtype | None = None,
+) -> Value:
+    return reduction(x, axes or range(len(x.shape)), keepdim)
+
+
+def _pad(x: Value, amounts: Sequence[int], mode: str = "constant", fill: Any = None) -> Value:
+    sides = list(zip(amounts[::2], amounts[1::2], strict=True))[::-1]
+    shift = fill if isinstance(fill, Constant) else literal(fill) if fill else None
+    return spatial.pad(x, sides, mode, shift)
+
+
+def _stack(operands: Sequence[Operand], axis: int = 0) -> Value:
+    shape = list(operands[0].shape)
+    shape.insert(axis % (len(shape) + 1), 1)
+    return lowering.concat([reshape_operand(x, shape) for x in operands], axis)
+
+
+def _copy(destination: Operand, source: Operand, non_blocking: bool = False) -> Operand:
+    shape = destination.shape
+    if isinstance(source, Value):
+        return lowering.expand(source, shape)
+    return derive(lambda w: w.expand(shape), lowering.floating(source))
+
+
+def _without_indices(pool: Callable[..., Value], *args: Any) -> tuple[Value]:
+    return (pool(*args),)
+
+
+def _transpose(x: Value, first: int = 0, second: int = -1) -> Value:
+    order = list(range(len(x.shape)))
+    if order:
+        order[first], order[second] = order[second], order[first]
+    return lowering.permute(x, order)
+
+
+def _where(mask: Constant, a: Number, b: Number) -> Value:
+    return lowering.where(mask, operand(a), operand(b))
+
+
+# These take an activation as their first argument, and only there.
+FIRST_ONLY: dict[str, Callable[..., Any]] = {
+    **nonlinear.FIRST_ONLY,
+    "rms_norm": nonlinear.rms_norm,
+    **{f"max_pool{n}d": partial(module_spatial.max_pool, n) for n in (1, 2, 3)},
+    **{
+        f"max_pool{n}d_with_indices": partial(_without_indices, module_spatial.max_pool, n)
+        for n in (1, 2, 3)
+    },
+    **{
+        f"adaptive_max_pool{n}d": partial(_without_indices, module_spatial.adaptive_max_pool, n)
+        for n in (1, 2, 3)
+    },
+    **each("conv1d conv2d conv3d", module_spatial.conv),
+    **each("conv_transpose1d conv_transpose2d conv_transpose3d", module_spatial.conv_transpose),
+    "convolution": _convolution,
+    "_native_batch_norm_legit_no_training": _batch_norm,
+    **{f"avg_pool{n}d": partial(module_spatial.average_pool, n) for n in (1, 2, 3)},
+    **{
+        f"{prefix}adaptive_avg_pool{n}d": partial(module_spatial.adaptive_average_pool, n)
+        for n in (1, 2, 3)
+        for prefix in ("", "_")
+    },
+    "pad": _pad,
+    "constant_pad_nd": lambda x, amounts, fill=0: _pad(x, amounts, "constant", fill),
+    "sum": partial(_reduce, lowering.sum_over),
+    "mean": partial(_reduce, lowering.mean_over),
+    "permute": lowering.permute,
+    **each("transpose t", _transpose),
+    **each("alias clone detach resolve_neg _to_copy", lambda x, **_: x),
+}
+ON_ARGUMENTS: dict[str, Callable[..., Any]] = {
+    **FIRST_ONLY,
+    **nonlinear.ANY_OPERAND,
+    "scaled_dot_product_attention": attention.attention,
+    "add": _add,
+    **each("sub subtract", _subtract),
+    "rsub": lambda a, b, alpha=1: _subtract(b, a, alpha),
+    **each("mul multiply", lambda a, b: lowering.multiply(operand(a), operand(b))),
+    **each("div divide true_divide", _divide),
+    **each("neg negative _neg_view", lambda x: scale_operand(x, -1)),
+    "linear": _linear,
+    **each("matmul linalg_matmul mm bmm mv dot", lowering.matmul),
+    **each("addmm addmv baddbmm", _addmm),
+    **each("cat concat concatenate", lambda parts, axis=0: lowering.concat(parts, axis)),
+    "stack": _stack,
+    "copy": _copy,
+    "type_as": lambda x, other: x if isinstance(x, Value) else lowering.floating(x),
+    "where": _where,
+    "masked_fill": lambda x, mask, fill: _where(mask, fill, x),
+}

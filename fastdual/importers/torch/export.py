@@ -1,0 +1,243 @@
+"""Captures any module with `torch.export`, and lowers the captured program step by step."""
+
+import io
+import logging
+import operator
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, redirect_stderr
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.overrides import TorchFunctionMode
+
+from fastdual.graph.constants import Constant, literal, parameter
+from fastdual.graph.errors import UnsupportedError
+from fastdual.importers.lower import lowering
+from fastdual.importers.lower.builder import Builder, Value
+from fastdual.importers.lower.messages import first_line
+from fastdual.importers.torch import aten, attention, folding, fourier, registered, state
+from fastdual.importers.torch.checks import culprit, mutation_error
+from fastdual.importers.torch.moves import RESHAPES
+from fastdual.importers.torch.run import only_output
+from fastdual.importers.torch.state import PRECISIONS, describe, qualify
+
+# torch rewrites these as permutations and matrix products.
+DECOMPOSED = ("einsum", "tensordot", "inner", "outer")
+CONTROL_FLOW = ("cond", "while_loop")
+DATA_DEPENDENT = (
+    "has control flow or shapes that depend on the values of a tensor; "
+    "make it run the same operations for every input"
+)
+
+
+class _DataAsDetach(TorchFunctionMode):
+    """Export loses track of `tensor.data`, which older models use for `tensor.detach()`."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        reads_data = getattr(func, "__self__", None) is Tensor.data and func.__name__ == "__get__"
+        return args[0].detach() if reads_data else func(*args, **(kwargs or {}))
+
+
+class _Observed(nn.Module):
+    """Returns the model's output, and then that of each call of a leaf module, to name them."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, list[dict[str, Tensor]]]:
+        results: list[dict[str, Tensor]] = []
+
+        def record(path: str, _module: nn.Module, _inputs: Any, result: Any) -> None:
+            if isinstance(result, Tensor):
+                results.append({path: result.clone()})  # before any in-place op changes it
+
+        with _DataAsDetach(), ExitStack() as hooks:
+            for path, module in self.model.named_modules():
+                if path and all(name == "parametrizations" for name, _ in module.named_children()):
+                    hooks.enter_context(module.register_forward_hook(partial(record, path)))
+                if isinstance(module, attention.STACKS):
+                    hook = attention.without_causal_guess
+                    hooks.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
+            return only_output(self.model(*(x.clone() for x in inputs))), results
+
+
+def lower(
+    module: nn.Module, examples: tuple[Tensor, ...], inputs: Sequence[Value | Constant]
+) -> tuple[Value, torch.dtype]:
+    """The module's output as a function of `inputs`, and the coarsest dtype on the way there."""
+    builder = next(x.builder for x in inputs if isinstance(x, Value))
+    marked = registered.marked(module, examples)
+    with marked as calls, state.on_copies(module) as originals:
+        program = _capture(module, examples)
+    values = _placeholders(program, inputs, originals)
+    output, labels = _outputs(program)
+    needed, owners = _ancestors(output), _owners(module, program)
+    _check_program(module, program, owners)
+    for node in program.graph.nodes:
+        if node in needed and folding.op_name(node.target) == registered.MARKER:
+            marker: Any = fx.node.map_arg(node.args, values.get)
+            values[node] = calls[marker[2]].lower(builder, marker[0])
+        elif node in needed and node not in values:
+            values[node] = _lower_node(builder, node, values, *owners[node])
+        elif node in labels and isinstance(result := _recorded(node, values), Value):
+            builder.name_result(lowering.reshape(result, node.meta["val"].shape), labels[node])
+    if isinstance(values[output], fourier.Spectrum):
+        raise UnsupportedError(f"forward returns complex values; {fourier.REMEDY}")
+    builder.begin("output", describe("", module))
+    single = any(torch.float32 in folding.dtypes(n) for n in needed if n.all_input_nodes)
+    precision = (
+        torch.float32 if single else next(x.dtype for x in examples if x.is_floating_point())
+    )
+    return lowering.as_value(builder, values[output]), precision
+
+
+def _capture(module: nn.Module, examples: tuple[Tensor, ...]) -> ExportedProgram:
+    try:
+        with _quiet(), torch.enable_grad():
+            program = torch.export.export(_Observed(module), examples, strict=False)
+            # This also turns in-place writes, through views too, into pure operations.
+            return registered.decomposed(program, dict(_decompositions()))
+    except Exception as error:
+        if "DataDependent" in type(error).__name__:
+            raise UnsupportedError(f"{culprit(module, error)} {DATA_DEPENDENT}") from error
+        raise UnsupportedError(
+            f"torch.export cannot capture {culprit(module, error)}: {first_line(error)}; "
+            "write it in plain torch operations"
+        ) from error
+
+
+@cache
+def _decompositions() -> dict[Any, Any]:
+    table = torch.export.default_decompositions()
+    ops = [getattr(torch.ops.aten, name).default for name in DECOMPOSED]
+    return {op: table[op] for op in ops}
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """Export warns about its own internals, and prints the whole program when it fails."""
+    previous = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(action="ignore"), redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        logging.disable(previous)
+
+
+def _check_program(
+    module: nn.Module, program: ExportedProgram, owners: dict[fx.Node, tuple[str, nn.Module]]
+) -> None:
+    # The example alone may happen to change nothing, as with a running maximum.
+    for name in program.graph_signature.buffers_to_mutate.values():
+        raise mutation_error(module, name.removeprefix("model."))
+    for node in program.graph.nodes:
+        if folding.op_name(node.target) in CONTROL_FLOW and node.op == "call_function":
+            raise UnsupportedError(f"{describe(*owners[node])} {DATA_DEPENDENT}")
+
+
+def _placeholders(
+    program: ExportedProgram, inputs: Sequence[Value | Constant], tensors: dict[str, Tensor]
+) -> dict[Any, Any]:
+    remaining = iter(inputs)
+    values: dict[fx.Node, Value | Constant] = {}
+    nodes = program.graph.find_nodes(op="placeholder")
+    for node, spec in zip(nodes, program.graph_signature.input_specs, strict=True):
+        target = str(spec.target)
+        if spec.kind == InputKind.USER_INPUT:
+            values[node] = next(remaining)
+        elif (name := target.removeprefix("model.")) in tensors:
+            values[node] = parameter(name, tensors[name])
+        elif isinstance(unnamed := program.constants.get(target), Tensor):
+            values[node] = literal(unnamed)  # made in `forward`, a global, or held in a list
+    return values
+
+
+def _outputs(program: ExportedProgram) -> tuple[fx.Node, dict[fx.Node, str]]:
+    """The model's output, and the path of the leaf module behind each recorded result."""
+    returned: Any = program.graph.output_node().args[0]
+    specs = zip(returned, program.graph_signature.output_specs, strict=True)
+    nodes = [node for node, spec in specs if spec.kind == OutputKind.USER_OUTPUT]
+    output, results = program.call_spec.out_spec.unflatten(nodes)
+    return output, {node: path for result in results for path, node in result.items()}
+
+
+def _recorded(record: fx.Node, values: dict[Any, Any]) -> Any:
+    """What `record` copied. After an in-place op, that is behind views that nothing else reads."""
+    node = record.all_input_nodes[0]
+    while node not in values and folding.op_name(node.target) in RESHAPES:
+        node = node.all_input_nodes[0]
+    return values.get(node)
+
+
+def _ancestors(output: fx.Node) -> set[fx.Node]:
+    found = {output}
+    for node in reversed(output.graph.nodes):
+        if node in found:
+            found.update(node.all_input_nodes)
+    return found
+
+
+def _lower_node(
+    builder: Builder, node: fx.Node, values: dict[Any, Any], path: str, owner: nn.Module
+) -> Any:
+    args: Any = fx.node.map_arg(node.args, values.get)
+    kwargs: Any = fx.node.map_arg(node.kwargs, values.get)
+    if node.target is operator.getitem:
+        if args[1] < len(args[0]):
+            return args[0][args[1]]
+        source = folding.op_name(node.all_input_nodes[0].target)
+        raise UnsupportedError(
+            f"the indices of '{source}' in {describe(path, owner)} depend on the input; "
+            "use only its values"
+        )
+    op = folding.op_name(node.target)
+    name = aten.PUBLIC_NAMES.get(op, op.lstrip("_"))
+    step = "fourier" if op == "select" and aten.is_complex(node, args) else name
+    builder.begin(qualify(path, step), describe(path, owner))
+    try:
+        if _is_random(node) and "attention" not in op:
+            raise UnsupportedError("it is random")
+        if not folding.leaves((args, kwargs), Value | fourier.Spectrum):
+            continuous = aten.is_continuous(op, args, kwargs)
+            return folding.fold(node, args, kwargs, continuous)
+        result = aten.lower(op, node, args, kwargs)
+        for dtype in folding.dtypes(node) if isinstance(result, Value) else ():
+            if dtype not in PRECISIONS:
+                raise UnsupportedError(f"a cast to {dtype}")
+        return result
+    except (ValueError, TypeError, RuntimeError) as error:
+        detail = f" ({first_line(error)})" if str(error) else ""
+        remedy = aten.REMEDIES.get(name, aten.REMEDY)
+        remedy = fourier.REMEDY if aten.is_complex(node, args) else remedy
+        raise UnsupportedError(
+            f"'{name}' in {describe(path, owner)} is not supported{detail}; {remedy}"
+        ) from error
+
+
+def _is_random(node: fx.Node) -> bool:
+    """torch also tags the ops that are random only in training mode, or only with dropout."""
+    target: Any = node.target
+    if torch.Tag.nondeterministic_seeded not in getattr(target, "tags", ()):
+        return False
+    given = {entry.name: entry.default_value for entry in target._schema.arguments}
+    given |= dict(zip(given, node.args, strict=False)) | node.kwargs
+    return not any(given.get(name) == 0 for name in ("train", "training", "dropout"))
+
+
+def _owners(module: nn.Module, program: ExportedProgram) -> dict[fx.Node, tuple[str, nn.Module]]:
+    """The innermost submodule that ran each node. One with several names goes by its first."""
+    everywhere = dict(module.named_modules(prefix="model", remove_duplicate=False))
+    first_paths = {submodule: path for path, submodule in module.named_modules()}
+    owners = {}
+    for node in program.graph.nodes:
+        stack = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
+        owner = next((everywhere[path] for path in reversed(stack) if path in everywhere), module)
+        owners[node] = first_paths[owner], owner
+    return owners

@@ -1,0 +1,117 @@
+"""`trace`: from an `nn.Module` to a graph."""
+
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+
+from fastdual.graph.constants import Constant, parameter
+from fastdual.graph.dag import Graph
+from fastdual.importers.lower.builder import Builder, Value
+from fastdual.importers.torch import cache, checks, sequential, state
+from fastdual.importers.torch.cache import Trace
+from fastdual.importers.torch.run import Held, Runner, held_name, interleave
+
+
+def trace(module: nn.Module, example: Tensor | tuple[Tensor, ...]) -> Graph:
+    """The graph of `module`, for inputs shaped like `example`: (batch, *shape), or a tuple of such.
+
+    The graph reads the module's tensors on every call, so it follows training. Calling `trace`
+    again is cheap, and gives a new graph only if the module's structure has changed.
+    A boolean or integer input, such as a padding mask, is held at its value: it must be the same
+    for all the examples, and the graph takes only the other inputs.
+    Raises `UnsupportedError` for what no layer covers, and `ValueError` for a wrong example.
+    """
+    if not isinstance(module, nn.Module):
+        raise ValueError(f"the model is a {type(module).__name__}; pass a torch.nn.Module")
+    examples, held = _first_examples(example)
+    signature = (
+        tuple(x.shape for x in examples),
+        tuple((position, x.shape, x.dtype) for position, x in held.items()),
+    )
+    fingerprint = cache.fingerprint(module)
+    known = cache.find(module, signature, fingerprint)
+    known = known and known.holding(held)
+    if known is not None and not known.exported:
+        return known.graph(module)
+
+    checks.check_submodules(module)
+    with ExitStack() as stack:
+        # What is built here is kept, and a tensor made in inference mode could never be trained on.
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.no_grad())
+        examples = state.as_module_inputs(module, examples)
+        stack.enter_context(state.computing_on(examples[0].device))
+        # An arbitrary `forward` may read a global, which no fingerprint covers.
+        if known is None or not checks.still_agrees(known.graph(module), known, examples):
+            known = _trace_anew(module, examples, held)
+            cache.store(module, signature, fingerprint, known)
+        if isinstance(example, tuple | list):
+            batches = [x for x in example if x.is_floating_point()]
+        else:
+            batches = [example]
+        checks.check_batch_axis(module, known, batches)
+    return known.graph(module)
+
+
+def _first_examples(example: Tensor | tuple[Tensor, ...]) -> tuple[tuple[Tensor, ...], Held]:
+    batches = tuple(example) if isinstance(example, tuple | list) else (example,)
+    if not batches or not all(isinstance(x, Tensor) for x in batches):
+        raise ValueError("the example must be a (batch, *shape) tensor, or a tuple of them")
+    for x in batches:
+        if x.dim() == 0 or x.numel() == 0:
+            raise ValueError(
+                f"the example has shape {tuple(x.shape)}; pass a (batch, *shape) tensor with data"
+            )
+        if x.is_complex() or not any(other.is_floating_point() for other in batches):
+            raise ValueError(f"the example has dtype {x.dtype}; convert it to floating point")
+    for x in (x for x in batches if not x.is_floating_point()):
+        if any(len(other) != len(x) for other in batches):
+            raise ValueError(
+                f"an input of dtype {x.dtype} has shape {tuple(x.shape)}; give one row per example"
+            )
+        if (x != x[0]).any():
+            raise ValueError(
+                f"an input of dtype {x.dtype} differs between the examples, which only bound, "
+                "interval_bound and robust_loss allow; give the examples that share a value"
+            )
+    with torch.inference_mode(False):
+        held = {i: x[:1].clone() for i, x in enumerate(batches) if not x.is_floating_point()}
+    return tuple(x[:1] for x in batches if x.is_floating_point()), held
+
+
+def _trace_anew(module: nn.Module, examples: tuple[Tensor, ...], held: Held) -> Trace:
+    runner = Runner.of(module, held)
+    if len(examples) == 1 and not held and sequential.is_plain(module):
+        # On any failure the general path has the last word, and explains it.
+        with suppress(ValueError, RuntimeError, IndexError, TypeError):
+            builder, inputs = _start(examples, held)
+            output = sequential.lower(module, inputs[0], examples[0])
+            draft = Trace.of(builder, output, runner, examples[0].dtype, exported=False)
+            return _checked(module, draft, examples)
+
+    arguments = runner.arguments(examples)
+    checks.check_run(module, arguments)
+    # Importing torch.export's machinery takes seconds, which plain models never pay.
+    from fastdual.importers.torch import export
+
+    builder, inputs = _start(examples, held)
+    constants = {position: parameter(held_name(position), x) for position, x in held.items()}
+    operands: tuple[Value | Constant, ...] = interleave(inputs, constants)
+    output, precision = export.lower(module, arguments, operands)
+    draft = Trace.of(builder, output, runner, precision, exported=True)
+    return _checked(module, draft, examples)
+
+
+def _start(examples: tuple[Tensor, ...], held: Held) -> tuple[Builder, list[Value]]:
+    builder = Builder()
+    positions = [i for i in range(len(examples) + len(held)) if i not in held]
+    names = ["input"] if len(examples) == 1 else [f"input{i}" for i in positions]
+    pairs = zip(names, examples, strict=True)
+    return builder, [builder.input(name, tuple(x.shape[1:]), tuple(x.shape)) for name, x in pairs]
+
+
+def _checked(module: nn.Module, draft: Trace, examples: tuple[Tensor, ...]) -> Trace:
+    batched = checks.compare(module, draft, examples)
+    return replace(draft, runner=replace(draft.runner, batched=batched))

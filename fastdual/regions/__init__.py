@@ -1,0 +1,1 @@
+"""Sets of inputs, and their support functions."""

@@ -1,0 +1,255 @@
+"""The compiled kernel gives the boxes that torch gives, and steps aside where it cannot."""
+
+import math
+import os
+from contextlib import contextmanager
+from itertools import pairwise
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import assume, given
+from hypothesis import strategies as st
+from torch import nn
+from torch.autograd import forward_ad
+from torch.testing import assert_close
+
+import fastdual
+from fastdual.boxes.kernel import native, rows
+from fastdual.boxes.kernel.plan import Axis, Edge, Plan, Stage
+from fastdual.graph.node import Node
+from fastdual.layers.dense import Linear
+from tests.fastdual.boxes.test_fast_path import BRANCHING, assert_equals_plain_dual
+from tests.networks import FAMILIES, mlp, random_network
+
+WIDTHS = [width for width in (16, 32, 64) if width <= native.vector_bytes] or [16]
+
+
+@contextmanager
+def kernel_calls():
+    run = native.Program.run
+    with mock.patch.object(native.Program, "run", autospec=True, side_effect=run) as spy:
+        yield spy.call_args_list
+
+
+def by_torch(*arguments, **options):
+    with mock.patch.object(native, "library", None):
+        return fastdual.bound(*arguments, **options)
+
+
+@torch.no_grad()
+def assert_equals_torch(model, shape, policy="crown", dtype=torch.float64, eps=0.2):
+    region = fastdual.Ball(torch.rand(3, *shape, dtype=dtype), eps, clip=(0, 1))
+    graph = fastdual.trace(model.to(dtype).eval(), region.x)
+    tolerance = 500 * torch.finfo(dtype).eps
+    with kernel_calls() as calls:
+        for every in (False, True):
+            fast, plain = (
+                bound(graph, region, alpha=policy, all_boxes=every)
+                for bound in (fastdual.bound, by_torch)
+            )
+            assert_close(fast.intermediate, plain.intermediate, atol=tolerance, rtol=tolerance)
+    return calls
+
+
+def test_the_kernel_is_built():
+    assert native.library, "install a C++17 compiler with OpenMP, and then the package again"
+
+
+@pytest.mark.parametrize("policy", fastdual.POLICIES)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_it_equals_the_dual_from_dense_jacobians(family, policy):
+    with torch.no_grad(), kernel_calls() as calls:
+        assert_equals_plain_dual(*random_network(family, 4, seed=4), policy)
+    assert calls
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("width", WIDTHS)
+def test_every_vector_width(width, dtype, monkeypatch):
+    monkeypatch.setattr(native, "vector_bytes", width)
+    torch.manual_seed(0)
+    model = nn.Sequential(
+        *(nn.Conv2d(3, 11, 4, 2, 1), nn.ReLU(), nn.Conv2d(11, 5, 3, 1, 1), nn.ReLU()),
+        *(nn.Flatten(), nn.Linear(80, 37), nn.ReLU(), nn.Linear(37, 19), nn.ReLU()),
+    )
+    assert assert_equals_torch(model, (3, 8, 8), dtype=dtype)
+
+
+@st.composite
+def convolutions(draw):
+    """Channels lie on both sides of the count below which the kernel scatters."""
+    rank = draw(st.integers(1, 2))
+    lengths = lambda low, high: draw(st.tuples(*[st.integers(low, high)] * rank))  # noqa: E731
+    conv, norm = ((nn.Conv1d, nn.BatchNorm1d), (nn.Conv2d, nn.BatchNorm2d))[rank - 1]
+    channels = draw(st.lists(st.sampled_from([1, 3, 5, 10]), min_size=3, max_size=4))
+    torch.manual_seed(draw(st.integers(0, 99)))
+    layers = []
+    for inputs, outputs in pairwise(channels):
+        geometry = lengths(1, 4), lengths(1, 3), lengths(0, 2), lengths(1, 2)
+        layers.append(conv(inputs, outputs, *geometry))
+        if draw(st.booleans()):
+            layers.append(norm(outputs))
+            nn.init.normal_(layers[-1].weight)
+        layers.append(draw(st.sampled_from([nn.ReLU, nn.ReLU, nn.LeakyReLU, nn.Tanh]))())
+    model, shape = nn.Sequential(*layers).eval(), (channels[0], *lengths(7, 11))
+    try:
+        size = model(torch.zeros(1, *shape)).numel()
+    except RuntimeError:
+        assume(False)  # the map has shrunk below a kernel
+    return model.extend([nn.Flatten(), nn.Linear(size, 5), nn.ReLU()]), shape
+
+
+@given(convolutions(), st.sampled_from(["wong-kolter", "crown"]), st.sampled_from(WIDTHS))
+def test_convolutions_of_any_geometry(stack, policy, width):
+    with mock.patch.object(native, "vector_bytes", width):
+        assert assert_equals_torch(*stack, policy)
+
+
+@pytest.mark.parametrize("name", sorted(BRANCHING.keys() - {"a dense layer first", "pooling"}))
+def test_branches(name):
+    torch.manual_seed(0)
+    assert assert_equals_torch(BRANCHING[name](), (2, 10, 10))
+
+
+@pytest.mark.parametrize("padding", [(0, 1), (-1, 2), (3, -2), (-2, -1), (40, 40)])
+@pytest.mark.parametrize("channels", [1, 6])
+def test_uneven_and_negative_padding(channels, padding):
+    torch.manual_seed(0)
+    weight, radius = torch.randn(2, channels, 3, 3), torch.rand(1, channels, 9, 9)
+    axis = Axis(taps=3, stride=2, padding=padding[0])
+    expected = F.conv2d(F.pad(radius, 2 * padding), weight.abs(), stride=2)
+    stages = [Stage(expected.shape[1:]), Stage(radius.shape[1:], gap=radius)]
+    program = native.Program(Plan(stages, [Edge(0, 1, weight, (axis, axis))]), radius, 1)
+    reach = program.run(torch.arange(expected.numel()), None)[0]
+    assert_close(reach, expected.movedim(1, -1).flatten())
+
+
+def test_threads_and_neighbouring_rows_change_no_bit():
+    model, shape = random_network("residual", 4, seed=0)
+    region = fastdual.Ball(torch.rand(9, *shape), 0.2)
+    with kernel_calls() as calls:
+        fastdual.bound(model.float().requires_grad_(False), region, all_boxes=True)
+    program, index, signs = calls[-1].args
+    whole = program.run(index, signs)[0]
+    program.threads = 3
+    assert torch.equal(program.run(index, signs)[0], whole)
+    assert torch.equal(program.run(index[1::3], signs[1::3])[0], whole[1::3])
+
+
+@pytest.mark.parametrize("layer", [0, 2, 4])
+def test_an_overflow_bounds_nothing_and_spares_the_other_examples(layer):
+    torch.manual_seed(0)
+    model = mlp(6, 12, 12, 12, 2).requires_grad_(False)
+    model[layer].weight *= 1e20
+    region = fastdual.Ball(torch.rand(2, 6), torch.tensor([1e20, 0.1]))
+    with kernel_calls() as calls:
+        bounds = fastdual.bound(model, region)
+    assert calls
+    assert (bounds.lower[0] == -math.inf).all()
+    assert (bounds.upper[0] == math.inf).all()
+    assert_close(bounds.lower[1:], by_torch(model, region[1:]).lower, rtol=1e-4, atol=0)
+
+
+@pytest.mark.parametrize("part", ["slope", "skew", "gap"])
+def test_a_nan_in_a_neuron_that_is_off_reaches_the_result(part):
+    ones, zeros = torch.ones(1, 2), torch.zeros(1, 2)
+    band = {"slope": zeros, "skew": zeros, "gap": zeros, part: torch.tensor([[0, math.nan]])}
+    stages = [Stage((1, 1, 1)), Stage((2, 1, 1), **band), Stage((2, 1, 1), gap=ones)]
+    plan = Plan(stages, [Edge(0, 1, ones.view(1, 2, 1, 1)), Edge(1, 2)])
+    assert native.Program(plan, ones, 1).run(torch.tensor([0]), None)[0].isnan()
+
+
+def test_a_tensor_of_the_wrong_size_never_reaches_the_kernel():
+    plan = Plan([Stage((2, 1, 1)), Stage((2, 1, 1), gap=torch.ones(1, 2))], [Edge(0, 1)])
+    with pytest.raises(ValueError, match=r"gave 2 entries of \S+ where 6"):
+        native.Program(plan, torch.ones(3, 2), 1)
+
+
+@pytest.fixture
+def problem():
+    torch.manual_seed(0)
+    model = mlp(6, 12, 12, 12, 2).double().requires_grad_(False)
+    region = fastdual.Ball(torch.rand(2, 6, dtype=torch.float64), 0.2)
+    with kernel_calls() as calls:
+        fastdual.bound(model, region)
+    assert calls
+    return model, region
+
+
+@pytest.mark.parametrize("reason", ["own layer", "l2 ball", "budget", "large matrix"])
+def test_it_steps_aside(reason, problem, monkeypatch):
+    (model, region), options = problem, {}
+    if reason == "own layer":
+        options["layers"] = {"linear": type("Own", (Linear,), {})}
+    elif reason == "l2 ball":
+        region = fastdual.Ball(region.x, 0.5, p=2)
+    elif reason == "budget":
+        options["memory"] = 1000
+    else:
+        monkeypatch.setattr(rows, "MATRIX_BYTES", 100)
+    with kernel_calls() as calls:
+        fastdual.bound(model, region, **options)
+    assert not calls
+
+
+@pytest.mark.parametrize("mode", ["backward", "forward", "torch.func"])
+def test_no_derivative_is_lost(mode, problem, monkeypatch):
+    monkeypatch.setenv("PYTORCH_JIT", "0")  # or forward mode first compiles unused rules
+    (model, region), step = problem, torch.randn(2, 6, dtype=torch.float64)
+    graph, x = fastdual.trace(model, region.x), region.x
+
+    def total(x):
+        return fastdual.bound(graph, fastdual.Ball(x, 0.2), all_boxes=True).lower.sum()
+
+    expected = (total(x + 1e-7 * step) - total(x - 1e-7 * step)) / 2e-7
+    if mode == "forward":
+        with forward_ad.dual_level():
+            slope = forward_ad.unpack_dual(total(forward_ad.make_dual(x, step))).tangent
+    elif mode == "backward":
+        slope = (torch.autograd.grad(total(x.requires_grad_()), x)[0] * step).sum()
+    else:
+        slope = (torch.func.grad(total)(x) * step).sum()
+    assert_close(slope, expected, rtol=1e-6, atol=0)
+
+
+def test_a_sum_deeper_than_pythons_stack():
+    nodes = [Node("0", "input", (1,)), Node("term", "relu", (1,), ("0",), ((1,),))]
+    nodes += [Node(f"{i + 1}", "add", (1,), (f"{i}", "term"), ((1,), (1,))) for i in range(520)]
+    nodes.append(Node("last", "relu", (1,), ("520",), ((1,),)))
+    graph = fastdual.Graph({node.name: node for node in nodes}, ("0",), "last", None, None)
+    with kernel_calls() as calls:
+        bounds = fastdual.bound(graph, fastdual.Ball(torch.zeros(1, 1).double(), 1.0))
+    assert calls
+    assert bounds.upper.item() == pytest.approx(521)
+
+
+def test_a_stale_build_is_left_out(tmp_path, monkeypatch):
+    (tmp_path / "rows.cpp").write_text("// a later version")
+    monkeypatch.setattr(native, "__file__", str(tmp_path / "native.py"))
+    with pytest.warns(UserWarning, match="has changed since it was built"):
+        assert native._load() is None
+
+
+def test_a_build_that_does_not_load_is_left_out(tmp_path, monkeypatch):
+    (broken := tmp_path / "_rows.so").touch()
+    monkeypatch.setattr(native, "find_spec", lambda _: SimpleNamespace(origin=str(broken)))
+    with pytest.warns(UserWarning, match="install it again"):
+        assert native._load() is None
+
+
+def test_a_forked_process_starts_no_threads(monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    torch.manual_seed(0)
+    model = mlp(6, 12, 12, 12, 2)
+    assert {call.args[0].threads for call in assert_equals_torch(model, (6,))} == {2}
+    monkeypatch.setattr(os, "getpid", os.getppid)
+    assert {call.args[0].threads for call in assert_equals_torch(model, (6,))} == {1}
+
+
+def test_the_budget_counts_the_readers_of_a_long_filter():
+    stages = [Stage((1, 1, 15_601)), Stage((1, 1, 16_000))]
+    edge = Edge(0, 1, torch.ones(1, 1, 1, 400), (Axis(), Axis(400)))
+    assert native.bytes_per_thread(Plan(stages, [edge])) >= 16 * 400 * 15_601
