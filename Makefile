@@ -5,7 +5,7 @@ UV := .venvs/uv/bin/uv
 OLDEST_PYTHON := 3.11
 NEWEST_PYTHON ?= 3.14
 # The tests that lean most on other packages: exporters, solvers, workers and the command line.
-QUICK := tests/test_docs.py tests/released tests/exact/test_lp.py tests/exact/test_milp.py \
+QUICK := tests/test_docs.py tests/released tests/exact/lp/test_lp.py tests/exact/milp/test_milp.py \
 	$(patsubst %,tests/fastdual/%.py,test_bounds graph/test_precision importers/test_trace) \
 	$(patsubst %,tests/fastdual/importers/test_onnx_%.py,exporters file folding ops) \
 	$(patsubst %,tests/crosscheck/test_%.py,cli evidence html train_edges verify workers)

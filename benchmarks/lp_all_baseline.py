@@ -14,8 +14,8 @@ import exact
 import fastdual
 from crosscheck.bridge import to_boxes, to_network, to_region
 from crosscheck.cascade import decide
-from exact.regions import Region
-from exact.relaxation import relax_up_to
+from exact.problem.regions import Region
+from exact.problem.relaxation import relax_up_to
 
 
 def least_margin(

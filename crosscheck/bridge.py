@@ -15,10 +15,10 @@ import exact
 import fastdual
 from crosscheck.bridge_nonlinear import nonlinear_layers
 from crosscheck.report import Array
-from exact.errors import check_size
-from exact.network import Layer as ExactLayer
-from exact.regions import Region as ExactRegion
-from exact.rounding import ROUNDOFF, sum_down, sum_up
+from exact.problem.errors import check_size
+from exact.problem.network import Layer as ExactLayer
+from exact.problem.regions import Region as ExactRegion
+from exact.problem.rounding import ROUNDOFF, sum_down, sum_up
 from fastdual.dual.budget import slices
 from fastdual.dual.problem import Overrides
 from fastdual.graph.tensors import Shape, one_hot

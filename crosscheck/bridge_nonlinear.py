@@ -15,10 +15,10 @@ from torch import Tensor
 import exact
 import fastdual
 from crosscheck.report import Array
-from exact.network import Layer as ExactLayer
-from exact.nonlinear import Sides
-from exact.recovery import Parameters
-from exact.rounding import ROUNDOFF
+from exact.lp.recovery import Parameters
+from exact.problem.network import Layer as ExactLayer
+from exact.problem.nonlinear import Sides
+from exact.problem.rounding import ROUNDOFF
 from fastdual.graph.node import Node
 from fastdual.layers import Elementwise, Layer, PiecewiseLinear
 from fastdual.layers.bilinear import Matmul, Normalise, Product

@@ -12,7 +12,7 @@ import exact
 import fastdual
 from crosscheck.bridge import to_network, to_region
 from crosscheck.rules import for_float64
-from exact.regions import Region as ExactRegion
+from exact.problem.regions import Region as ExactRegion
 from fastdual.dual.problem import Overrides, Problem
 from fastdual.graph.tensors import Shape
 from fastdual.importers.model import graph_of

@@ -11,8 +11,8 @@ import fastdual
 from crosscheck.bridge import to_numpy
 from crosscheck.case import Case
 from crosscheck.case_boxes import find_boxes, relaxation_of, require_finite
-from exact.proved import Prover
-from exact.reduced import minimiser
+from exact.lp.proved import Prover
+from exact.lp.reduced import minimiser
 
 
 def solve_margins(

@@ -6,25 +6,25 @@ Names that need a solver are loaded on first use, so importing the package loads
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from exact.boxes import interval_boxes, lp_boxes
-from exact.claims import audit_planes
-from exact.errors import SolverError, TooLarge
-from exact.multipliers import Multipliers, backward_multipliers, dual_objective
-from exact.network import Affine, Input, Network, Relu
-from exact.nonlinear import Function, Product
-from exact.proved import proved_bound
-from exact.recovery import recover
-from exact.regions import Ball, Box
-from exact.relaxation import Relaxation
-from exact.residuals import kkt_residuals
-from exact.solution import Solution
+from exact.audit.planes import audit_planes
+from exact.lp.boxes import interval_boxes, lp_boxes
+from exact.lp.multipliers import Multipliers, backward_multipliers, dual_objective
+from exact.lp.proved import proved_bound
+from exact.lp.recovery import recover
+from exact.lp.residuals import kkt_residuals
+from exact.lp.solution import Solution
+from exact.problem.errors import SolverError, TooLarge
+from exact.problem.network import Affine, Input, Network, Relu
+from exact.problem.nonlinear import Function, Product
+from exact.problem.regions import Ball, Box
+from exact.problem.relaxation import Relaxation
 
 if TYPE_CHECKING:
-    from exact.audit import audit_boxes
-    from exact.dual import solve_dual, solve_kkt
-    from exact.lp import solve_lp
-    from exact.milp import MILP
-    from exact.reduced import ReducedLP
+    from exact.audit.boxes import audit_boxes
+    from exact.lp.dual import solve_dual, solve_kkt
+    from exact.lp.full import solve_lp
+    from exact.lp.reduced import ReducedLP
+    from exact.milp.search import MILP
 
 __all__ = [
     "MILP",
@@ -57,12 +57,12 @@ __all__ = [
 ]
 
 _LAZY = {
-    "audit_boxes": "audit",
-    "solve_dual": "dual",
-    "solve_kkt": "dual",
-    "solve_lp": "lp",
-    "MILP": "milp",
-    "ReducedLP": "reduced",
+    "audit_boxes": "audit.boxes",
+    "solve_dual": "lp.dual",
+    "solve_kkt": "lp.dual",
+    "solve_lp": "lp.full",
+    "MILP": "milp.search",
+    "ReducedLP": "lp.reduced",
 }
 
 

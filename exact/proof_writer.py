@@ -12,8 +12,8 @@ import numpy as np
 import scipy.sparse as sp
 
 import exact
-from exact.arrays import Array
-from exact.network import Layer
+from exact.problem.arrays import Array
+from exact.problem.network import Layer
 from exact.proof import Claim, Model, NotProved, parse_certificate, recheck
 from exact.proof.certificate import FORMAT, VERSION, BoxClaim, Multipliers
 from exact.proof.checker import Proof, Rule, given, least_area, parallel

@@ -14,8 +14,8 @@ from crosscheck.case import Case
 from crosscheck.case_boxes import overflowed
 from crosscheck.checks.ledger import Ledger
 from crosscheck.report import Array, Finding
-from exact.audit import audit_claims
-from exact.errors import PlaneError
+from exact.audit.boxes import audit_claims
+from exact.problem.errors import PlaneError
 from fastdual.dual.policies import POLICIES, Alpha, is_rule
 from fastdual.dual.problem import Boxes
 

@@ -15,11 +15,11 @@ from crosscheck.bridge_nonlinear import TERMS, from_alpha, node_of, to_alpha, wi
 from crosscheck.case import Case
 from crosscheck.checks.ledger import Ledger
 from crosscheck.report import CONDITIONS, Array, Finding
-from exact.box_claim import ROUNDING
-from exact.multipliers import dual_terms
-from exact.recovery import Parameters
-from exact.reduced import minimiser
-from exact.residuals import Residuals
+from exact.audit.box_claim import ROUNDING
+from exact.lp.multipliers import dual_terms
+from exact.lp.recovery import Parameters
+from exact.lp.reduced import minimiser
+from exact.lp.residuals import Residuals
 from fastdual.dual.policies import Alpha
 from fastdual.graph.tensors import Shape
 

@@ -10,8 +10,8 @@ import fastdual
 from crosscheck.case import Case
 from crosscheck.case_boxes import find_boxes, relaxation_of
 from crosscheck.report import Array
-from exact.proved import Prover
-from exact.reduced import minimiser
+from exact.lp.proved import Prover
+from exact.lp.reduced import minimiser
 from fastdual.dual.policies import Alpha
 from fastdual.dual.problem import Boxes
 

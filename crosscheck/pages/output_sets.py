@@ -8,8 +8,8 @@ import numpy as np
 
 import exact
 from crosscheck.report import Array
-from exact.reduced import minimiser
-from exact.support import pull_inside
+from exact.lp.reduced import minimiser
+from exact.problem.support import pull_inside
 
 # An ℓ2 ball has no last vertex, and a region of many dimensions has thousands.
 MOST_LPS = 300

@@ -14,7 +14,7 @@ import numpy as np
 import exact
 from crosscheck.report import Array
 from crosscheck.studies.result import ALPHA_EDGES
-from exact.support import support_term
+from exact.problem.support import support_term
 
 # A dual below this share of its layer's largest is the solver's noise.
 NEGLIGIBLE_DUAL = 1e-6

@@ -19,7 +19,7 @@ from crosscheck.report import Array
 from crosscheck.studies.result import ALPHA_EDGES, Curve, Trial
 from crosscheck.studies.shares import count_optimal_alpha, gap_shares
 from crosscheck.studies.tally import Tally
-from exact.reduced import minimiser
+from exact.lp.reduced import minimiser
 from fastdual.dual.budget import slices
 from fastdual.dual.policies import Alpha, Policy
 from fastdual.dual.problem import Boxes

@@ -15,7 +15,7 @@ import crosscheck
 import exact
 import fastdual
 from crosscheck.cascade import decide
-from exact.warm import WarmModel
+from exact.lp.warm import WarmModel
 from fastdual.layers import LAYERS
 from tests.networks import Lambda, ends, interval, linear
 
@@ -148,7 +148,9 @@ def test_a_wrong_reduced_lp_breaks_the_full_kkt_conditions(monkeypatch):
 
 
 def test_the_full_lp_serves_where_the_reduced_one_is_too_large(monkeypatch):
-    monkeypatch.setattr("exact.warm.check_size", lambda *_: exact.errors.check_size(10**9, 0))
+    monkeypatch.setattr(
+        "exact.lp.warm.check_size", lambda *_: exact.problem.errors.check_size(10**9, 0)
+    )
     report = crosscheck.check(relu_net([[1], [1]], None, [[1, -1]]), interval(-1, 1))
     assert report.ok
     assert report.lp.item() == pytest.approx(-0.5)

@@ -15,12 +15,12 @@ import pytest
 
 import exact
 from exact import Affine, Ball, Box, Function, Input, Network, Product, Relaxation, Relu
+from exact.lp.reduced import minimiser
+from exact.problem.rounding import sum_down, sum_up
 from exact.proof import NotProved
 from exact.proof.checker import Proof, least_area
 from exact.proof.layers import Model
 from exact.proof.ops import Ops
-from exact.reduced import minimiser
-from exact.rounding import sum_down, sum_up
 from tests.exact.cases import NORMS, mlp, random_problem
 from tests.sweep import some
 
@@ -137,7 +137,7 @@ def test_boxes_enclose_the_real_values(monkeypatch):
     seeds, solved = some(range(3000), 31), 0
     for seed in seeds:
         # Half of the networks are summed in floats, as large ones are.
-        monkeypatch.setattr("exact.boxes._FEW_TERMS", 64 * (seed % 2))
+        monkeypatch.setattr("exact.lp.boxes._FEW_TERMS", 64 * (seed % 2))
         network, region, real, _ = problem(seed, CURVED, [math.inf, 1] if seed % 3 else NORMS)
         assert_encloses(exact.interval_boxes(network, region), real, seed)
         with suppress(exact.SolverError):
@@ -224,7 +224,7 @@ def test_directed_sums_are_the_nearest_floats_on_their_sides():
 
 @pytest.mark.parametrize("find", [exact.interval_boxes, exact.lp_boxes])
 def test_an_end_of_exactly_zero_stays_zero(find, monkeypatch):
-    monkeypatch.setattr("exact.boxes._FEW_TERMS", 0)
+    monkeypatch.setattr("exact.lp.boxes._FEW_TERMS", 0)
     network = mlp(([[-1], [0.1], [-0.1]], [1, 0, 0]), ([[0, 0, 3]], [0]), ([[1]], [0]))
     first, second = find(network, Box([0], [1])).values()
     assert [*first.lower[:2], first.upper[2], *second.lower, *second.upper] == [0] * 5

@@ -15,7 +15,7 @@ import crosscheck
 import exact
 import fastdual
 from crosscheck.bridge import to_boxes, to_network, to_region
-from exact.reduced import minimiser
+from exact.lp.reduced import minimiser
 from fastdual import Optimizer
 from fastdual.importers.model import graph_of
 from fastdual.optimize import ascent, run, splitting

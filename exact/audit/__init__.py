@@ -1,0 +1,1 @@
+"""Proves or refutes the boxes and the planes that it is given."""

@@ -1,0 +1,65 @@
+"""What it takes to break a claimed box. A tolerance covers a small error, but no change of sign."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from exact.problem.arrays import Array, Mask
+from exact.problem.network import Affine, Relu
+from exact.problem.regions import Ball
+from exact.problem.relaxation import Relaxation
+
+# Two computations of one number may differ by this share of the numbers that make it up.
+ROUNDING = 1e-13
+# A format's tolerance is about the root of its precision. This is some ten of its roundings.
+_CLAIMANT_ROUNDINGS = 16
+
+
+class BoxClaim:
+    """Vectors run over the sides (−l, u) of a box. A side of +∞ claims nothing."""
+
+    def __init__(self, sides: Array, unit: Array, tolerance: float, is_output: bool) -> None:
+        self.sides = sides
+        # Later weights may magnify a tiny neuron, so it is judged on its own scale.
+        size = np.where(np.isfinite(sides), np.abs(sides), 0)
+        self.allowed = tolerance * (np.minimum(unit, 1) + size)
+        self.rounding = np.minimum(ROUNDING * unit, self.allowed)
+        # An inner end that is 0 often comes out just inside. That says nothing more than 0 does,
+        # since a ReLU is the same on both sides there. An output that is not 0 is a verdict.
+        noise = 0 if is_output else _CLAIMANT_ROUNDINGS * tolerance**2 * unit
+        self.excludes_zero = sides < -noise
+
+    def changes_sign(self, values: Array) -> Mask:
+        return np.asarray((self.sides <= 0) & (values > 0) | self.excludes_zero & (values == 0))
+
+    def is_broken(self, values: Array, error: Array) -> Mask:
+        """Where values that are off by at most `error` surely break the claim."""
+        reaches_zero = self.excludes_zero & (values + error >= 0) & (values - error > self.sides)
+        is_far = values - self.sides > self.allowed
+        return np.asarray(is_far | self.changes_sign(values - error) | reaches_zero)
+
+    def is_open(self, bounds: Array) -> Mask:
+        """Where these upper bounds of the sides do not prove the claim."""
+        return self.is_broken(bounds, self.rounding) | self.excludes_zero & (bounds >= 0)
+
+
+def replay_error(relaxation: Relaxation, values: Mapping[str, Array]) -> Array:
+    """About the most that rounding moves the output by, given every layer's values at one point.
+
+    The units would do, but they are those of the whole region, and can hide a small value.
+    """
+    sizes: dict[str, Array] = {}
+    for name, layer in relaxation.network.layers.items():
+        if isinstance(layer, Affine):
+            sizes[name] = layer.absolute.apply(sizes)
+        elif isinstance(layer, Relu):
+            source = sizes[layer.source]
+            sizes[name] = np.where(values[layer.source] < -ROUNDING * source, 0, source)
+        elif hull := relaxation.hulls.get(name):
+            steepest = np.abs(hull.slopes).max(0)
+            sizes[name] = np.abs(values[name]) + (steepest * hull.read(sizes)).sum(-1)
+        elif isinstance(relaxation.regions[name], Ball):
+            sizes[name] = relaxation.units[name]  # since rounding may put a point outside a ball
+        else:
+            sizes[name] = np.abs(values[name])
+    return ROUNDING * sizes[relaxation.network.output]

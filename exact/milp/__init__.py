@@ -1,0 +1,1 @@
+"""The true optimum of a piecewise-linear network."""
