@@ -8,7 +8,8 @@ NEWEST_PYTHON ?= 3.14
 QUICK := tests/test_docs.py tests/released tests/exact/lp/test_lp.py tests/exact/milp/test_milp.py \
 	$(patsubst %,tests/fastdual/%.py,test_bounds graph/test_precision importers/test_trace) \
 	$(patsubst %,tests/fastdual/importers/test_onnx_%.py,exporters file folding ops) \
-	$(patsubst %,tests/crosscheck/test_%.py,cli evidence html train_edges verify workers)
+	$(patsubst %,tests/crosscheck/%.py,cli/test_cli pages/test_html decide/test_verify) \
+	$(patsubst %,tests/crosscheck/%.py,commands/test_evidence commands/test_workers train/test_train_edges)
 
 .PHONY: install demo test sweep lint test-versions test-lowest test-newest
 

@@ -12,8 +12,8 @@ from tempfile import TemporaryDirectory
 
 from networks import data_folder
 
-from crosscheck.cascade import decide
 from crosscheck.commands.request import Request
+from crosscheck.decide.cascade import decide
 from exact.proof import parse_certificate, read_onnx, recheck
 from exact.proof_writer import write_certificate
 

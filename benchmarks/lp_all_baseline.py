@@ -12,8 +12,8 @@ from networks import data_folder, mnist
 
 import exact
 import fastdual
-from crosscheck.bridge import to_boxes, to_network, to_region
-from crosscheck.cascade import decide
+from crosscheck.bridge.network import to_boxes, to_network, to_region
+from crosscheck.decide.cascade import decide
 from exact.problem.regions import Region
 from exact.problem.relaxation import relax_up_to
 

@@ -9,7 +9,7 @@ from timing import DEVICE
 from torch import Tensor, nn
 
 import fastdual
-from crosscheck.datasets import load_dataset
+from crosscheck.data.datasets import load_dataset
 from crosscheck.vnnlib import read_query
 
 

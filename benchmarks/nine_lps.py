@@ -19,7 +19,7 @@ from networks import data_folder, mnist
 
 import exact
 import fastdual
-from crosscheck.bridge import to_boxes, to_network, to_region
+from crosscheck.bridge.network import to_boxes, to_network, to_region
 
 EPS, IMAGES = 0.1, 3
 AGREE_WITHIN = 1e-6

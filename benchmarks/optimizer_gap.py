@@ -12,7 +12,7 @@ from torch import Tensor
 
 import exact
 import fastdual
-from crosscheck.bridge import to_boxes, to_network, to_numpy, to_region
+from crosscheck.bridge.network import to_boxes, to_network, to_numpy, to_region
 from fastdual.importers.model import graph_of
 
 sys.path.append(str(Path(__file__).parent.parent))

@@ -11,7 +11,7 @@ from statistics import fmean
 from networks import data_folder
 
 from crosscheck.commands.request import Request
-from crosscheck.radius import find_radii
+from crosscheck.decide.radius import find_radii
 
 PUBLISHED = {
     "cnn-small-nor": 0.01498,

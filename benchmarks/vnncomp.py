@@ -38,7 +38,7 @@ def replays(model: Path, query: Path, result: str) -> bool:
 
 
 def run(model: Path, query: Path, seconds: float) -> dict:
-    from crosscheck.verify.command import run_verify
+    from crosscheck.commands.verify import run_verify
 
     wall, cpu = time.monotonic(), time.process_time()
     with TemporaryDirectory() as folder, redirect_stdout(io.StringIO()) as output:

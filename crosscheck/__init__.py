@@ -5,22 +5,22 @@ Names are loaded on first use, so that the command line starts without torch or 
 
 from typing import TYPE_CHECKING
 
-from crosscheck.lazy import loader
+from crosscheck.common.lazy import loader
 
 if TYPE_CHECKING:
+    from crosscheck.alpha_study import Study, study
     from crosscheck.checks.run import check
+    from crosscheck.common.report import Finding, Report
     from crosscheck.pages.check import write_html
-    from crosscheck.report import Finding, Report
-    from crosscheck.studies.run import Study, study
 
 __all__ = ["Finding", "Report", "Study", "check", "study", "write_html"]
 
 _HOMES = {
-    "Finding": "report",
-    "Report": "report",
-    "Study": "studies.run",
+    "Finding": "common.report",
+    "Report": "common.report",
+    "Study": "alpha_study",
     "check": "checks.run",
-    "study": "studies.run",
+    "study": "alpha_study",
     "testing": "testing",
     "write_html": "pages.check",
 }

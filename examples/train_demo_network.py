@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from crosscheck.datasets import load_dataset
+from crosscheck.data.datasets import load_dataset
 
 DEMO_DATA = Path(__file__).resolve().parents[1] / "crosscheck" / "demo_data"
 SHAPE, CLASSES = (1, 28, 28), 10

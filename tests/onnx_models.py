@@ -6,7 +6,7 @@ import onnxruntime
 import torch
 from onnx import helper, numpy_helper
 
-from crosscheck.import_check import compare
+from crosscheck.bridge.import_check import compare
 from fastdual.importers.onnx_file import load_onnx
 
 

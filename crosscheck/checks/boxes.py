@@ -8,12 +8,12 @@ import torch
 
 import exact
 import fastdual
-from crosscheck.bridge import to_boxes, to_numpy
-from crosscheck.bridge_nonlinear import node_of, to_alpha
-from crosscheck.case import Case
-from crosscheck.case_boxes import overflowed
+from crosscheck.bridge.case import Case
+from crosscheck.bridge.case_boxes import overflowed
+from crosscheck.bridge.network import to_boxes, to_numpy
+from crosscheck.bridge.nonlinear import node_of, to_alpha
 from crosscheck.checks.ledger import Ledger
-from crosscheck.report import Array, Finding
+from crosscheck.common.report import Array, Finding
 from exact.audit.boxes import audit_claims
 from exact.problem.errors import PlaneError
 from fastdual.dual.policies import POLICIES, Alpha, is_rule

@@ -10,11 +10,11 @@ from torch import Tensor
 
 import exact
 import fastdual
-from crosscheck.bridge import from_vectors, to_numpy
-from crosscheck.bridge_nonlinear import TERMS, from_alpha, node_of, to_alpha, with_terms
-from crosscheck.case import Case
+from crosscheck.bridge.case import Case
+from crosscheck.bridge.network import from_vectors, to_numpy
+from crosscheck.bridge.nonlinear import TERMS, from_alpha, node_of, to_alpha, with_terms
 from crosscheck.checks.ledger import Ledger
-from crosscheck.report import CONDITIONS, Array, Finding
+from crosscheck.common.report import CONDITIONS, Array, Finding
 from exact.audit.box_claim import ROUNDING
 from exact.lp.multipliers import dual_terms
 from exact.lp.recovery import Parameters

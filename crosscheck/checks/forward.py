@@ -3,11 +3,11 @@
 import numpy as np
 import torch
 
-from crosscheck.bridge import to_numpy
-from crosscheck.case import Case
+from crosscheck.bridge.case import Case
+from crosscheck.bridge.import_check import compare, points_in
+from crosscheck.bridge.network import to_numpy
 from crosscheck.checks.ledger import Ledger
-from crosscheck.import_check import compare, points_in
-from crosscheck.report import Array, Finding
+from crosscheck.common.report import Array, Finding
 
 POINTS = 4  # for each example
 FLOAT64_TOLERANCE = 1e-9

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from crosscheck.report import CONDITIONS, Array, Finding, Report
+from crosscheck.common.report import CONDITIONS, Array, Finding, Report
 
 
 class Ledger:

@@ -7,9 +7,9 @@ import numpy as np
 
 import exact
 import fastdual
-from crosscheck.case import Case
-from crosscheck.case_boxes import find_boxes, relaxation_of
-from crosscheck.report import Array
+from crosscheck.bridge.case import Case
+from crosscheck.bridge.case_boxes import find_boxes, relaxation_of
+from crosscheck.common.report import Array
 from exact.lp.proved import Prover
 from exact.lp.reduced import minimiser
 from fastdual.dual.policies import Alpha

@@ -12,16 +12,16 @@ from torch import Tensor
 
 import exact
 import fastdual
-from crosscheck.bridge import from_boxes
-from crosscheck.case import Case
-from crosscheck.case_boxes import find_boxes, without_reversed
+from crosscheck.bridge.case import Case
+from crosscheck.bridge.case_boxes import find_boxes, without_reversed
+from crosscheck.bridge.network import from_boxes
+from crosscheck.bridge.rules import rule_uses
 from crosscheck.checks.boxes import check_boxes
 from crosscheck.checks.duality import DualityCheck, Recovery
 from crosscheck.checks.forward import check_import
 from crosscheck.checks.ledger import Ledger
 from crosscheck.checks.proof import proved_bounds
-from crosscheck.report import Finding, Report
-from crosscheck.rules import rule_uses
+from crosscheck.common.report import Finding, Report
 from fastdual.dual.backward import boxes_of
 from fastdual.dual.budget import slices
 from fastdual.dual.policies import Alpha, Policy

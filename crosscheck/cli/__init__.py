@@ -14,8 +14,8 @@ from crosscheck.cli.data_sets import alpha, certify, check, demo, radius
 from crosscheck.cli.status import FAILED, exit_status
 from crosscheck.cli.train import train
 from crosscheck.cli.verify import recheck, supports, verify
-from crosscheck.terminal import show
-from crosscheck.verify.outcome import VERIFY_THREAD
+from crosscheck.common.terminal import show
+from crosscheck.decide.queries.outcome import VERIFY_THREAD
 
 app = typer.Typer(
     add_completion=False,

@@ -33,9 +33,9 @@ from crosscheck.cli.options import (
     TimeLimit,
 )
 from crosscheck.cli.status import FAILED, exit_status
-from crosscheck.commands.outputs import Evidence
 from crosscheck.commands.request import Request, Workers, request_of
-from crosscheck.limits import TIME_LIMIT
+from crosscheck.common.limits import TIME_LIMIT
+from crosscheck.common.outputs import Evidence
 
 
 def demo(device: Device = "cpu", as_json: Json = False) -> None:

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from crosscheck.terminal import flush_output, tell
+from crosscheck.common.terminal import flush_output, tell
 
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
 

@@ -7,7 +7,7 @@ import typer
 
 from crosscheck.cli.options import AsReal, Device, Json, Network
 from crosscheck.cli.status import FAILED, exit_status
-from crosscheck.terminal import note, show
+from crosscheck.common.terminal import note, show
 
 
 def verify(
@@ -31,7 +31,7 @@ def verify(
 ) -> None:
     """Decide a VNN-LIB query: sat, unsat, unknown or timed-out."""
     with exit_status():
-        from crosscheck.verify.command import run_verify
+        from crosscheck.commands.verify import run_verify
 
         run_verify(query, network, timeout, result_file, as_real, as_json, device)
         if serialise_assignments is not None:
@@ -55,6 +55,6 @@ def recheck(
 def supports(flag: Annotated[str, typer.Argument(help="Such as --onnx-operators.")]) -> None:
     """Say what verify supports, in the terms of the VNN-LIB standard."""
     with exit_status():
-        from crosscheck.verify.capabilities import capability
+        from crosscheck.commands.capabilities import capability
 
         show("\n".join(capability(flag)))

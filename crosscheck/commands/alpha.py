@@ -7,13 +7,13 @@ from pathlib import Path
 
 from torch import Tensor
 
-from crosscheck.commands.progress import progress
+from crosscheck.alpha_study import DEFAULT_POLICIES, by_name, run_study
 from crosscheck.commands.request import QueryRequest, Request
 from crosscheck.commands.subject import load_subject
-from crosscheck.commands.user_code import names_in
+from crosscheck.common.progress import progress
+from crosscheck.common.terminal import OVER_THE_REALS, note, show
+from crosscheck.common.user_code import names_in
 from crosscheck.pages.markup import require_writable
-from crosscheck.studies.run import DEFAULT_POLICIES, by_name, run_study
-from crosscheck.terminal import OVER_THE_REALS, note, show
 from fastdual.dual.policies import Alpha
 
 DEFAULT_EXAMPLES = 10

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from crosscheck.commands.example_files import ExampleFiles
-from crosscheck.report import rounded_down
-from crosscheck.terminal import note, printable, show
+from crosscheck.common.report import rounded_down
+from crosscheck.common.terminal import note, printable, show
 from exact.proof import Model, NotProved, parse_certificate, read_onnx, recheck
 
 

@@ -6,10 +6,7 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
-from crosscheck.cascade import Decision, decide
 from crosscheck.commands.counterexamples import CounterexampleFolder
-from crosscheck.commands.outputs import NO_EVIDENCE, Evidence
-from crosscheck.commands.progress import progress
 from crosscheck.commands.records import open_records, settings_of
 from crosscheck.commands.request import Request, Task, Workers
 from crosscheck.commands.summaries import (
@@ -17,8 +14,11 @@ from crosscheck.commands.summaries import (
     certify_tables,
 )
 from crosscheck.commands.workers import load_task, spread
-from crosscheck.limits import TIME_LIMIT, require_milp_norm, require_seconds
-from crosscheck.terminal import OVER_THE_REALS, note, show
+from crosscheck.common.limits import TIME_LIMIT, require_milp_norm, require_seconds
+from crosscheck.common.outputs import NO_EVIDENCE, Evidence
+from crosscheck.common.progress import progress
+from crosscheck.common.terminal import OVER_THE_REALS, note, show
+from crosscheck.decide.cascade import Decision, decide
 
 
 def run_certify(

@@ -7,22 +7,22 @@ from typing import Any, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from crosscheck.bridge import count_variables, to_numpy
+from crosscheck.bridge.network import count_variables, to_numpy
+from crosscheck.bridge.tight_boxes import require_piecewise_linear
 from crosscheck.checks.duality import Recovery
 from crosscheck.checks.run import run_checks
 from crosscheck.commands.certificates import CertificateFolder
 from crosscheck.commands.counterexamples import CounterexampleFolder
 from crosscheck.commands.ladder import Rungs, climb, ladder_table, with_ladder
-from crosscheck.commands.outputs import NO_EVIDENCE, Evidence
-from crosscheck.commands.progress import progress
 from crosscheck.commands.request import QueryRequest, Request
 from crosscheck.commands.subject import Subject, load_subject
-from crosscheck.limits import require_milp_norm, require_seconds
+from crosscheck.common.limits import require_milp_norm, require_seconds
+from crosscheck.common.outputs import NO_EVIDENCE, Evidence
+from crosscheck.common.progress import progress
+from crosscheck.common.report import Report
+from crosscheck.common.terminal import OVER_THE_REALS, note, show
 from crosscheck.pages.check import write_html
 from crosscheck.pages.markup import require_writable
-from crosscheck.report import Report
-from crosscheck.terminal import OVER_THE_REALS, note, show
-from crosscheck.tight_boxes import require_piecewise_linear
 
 
 @dataclass(frozen=True, eq=False, repr=False)

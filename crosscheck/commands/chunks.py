@@ -11,7 +11,7 @@ from torch import Tensor
 
 import fastdual
 from crosscheck.commands.request import Request, Task
-from crosscheck.devices import batch_factor, graph_on, usable_device
+from crosscheck.common.devices import batch_factor, graph_on, usable_device
 
 # Large batches are faster per example, but many chunks keep workers busy and lose little.
 SMALLEST_CHUNK, LARGEST_CHUNK, CHUNKS_WANTED = 16, 200, 16

@@ -5,8 +5,8 @@ from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
-from crosscheck.commands.outputs import make_folder, write_file
-from crosscheck.terminal import note
+from crosscheck.common.outputs import make_folder, write_file
+from crosscheck.common.terminal import note
 
 
 class ExampleFiles:

@@ -12,15 +12,15 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 import exact
-from crosscheck.attack import attack
-from crosscheck.bridge import to_numpy
-from crosscheck.case import Case
+from crosscheck.bridge.case import Case
+from crosscheck.bridge.network import to_numpy
+from crosscheck.bridge.tight_boxes import milp_of, tight_bounds
 from crosscheck.commands.subject import Subject
-from crosscheck.report import Report, plain, table
-from crosscheck.tight_boxes import milp_of, tight_bounds
-from crosscheck.verify.falsify import nearest_points
-from crosscheck.verify.outcome import Clock
-from crosscheck.witness import replay
+from crosscheck.common.report import Report, plain, table
+from crosscheck.decide.attack import attack
+from crosscheck.decide.queries.falsify import nearest_points
+from crosscheck.decide.queries.outcome import Clock
+from crosscheck.decide.witness import replay
 
 TOLERANCE = 1e-6  # relative to 1 + |value|
 ATTACK_STARTS, ATTACK_STEPS = 8, 50

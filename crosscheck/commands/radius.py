@@ -4,12 +4,12 @@ import json
 import math
 from functools import partial
 
-from crosscheck.commands.progress import progress
 from crosscheck.commands.request import Request, Workers
 from crosscheck.commands.summaries import radius_document, radius_table
 from crosscheck.commands.workers import load_task, spread
-from crosscheck.radius import Radius, find_radii
-from crosscheck.terminal import OVER_THE_REALS, note, show
+from crosscheck.common.progress import progress
+from crosscheck.common.terminal import OVER_THE_REALS, note, show
+from crosscheck.decide.radius import Radius, find_radii
 
 
 def run_radius(

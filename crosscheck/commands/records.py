@@ -11,9 +11,9 @@ from typing import Any, BinaryIO, get_args
 
 import portalocker
 
-from crosscheck.cascade import Decision, Verdict
 from crosscheck.commands.request import Request, Task
-from crosscheck.report import plain
+from crosscheck.common.report import plain
+from crosscheck.decide.cascade import Decision, Verdict
 
 FORMAT, VERSION = "dualcheck-records", 1
 _RECORD_START = b'{"example": '

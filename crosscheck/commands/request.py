@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from crosscheck.limits import MAX_CLASSES
+from crosscheck.common.limits import MAX_CLASSES
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -45,8 +45,8 @@ class Request:
         import torch
 
         import fastdual
-        from crosscheck.datasets import load_dataset
-        from crosscheck.import_check import require_faithful
+        from crosscheck.bridge.import_check import require_faithful
+        from crosscheck.data.datasets import load_dataset
 
         graph = fastdual.load_onnx(self.network)
         if len(graph.inputs) != 1 or not 2 <= graph.output_size <= MAX_CLASSES:

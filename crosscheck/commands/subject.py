@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 import fastdual
+from crosscheck.bridge.import_check import require_faithful
 from crosscheck.commands.request import QueryRequest, Request
-from crosscheck.datasets import selection
-from crosscheck.devices import graph_on, usable_device
-from crosscheck.import_check import require_faithful
-from crosscheck.limits import MAX_CLASSES
-from crosscheck.verify.goal import Goal, require_match
-from crosscheck.verify.model import load_model
+from crosscheck.common.devices import graph_on, usable_device
+from crosscheck.common.limits import MAX_CLASSES
+from crosscheck.data.datasets import selection
+from crosscheck.decide.queries.goal import Goal, require_match
+from crosscheck.decide.queries.model import load_model
 from crosscheck.vnnlib import Region, read_query
 from fastdual.graph.constants import literal
 from fastdual.graph.node import Node

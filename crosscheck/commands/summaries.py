@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from statistics import fmean
 from typing import Any, get_args
 
-from crosscheck.cascade import OPTIMIZING, Decision, Verdict
-from crosscheck.radius import Radius
-from crosscheck.report import rounded_down, table
+from crosscheck.common.report import rounded_down, table
+from crosscheck.decide.cascade import OPTIMIZING, Decision, Verdict
+from crosscheck.decide.radius import Radius
 
 FORMAT_VERSION = 1
 RADIUS_REMARKS = {

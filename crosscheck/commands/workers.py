@@ -14,8 +14,8 @@ import torch
 from crosscheck.commands.chunks import Chunk, PortableWork, Work, chunks_of, run_chunk
 from crosscheck.commands.request import Request, Task, Workers
 from crosscheck.commands.worker_start import follow
-from crosscheck.devices import graph_on, usable_device
-from crosscheck.terminal import note
+from crosscheck.common.devices import graph_on, usable_device
+from crosscheck.common.terminal import note
 
 if TYPE_CHECKING:
     from distributed import Client

@@ -9,9 +9,18 @@ from torch import Tensor
 
 import exact
 import fastdual
-from crosscheck.bridge import to_numpy
-from crosscheck.case import Case
-from crosscheck.case_boxes import boxes_for, relaxation_of, without_reversed
+from crosscheck.bridge.case import Case
+from crosscheck.bridge.case_boxes import boxes_for, relaxation_of, without_reversed
+from crosscheck.bridge.network import to_numpy
+from crosscheck.common.report import (
+    CONDITIONS,
+    Array,
+    Finding,
+    Report,
+    checks_table,
+    policy_label,
+    rule_notes,
+)
 from crosscheck.pages.markup import (
     banner,
     bullets,
@@ -20,15 +29,6 @@ from crosscheck.pages.markup import (
     image,
     paragraph,
     write_page,
-)
-from crosscheck.report import (
-    CONDITIONS,
-    Array,
-    Finding,
-    Report,
-    checks_table,
-    policy_label,
-    rule_notes,
 )
 from fastdual.dual.policies import Alpha
 from fastdual.dual.problem import Boxes, Overrides

@@ -10,9 +10,9 @@ from matplotlib.lines import Line2D
 from matplotlib.patheffects import withTickedStroke
 
 import exact
+from crosscheck.common.report import Array
 from crosscheck.pages.figures import colour, legend, panels
 from crosscheck.pages.output_sets import lp_polygon, sampled_outputs
-from crosscheck.report import Array
 
 AT_LP = "dual at the LP's α"
 MARGIN = 0.12

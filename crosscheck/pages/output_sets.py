@@ -7,7 +7,7 @@ from itertools import pairwise
 import numpy as np
 
 import exact
-from crosscheck.report import Array
+from crosscheck.common.report import Array
 from exact.lp.reduced import minimiser
 from exact.problem.support import pull_inside
 

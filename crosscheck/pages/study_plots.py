@@ -9,8 +9,8 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
+from crosscheck.common.report import Array
 from crosscheck.pages.figures import COLOURS, colour, legend, line_style, literal, panels
-from crosscheck.report import Array
 from crosscheck.studies.result import ALPHA_EDGES, StudyResults, Trial
 
 # Logarithmic axes draw smaller gaps here: they are below the solver's tolerance.

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from crosscheck.report import Array, RuleUse, plain
+from crosscheck.common.report import Array, RuleUse, plain
 
 Mask = NDArray[np.bool_]
 

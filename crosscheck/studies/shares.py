@@ -12,7 +12,7 @@ from collections.abc import Mapping
 import numpy as np
 
 import exact
-from crosscheck.report import Array
+from crosscheck.common.report import Array
 from crosscheck.studies.result import ALPHA_EDGES
 from exact.problem.support import support_term
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from crosscheck.report import rule_notes, table
+from crosscheck.common.report import rule_notes, table
 from crosscheck.studies.result import StudyResults, Trial
 
 Table = tuple[list[str], list[list[str]]]  # a header and rows

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 import exact
-from crosscheck.report import Array
+from crosscheck.common.report import Array
 from crosscheck.studies.result import Curve, Outcome
 
 

@@ -11,11 +11,11 @@ from torch import Tensor
 
 import exact
 import fastdual
-from crosscheck.bridge import to_numpy
-from crosscheck.case import Case
-from crosscheck.case_boxes import boxes_for, relaxation_of
+from crosscheck.bridge.case import Case
+from crosscheck.bridge.case_boxes import boxes_for, relaxation_of
+from crosscheck.bridge.network import to_numpy
 from crosscheck.checks.duality import proves_too_much
-from crosscheck.report import Array
+from crosscheck.common.report import Array
 from crosscheck.studies.result import ALPHA_EDGES, Curve, Trial
 from crosscheck.studies.shares import count_optimal_alpha, gap_shares
 from crosscheck.studies.tally import Tally

@@ -5,7 +5,7 @@ Names are loaded on first use, since pytest imports this package's plugin in eve
 
 from typing import TYPE_CHECKING
 
-from crosscheck.lazy import loader
+from crosscheck.common.lazy import loader
 
 if TYPE_CHECKING:
     from crosscheck.testing.failure import DualLayerError, Failure

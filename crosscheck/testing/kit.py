@@ -14,7 +14,7 @@ from typing import Any, Literal, NoReturn
 import torch
 from torch import Tensor
 
-from crosscheck.report import table
+from crosscheck.common.report import table
 from crosscheck.testing.arguments import layer_class, subjects_of
 from crosscheck.testing.checks_shared import REFERENCE, expected_outputs
 from crosscheck.testing.failure import DualLayerError, Failure

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from crosscheck.commands.user_code import names_in
+from crosscheck.common.user_code import names_in
 from fastdual.graph.tensors import Shape
 from fastdual.models import FourierTransformer, PatchEmbedding, Transformer
 

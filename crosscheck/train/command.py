@@ -15,8 +15,8 @@ import torch
 from torch import nn
 
 import fastdual
-from crosscheck.commands.progress import progress
-from crosscheck.terminal import OVER_THE_REALS, note, show, tell
+from crosscheck.common.progress import progress
+from crosscheck.common.terminal import OVER_THE_REALS, note, show, tell
 from crosscheck.train.architectures import ARCHITECTURES, own_model
 from crosscheck.train.batch_norm import folded, with_batch_norm
 from crosscheck.train.checkpoint import Checkpoint, load_checkpoint, save_checkpoint

@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from crosscheck.datasets import load_dataset, read_arrays
-from crosscheck.limits import MAX_CLASSES
+from crosscheck.common.limits import MAX_CLASSES
+from crosscheck.data.datasets import load_dataset, read_arrays
 from crosscheck.train.recipe import Job, Recipe
 from fastdual.graph.tensors import Shape
 

@@ -7,7 +7,7 @@ from http.client import HTTPException
 from pathlib import Path
 from urllib.request import urlopen
 
-from crosscheck.terminal import tell
+from crosscheck.common.terminal import tell
 from crosscheck.train.files import locked, write_atomically
 
 MIRROR = "https://ossci-datasets.s3.amazonaws.com/mnist"

@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 
 import fastdual
-from crosscheck.attack import attacked
-from crosscheck.cascade import decide
-from crosscheck.import_check import require_faithful
+from crosscheck.bridge.import_check import require_faithful
+from crosscheck.decide.attack import attacked
+from crosscheck.decide.cascade import decide
 from crosscheck.train.data import Examples
 from crosscheck.train.recipe import Job
 from crosscheck.train.team import Team

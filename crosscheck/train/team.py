@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from crosscheck.devices import usable_device
+from crosscheck.common.devices import usable_device
 
 
 @dataclass(frozen=True)

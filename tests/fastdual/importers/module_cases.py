@@ -9,7 +9,7 @@ from torch.nn.utils import parametrizations
 from torch.testing import assert_close
 
 import fastdual
-from crosscheck.import_check import compare
+from crosscheck.bridge.import_check import compare
 
 VECTOR, SERIES, IMAGE = (4,), (2, 5), (2, 4, 3)
 

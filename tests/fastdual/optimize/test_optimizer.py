@@ -14,7 +14,7 @@ from torch.testing import assert_close
 import crosscheck
 import exact
 import fastdual
-from crosscheck.bridge import to_boxes, to_network, to_region
+from crosscheck.bridge.network import to_boxes, to_network, to_region
 from exact.lp.reduced import minimiser
 from fastdual import Optimizer
 from fastdual.importers.model import graph_of

@@ -1,0 +1,128 @@
+"""The work behind `dualcheck verify`: its arguments, its time-out and its two result formats."""
+
+import json
+import math
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from dataclasses import asdict, dataclass, field
+from decimal import Decimal
+from pathlib import Path
+
+from crosscheck.common.limits import require_seconds
+from crosscheck.common.outputs import write_file
+from crosscheck.common.terminal import OVER_THE_REALS, note, show
+from crosscheck.decide.queries.outcome import VERIFY_THREAD, Clock, Outcome, Witness
+from crosscheck.vnnlib import Query, read_query
+
+# The work stops this long before the time-out, and is waited for during half of that.
+RESERVE_SECONDS, RESERVE_SHARE = 2.0, 0.2
+
+
+@dataclass
+class _Work:
+    query_file: Path
+    networks: list[str]
+    as_real: bool
+    device: str
+    clock: Clock
+    query: Query = field(init=False)
+
+    def __call__(self) -> Outcome:
+        self.query = read_query(self.query_file, self.as_real)
+        model = _model_path(self.query, self.networks)
+        # Loading torch takes seconds, so it counts against the time-out too.
+        from crosscheck.common.devices import graph_on, usable_device
+        from crosscheck.decide.queries.model import load_model
+        from crosscheck.decide.queries.run import verify
+
+        device = usable_device(self.device)
+        return verify(
+            graph_on(load_model(model, self.query), device), self.query, self.clock, device
+        )
+
+
+def run_verify(
+    query_file: Path,
+    networks: list[str],
+    timeout: float | None,
+    result_file: Path | None,
+    as_real: bool,
+    as_json: bool,
+    device: str = "cpu",
+) -> None:
+    if result_file is not None and result_file.name.endswith((".onnx", ".vnnlib", ".gz")):
+        raise ValueError(f"--result-file would overwrite {result_file}; give it a name of its own")
+    # First, so that neither a failure nor a kill leaves an earlier run's verdict in the file.
+    _write_result(result_file, "error\n")
+    if timeout is not None:
+        require_seconds("--timeout", timeout)
+    seconds = math.inf if timeout is None else timeout
+    reserve = min(RESERVE_SECONDS, RESERVE_SHARE * seconds)
+    work = _Work(query_file, networks, as_real, device, Clock(seconds - reserve))
+    outcome = _within(seconds - reserve / 2, work) or work.clock.timed_out
+    verdict, witness = outcome.verdict, outcome.witness
+    printed = filed = ""
+    if witness is not None:
+        printed = _assignment(work.query, witness)
+        filed = _flat_assignment(witness) if work.query.network is None else printed
+    _write_result(result_file, f"{verdict.replace('timed-out', 'timeout')}\n{filed}")
+    document = {"format": "dualcheck-verify", "version": 1, **asdict(outcome)}
+    show(json.dumps(document) if as_json else f"{verdict}\n{printed}".rstrip(), flush=True)
+    if outcome.reason:
+        note(f"{outcome.stage}: {outcome.reason}")
+    note(OVER_THE_REALS)
+
+
+def _within(seconds: float, work: Callable[[], Outcome]) -> Outcome | None:
+    """The work looks at its clock often, but one long step must not hold up the answer."""
+    result: Future[Outcome] = Future()
+
+    def run() -> None:
+        try:
+            result.set_result(work())
+        except BaseException as error:
+            result.set_exception(error)
+
+    threading.Thread(target=run, name=VERIFY_THREAD, daemon=True).start()
+    return result.result() if wait([result], min(seconds, threading.TIMEOUT_MAX)).done else None
+
+
+def _model_path(query: Query, networks: list[str]) -> Path:
+    wanted = f"--network {query.network or 'NAME'}=MODEL.onnx"
+    if len(networks) != 1:
+        raise ValueError(f"the query has one network; give {wanted} once")
+    name, mapped, path = networks[0].partition("=")
+    if not mapped or Path(networks[0]).is_file():
+        return Path(networks[0])
+    if query.network not in (None, name):
+        raise ValueError(f"the query declares no network {name!r}; give {wanted}")
+    return Path(path)
+
+
+def _assignment(query: Query, witness: Witness) -> str:
+    lines = []
+    for tensor, values in (query.input, witness.x), (query.output, witness.y):
+        shape = ",".join(map(str, tensor.shape))
+        lines += [f"{tensor.name} {tensor.kind or 'real'} [{shape}]", *map(_decimal, values)]
+    return "\n".join(lines) + "\n"
+
+
+def _flat_assignment(witness: Witness) -> str:
+    pairs = (
+        f"({name}_{index} {_decimal(value)})"
+        for name, values in (("X", witness.x), ("Y", witness.y))
+        for index, value in enumerate(values)
+    )
+    return "(" + "\n ".join(pairs) + ")\n"
+
+
+def _decimal(value: float) -> str:
+    """With no exponent, which not every reader of assignments takes."""
+    return format(Decimal(repr(value)), "f")
+
+
+def _write_result(path: Path | None, text: str) -> None:
+    if path is not None:
+        with write_file(path) as file:
+            file.write(text.encode())

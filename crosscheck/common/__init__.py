@@ -1,0 +1,1 @@
+"""What every other folder may use: reports, the terminal, files, devices and limits."""

@@ -1,0 +1,34 @@
+"""The progress bar that every command shows on standard error."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+
+from crosscheck.common.terminal import note
+
+
+@contextmanager
+def progress(verb: str, total: int, notes: Sequence[str] = ()) -> Iterator[Callable[[int], None]]:
+    """Yields `advance(count)`.
+
+    The notes and the bar show from its first call, even with 0, so that a refusal before then
+    stays a single line.
+    """
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    bar = Progress(*columns, console=Console(stderr=True))
+    handle = bar.add_task(verb, total=total)
+
+    def advance(count: int) -> None:
+        if not bar.live.is_started:
+            for remark in notes:
+                note(remark)
+            bar.start()
+        bar.advance(handle, count)
+
+    try:
+        yield advance
+    finally:
+        if bar.live.is_started:
+            bar.stop()

@@ -1,0 +1,56 @@
+"""A certified ε for each example: doubling until a method fails, then bisection."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+import fastdual
+from crosscheck.decide.cascade import Decision, Verdict, decide
+
+FIRST_EPS = 2**-6
+
+
+@dataclass(frozen=True)
+class Radius:
+    """`eps` was itself certified, unless it is 0."""
+
+    eps: float
+    misclassified: bool
+    capped: bool  # the largest ε allowed was certified
+    undecided: bool  # a solver failed at some ε, so the method's radius may be larger
+
+
+def find_radii(
+    graph: fastdual.Graph,
+    ball: fastdual.Ball,
+    labels: Tensor,
+    method: str,
+    tolerance: float,
+    max_eps: float,
+) -> list[Radius]:
+    """`ball` is in float64, and its own ε is ignored.
+
+    Unless it is capped, each radius is within `tolerance` of an ε that was not certified.
+    """
+    low = ball.x.new_zeros(len(labels))
+    high, trial = low + torch.inf, low + min(FIRST_EPS, max_eps)
+    misclassified, undecided = low.bool(), low.bool()
+    searching = ~misclassified
+    while searching.any():
+        decisions = decide(graph, replace(ball, eps=trial)[searching], labels[searching], method)
+        proved = _having("certified", decisions, searching)
+        low, high = trial.where(proved, low), trial.where(searching & ~proved, high)
+        misclassified = misclassified | _having("misclassified", decisions, searching)
+        undecided = undecided | _having("undecided", decisions, searching)
+        trial = torch.where(high.isinf(), (2 * low).clamp(max=max_eps), low + (high - low) / 2)
+        # The trial meets an end at the cap, and where no float lies between the two.
+        searching = ~misclassified & (high - low > tolerance) & (low < trial) & (trial < high)
+    columns = (low, misclassified, low == max_eps, undecided)
+    return [Radius(*row) for row in zip(*(column.tolist() for column in columns), strict=True)]
+
+
+def _having(verdict: Verdict, decisions: list[Decision], searching: Tensor) -> Tensor:
+    """A mask over all examples. `decisions` are those of the ones in `searching`."""
+    has = searching.new_tensor([decision.verdict == verdict for decision in decisions])
+    return searching.masked_scatter(searching, has)
