@@ -15,10 +15,9 @@ from crosscheck.bridge.rules import rule_uses
 from crosscheck.studies.result import StudyResults
 from crosscheck.studies.tables import alerts, as_text
 from crosscheck.studies.trial import TrialRun
-from fastdual.dual.policies import Alpha
-from fastdual.dual.problem import Boxes
-from fastdual.importers.model import Model, graph_of
-from fastdual.regions.shapes import Regions
+from fastdual.dual import Alpha, Boxes
+from fastdual.importers import Model, graph_of
+from fastdual.regions import Regions
 
 DEFAULT_POLICIES = ("wong-kolter", "crown", "zero", "one", "optimized")
 

@@ -13,11 +13,11 @@ import fastdual
 from crosscheck.bridge.network import to_network, to_region
 from crosscheck.bridge.rules import for_float64
 from exact.problem.regions import Region as ExactRegion
-from fastdual.dual.problem import Overrides, Problem
-from fastdual.graph.tensors import Shape
-from fastdual.importers.model import graph_of
-from fastdual.layers.nonlinear import Nonlinear
-from fastdual.regions.shapes import Region, Regions, anchor, as_regions
+from fastdual.dual import Overrides, Problem
+from fastdual.graph import Shape
+from fastdual.importers import graph_of
+from fastdual.layers import Nonlinear
+from fastdual.regions import Region, Regions, anchor, as_regions
 
 LP_TOLERANCE = 1e-7
 CONIC_TOLERANCE = 1e-6

@@ -7,9 +7,7 @@ import exact
 import fastdual
 from crosscheck.bridge.case import Case
 from crosscheck.bridge.network import from_boxes, to_boxes
-from fastdual.dual.backward import boxes_of
-from fastdual.dual.policies import Alpha
-from fastdual.dual.problem import Boxes
+from fastdual.dual import Alpha, Boxes, boxes_of
 
 
 def find_boxes(

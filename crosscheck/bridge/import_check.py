@@ -9,8 +9,8 @@ from torch import Tensor
 
 import fastdual
 from crosscheck.bridge.rounding_noise import Limits, Sizes, distance, explained
-from fastdual.dual.budget import slices
-from fastdual.graph.precision import full_precision
+from fastdual.dual import slices
+from fastdual.graph import full_precision
 
 # Besides the centres: so many points in each of at most so many regions.
 POINTS, SAMPLED_EXAMPLES = 16, 8

@@ -19,15 +19,24 @@ from exact.problem.errors import check_size
 from exact.problem.network import Layer as ExactLayer
 from exact.problem.regions import Region as ExactRegion
 from exact.problem.rounding import ROUNDOFF, sum_down, sum_up
-from fastdual.dual.budget import slices
-from fastdual.dual.problem import Overrides
-from fastdual.graph.tensors import Shape, one_hot
-from fastdual.layers import Affine
-from fastdual.layers.convolution import Conv, ConvTranspose
-from fastdual.layers.dense import BatchedMatmul, Linear, ScaleShift
-from fastdual.layers.softmax import Differences
-from fastdual.layers.structure import Add, Concat, Gather, Permute, Reshape, Sum
-from fastdual.regions.shapes import Region
+from fastdual.dual import Overrides, slices
+from fastdual.graph import Shape, one_hot
+from fastdual.layers import (
+    Add,
+    Affine,
+    BatchedMatmul,
+    Concat,
+    Conv,
+    ConvTranspose,
+    Differences,
+    Gather,
+    Linear,
+    Permute,
+    Reshape,
+    ScaleShift,
+    Sum,
+)
+from fastdual.regions import Region
 
 # Without their bias, these layers answer a unit vector with a column of W, to the last bit.
 UNWEIGHTED = (Add, Concat, Differences, Gather, Permute, Reshape, Sum)

@@ -19,12 +19,18 @@ from exact.lp.recovery import Parameters
 from exact.problem.network import Layer as ExactLayer
 from exact.problem.nonlinear import Sides
 from exact.problem.rounding import ROUNDOFF
-from fastdual.graph.node import Node
-from fastdual.layers import Elementwise, Layer, PiecewiseLinear
-from fastdual.layers.bilinear import Matmul, Normalise, Product
-from fastdual.layers.maximum import Max
-from fastdual.layers.planar import Planar
-from fastdual.layers.softmax import Softmax
+from fastdual.graph import Node
+from fastdual.layers import (
+    Elementwise,
+    Layer,
+    Matmul,
+    Max,
+    Normalise,
+    PiecewiseLinear,
+    Planar,
+    Product,
+    Softmax,
+)
 
 # A matrix product is two layers in `exact`: its terms, under this suffix, and their sums.
 TERMS = " (terms)"

@@ -13,10 +13,8 @@ import torch
 from torch import Tensor
 
 import fastdual
-from fastdual.graph.constants import Constant, Evaluator
-from fastdual.layers import Affine, Layer
-from fastdual.layers.bilinear import Product
-from fastdual.layers.registry import REGISTERED
+from fastdual.graph import Constant, Evaluator
+from fastdual.layers import REGISTERED, Affine, Layer, Product
 
 ROUNDINGS_PER_SUM = 8
 NOISY_RUNS = 12

@@ -7,10 +7,9 @@ from typing import Any
 from torch import Tensor
 
 from crosscheck.common.report import RuleUse
-from fastdual.dual.policies import takes_a_rule
-from fastdual.layers import Layer
-from fastdual.layers.nonlinear import Nonlinear
-from fastdual.optimize.settings import Optimizer
+from fastdual.dual import takes_a_rule
+from fastdual.layers import Layer, Nonlinear
+from fastdual.optimize import Optimizer
 
 
 def for_float64(option: Any) -> Any:

@@ -11,10 +11,9 @@ import fastdual
 from crosscheck.bridge.case import Case
 from crosscheck.bridge.case_boxes import require_finite, uncrossed
 from crosscheck.bridge.network import to_boxes
-from fastdual.graph.errors import TooManyUnstableError
-from fastdual.layers import Affine, PiecewiseLinear
-from fastdual.layers.maximum import Max
-from fastdual.regions.shapes import Regions
+from fastdual.graph import TooManyUnstableError
+from fastdual.layers import Affine, Max, PiecewiseLinear
+from fastdual.regions import Regions
 
 STEPS = 100
 

@@ -16,8 +16,7 @@ from crosscheck.checks.ledger import Ledger
 from crosscheck.common.report import Array, Finding
 from exact.audit.boxes import audit_claims
 from exact.problem.errors import PlaneError
-from fastdual.dual.policies import POLICIES, Alpha, is_rule
-from fastdual.dual.problem import Boxes
+from fastdual.dual import POLICIES, Alpha, Boxes, is_rule
 
 
 def check_boxes(

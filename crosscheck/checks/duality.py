@@ -20,8 +20,8 @@ from exact.lp.multipliers import dual_terms
 from exact.lp.recovery import Parameters
 from exact.lp.reduced import minimiser
 from exact.lp.residuals import Residuals
-from fastdual.dual.policies import Alpha
-from fastdual.graph.tensors import Shape
+from fastdual.dual import Alpha
+from fastdual.graph import Shape
 
 Recovery = Literal["A", "B", "paper"]
 

@@ -12,8 +12,7 @@ from crosscheck.bridge.case_boxes import find_boxes, relaxation_of
 from crosscheck.common.report import Array
 from exact.lp.proved import Prover
 from exact.lp.reduced import minimiser
-from fastdual.dual.policies import Alpha
-from fastdual.dual.problem import Boxes
+from fastdual.dual import Alpha, Boxes
 
 
 def proved_bounds(

@@ -22,13 +22,10 @@ from crosscheck.checks.forward import check_import
 from crosscheck.checks.ledger import Ledger
 from crosscheck.checks.proof import proved_bounds
 from crosscheck.common.report import Finding, Report
-from fastdual.dual.backward import boxes_of
-from fastdual.dual.budget import slices
-from fastdual.dual.policies import Alpha, Policy
-from fastdual.dual.problem import Boxes, Overrides
-from fastdual.importers.model import Model, graph_of
-from fastdual.optimize.settings import Optimizer, as_optimizer
-from fastdual.regions.shapes import Regions
+from fastdual.dual import Alpha, Boxes, Overrides, Policy, boxes_of, slices
+from fastdual.importers import Model, graph_of
+from fastdual.optimize import Optimizer, as_optimizer
+from fastdual.regions import Regions
 
 FLOAT32_TOLERANCE = 3e-4  # for the audit of boxes that the caller computed in float32
 # Parallel lines and skew ones take different paths to their boxes, so both are always audited.

@@ -14,7 +14,7 @@ from crosscheck.common.progress import progress
 from crosscheck.common.terminal import OVER_THE_REALS, note, show
 from crosscheck.common.user_code import names_in
 from crosscheck.pages.markup import require_writable
-from fastdual.dual.policies import Alpha
+from fastdual.dual import Alpha
 
 DEFAULT_EXAMPLES = 10
 

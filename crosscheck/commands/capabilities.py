@@ -20,11 +20,11 @@ def capability(flag: str) -> list[str]:
     if flag == "--onnx-opset-versions":
         from onnx.defs import onnx_opset_version
 
-        from fastdual.importers.onnx.model import OLDEST_OPSET
+        from fastdual.importers.onnx import OLDEST_OPSET
 
         return [str(OLDEST_OPSET), str(onnx_opset_version())]
     if flag == "--onnx-operators":
-        from fastdual.importers.onnx.ops import LOWERINGS
+        from fastdual.importers.onnx import LOWERINGS
 
         return sorted({"Constant", *LOWERINGS})
     if flag not in _FIXED:

@@ -61,6 +61,6 @@ class PortableWork:
 def _graph_of(network: bytes, device: str) -> fastdual.Graph:
     import onnx
 
-    from fastdual.importers.onnx.graph import to_graph
+    from fastdual.importers.onnx import to_graph
 
     return graph_on(to_graph(onnx.load_model_from_string(network)), usable_device(device))

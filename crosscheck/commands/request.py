@@ -90,7 +90,7 @@ class Request:
 
     def whole_network(self) -> bytes:
         """The network as one ONNX file, with the weights of its side files."""
-        from fastdual.importers.onnx.model import read_model
+        from fastdual.importers.onnx import read_model
 
         return read_model(self.network).SerializeToString(deterministic=True)
 

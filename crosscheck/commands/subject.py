@@ -17,9 +17,7 @@ from crosscheck.data.datasets import selection
 from crosscheck.decide.queries.goal import Goal, require_match
 from crosscheck.decide.queries.model import load_model
 from crosscheck.vnnlib import Region, read_query
-from fastdual.graph.constants import literal
-from fastdual.graph.node import Node
-from fastdual.graph.tensors import one_hot
+from fastdual.graph import Node, literal, one_hot
 
 
 @dataclass(frozen=True)

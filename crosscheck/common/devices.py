@@ -9,7 +9,7 @@ from functools import cache
 import torch
 
 import fastdual
-from fastdual.graph.constants import Constant
+from fastdual.graph import Constant
 
 # A card idles on batches that fill a CPU's cache.
 CARD_BATCH_FACTOR = 8

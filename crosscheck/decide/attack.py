@@ -6,8 +6,8 @@ from torch import Tensor
 
 import fastdual
 from crosscheck.decide.witness import least_margin
-from fastdual.optimize.inputs import UnitRegion, scale_of
-from fastdual.regions.support import support_of
+from fastdual.optimize import UnitRegion, scale_of
+from fastdual.regions import support_of
 
 STEPS = 20
 FIRST_STEP, LAST_STEP = 0.6, 0.05  # as shares of the region's radius

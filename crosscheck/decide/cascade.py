@@ -19,9 +19,9 @@ from crosscheck.common.limits import TIME_LIMIT
 from crosscheck.decide.attack import attack as find_points
 from crosscheck.decide.certification import least_margins
 from crosscheck.decide.witness import replay
-from fastdual.boxes.plan import only_relus
-from fastdual.dual.budget import slices
-from fastdual.graph.errors import TooManyUnstableError
+from fastdual.boxes import only_relus
+from fastdual.dual import slices
+from fastdual.graph import TooManyUnstableError
 
 Verdict = Literal["misclassified", "attacked", "certified", "not certified", "undecided"]
 

@@ -6,10 +6,8 @@ import torch
 from torch import Tensor
 
 import fastdual
-from fastdual.graph.interval import enclosing
-from fastdual.layers import LAYERS
-from fastdual.layers.bilinear import Product
-from fastdual.layers.softmax import Softmax
+from fastdual.graph import enclosing
+from fastdual.layers import LAYERS, Product, Softmax
 
 # A float32 bound that fails by more than this many times its rounding would fail in float64 too.
 # Being wrong about that costs a proof, and never makes one.

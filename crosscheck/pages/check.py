@@ -30,10 +30,9 @@ from crosscheck.pages.markup import (
     paragraph,
     write_page,
 )
-from fastdual.dual.policies import Alpha
-from fastdual.dual.problem import Boxes, Overrides
-from fastdual.importers.model import Model, graph_of
-from fastdual.regions.shapes import Regions
+from fastdual.dual import Alpha, Boxes, Overrides
+from fastdual.importers import Model, graph_of
+from fastdual.regions import Regions
 
 EXAMPLES_DRAWN = 3
 FINDINGS_SHOWN = 50

@@ -20,9 +20,7 @@ from crosscheck.studies.result import ALPHA_EDGES, Curve, Trial
 from crosscheck.studies.shares import count_optimal_alpha, gap_shares
 from crosscheck.studies.tally import Tally
 from exact.lp.reduced import minimiser
-from fastdual.dual.budget import slices
-from fastdual.dual.policies import Alpha, Policy
-from fastdual.dual.problem import Boxes
+from fastdual.dual import Alpha, Boxes, Policy, slices
 
 # Enough for the dual's times to be those of a batch. Only these examples' passes are in memory.
 EXAMPLES_AT_ONCE = 8

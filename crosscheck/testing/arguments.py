@@ -14,10 +14,8 @@ from torch import Tensor, nn
 
 from crosscheck.testing.cases import CASES, GRID
 from crosscheck.testing.subject import LayerCase, Subject
-from fastdual.graph.tensors import Shape
-from fastdual.layers import LAYERS, Affine, Layer
-from fastdual.layers.nonlinear import Nonlinear
-from fastdual.layers.registry import REGISTERED
+from fastdual.graph import Shape
+from fastdual.layers import LAYERS, REGISTERED, Affine, Layer, Nonlinear
 
 # The checks build an affine layer's matrix, and an LP around the layer.
 MOST_ENTRIES = 1024

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from crosscheck.testing.subject import LayerCase
-from fastdual.graph.tensors import Shape
+from fastdual.graph import Shape
 
 GRID: Shape = (3, 2)
 POSITIVE, NEGATIVE = (1e-5, math.inf), (-math.inf, -1e-5)

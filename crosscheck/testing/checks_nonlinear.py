@@ -11,9 +11,8 @@ from torch import Tensor
 
 from crosscheck.testing.checks_shared import EVERYTHING
 from crosscheck.testing.trial import Check, Trial, Violation, at_most, dot, equal, finite_size
-from fastdual.graph.interval import Interval
-from fastdual.layers import Elementwise
-from fastdual.layers.nonlinear import Planes
+from fastdual.graph import Interval
+from fastdual.layers import Elementwise, Planes
 
 GAIN = "v̂·f(z) − v·z"
 

@@ -11,11 +11,10 @@ from torch import Tensor
 
 from crosscheck.testing.checks_shared import EVERYTHING
 from crosscheck.testing.trial import Check, Trial, Violation, at_most, dot
-from fastdual.dual.rounding import Outward
-from fastdual.graph.dag import Graph
-from fastdual.graph.node import INPUT, Node
+from fastdual.dual import Outward
+from fastdual.graph import INPUT, Graph, Node
 from fastdual.layers import Affine
-from fastdual.regions.support import box_support
+from fastdual.regions import box_support
 
 NO_SLACK = torch.tensor(torch.finfo(torch.float64).tiny, dtype=torch.float64, device="cpu")
 

@@ -17,14 +17,9 @@ from crosscheck.testing.plan import DOUBLE, Plan
 from crosscheck.testing.samples import Sample, Sampler, between
 from crosscheck.testing.subject import Subject
 from crosscheck.testing.trial import Check, Trial, Violation, at_most
-from fastdual.graph.constants import Constant, literal
-from fastdual.graph.tensors import Shape
-from fastdual.importers.lower import lowering
-from fastdual.importers.lower.builder import Builder, Value
-from fastdual.importers.lower.nonlinear import elementwise
-from fastdual.layers import LAYERS, Affine, Fused, register, unregister
-from fastdual.layers.bilinear import Normalise
-from fastdual.layers.softmax import Softmax
+from fastdual.graph import Constant, Shape, literal
+from fastdual.importers import Builder, Value, elementwise, lowering
+from fastdual.layers import LAYERS, Affine, Fused, Normalise, Softmax, register, unregister
 
 INPUTS, HIDDEN, OUTPUTS, OBJECTIVES = 3, 3, 2, 2
 ATTACK_STARTS, ATTACK_STEPS = 64, 6

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from crosscheck.testing.subject import Subject
-from fastdual.graph.tensors import Shape, one_hot
-from fastdual.layers.nonlinear import Nonlinear
+from fastdual.graph import Shape, one_hot
+from fastdual.layers import Nonlinear
 
 MODERATE = ("ordinary", "narrow", "tiny", "zero-width", "kink-touching", "whole", "mixed")
 EVERY_BOX = (*MODERATE, "wide")

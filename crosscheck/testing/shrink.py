@@ -14,8 +14,8 @@ from torch import Tensor
 from crosscheck.testing.samples import Sample
 from crosscheck.testing.subject import Subject
 from crosscheck.testing.trial import Check, Violation
-from fastdual.graph.tensors import Shape
-from fastdual.layers.nonlinear import Nonlinear
+from fastdual.graph import Shape
+from fastdual.layers import Nonlinear
 
 # A smaller case must still fail by this many times the rounding allowed, if the first one did.
 CLEARLY = 100.0

@@ -11,8 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastdual.graph.node import Node
-from fastdual.graph.tensors import Shape
+from fastdual.graph import Node, Shape
 from fastdual.layers import Curve, Elementwise, Layer, PiecewiseLinear
 
 Range = tuple[float, float]

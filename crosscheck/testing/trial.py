@@ -12,8 +12,8 @@ from torch import Tensor
 
 from crosscheck.testing.samples import Sample
 from crosscheck.testing.subject import Subject
-from fastdual.graph.interval import Interval
-from fastdual.layers.nonlinear import Family
+from fastdual.graph import Interval
+from fastdual.layers import Family
 
 # Rounding may move a sum by this share of the sizes of its terms, plus one.
 TOLERANCE = {torch.float32: 1e-5, torch.float64: 1e-11}

@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from crosscheck.common.user_code import names_in
-from fastdual.graph.tensors import Shape
+from fastdual.graph import Shape
 from fastdual.models import FourierTransformer, PatchEmbedding, Transformer
 
 # The Transformers have one block of this width, on a grid of patches. Their norms only subtract

@@ -5,7 +5,7 @@ from collections import OrderedDict
 from torch import nn
 from torch.nn.utils import fuse_conv_bn_eval, fuse_linear_bn_eval
 
-from fastdual.importers.torch.checks import BATCH_NORMS
+from fastdual.importers import BATCH_NORMS
 
 
 def with_batch_norm(model: nn.Module) -> nn.Module:

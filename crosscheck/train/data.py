@@ -12,7 +12,7 @@ from torch import Tensor
 from crosscheck.common.limits import MAX_CLASSES
 from crosscheck.data.datasets import load_dataset, read_arrays
 from crosscheck.train.recipe import Job, Recipe
-from fastdual.graph.tensors import Shape
+from fastdual.graph import Shape
 
 
 @dataclass(frozen=True, eq=False)

@@ -15,7 +15,7 @@ from crosscheck.train.data import Examples
 from crosscheck.train.recipe import Job
 from crosscheck.train.team import Team
 from crosscheck.train.trainer import ball
-from fastdual.dual.budget import slices
+from fastdual.dual import slices
 
 EXAMPLES_AT_ONCE = 100
 ROUNDING = 0.1  # room for float32's error in a loss

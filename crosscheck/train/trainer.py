@@ -13,8 +13,8 @@ from crosscheck.train.batch_norm import batch_norms
 from crosscheck.train.data import Examples, draw_epoch, shifted, steps_per_epoch
 from crosscheck.train.recipe import Recipe
 from crosscheck.train.team import Team
-from fastdual.importers.torch.run import only_output
-from fastdual.training.modes import evaluating
+from fastdual.importers import only_output
+from fastdual.training import evaluating
 
 WARM_UP = 0.05  # the share of the run over which the rate rises; then it falls to 0
 BETAS = 0.9, 0.99

@@ -1,1 +1,24 @@
 """What a network computes, and the few things that every other folder needs."""
+
+from fastdual.graph.constants import Constant, Evaluator, literal
+from fastdual.graph.dag import Graph
+from fastdual.graph.errors import TooManyUnstableError
+from fastdual.graph.interval import Interval, enclosing
+from fastdual.graph.node import INPUT, Node
+from fastdual.graph.precision import full_precision
+from fastdual.graph.tensors import Shape, one_hot
+
+__all__ = [
+    "INPUT",
+    "Constant",
+    "Evaluator",
+    "Graph",
+    "Interval",
+    "Node",
+    "Shape",
+    "TooManyUnstableError",
+    "enclosing",
+    "full_precision",
+    "literal",
+    "one_hot",
+]

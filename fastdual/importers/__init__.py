@@ -1,1 +1,21 @@
 """Turn modules and ONNX files into graphs."""
+
+from fastdual.importers.lower import lowering
+from fastdual.importers.lower.builder import Builder, Value
+from fastdual.importers.lower.nonlinear import elementwise
+from fastdual.importers.model import Model, graph_of
+from fastdual.importers.onnx_file import load_with
+from fastdual.importers.torch.checks import BATCH_NORMS
+from fastdual.importers.torch.run import only_output
+
+__all__ = [
+    "BATCH_NORMS",
+    "Builder",
+    "Model",
+    "Value",
+    "elementwise",
+    "graph_of",
+    "load_with",
+    "lowering",
+    "only_output",
+]

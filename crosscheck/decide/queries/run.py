@@ -15,8 +15,8 @@ from crosscheck.decide.queries.goal import Goal, require_match
 from crosscheck.decide.queries.outcome import Clock, Outcome
 from crosscheck.decide.queries.splitting import split_inputs
 from crosscheck.vnnlib import Query
-from fastdual.boxes.plan import only_relus
-from fastdual.graph.errors import TooManyUnstableError
+from fastdual.boxes import only_relus
+from fastdual.graph import TooManyUnstableError
 
 FEW_INPUTS = 12
 # Steps for each box and for the rows, and the share of the time left that they may take.

@@ -14,7 +14,7 @@ from crosscheck.common.devices import batch_factor
 from crosscheck.decide.queries.falsify import batch_limit, descend
 from crosscheck.decide.queries.goal import REPLAYS, Goal
 from crosscheck.decide.queries.outcome import Clock, Outcome
-from fastdual.graph.tensors import one_hot
+from fastdual.graph import one_hot
 from fastdual.layers import Affine
 
 BATCH = 512
