@@ -262,16 +262,19 @@ def test_a_graph_traced_in_any_mode_can_be_trained(name, mode):
 
 
 ROUNDING = {
-    "cancellation": lambda m, x: (x + 1e5) / 3 - 1e5 / 3,
-    "overflow": lambda m, x: 1 - (1e30 * (1e30 * x).relu()).relu(),
-    "float32 inside": lambda m, x: (x.float() / 3).double(),
+    "cancellation": (lambda m, x: (x + 1e5) / 3 - 1e5 / 3, lambda x: x / 3),
+    "overflow": (lambda m, x: 1 - (1e30 * (1e30 * x).relu()).relu(), lambda x: 1 - 1e60 * x.relu()),
+    "float32 inside": (lambda m, x: (x.float() / 3).double(), lambda x: x / 3),
 }
 
 
 @pytest.mark.parametrize("name", ROUNDING)
 def test_rounding_is_not_taken_for_a_difference(name):
     dtype = torch.float64 if name == "float32 inside" else torch.float32
-    trace(Function(ROUNDING[name]), torch.randn(1, 8, dtype=dtype))
+    function, over_the_reals = ROUNDING[name]
+    graph = trace(Function(function), torch.randn(1, 8, dtype=dtype))
+    x = torch.randn(3, 8, dtype=torch.float64)
+    assert_close(graph(x), over_the_reals(x), rtol=1e-10, atol=1e-10)
 
 
 def test_tensors_without_a_name_follow_edits():

@@ -29,7 +29,7 @@ RELU = nn.Sequential(nn.ReLU())
 def lp_optima(model, region, boxes, sign=1):
     """min sign·output for each example, over these boxes or, for None, LP-tight ones."""
     network, optima = to_network(graph_of(model, region)), []
-    for example in range(len(fastdual.regions.shapes.anchor(region))):
+    for example in range(len(fastdual.regions.anchor(region))):
         own = to_region(region, example)
         tight = exact.lp_boxes(network, own) if boxes is None else to_boxes(boxes, example)
         minimise = minimiser(exact.Relaxation(network, own, tight))
@@ -73,6 +73,11 @@ def test_optimised_boxes_enclose_lp_all_at_any_budget(family, seed):
         b = fastdual.bound(model, region, alpha=Optimizer(steps))
         assert (b.lower >= crown.lower).all()
         assert (b.upper <= crown.upper).all()
+        if steps >= 20:
+            # The result is clamped to CROWN's, so only a pass of its own shows what was found.
+            found = fastdual.dual_pass(model, region, None, b).objective
+            assert_below(crown.lower, found)
+            assert_close(found, b.lower)
         assert_below(b.lower, optima)
         assert_below(optima, b.convergence.ceiling)
     assert_close(b.lower, optima, rtol=1e-3, atol=1e-3)
