@@ -11,9 +11,12 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
-import exact
 from exact.problem.arrays import Array
-from exact.problem.network import Layer
+from exact.problem.errors import SolverError, TooLarge
+from exact.problem.network import Affine, Input, Layer, Network
+from exact.problem.network import Relu as LpRelu
+from exact.problem.regions import Box
+from exact.problem.relaxation import Relaxation
 from exact.proof import Claim, Model, NotProved, parse_certificate, recheck
 from exact.proof.certificate import FORMAT, VERSION, BoxClaim, Multipliers
 from exact.proof.checker import Proof, Rule, given, least_area, parallel
@@ -26,7 +29,7 @@ MARGIN = 1e-10
 def write_certificate(model: Model, claim: dict[str, Any]) -> str | None:
     """JSON that has passed `recheck`, or None if the LP cannot prove the claim."""
     stated = Claim.of(claim, model)
-    with suppress(NotProved, exact.SolverError, exact.TooLarge), np.errstate(all="ignore"):
+    with suppress(NotProved, SolverError, TooLarge), np.errstate(all="ignore"):
         for lp_boxes in (False, True):
             writer = _Writer(model, stated, lp_boxes)
             if (multipliers := writer.objectives()) is not None:
@@ -107,10 +110,13 @@ class _Writer:
         return found
 
     def _by_lp(self, rows: Array) -> Multipliers:
+        # Imported here because fixed slopes need no solver.
+        from exact.lp.reduced import ReducedLP
+
         network = _network(self.proof)
-        boxes = {name: exact.Box(*self.proof.boxes[int(name)]) for name in network.relu_sources}
-        region = exact.Box(self.claim.lower, self.claim.upper)
-        lp = exact.ReducedLP(exact.Relaxation(network, region, boxes, box_rows=False))
+        boxes = {name: Box(*self.proof.boxes[int(name)]) for name in network.relu_sources}
+        region = Box(self.claim.lower, self.claim.upper)
+        lp = ReducedLP(Relaxation(network, region, boxes, box_rows=False))
         duals = [lp.minimise(row).multipliers.v for row in rows]
         return {
             layer.name: (own, -np.array([v[str(index - 1)][own] for v in duals]))
@@ -120,12 +126,12 @@ class _Writer:
         }
 
 
-def _network(proof: Proof) -> exact.Network:
+def _network(proof: Proof) -> Network:
     """The layers that have a box, named by their numbers."""
-    layers: dict[str, Layer] = {"0": exact.Input(proof.sizes[0].size)}
+    layers: dict[str, Layer] = {"0": Input(proof.sizes[0].size)}
     for index, layer in list(enumerate(proof.layers))[1 : len(proof.boxes)]:
         if isinstance(layer, Relu):
-            layers[str(index)] = exact.Relu(str(index - 1))
+            layers[str(index)] = LpRelu(str(index - 1))
         elif not isinstance(layer, Leaf):
             terms: dict[str, sp.csr_array] = {}
             bias = np.zeros(proof.sizes[index].size)
@@ -135,9 +141,9 @@ def _network(proof: Proof) -> exact.Network:
                 else:
                     matrix, source = _matrix(term, proof.sizes[term.source].size), str(term.source)
                     terms[source] = terms[source] + matrix if source in terms else matrix
-            layers[str(index)] = exact.Affine(terms, bias)
+            layers[str(index)] = Affine(terms, bias)
     output = str(len(proof.boxes) - 1)
-    return exact.Network(layers, output).up_to(output)
+    return Network(layers, output).up_to(output)
 
 
 def _matrix(term: Term, size: int) -> sp.csr_array:
