@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from fastdual.boxes.centred import CentredNetwork
+from fastdual.boxes.exact_zeros import ExactZeros
 from fastdual.boxes.plan import BoxPlan, only_relus
 from fastdual.boxes.rows.ends import BoxRows
 from fastdual.boxes.screen import DenseScreen
@@ -77,6 +78,7 @@ class BoxSweep:
         self.independent = {name for name, s in supports.items() if isinstance(s, BoxSupport)}
         self.tight = set(supports)
         self.boxes: dict[str, Interval] = {}
+        self.zeros = ExactZeros(graph, layers, self.rounding, self.screens, self.boxes)
         like = problem.like
         self.overflowed = torch.zeros(len(like), dtype=torch.bool, device=like.device)
 
@@ -167,7 +169,7 @@ class BoxSweep:
             # The box is only for show, and no row could improve on this one.
             return self.rounding.image(layer, self._boxes_before(layer))
         if (box := self._ends(name)) is None:
-            box = self._settled(name, self.rounding.around(name, screen.centre, screen.radius))
+            box = self.zeros.settled(name, self.rounding.around(name, screen.centre, screen.radius))
         # The differences of a long softmax are too many for rows, whoever asks.
         derived = name in self.plan.derived and (
             not self.method.all_boxes or type(layer) is Differences
@@ -177,51 +179,6 @@ class BoxSweep:
         if type(layer) is Differences:
             return layer.with_rounding(box, self.screens[layer.node.inputs[0]].centre)
         return box
-
-    def _settled(self, name: str, box: Interval) -> Interval:
-        """Where only the room for rounding puts an end past 0, intervals may show that it is not.
-
-        Otherwise a neuron that is stable by the network's form would count as unstable.
-        """
-        with torch.no_grad():
-            room = (box.upper - box.lower).mul_(2 * self.rounding.reach_share)
-            if (error := self.rounding.error(name)) is not None:
-                room.add_(error, alpha=2)
-            past = box.upper.minimum(-box.lower)
-            doubtful = (past > 0) & (past <= room)
-        (examples,) = doubtful.reshape(len(past), -1).any(1).nonzero(as_tuple=True)
-        if not len(examples) or (ends := self._interval(name, examples)) is None:
-            return box
-        lower, upper, doubtful = box.lower[examples], box.upper[examples], doubtful[examples]
-        lower = ends.lower.where(doubtful & (ends.lower >= 0), lower)
-        upper = ends.upper.where(doubtful & (ends.upper <= 0), upper)
-        return Interval(
-            box.lower.index_copy(0, examples, lower), box.upper.index_copy(0, examples, upper)
-        )
-
-    def _interval(self, target: str, examples: Tensor) -> Interval | None:
-        """A node's box end by end, from the nonlinearities and the inputs before it."""
-        needed = {target}
-        for name in reversed(list(self.graph.nodes)):
-            if name in needed and isinstance(self.layers.get(name), Affine):
-                needed.update(self.graph.nodes[name].inputs)
-        found: dict[str, Interval] = {}
-        for name in filter(needed.__contains__, self.graph.nodes):
-            layer, sources = self.layers.get(name), self.graph.nodes[name].inputs
-            if isinstance(layer, Affine):
-                ends = self.rounding.ends(layer, [found[j] for j in sources], examples)
-            elif isinstance(layer, Nonlinear):
-                ends = self.rounding.image(layer, self._boxes_before(layer)).pick(examples)
-            else:
-                ends = self._input_box(name).pick(examples)
-            if ends is None:
-                return None
-            found[name] = ends
-        return found[target]
-
-    def _input_box(self, name: str) -> Interval:
-        screen = self.screens[name]
-        return screen.ends or self.rounding.around(name, screen.centre, screen.radius)
 
     def _with_rows(self, name: str, box: Interval) -> Interval:
         if self.method.all_boxes or name in self.method.given:

@@ -1,0 +1,70 @@
+"""Room for rounding puts an end that is exactly 0 past it. Intervals can show that it is not.
+
+Otherwise a neuron that is stable by the network's form would count as unstable.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fastdual.dual.rounding import Rounding
+from fastdual.graph.dag import Graph
+from fastdual.graph.interval import Interval
+from fastdual.layers import Affine, Layer
+from fastdual.layers.nonlinear import Nonlinear
+from fastdual.regions.support import BoxSupport
+
+
+@dataclass(frozen=True)
+class ExactZeros:
+    """It reads the sweep's screens and boxes as they grow."""
+
+    graph: Graph
+    layers: Mapping[str, Layer]
+    rounding: Rounding
+    screens: Mapping[str, BoxSupport]
+    boxes: Mapping[str, Interval]
+
+    def settled(self, name: str, box: Interval) -> Interval:
+        """`box`, with each end that is barely past 0 put back where intervals allow it."""
+        with torch.no_grad():
+            room = (box.upper - box.lower).mul_(2 * self.rounding.reach_share)
+            if (error := self.rounding.error(name)) is not None:
+                room.add_(error, alpha=2)
+            past = box.upper.minimum(-box.lower)
+            doubtful = (past > 0) & (past <= room)
+        (examples,) = doubtful.reshape(len(past), -1).any(1).nonzero(as_tuple=True)
+        if not len(examples) or (ends := self._interval(name, examples)) is None:
+            return box
+        lower, upper, doubtful = box.lower[examples], box.upper[examples], doubtful[examples]
+        lower = ends.lower.where(doubtful & (ends.lower >= 0), lower)
+        upper = ends.upper.where(doubtful & (ends.upper <= 0), upper)
+        return Interval(
+            box.lower.index_copy(0, examples, lower), box.upper.index_copy(0, examples, upper)
+        )
+
+    def _interval(self, target: str, examples: Tensor) -> Interval | None:
+        """A node's box end by end, from the nonlinearities and the inputs before it."""
+        needed = {target}
+        for name in reversed(list(self.graph.nodes)):
+            if name in needed and isinstance(self.layers.get(name), Affine):
+                needed.update(self.graph.nodes[name].inputs)
+        found: dict[str, Interval] = {}
+        for name in filter(needed.__contains__, self.graph.nodes):
+            layer, sources = self.layers.get(name), self.graph.nodes[name].inputs
+            if isinstance(layer, Affine):
+                ends = self.rounding.ends(layer, [found[j] for j in sources], examples)
+            elif isinstance(layer, Nonlinear):
+                ends = self.rounding.image(layer, [self.boxes[j] for j in sources]).pick(examples)
+            else:
+                ends = self._input_box(name).pick(examples)
+            if ends is None:
+                return None
+            found[name] = ends
+        return found[target]
+
+    def _input_box(self, name: str) -> Interval:
+        screen = self.screens[name]
+        return screen.ends or self.rounding.around(name, screen.centre, screen.radius)
