@@ -9,10 +9,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fastdual.dual.rounding import Rounding
+from fastdual.dual.rounding import Outward, Rounding
 from fastdual.graph.dag import Graph
 from fastdual.graph.interval import Interval
 from fastdual.layers import Affine, Layer
+from fastdual.layers.base import Weighted
 from fastdual.layers.nonlinear import Nonlinear
 from fastdual.regions.support import BoxSupport
 
@@ -29,6 +30,10 @@ class ExactZeros:
 
     def settled(self, name: str, box: Interval) -> Interval:
         """`box`, with each end that is barely past 0 put back where intervals allow it."""
+        layer = self.layers.get(name)
+        bias = layer.weights.get("bias") if isinstance(layer, Weighted) else None
+        if isinstance(self.rounding, Outward) and bias is not None and bias.all():
+            return box  # an outward interval grows by a share of the bias, so none ends at 0
         with torch.no_grad():
             room = (box.upper - box.lower).mul_(2 * self.rounding.reach_share)
             if (error := self.rounding.error(name)) is not None:

@@ -62,7 +62,7 @@ class Ball:
             low, high = self.limits()
             require(low <= high, "clip is reversed or NaN", "give (low, high) with low ≤ high")
             require(
-                (self.x + self._reach() >= low) & (self.x - self._reach() <= high),
+                self._meets(low, high),
                 "the input x lies outside clip",
                 "scale the data to that range, or change clip",
             )
@@ -78,7 +78,7 @@ class Ball:
             return ball
         # An x on the clip's edge in one dtype can be a rounding outside it in another.
         low, high = map(ball._like_x, self.clip)
-        if not ((ball.x + ball._reach() >= low) & (ball.x - ball._reach() <= high)).all():
+        if not ball._meets(low, high).all():
             low, high = low.minimum(ball.x + ball._reach()), high.maximum(ball.x - ball._reach())
         return Ball(ball.x, self.eps, self.p, (low, high))
 
@@ -123,6 +123,14 @@ class Ball:
         lower, upper = self.x - eps, self.x + eps
         lower, upper = lower - share * lower.abs(), upper + share * upper.abs()
         return lower.maximum(low), upper.minimum(high)
+
+    def _meets(self, low: Tensor, high: Tensor) -> Tensor:
+        """Where the ball reaches into these limits."""
+        least, most = self.x.detach().aminmax()
+        # The two extremes usually settle it, with no temporary as large as x.
+        if inside := (least >= low.max()) & (most <= high.min()):
+            return inside
+        return (self.x + self._reach() >= low) & (self.x - self._reach() <= high)
 
     def _reach(self) -> Tensor | float:
         """How far x may lie outside clip: for other norms, no ball around a new centre is equal."""
