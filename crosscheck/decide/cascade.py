@@ -156,7 +156,9 @@ class _Cascade:
     def _fixed(self, examples: Tensor) -> tuple[Tensor, None]:
         policy = "crown" if self.method in OPTIMIZING else self.method
         boxes = "wong-kolter" if self.method == "lp-last" else None
-        return least_margins(self.graph, self.ball[examples], self.c[examples], policy, boxes), None
+        ball, c = self.ball[examples], self.c[examples]
+        clean = (c @ self.outputs[examples, :, None]).squeeze(2)
+        return least_margins(self.graph, ball, c, clean, policy, boxes), None
 
     def _optimize(self, box_steps: int, steps: int, examples: Tensor) -> tuple[Tensor, Tensor]:
         """Examples past the optimiser's limit are singled out, and left to the next stage."""

@@ -7,19 +7,26 @@ from torch import Tensor
 
 import fastdual
 from fastdual.graph import enclosing
-from fastdual.layers import LAYERS, Product, Softmax
+from fastdual.layers import LAYERS, Layer, Nonlinear, Product, Softmax
 
-# A float32 bound that fails by more than this many times its rounding would fail in float64 too.
-# Being wrong about that costs a proof, and never makes one.
-ROUNDINGS = 16
+# float64 gains up to about this many times a float32 bound's `rounding`. In a deep network the
+# widened boxes compound, and it gains up to this share of the whole gap to the clean margin too.
+# Being wrong about either costs a proof, and never makes one.
+ROUNDINGS, SHARE_OF_THE_GAP = 16, 0.5
+SHALLOW = 2  # nonlinear layers
 # Under the other policies a bound jumps when rounding makes a neuron unstable.
 STEADY = ("interval", "wong-kolter", "crown")
 
 
 def least_margins(
-    graph: fastdual.Graph, ball: fastdual.Ball, c: Tensor, policy: str, intermediate: str | None
+    graph: fastdual.Graph,
+    ball: fastdual.Ball,
+    c: Tensor,
+    clean: Tensor,
+    policy: str,
+    intermediate: str | None,
 ) -> Tensor:
-    """`ball` is in float64, and `policy` may be "interval"."""
+    """`ball` is in float64, and `policy` may be "interval". `clean` is c at its centre."""
 
     def bound(region: fastdual.Ball | fastdual.Box, rows: Tensor) -> fastdual.Bounds:
         if policy == "interval":
@@ -32,19 +39,30 @@ def least_margins(
     undecided = torch.ones_like(least, dtype=torch.bool)
     if _suits_float32(graph) and (single := _in_float32(ball)) is not None:
         bounds = bound(single, c)
-        assert bounds.rounding is not None
         least = bounds.lower.amin(1).double()
-        hopeless = (bounds.lower + ROUNDINGS * bounds.rounding < 0).any(1) & (policy in STEADY)
+        hopeless = (bounds.lower + _most_gain(graph, bounds, clean) < 0).any(1) & (policy in STEADY)
         undecided = ~((least > 0) | hopeless)
     if undecided.any():
         least[undecided] = bound(ball[undecided], c[undecided]).lower.amin(1)
     return least
 
 
+def _most_gain(graph: fastdual.Graph, bounds: fastdual.Bounds, clean: Tensor) -> Tensor:
+    """About the most by which float64 can raise these float32 bounds."""
+    assert bounds.rounding is not None
+    gain = ROUNDINGS * bounds.rounding.double()
+    depth = sum(issubclass(kind, Nonlinear) for kind in _kinds(graph))
+    compounded = gain * 2.0 ** min(max(depth - SHALLOW, 0), 100)
+    return compounded.minimum(gain + SHARE_OF_THE_GAP * (clean - bounds.lower))
+
+
 def _suits_float32(graph: fastdual.Graph) -> bool:
     """Products and softmaxes magnify each other's rounding, until float32 decides too little."""
-    kinds = (LAYERS[node.op] for node in graph.nodes.values() if node.inputs)
-    return not any(issubclass(kind, Product | Softmax) for kind in kinds)
+    return not any(issubclass(kind, Product | Softmax) for kind in _kinds(graph))
+
+
+def _kinds(graph: fastdual.Graph) -> list[type[Layer]]:
+    return [LAYERS[node.op] for node in graph.nodes.values() if node.inputs]
 
 
 def _in_float32(ball: fastdual.Ball) -> fastdual.Ball | fastdual.Box | None:

@@ -9,8 +9,10 @@ import torch
 from torch import nn
 
 import fastdual
+from crosscheck.commands.request import Request
 from crosscheck.decide.cascade import decide
 from crosscheck.decide.certification import least_margins
+from crosscheck.decide.radius import find_radii
 from tests.crosscheck.bridge.test_exact_rounding import Calls
 from tests.crosscheck.cli.test_cli import run
 from tests.crosscheck.decide.test_verify import network_file, query_text, saved
@@ -178,11 +180,22 @@ def test_float32_decides_what_it_can_and_float64_the_rest(policy, p, monkeypatch
         return problem
 
     monkeypatch.setattr(fastdual.bounds.Problem, "of", recording)
-    least = least_margins(
-        graph, fastdual.Ball(x.expand(4, 6), eps, p), c.expand(4, 2, 3), policy, None
-    )
+    ball, clean = fastdual.Ball(x.expand(4, 6), eps, p), (c @ graph(x)[0]).expand(4, 2)
+    least = least_margins(graph, ball, c.expand(4, 2, 3), clean, policy, None)
     assert (least > 0).tolist() == [True, True, False, False]
     assert dtypes == [(torch.float32, 4), (torch.float64, 3 if policy == "zero" else 2)]
+
+
+@pytest.mark.parametrize("policy", ["wong-kolter", "crown"])
+def test_float32_loses_no_proof_where_its_boxes_compound(data, policy):
+    """On this deep network float64 gains over a hundred times float32's `rounding`."""
+    network, images = data / "lp-barrier/mlp-9x100-nor.onnx", data / "mnist"
+    task = Request(network, images, 0.0, np.inf, None, "0:40", "test", None).load()
+    radii = find_radii(task.graph, task.ball, task.labels, policy, tolerance=1e-6, max_eps=1)
+    beyond = fastdual.Ball(task.ball.x, task.ball.x.new_tensor([r.eps + 2e-6 for r in radii]))
+    bounds = fastdual.bound(task.graph, beyond, fastdual.margins(task.labels, 10), policy)
+    # CROWN's bound jumps with ε, so a few radii end at a jump.
+    assert (bounds.lower.amin(1) > 0).sum() <= (policy == "crown")
 
 
 @pytest.mark.parametrize("scale", [1e-60, 1e60])
