@@ -9,11 +9,10 @@ import fastdual
 from fastdual.graph import enclosing
 from fastdual.layers import LAYERS, Layer, Nonlinear, Product, Softmax
 
-# float64 gains up to about this many times a float32 bound's `rounding`. In a deep network the
-# widened boxes compound, and it gains up to this share of the whole gap to the clean margin too.
+# float64 gains up to about this many times a float32 bound's `rounding`. Widened boxes compound,
+# which may double that for each nonlinear layer, up to this share of the gap to the clean margin.
 # Being wrong about either costs a proof, and never makes one.
-ROUNDINGS, SHARE_OF_THE_GAP = 16, 0.5
-SHALLOW = 2  # nonlinear layers
+ROUNDINGS, SHARE_OF_THE_GAP = 4, 0.4
 # Under the other policies a bound jumps when rounding makes a neuron unstable.
 STEADY = ("interval", "wong-kolter", "crown")
 
@@ -52,7 +51,7 @@ def _most_gain(graph: fastdual.Graph, bounds: fastdual.Bounds, clean: Tensor) ->
     assert bounds.rounding is not None
     gain = ROUNDINGS * bounds.rounding.double()
     depth = sum(issubclass(kind, Nonlinear) for kind in _kinds(graph))
-    compounded = gain * 2.0 ** min(max(depth - SHALLOW, 0), 100)
+    compounded = gain * 2.0 ** min(depth, 100)
     return compounded.minimum(gain + SHARE_OF_THE_GAP * (clean - bounds.lower))
 
 
