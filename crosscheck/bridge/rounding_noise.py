@@ -86,8 +86,11 @@ def explained(
         may_overflow & ~original.isfinite()
     )
     errors = {name: limits.rounding(size) for name, size in sizes.items()}
+    apart = distance(original, output)
     for run in _rounded_runs(graph, layers, exact, errors, limits):
-        found = found | (distance(original, output) <= MARGIN * distance(run.flatten(1), output))
+        moved = distance(run.flatten(1), output)
+        # A run that is NaN or infinite says nothing of how far apart two finite values can be.
+        found = found | ((apart <= MARGIN * moved) & (moved.isfinite() | apart.isinf()))
         if found.all():
             break
     return found
@@ -114,13 +117,19 @@ def _rounded_runs(
             graph.lookup, like.dtype, like.device, eps=limits.eps, generator=generator
         )
         values = {name: noisy(name, exact[name], alike) for name in graph.inputs}
+        undefined = like.new_zeros(len(like), dtype=torch.bool)
         for name, layer in layers.items():
             node = layer.node
             if node.op == "scale_shift":
                 layer = type(layer)(node, {key: evaluate(c) for key, c in node.weights.items()})
             y = layer.forward(*(values[source] for source in node.inputs))
-            values[name] = noisy(name, y, alike)
+            # An error can leave a root's domain. The original may do so too, or stay inside.
+            outside = y.isnan() & ~exact[name].isnan()
+            undefined |= outside.reshape(len(y), -1).any(1)
+            values[name] = noisy(name, exact[name].where(outside, y), alike)
         yield values[graph.output]
+        if undefined.any():
+            yield like.flatten(1).masked_fill(undefined[:, None], math.nan)
 
 
 @dataclass

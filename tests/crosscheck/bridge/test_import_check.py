@@ -9,11 +9,12 @@ from onnx import TensorProto, helper
 
 import crosscheck
 import fastdual
-from crosscheck.bridge.import_check import require_faithful
+from crosscheck.bridge.import_check import compare, require_faithful
 from fastdual.graph.constants import literal
 from fastdual.importers.lower import lowering, nonlinear
 from fastdual.importers.onnx.ops import LOWERINGS
 from fastdual.layers import LAYERS
+from tests.crosscheck.bridge.test_exact_rounding import Calls
 from tests.crosscheck.cli.test_cli import DIGITS, NETWORK, run
 from tests.crosscheck.decide.test_verify import query_text, saved
 from tests.onnx_models import ints, make_model, op, save, scalar, weights
@@ -186,3 +187,12 @@ def test_verify_finds_what_a_share_of_the_inputs_can_sum_to(tmp_path):
     query = saved(tmp_path, query_text([(0, 1)] * 10, 1, "(>= Y_0 6.5)"))
     result = run("verify", query, "--network", save(tmp_path, make_model(("n", 10), *nodes)))
     assert result.stdout.splitlines()[0] == "sat"
+
+
+def test_an_error_that_leaves_a_roots_domain_explains_no_finite_difference():
+    model = Calls(lambda x: ((x.sqrt() + 1e3) - 1e3).sum(1, keepdim=True))
+    x = torch.cat([torch.zeros(1, 20), torch.full((1, 3), 0.3)], 1).double()
+    graph = fastdual.trace(model, x.float())
+    assert compare(graph, [x]).agrees.all()
+    wrong = replace(graph, original=lambda z: graph.original(z) + 5)
+    assert not compare(wrong, [x]).agrees.any()
