@@ -13,6 +13,7 @@ from crosscheck.commands.request import Request
 from crosscheck.decide.cascade import decide
 from crosscheck.decide.certification import least_margins
 from crosscheck.decide.radius import find_radii
+from fastdual.boxes.sweep import BoxSweep
 from tests.crosscheck.bridge.test_exact_rounding import Calls
 from tests.crosscheck.cli.test_cli import run
 from tests.crosscheck.decide.test_verify import network_file, query_text, saved
@@ -118,6 +119,38 @@ def test_certify_does_not_certify_it(tmp_path, method):
         result = run("certify", *arguments, "--eps", eps, "--json")
         assert result.exit_code == 0, result.output
         assert json.loads(result.stdout)["certified_error"] == 1 - certified
+
+
+@pytest.fixture
+def outward_flags(monkeypatch):
+    """For each call of `bound`, `interval_bound` or `dual_pass`, whether it was outward."""
+    flags, start = [], BoxSweep.__init__
+
+    def recording(sweep, problem, *arguments):
+        flags.append(problem.outward)
+        start(sweep, problem, *arguments)
+
+    monkeypatch.setattr(BoxSweep, "__init__", recording)
+    return flags
+
+
+@pytest.mark.parametrize("method", [*METHODS, "milp"])
+def test_every_bound_of_the_cascade_is_outward(method, outward_flags):
+    """r(x) − r(x) + 0.25 is positive, but its LP is not, so no stage settles it early."""
+    model = nn.Sequential(linear([[1], [1]]), nn.ReLU(), linear([[1, -1], [0, 0]], [0.25, 0]))
+    ball = fastdual.Ball(torch.zeros(1, 1, dtype=torch.float64), 1.0)
+    (decision,) = decide(fastdual.trace(model, ball.x), ball, torch.tensor([0]), method)
+    assert (decision.verdict == "certified") == (method == "milp")
+    assert set(outward_flags) == {True}
+
+
+@pytest.mark.parametrize(("inputs", "stage"), [(1, "splitting"), (16, "milp")])
+def test_every_bound_of_verify_is_outward(tmp_path, inputs, stage, outward_flags):
+    network = network_file(tmp_path, ([[1 / inputs] * inputs] * 2, [0, 0]), ([[1, -1]], [0]))
+    query = saved(tmp_path, query_text([(-1, 1)] * inputs, 1, "(<= Y_0 -0.25)"))
+    outcome = json.loads(run("verify", query, "--network", network, "--json").stdout)
+    assert (outcome["verdict"], outcome["stage"]) == ("unsat", stage)
+    assert set(outward_flags) == {True}
 
 
 def test_the_radius_stops_short_of_it(tmp_path):
