@@ -1,5 +1,6 @@
 """float32 that is float32. TF32, which cuDNN uses by default, keeps only 10 bits of a factor."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from itertools import product
@@ -13,27 +14,45 @@ _get, _set = torch._C._get_fp32_precision_getter, torch._C._set_fp32_precision_s
 SWITCHES = [("generic", "all"), *product(("cuda", "mkldnn"), ("all", "conv", "rnn", "matmul"))]
 
 
-class _WithoutTf32:
+class _Switches(ABC):
     """The switches belong to the process, so only the last thread to leave puts them back."""
 
     def __init__(self) -> None:
         self.lock, self.users = Lock(), 0
-        self.in_effect: dict[tuple[str, str], str] = {}
-        self.own: dict[tuple[str, str], str] = {}
-        self.older_switch = True
 
     def __enter__(self) -> None:
         with self.lock:
             self.users += 1
             if self.users == 1:
                 self._remember()
-            # The older switch too: torch.export reads it, and refuses if the two disagree.
-            torch.backends.cudnn.allow_tf32 = False
-            for switch in SWITCHES:
-                _set(*switch, "ieee")
+            self._switch()
+
+    def __exit__(self, *error: object) -> None:
+        with self.lock:
+            self.users -= 1
+            if self.users == 0:
+                self._restore()
+
+    @abstractmethod
+    def _remember(self) -> None: ...
+
+    @abstractmethod
+    def _switch(self) -> None: ...
+
+    @abstractmethod
+    def _restore(self) -> None: ...
+
+
+class _WithoutTf32(_Switches):
+    def _switch(self) -> None:
+        # The older switch too: torch.export reads it, and refuses if the two disagree.
+        torch.backends.cudnn.allow_tf32 = False
+        for switch in SWITCHES:
+            _set(*switch, "ieee")
 
     def _remember(self) -> None:
         self.in_effect = {switch: _get(*switch) for switch in SWITCHES}
+        self.own: dict[tuple[str, str], str] = {}
         for switch in SWITCHES:
             self.own[switch] = _get(*switch)
             _set(*switch, "none")
@@ -43,16 +62,13 @@ class _WithoutTf32:
         except RuntimeError:
             self.older_switch = True
 
-    def __exit__(self, *error: object) -> None:
-        with self.lock:
-            self.users -= 1
-            if self.users == 0:
-                torch.backends.cudnn.allow_tf32 = self.older_switch
-                for switch in SWITCHES:
-                    _set(*switch, self.own[switch])
-                    # cuDNN's initial "tf32" yields to a parent, and one that was set does not.
-                    if _get(*switch) != self.in_effect[switch]:
-                        _set(*switch, "none")
+    def _restore(self) -> None:
+        torch.backends.cudnn.allow_tf32 = self.older_switch
+        for switch in SWITCHES:
+            _set(*switch, self.own[switch])
+            # cuDNN's initial "tf32" yields to a parent, and one that was set does not.
+            if _get(*switch) != self.in_effect[switch]:
+                _set(*switch, "none")
 
 
 _without_tf32 = _WithoutTf32()
@@ -68,25 +84,20 @@ def full_precision() -> Iterator[None]:
         yield
 
 
-class _DirectConvolutions:
+class _DirectConvolutions(_Switches):
     """cuDNN and NNPACK may convolve by Winograd's method or an FFT, which do not round as sums."""
 
-    def __init__(self) -> None:
-        self.lock, self.users = Lock(), 0
+    def _remember(self) -> None:
+        self.cudnn = torch.backends.cudnn.enabled
+        (self.nnpack,) = torch.backends.nnpack.set_flags(False)  # It has no public getter.
 
-    def __enter__(self) -> None:
-        with self.lock:
-            self.users += 1
-            if self.users == 1:
-                self.cudnn, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
-                (self.nnpack,) = torch.backends.nnpack.set_flags(False)
+    def _switch(self) -> None:
+        torch.backends.cudnn.enabled = False
+        torch.backends.nnpack.set_flags(False)
 
-    def __exit__(self, *error: object) -> None:
-        with self.lock:
-            self.users -= 1
-            if self.users == 0:
-                torch.backends.cudnn.enabled = self.cudnn
-                torch.backends.nnpack.set_flags(self.nnpack)
+    def _restore(self) -> None:
+        torch.backends.cudnn.enabled = self.cudnn
+        torch.backends.nnpack.set_flags(self.nnpack)
 
 
 _direct_convolutions = _DirectConvolutions()
