@@ -15,7 +15,7 @@ from functools import cached_property
 
 from torch import Tensor
 
-from fastdual.boxes.bands import Band, Shifted, Slab
+from fastdual.boxes.relaxations import Band, Shifted, Slab
 from fastdual.dual.backward import transpose_rows
 from fastdual.dual.rounding import Rounding
 from fastdual.graph.dag import Graph

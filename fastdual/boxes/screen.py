@@ -16,8 +16,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastdual.boxes.bands import Band
 from fastdual.boxes.centred import CentredNetwork
+from fastdual.boxes.relaxations import Band
 from fastdual.dual.rounding import Outward
 from fastdual.graph.dag import Graph
 from fastdual.graph.interval import Interval

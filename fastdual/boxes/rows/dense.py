@@ -8,8 +8,8 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from fastdual.boxes.bands import Band
 from fastdual.boxes.centred import CentredNetwork
+from fastdual.boxes.relaxations import Band
 from fastdual.dual.backward import unit_duals, walk
 from fastdual.layers import Affine
 from fastdual.layers.dense import Linear

@@ -5,8 +5,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from fastdual.boxes.bands import Band
 from fastdual.boxes.centred import CentredNetwork
+from fastdual.boxes.relaxations import Band
 from fastdual.layers.convolution import Conv
 from fastdual.layers.relu import Relu
 
