@@ -26,7 +26,7 @@ from fastdual.dual.results import Bounds, join
 from fastdual.graph.precision import direct_convolutions, full_precision
 from fastdual.importers.fixed_inputs import Groups
 from fastdual.importers.model import Model, graph_of
-from fastdual.layers.softmax import Softmax
+from fastdual.layers import Nonlinear
 from fastdual.optimize.improve import Optimization
 from fastdual.optimize.settings import Optimizer, as_optimizer, starting_point
 from fastdual.regions.shapes import Regions, require_finite
@@ -184,7 +184,8 @@ def _multipliers(
         return tensor
 
     for name in gamma:
-        if not isinstance(problem.layers.get(name), Softmax):
+        layer = problem.layers.get(name)
+        if not (isinstance(layer, Nonlinear) and layer.sums_to_one):
             raise ValueError(f"gamma names the layer '{name}', which is no softmax")
     return Parameters(
         {},

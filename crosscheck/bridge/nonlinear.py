@@ -29,7 +29,6 @@ from fastdual.layers import (
     PiecewiseLinear,
     Planar,
     Product,
-    Softmax,
 )
 
 # A matrix product is two layers in `exact`: its terms, under this suffix, and their sums.
@@ -114,7 +113,7 @@ def _function(reference: Layer, dual: Planar | Elementwise) -> exact.Function:
         planes,
         width=math.prod(shape) // node.size,
         interval=interval,
-        simplex=node.shape[-1] if isinstance(dual, Softmax) else None,
+        simplex=node.shape[-1] if dual.sums_to_one else None,
         kinks=kinks,
         is_max=type(reference) is Max,
         roundings=roundings,

@@ -15,15 +15,16 @@ from functools import cached_property
 
 from torch import Tensor
 
-from fastdual.boxes.relaxations import Band, Shifted, Slab
+from fastdual.boxes.relaxations import CentredLines, CentredPlanes, CentredStep
 from fastdual.dual.backward import transpose_rows
 from fastdual.dual.rounding import Rounding
+from fastdual.dual.simplex import range_weights
 from fastdual.graph.dag import Graph
 from fastdual.graph.interval import Interval
-from fastdual.layers import Affine, Curve, Elementwise, Layer, Lines
+from fastdual.layers import Affine, Entrywise, Layer, Lines
 from fastdual.layers.convolution import Conv
 from fastdual.layers.dense import Linear
-from fastdual.layers.nonlinear import OwnStep, Planes, Take
+from fastdual.layers.nonlinear import FusedStep, Nonlinear, PerGroup, Planes
 from fastdual.layers.planar import VectorPlanes
 from fastdual.layers.softmax import Differences, PlanesInScores, Softmax
 from fastdual.layers.structure import Gather, Reshape
@@ -39,8 +40,8 @@ class CentredNetwork:
     supports: Mapping[str, Support]
     rounding: Rounding
     middle: dict[str, Tensor] = field(init=False)
-    bands: dict[str, Band] = field(default_factory=dict)  # of the entrywise layers
-    slabs: dict[str, Slab | Shifted] = field(default_factory=dict)  # of the other nonlinear ones
+    lines: dict[str, CentredLines] = field(default_factory=dict)  # of the entrywise layers
+    planes: dict[str, CentredPlanes | CentredStep] = field(default_factory=dict)  # the rest
 
     def __post_init__(self) -> None:
         self.middle = {name: support.centre for name, support in self.supports.items()}
@@ -56,7 +57,7 @@ class CentredNetwork:
 
     @property
     def symmetric(self) -> bool:
-        parts = (*self.bands.values(), *self.slabs.values(), *self.supports.values())
+        parts = (*self.lines.values(), *self.planes.values(), *self.supports.values())
         return all(part.symmetric for part in parts)
 
     def add_affine(self, layer: Affine) -> None:
@@ -64,7 +65,7 @@ class CentredNetwork:
 
     def add_planes(
         self,
-        layer: Layer,
+        layer: Nonlinear,
         planes: Planes,
         padding: Tensor | None,
         boxes: Sequence[Interval],
@@ -77,20 +78,20 @@ class CentredNetwork:
         self.middle[name] = middle = below.squeeze(1) + gap
         if padding is not None:
             self.rounding.cover(name, middle)
-            # A row's error is relative to its reach only as far as its terms do not cancel.
+            # A row's error is relative to its deviation only as far as its terms do not cancel.
             cancelling = gap.detach().clamp(max=0)
-            gap = gap + padding.squeeze(1).sub(cancelling, alpha=2 * self.rounding.reach_share)
+            gap = gap + padding.squeeze(1).sub(cancelling, alpha=2 * self.rounding.sum_share)
         if isinstance(planes, Lines):
             slope, skew = planes.upper_slope.expand_as(below).squeeze(1), None
             if not parallel:
                 skew = (slope - planes.lower_slope.expand_as(below).squeeze(1)) / 2
                 slope = slope - skew
-            self.bands[name] = Band(slope, skew, gap)
+            self.lines[name] = CentredLines(slope, skew, gap)
             return
         shares = None
-        if isinstance(layer, Softmax):
+        if layer.sums_to_one:
             # γ = w·v̂ amounts to the affine map p − w(Σp − 1), which changes no true p.
-            shares = layer.shares(boxes[0])
+            shares = range_weights(layer.image(*boxes))
             self.middle[name] = middle - shares * (middle.sum(-1, keepdim=True) - 1)
             if padding is not None:
                 moved = shares * (middle.abs().sum(-1, keepdim=True) + 1)
@@ -98,23 +99,25 @@ class CentredNetwork:
             if self.graph.nodes[name] is not layer.node:
                 assert isinstance(planes, VectorPlanes)
                 planes = PlanesInScores(planes)
-        self.slabs[name] = Slab(planes, gap, parallel, shares)
+        self.planes[name] = CentredPlanes(planes, gap, parallel, shares)
 
-    def add_fused(self, step: OwnStep, middle: Tensor) -> None:
+    def add_fused(self, step: FusedStep, middle: Tensor) -> None:
         node = step.layer.node
         self.middle[node.name] = middle
-        self.slabs[node.name] = Shifted(step, [self.middle[j] for j in node.inputs], middle)
+        self.planes[node.name] = CentredStep(step, [self.middle[j] for j in node.inputs], middle)
 
-    def step(self, name: str, v: Tensor, take: Take) -> tuple[Sequence[Tensor], Tensor | None]:
+    def step(
+        self, name: str, v: Tensor, per_group: PerGroup
+    ) -> tuple[Sequence[Tensor], Tensor | None]:
         overwrite = name in self._unshared and not v.requires_grad
         if name in self.supports:
-            return (), self.supports[name](v, take, overwrite)
-        if name in self.bands:
-            return self.bands[name].backward(v, take, overwrite)
+            return (), self.supports[name](v, per_group, overwrite)
+        if name in self.lines:
+            return self.lines[name].backward(v, per_group, overwrite)
         if name in self._zeros:
             return (), v.new_zeros(v.shape[:2])
-        if name in self.slabs:
-            return self.slabs[name].backward(v, take)
+        if name in self.planes:
+            return self.planes[name].backward(v, per_group)
         layer = self.layers[name]
         assert isinstance(layer, Affine)
         return transpose_rows(layer, v), None
@@ -132,7 +135,7 @@ class CentredNetwork:
         for name in reversed(list(self.graph.nodes)):
             if all(
                 type(layer) in (Linear, Conv)
-                or isinstance(layer, Elementwise | Curve)
+                or isinstance(layer, Entrywise)
                 or (type(layer) is Reshape and layer.node.name in unshared)
                 for layer in (self.layers[j] for j in self.graph.consumers[name])
             ):

@@ -35,7 +35,7 @@ class ExactZeros:
         if isinstance(self.rounding, Outward) and bias is not None and bias.all():
             return box  # an outward interval grows by a share of the bias, so none ends at 0
         with torch.no_grad():
-            room = (box.upper - box.lower).mul_(2 * self.rounding.reach_share)
+            room = (box.upper - box.lower).mul_(2 * self.rounding.sum_share)
             if (error := self.rounding.error(name)) is not None:
                 room.add_(error, alpha=2)
             past = box.upper.minimum(-box.lower)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fastdual.graph.interval import Interval
-from fastdual.layers import Curve, Elementwise, Layer
+from fastdual.layers import Elementwise, Entrywise, Layer
 from fastdual.layers.bilinear import Normalise
 from fastdual.layers.dense import ScaleShift
 from fastdual.layers.nonlinear import Nonlinear
@@ -55,7 +55,7 @@ class BoxPlan:
     def needs_rows(self, name: str, screen: Interval) -> Tensor:
         """The neurons for which a tighter box than the screen's would gain something."""
         readers = self.readers.get(name, [])
-        entrywise = [layer for layer in readers if isinstance(layer, Elementwise | Curve)]
+        entrywise = [layer for layer in readers if isinstance(layer, Entrywise)]
         if name in self.whole or len(entrywise) < len(readers):
             return screen.lower != screen.upper
         first, *others = (layer.is_relaxed(*screen) for layer in entrywise)

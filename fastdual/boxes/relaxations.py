@@ -11,11 +11,11 @@ from torch import Tensor
 
 from fastdual.graph.interval import Interval
 from fastdual.graph.tensors import laid_like, row_dot
-from fastdual.layers.nonlinear import OwnStep, Planes, Take
+from fastdual.layers.nonlinear import FusedStep, PerGroup, Planes
 
 
 @dataclass(frozen=True)
-class Band:
+class CentredLines:
     """Two lines as (slope·δ) ± (skew·δ + gap) in δ = z − m. Parallel lines have no skew."""
 
     slope: Tensor
@@ -26,12 +26,14 @@ class Band:
     def symmetric(self) -> bool:
         return self.skew is None
 
-    def backward(self, v: Tensor, take: Take, overwrite: bool) -> tuple[Sequence[Tensor], Tensor]:
-        size, slope = v.abs(), laid_like(v, take(self.slope))
+    def backward(
+        self, v: Tensor, per_group: PerGroup, overwrite: bool
+    ) -> tuple[Sequence[Tensor], Tensor]:
+        size, slope = v.abs(), laid_like(v, per_group(self.slope))
         handed = v.mul_(slope) if overwrite else v * slope
         if self.skew is not None:
-            handed = handed.addcmul_(size, laid_like(v, take(self.skew)))
-        return (handed,), row_dot(size, take(self.gap))
+            handed = handed.addcmul_(size, laid_like(v, per_group(self.skew)))
+        return (handed,), row_dot(size, per_group(self.gap))
 
     def widest(self, box: Interval, middle: Tensor) -> Tensor:
         """Half the greatest distance between the lines, over the box of z."""
@@ -47,7 +49,7 @@ class Band:
 
 
 @dataclass(frozen=True)
-class Slab:
+class CentredPlanes:
     """The same between planes, whose tensors have a row axis. `shares` give a softmax's γ."""
 
     planes: Planes
@@ -55,26 +57,26 @@ class Slab:
     symmetric: bool
     shares: Tensor | None
 
-    def backward(self, v: Tensor, take: Take) -> tuple[Sequence[Tensor], Tensor]:
+    def backward(self, v: Tensor, per_group: PerGroup) -> tuple[Sequence[Tensor], Tensor]:
         if self.shares is not None:
-            v = v - (v * take(self.shares)).sum(-1, keepdim=True)
-        handed = self.planes.hand_back(v, lambda tensor: take(tensor.squeeze(1)))
-        return handed, row_dot(v.abs(), take(self.gap))
+            v = v - (v * per_group(self.shares)).sum(-1, keepdim=True)
+        handed = self.planes.hand_back(v, lambda tensor: per_group(tensor.squeeze(1)))
+        return handed, row_dot(v.abs(), per_group(self.gap))
 
 
 @dataclass(frozen=True)
-class Shifted:
+class CentredStep:
     """A fused layer's own step, moved to the middle points of its inputs and its output."""
 
-    step: OwnStep  # over boxes with a row axis
+    step: FusedStep  # over boxes with a row axis
     inputs: Sequence[Tensor]
     output: Tensor
 
     symmetric = False
 
-    def backward(self, v: Tensor, take: Take) -> tuple[Sequence[Tensor], Tensor]:
-        step = self.step.taken(lambda tensor: take(tensor.squeeze(1)))
+    def backward(self, v: Tensor, per_group: PerGroup) -> tuple[Sequence[Tensor], Tensor]:
+        step = self.step.for_groups(lambda tensor: per_group(tensor.squeeze(1)))
         handed, h = step.backward(v)
-        moved = [row_dot(w, take(m)) for w, m in zip(handed, self.inputs, strict=True)]
-        h = h + torch.stack(moved).sum(0) - row_dot(v, take(self.output))
+        moved = [row_dot(w, per_group(m)) for w, m in zip(handed, self.inputs, strict=True)]
+        h = h + torch.stack(moved).sum(0) - row_dot(v, per_group(self.output))
         return handed, h if step.errors is None else h + row_dot(v.abs(), step.errors.output)

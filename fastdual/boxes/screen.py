@@ -17,7 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastdual.boxes.centred import CentredNetwork
-from fastdual.boxes.relaxations import Band
+from fastdual.boxes.relaxations import CentredLines
 from fastdual.dual.rounding import Outward
 from fastdual.graph.dag import Graph
 from fastdual.graph.interval import Interval
@@ -39,7 +39,7 @@ class DenseScreen:
     """Follows the chain input → linear → (ReLU → linear)*, through any reshapes at its start."""
 
     _rest: Tensor
-    _reach: Tensor  # how far each neuron of the latest layer can move from its middle
+    _deviation: Tensor  # how far each neuron of the latest layer can move from its middle
 
     def __init__(self, network: CentredNetwork) -> None:
         self.network, self.support = network, network.supports[network.graph.inputs[0]]
@@ -50,7 +50,7 @@ class DenseScreen:
         # Outward, each product and sum of directions may be off by this share of its terms.
         self._share = 0.0
         if self.chain and isinstance(network.rounding, Outward):
-            self._share = 2 * network.rounding.reach_share
+            self._share = 2 * network.rounding.sum_share
         # L and N in blocks of (directions, batch or 1, neurons), which stay in the cache.
         self._round: list[Tensor] = []
         self._flat: list[Tensor] = []
@@ -62,14 +62,14 @@ class DenseScreen:
         while self._latest < self.chain.index(name):
             self._advance(boxes[self.chain[self._latest]])
         middle = self.network.middle[name]
-        reach = self._reach.where((middle + self._reach).isfinite(), torch.inf)
-        reach = reach * (1 + self._share)
-        return box.intersect(self.network.rounding.around(name, middle, reach))
+        deviation = self._deviation.where((middle + self._deviation).isfinite(), torch.inf)
+        deviation = deviation * (1 + self._share)
+        return box.intersect(self.network.rounding.around(name, middle, deviation))
 
     def _advance(self, box: Interval) -> None:
         """Through the ReLU over the latest layer's box, and the linear layer after it."""
         network, (before, name) = self.network, self.chain[self._latest : self._latest + 2]
-        band = network.bands[network.graph.nodes[name].inputs[0]]
+        band = network.lines[network.graph.nodes[name].inputs[0]]
         columns, gap = self._weight(name).T.contiguous(), band.widest(box, network.middle[before])
         most = max(1, BLOCK // (len(gap) * max(columns.shape))) if gap.is_cpu else MOST_DIRECTIONS
         round_slope = band.slope if self._latest else band.slope * self._start(band, box, most)
@@ -82,7 +82,7 @@ class DenseScreen:
         if (error := network.rounding.error(before)) is not None:
             # The gap has paid for the layer's own rounding. This is for that of the directions.
             others += self._share * gap
-            self._rest = self._rest + self._share * self._reach + error
+            self._rest = self._rest + self._share * self._deviation + error
         self._rest = others.addcmul_(self._rest, band.slope.abs()) @ columns.abs()
 
         squares, sizes = torch.zeros_like(self._rest), self._rest.clone()
@@ -93,9 +93,9 @@ class DenseScreen:
         for own, gaps in zip(neurons.T.split(most), widest.T.split(most), strict=True):
             self._flat.append(F.embedding(own, columns).mul_(gaps[..., None]))
             sizes += self._flat[-1].abs().sum(0)
-        self._reach = sizes + _root(squares, MOST_DIRECTIONS)
+        self._deviation = sizes + _root(squares, MOST_DIRECTIONS)
 
-    def _start(self, band: Band, box: Interval, most: int) -> Tensor:
+    def _start(self, band: CentredLines, box: Interval, most: int) -> Tensor:
         """Set up the first layer, whose L all examples share but for the factor that is returned.
 
         With that factor in L, its entries underflow no sooner than the network's own values.
@@ -109,7 +109,7 @@ class DenseScreen:
         excess = (lengths - 2 * torch.maximum(-box.lower, box.upper)).relu()
         additions = sum(len(self._weight(name)) for name in self.chain)
         self._rest = excess * (additions * torch.finfo(rows.dtype).eps)
-        self._reach = lengths
+        self._deviation = lengths
         return factor
 
     def _weight(self, name: str) -> Tensor:

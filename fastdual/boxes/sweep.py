@@ -26,8 +26,8 @@ from fastdual.dual.policies import Policy
 from fastdual.dual.problem import Problem
 from fastdual.dual.rounding import Outward, Rounding
 from fastdual.graph.interval import Interval, refuse_crossed
-from fastdual.layers import Affine, Curve, Elementwise, Lines
-from fastdual.layers.nonlinear import Nonlinear, OwnStep, Planes
+from fastdual.layers import Affine, Entrywise, Lines
+from fastdual.layers.nonlinear import FusedStep, Nonlinear, Planes
 from fastdual.layers.relu import Relu
 from fastdual.layers.softmax import Differences
 from fastdual.regions.support import BoxSupport, box_support
@@ -146,7 +146,7 @@ class BoxSweep:
         family = layer.over(*(box.per_row() for box in boxes))
         alpha = policy.choose(layer, family, boxes[0])
         planes, padding = self.rounding.relax(layer, family, alpha, in_objective=False)
-        if isinstance(planes, OwnStep):
+        if isinstance(planes, FusedStep):
             self.centred.add_fused(planes, self.screens[name].centre)
             return
         assert isinstance(planes, Planes)
@@ -165,7 +165,7 @@ class BoxSweep:
 
     def _find_box(self, name: str) -> Interval:
         screen, layer = self.screens[name], self.layers.get(name)
-        if name not in self.plan.boxed and isinstance(layer, Elementwise | Curve):
+        if name not in self.plan.boxed and isinstance(layer, Entrywise):
             # The box is only for show, and no row could improve on this one.
             return self.rounding.image(layer, self._boxes_before(layer))
         if (box := self._ends(name)) is None:

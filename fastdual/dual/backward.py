@@ -17,13 +17,13 @@ import torch
 from torch import Tensor
 
 from fastdual.dual.rounding import PassErrors, Rounding
+from fastdual.dual.simplex import central_value, range_weights
 from fastdual.graph.dag import Graph
 from fastdual.graph.interval import Interval
 from fastdual.graph.node import Node
 from fastdual.graph.tensors import one_hot, row_dot
 from fastdual.layers import Affine, Layer
 from fastdual.layers.nonlinear import Family, Nonlinear
-from fastdual.layers.softmax import Softmax, central_value
 from fastdual.regions.support import Support
 
 
@@ -118,15 +118,15 @@ class DualNetwork:
         }
 
     @cached_property
-    def shares(self) -> dict[str, Tensor]:
+    def _range_weights(self) -> dict[str, Tensor]:
         return {
-            name: layer.shares(self.boxes_before(name)[0].per_row())
+            name: range_weights(layer.image(*self.boxes_before(name))).unsqueeze(1)
             for name, layer in self.nonlinear.items()
-            if isinstance(layer, Softmax)
+            if layer.sums_to_one
         }
 
     def default_gamma(self, name: str, v: Tensor) -> Tensor:
-        return central_value(v, self.shares[name])
+        return central_value(v, self._range_weights[name])
 
     @property
     def overflowed(self) -> Tensor:
@@ -172,7 +172,7 @@ class DualNetwork:
                 return handed, h
             layer, family = self.nonlinear[name], self.families[name]
             relaxation, padding = self.rounding.relax(layer, family, alpha[name], in_objective=True)
-            if name not in self.shares:
+            if not layer.sums_to_one:
                 errors.of_planes(v, padding)
                 return relaxation.backward(v)
             used[name] = gamma.get(name, v.new_zeros(())).expand(*v.shape[:-1], 1)

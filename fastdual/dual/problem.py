@@ -90,12 +90,12 @@ class Problem:
         return one_hot(outputs, self.graph.output_size, self.like).expand(len(self.like), -1, -1)
 
     def require_finite_weights(self) -> None:
-        layers = self.layers
+        like = self.like[:1]
         if self.outward:  # one that only overflows float32 makes the bound infinite, and no more
-            layers = self.graph.bind(self.like[:1].double())
-        for name, layer in layers.items():
+            like = like.double()
+        for name, layer in self.graph.bind(like).items():
             for key, weight in layer.weights.items():
-                if layer.node.op == "clamp":  # an infinite limit is no limit
+                if layer.takes_infinite_weights:
                     weight = weight.masked_fill(weight.isinf(), 0)
                 require_finite(weight, f"the {key} of layer '{name}'")
 

@@ -33,9 +33,9 @@ ALL = slice(None)
 
 @dataclass(frozen=True)
 class Rounding:
-    """Plain floating point. `reach_share` is the most that a radius or a row's reach grows by."""
+    """Plain floating point. `sum_share` is the most that a radius or a row's deviation grows by."""
 
-    reach_share: float
+    sum_share: float
 
     @staticmethod
     def plain(like: Tensor) -> Rounding:
@@ -73,20 +73,20 @@ class Rounding:
         radius = widened(centre, radius)
         return Interval(centre - radius, centre + radius)
 
-    def reach(
-        self, name: str, index: Tensor, middle: Tensor, radius: Tensor, reach: Tensor
+    def row_deviation(
+        self, name: str, index: Tensor, middle: Tensor, radius: Tensor, deviation: Tensor
     ) -> Tensor:
-        """The reach of the rows of these flat neurons, with room for its rounding.
+        """The deviation of the rows of these flat neurons, with room for its rounding.
 
         The screen's `radius` stands for the size of the terms, which may cancel in a row.
         """
-        terms = reach.maximum(radius[index].nan_to_num(0.0, 0.0))
-        return reach + room_near_zero(middle[index].abs() - reach, terms)
+        terms = deviation.maximum(radius[index].nan_to_num(0.0, 0.0))
+        return deviation + room_near_zero(middle[index].abs() - deviation, terms)
 
 
 @dataclass(frozen=True)
 class Outward(Rounding):
-    """Grows node by node. `reach_share` also bounds the error of any sum over whole nodes."""
+    """Grows node by node. `sum_share` also bounds the error of any sum over whole nodes."""
 
     eps: float
     per_node: int  # the roundings that every layer has, besides those of its own sums
@@ -118,10 +118,10 @@ class Outward(Rounding):
         outward = Outward(_limited(terms * number.eps), number.eps, per_node)
         for name, support in supports.items():
             if isinstance(support, BallSupport):
-                reach, extent = support.below.maximum(support.above), support.eps
+                deviation, extent = support.below.maximum(support.above), support.eps
             else:
-                reach = extent = support.radius
-            size = (support.centre.abs() + reach).detach()
+                deviation = extent = support.radius
+            size = (support.centre.abs() + deviation).detach()
             outward._store(name, size, per_node * number.eps, extent.detach().flatten(1).sum(1))
         return outward
 
@@ -177,11 +177,11 @@ class Outward(Rounding):
         name = layer.node.name
         own, output = self.shares[name], self.value_errors[name]
         if isinstance(layer, Fused):
-            own += 3 * self.reach_share
+            own += 3 * self.sum_share
             output = output + own * self.sizes[name]
         inputs = [(own + self.shares[j]) * self.sizes[j] for j in layer.node.inputs]
-        errors = Errors(inputs, own + self.reach_share if in_objective else own, output)
-        return family.relax_outward(alpha, errors.taken(lambda error: error.unsqueeze(1)))
+        errors = Errors(inputs, own + self.sum_share if in_objective else own, output)
+        return family.relax_outward(alpha, errors.for_groups(lambda error: error.unsqueeze(1)))
 
     def error(self, name: str) -> Tensor:
         return self.shares[name] * self.sizes[name]
@@ -190,11 +190,11 @@ class Outward(Rounding):
         radius = self.error(name).add(radius, alpha=1 + NODE_ROUNDINGS * self.eps)
         return Interval(centre - radius, centre + radius)
 
-    def reach(
-        self, name: str, index: Tensor, middle: Tensor, radius: Tensor, reach: Tensor
+    def row_deviation(
+        self, name: str, index: Tensor, middle: Tensor, radius: Tensor, deviation: Tensor
     ) -> Tensor:
         error = self.shares[name] * self.sizes[name].flatten()[index]
-        return reach + error.add(reach.abs(), alpha=self.reach_share)
+        return deviation + error.add(deviation.abs(), alpha=self.sum_share)
 
     def _own_share(self, layer: Layer) -> float:
         """A dual's error counts twice, since it meets z − m, which is up to two sizes."""
@@ -231,7 +231,7 @@ class PassErrors:
     def of_product(self, v: Tensor, vector: Tensor) -> None:
         """`row_dot(v, vector)` is a term of J."""
         if self.outward:
-            self.of_planes(v, self.outward.reach_share * vector.detach().abs())
+            self.of_planes(v, self.outward.sum_share * vector.detach().abs())
 
     def of_seed(self, name: str, v: Tensor) -> None:
         """C or a β starts at this node, and so meets the error that no plane has taken yet."""
@@ -243,7 +243,7 @@ class PassErrors:
         if not self.outward:
             return None
         costs = torch.stack(self.costs).sum(0) + self.outward.underflow[:, None]
-        return costs + self.outward.reach_share * scale
+        return costs + self.outward.sum_share * scale
 
 
 def _limited(share: float) -> float:

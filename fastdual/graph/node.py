@@ -39,6 +39,8 @@ class Layer(ABC):
 
     # Whether the class is one of the kinds in `fastdual.layers`, which can pass a dual back.
     has_dual: ClassVar[bool] = False
+    # Whether ±∞ is a meaningful weight, as it is for a limit. Otherwise it is the user's mistake.
+    takes_infinite_weights: ClassVar[bool] = False
 
     def __init__(self, node: Node, weights: Mapping[str, Tensor]) -> None:
         self.node = node

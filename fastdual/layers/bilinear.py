@@ -24,7 +24,7 @@ from torch import Tensor
 
 from fastdual.graph.interval import Interval, widened
 from fastdual.graph.tensors import Shape
-from fastdual.layers.nonlinear import Errors, Family, Nonlinear, Planes, Take
+from fastdual.layers.nonlinear import Errors, Family, Nonlinear, PerGroup, Planes
 from fastdual.layers.planar import simplex_weights, weights_at
 
 
@@ -230,11 +230,11 @@ class ProductPlanes(Planes):
             return None
         return Side(self.upper.x - self.lower.x, self.upper.y - self.lower.y)
 
-    def hand_back(self, v: Tensor, take: Take) -> Sequence[Tensor]:
+    def hand_back(self, v: Tensor, per_group: PerGroup) -> Sequence[Tensor]:
         pull = self.layer.pull
-        handed = [pull(v, take(slope), position) for position, slope in enumerate(self.lower)]
+        handed = [pull(v, per_group(slope), position) for position, slope in enumerate(self.lower)]
         if self._excess is not None:
             positive = v.relu()
             for position, slope in enumerate(self._excess):
-                handed[position] = handed[position] + pull(positive, take(slope), position)
+                handed[position] = handed[position] + pull(positive, per_group(slope), position)
         return handed

@@ -1,4 +1,4 @@
-"""Functions of one number, with one α for each neuron."""
+"""Functions of one number, each between two lines (Zhang et al. 2018)."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fastdual.graph.interval import Interval
 from fastdual.graph.tensors import Shape, row_dot
-from fastdual.layers.nonlinear import Errors, Family, Nonlinear, Planes, Take, by_parts, by_sign
+from fastdual.layers.nonlinear import Errors, Family, Nonlinear, PerGroup, Planes, by_parts, by_sign
 
 
 @dataclass(frozen=True)
@@ -40,8 +40,8 @@ class Lines(Planes):
     def are_parallel(self) -> bool:
         return torch.equal(self.lower_slope, self.upper_slope)
 
-    def hand_back(self, v: Tensor, take: Take) -> Sequence[Tensor]:
-        return (by_sign(v, take(self.lower_slope), take(self.upper_slope)),)
+    def hand_back(self, v: Tensor, per_group: PerGroup) -> Sequence[Tensor]:
+        return (by_sign(v, per_group(self.lower_slope), per_group(self.upper_slope)),)
 
     def backward(self, v: Tensor) -> tuple[Sequence[Tensor], Tensor]:
         """As for any planes, but v̂ is split by its sign only once."""
@@ -51,15 +51,23 @@ class Lines(Planes):
         return (by_parts(negative, positive, self.lower_slope, self.upper_slope),), h
 
 
-class Elementwise(Nonlinear):
-    """y = f(z) entry by entry. An author gives the two bounding lines and what α means.
-
-    The LP has the lines at α = 0 and at α = 1, so those between must be mixtures of them.
-    """
+class Entrywise(Nonlinear):
+    """y = f(z) entry by entry, relaxed by `Lines`. An author takes `Elementwise` or `Curve`."""
 
     @property
     def fan(self) -> tuple[int, int]:
         return 1, 1
+
+    def is_relaxed(self, lower: Tensor, upper: Tensor) -> Tensor:
+        """False where f is affine on the box: there α is unused and a tighter box gains nothing."""
+        return lower != upper
+
+
+class Elementwise(Entrywise):
+    """y = f(z) entry by entry. An author gives the two bounding lines and what α means.
+
+    The LP has the lines at α = 0 and at α = 1, so those between must be mixtures of them.
+    """
 
     @abstractmethod
     def lines(self, lower: Tensor, upper: Tensor, alpha: Tensor) -> Lines:
@@ -73,22 +81,18 @@ class Elementwise(Nonlinear):
     def interval(self, lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor]:
         """The range of f on [lower, upper]."""
 
-    def is_relaxed(self, lower: Tensor, upper: Tensor) -> Tensor:
-        """False where f is affine on the box: there α is unused and a tighter box gains nothing."""
-        return lower != upper
-
     def image(self, *boxes: Interval) -> Interval:
         return Interval(*self.interval(*boxes[0]))
 
     def over(self, *boxes: Interval) -> Family:
-        return _Sliding(self, boxes[0])
+        return _LinesByAlpha(self, boxes[0])
 
     def alpha_shape(self, like: Tensor) -> Shape:
         return self.node.shape
 
 
 @dataclass(frozen=True)
-class _Sliding(Family):
+class _LinesByAlpha(Family):
     layer: Elementwise
     box: Interval
 

@@ -20,7 +20,7 @@ from fastdual.graph.node import Layer
 from fastdual.graph.tensors import Shape, laid_like, largest, one_hot, per_example, row_dot
 
 # Picks, from a (batch, *shape) tensor, the part that each group of rows meets: (groups, 1, ...).
-Take = Callable[[Tensor], Tensor]
+PerGroup = Callable[[Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -31,8 +31,10 @@ class Errors:
     share: float
     output: Tensor
 
-    def taken(self, take: Take) -> Errors:
-        return Errors([take(error) for error in self.inputs], self.share, take(self.output))
+    def for_groups(self, per_group: PerGroup) -> Errors:
+        return Errors(
+            [per_group(error) for error in self.inputs], self.share, per_group(self.output)
+        )
 
 
 class Relaxation(ABC):
@@ -52,7 +54,7 @@ class Planes(Relaxation):
         """The heights of the lower and the upper planes."""
 
     @abstractmethod
-    def hand_back(self, v: Tensor, take: Take) -> Sequence[Tensor]:
+    def hand_back(self, v: Tensor, per_group: PerGroup) -> Sequence[Tensor]:
         """[v̂]₊aᵁ − [v̂]₋aᴸ for each input, with −[v̂]₋ written as v̂ − [v̂]₊.
 
         Two clamped halves would give a false gradient at v̂ = 0.
@@ -105,6 +107,8 @@ class Nonlinear(Layer):
     has_dual = True
     # f, its image and its planes are off by at most this many roundings, besides those of sums.
     roundings: ClassVar[int] = 64
+    # The outputs along the last axis sum to 1. The dual then has a multiplier γ for that equation.
+    sums_to_one: ClassVar[bool] = False
 
     @abstractmethod
     def image(self, *boxes: Interval) -> Interval:
@@ -177,14 +181,14 @@ class Fused(Nonlinear):
         return self.backward(v, *(box.per_row() for box in boxes))
 
     def over(self, *boxes: Interval) -> Family:
-        return OwnStep(self, boxes)
+        return FusedStep(self, boxes)
 
     def alpha_shape(self, like: Tensor) -> Shape:
         return (1,)
 
 
 @dataclass(frozen=True)
-class OwnStep(Family, Relaxation):
+class FusedStep(Family, Relaxation):
     """A family of one, whose α is unused. Without slopes, `errors` go by what it hands back."""
 
     layer: Fused
@@ -195,9 +199,9 @@ class OwnStep(Family, Relaxation):
         lower = self.boxes[0].lower
         return lower.new_zeros(*lower.shape[: -len(self.layer.node.input_shapes[0])], 1)
 
-    def taken(self, take: Take) -> OwnStep:
-        boxes = [Interval(*map(take, box)) for box in self.boxes]
-        return OwnStep(self.layer, boxes, self.errors and self.errors.taken(take))
+    def for_groups(self, per_group: PerGroup) -> FusedStep:
+        boxes = [Interval(*map(per_group, box)) for box in self.boxes]
+        return FusedStep(self.layer, boxes, self.errors and self.errors.for_groups(per_group))
 
     def relax(self, alpha: Tensor) -> Relaxation:
         return self

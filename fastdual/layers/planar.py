@@ -16,8 +16,8 @@ from torch import Tensor
 
 from fastdual.graph.interval import Interval
 from fastdual.graph.tensors import Shape
-from fastdual.layers.elementwise import Lines
-from fastdual.layers.nonlinear import Errors, Family, Nonlinear, Planes, Take, by_sign
+from fastdual.layers.elementwise import Entrywise, Lines
+from fastdual.layers.nonlinear import Errors, Family, Nonlinear, PerGroup, Planes, by_sign
 
 Plane = tuple[Tensor, Tensor]  # slope, offset
 Sides = tuple[Sequence[Plane], Sequence[Plane]]  # the lower planes, the upper planes
@@ -101,16 +101,8 @@ class Planar(Nonlinear):
         return (sum(self.plane_counts(like)), *self.node.shape)
 
 
-class Curve(Planar):
+class Curve(Planar, Entrywise):
     """y = f(z) entry by entry. An author writes `forward` and `planes`, which here are lines."""
-
-    @property
-    def fan(self) -> tuple[int, int]:
-        return 1, 1
-
-    def is_relaxed(self, lower: Tensor, upper: Tensor) -> Tensor:
-        """False where f is affine on the box, so that a tighter box gains nothing."""
-        return lower != upper
 
     def dot(self, slope: Tensor, z: Tensor) -> Tensor:
         return slope * z
@@ -170,8 +162,8 @@ class VectorPlanes(Planes):
             (self.upper_slope * inputs[0]).sum(-1) + self.upper_offset,
         )
 
-    def hand_back(self, v: Tensor, take: Take) -> Sequence[Tensor]:
-        return (by_sign(v.unsqueeze(-1), take(self.lower_slope), take(self.upper_slope)),)
+    def hand_back(self, v: Tensor, per_group: PerGroup) -> Sequence[Tensor]:
+        return (by_sign(v.unsqueeze(-1), per_group(self.lower_slope), per_group(self.upper_slope)),)
 
     def are_parallel(self) -> bool:
         return torch.equal(self.lower_slope, self.upper_slope)

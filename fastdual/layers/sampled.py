@@ -123,6 +123,8 @@ class Clamp(PiecewiseLinear):
     The limits are the weights `low` and `high`. One of them may be absent.
     """
 
+    takes_infinite_weights = True
+
     def forward(self, *inputs: Tensor) -> Tensor:
         return inputs[0].clamp(self.weights.get("low"), self.weights.get("high"))
 

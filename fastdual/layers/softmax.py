@@ -17,7 +17,7 @@ from fastdual.graph.interval import Interval
 from fastdual.graph.node import Node
 from fastdual.layers.base import Affine
 from fastdual.layers.convex import exp_chord_share
-from fastdual.layers.nonlinear import Planes, Take
+from fastdual.layers.nonlinear import PerGroup, Planes
 from fastdual.layers.planar import Plane, Sides, Vector, VectorPlanes
 
 # A tangent to 1/S touches no lower than the greatest S over this, which keeps its slope in range.
@@ -25,7 +25,6 @@ STEEPEST = 16
 SCORE_ROUNDINGS = 4  # how many a score is taken to have been through
 SWAMPED = 0.1  # the rounding error past which a difference is given up
 NEGLIGIBLE = 100  # a score this far below another has no weight
-MIDDLE = 0.1  # the share of the weight that `central_value` averages over
 
 
 def _pairs(keep: Tensor | None, size: int, like: Tensor) -> Tensor:
@@ -86,6 +85,7 @@ class Softmax(Vector):
     """
 
     parallel = (1, 1)
+    sums_to_one = True
     # An exponent's rounding is relative to the exponent, which is up to 745 before exp underflows.
     roundings = 4096
 
@@ -153,26 +153,6 @@ class Softmax(Vector):
         pair, level = self.parallel_pair(tangents[1], chorded[1], box), lower.new_zeros(())
         return [(level, least), pair[0], *tangents], [(level, most), pair[1], *chorded]
 
-    def shares(self, box: Interval) -> Tensor:
-        """Weights w with Σ_j w_j = 1, for picking the multiplier γ of Σp = 1.
-
-        Each p_j costs |v̂_j − γ| times the gap between its planes, which grows with its range. So
-        an objective takes a weighted median of v̂, and a box's rows the cheaper mean, w·v̂.
-        """
-        least, most = self.interval(*box)
-        width = (most - least).relu()
-        total = width.sum(-1, keepdim=True)
-        return width / (total + (total < torch.finfo(total.dtype).eps))
-
-
-def central_value(v: Tensor, shares: Tensor) -> Tensor:
-    """The weighted mean of v's middle quantiles: a median that does not jump at a tie."""
-    ordered, order = v.sort(-1)
-    reached = shares.expand_as(v).gather(-1, order).cumsum(-1)
-    inside = ((reached - 0.5) / MIDDLE + 0.5).clamp(0, 1)
-    weights = inside.diff(dim=-1, prepend=torch.zeros_like(inside[..., :1]))
-    return (ordered * weights).sum(-1, keepdim=True)
-
 
 @dataclass(frozen=True)
 class PlanesInScores(Planes):
@@ -191,11 +171,11 @@ class PlanesInScores(Planes):
     def at(self, *inputs: Tensor) -> tuple[Tensor, Tensor]:
         return self.planes.at(inputs[0].unsqueeze(-2) - inputs[0].unsqueeze(-1))
 
-    def hand_back(self, v: Tensor, take: Take) -> Sequence[Tensor]:
+    def hand_back(self, v: Tensor, per_group: PerGroup) -> Sequence[Tensor]:
         below, excess = self._matrices
-        handed = torch.einsum("...i,...ij->...j", v, take(below))
+        handed = torch.einsum("...i,...ij->...j", v, per_group(below))
         if excess is not None:
-            handed = handed + torch.einsum("...i,...ij->...j", v.relu(), take(excess))
+            handed = handed + torch.einsum("...i,...ij->...j", v.relu(), per_group(excess))
         return (handed,)
 
     def are_parallel(self) -> bool:

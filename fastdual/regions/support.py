@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fastdual.graph.interval import Interval
 from fastdual.graph.tensors import row_dot
-from fastdual.layers.nonlinear import Take
+from fastdual.layers.nonlinear import PerGroup
 from fastdual.regions.shapes import Ball, Region
 
 
@@ -22,8 +22,8 @@ class BoxSupport:
 
     symmetric = True
 
-    def __call__(self, v: Tensor, take: Take, overwrite: bool = False) -> Tensor:
-        return row_dot(v.abs_() if overwrite else v.abs(), take(self.radius))
+    def __call__(self, v: Tensor, per_group: PerGroup, overwrite: bool = False) -> Tensor:
+        return row_dot(v.abs_() if overwrite else v.abs(), per_group(self.radius))
 
     def __getitem__(self, examples: slice | Tensor) -> BoxSupport:
         ends = self.ends and self.ends.pick(examples)
@@ -46,12 +46,14 @@ class BallSupport:
     symmetric: bool
     ends: Interval | None = None  # of a box around a clipped ball
 
-    def __call__(self, v: Tensor, take: Take, overwrite: bool = False) -> Tensor:
+    def __call__(self, v: Tensor, per_group: PerGroup, overwrite: bool = False) -> Tensor:
         v = v.flatten(2)
-        eps = take(self.eps).flatten(2)
+        eps = per_group(self.eps).flatten(2)
         if self.symmetric:
             return eps.amax(-1) * _dual_norm(v * eps.sign(), self.p)
-        room = torch.where(v > 0, take(self.above).flatten(2), take(self.below).flatten(2))
+        room = torch.where(
+            v > 0, per_group(self.above).flatten(2), per_group(self.below).flatten(2)
+        )
         clipped = _clipped_l2 if self.p == 2 else _clipped_l1
         return clipped(v.abs(), room, eps.amax(-1, keepdim=True))
 

@@ -62,7 +62,7 @@ class _Job(Structure):
     _fields_ = (
         ("stages", POINTER(_Stage)),
         ("edges", POINTER(_Edge)),
-        *_fields(c_void_p, "rows signs reach"),
+        *_fields(c_void_p, "rows signs deviation"),
         *_fields(c_int64, "stage_count edge_count row_count scalar_bytes vector_bytes threads"),
     )
 
@@ -111,24 +111,24 @@ class Program:
     def run(self, rows: Tensor, signs: Tensor | None) -> tuple[Tensor, int]:
         """H for each row, and the multiply-adds that it took. `rows` are as in `rows.cpp`."""
         assert library
-        rows, reach = rows.contiguous(), self.like.new_empty(len(rows))
+        rows, deviation = rows.contiguous(), self.like.new_empty(len(rows))
         job = _Job(
             self._stages,
             self._edges,
             rows.data_ptr(),
             self._address(signs, len(rows)),
-            reach.data_ptr(),
+            deviation.data_ptr(),
             len(self._stages),
             len(self._edges),
             len(rows),
-            reach.element_size(),
+            deviation.element_size(),
             vector_bytes,
             self.threads,
         )
         products = library.reach_of_rows(ctypes.byref(job))
         if products < 0:
             raise MemoryError("the boxes' rows ran out of memory; give bound a smaller memory=")
-        return reach, products
+        return deviation, products
 
     def _address(self, tensor: Tensor | None, entries: int) -> int | None:
         if tensor is None:

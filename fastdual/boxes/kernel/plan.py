@@ -58,8 +58,8 @@ class Plan:
 
     @property
     def tensors(self) -> list[Tensor]:
-        bands = (part for stage in self.stages for part in (stage.slope, stage.skew, stage.gap))
-        return [t for t in (*bands, *(edge.weight for edge in self.edges)) if t is not None]
+        lines = (part for stage in self.stages for part in (stage.slope, stage.skew, stage.gap))
+        return [t for t in (*lines, *(edge.weight for edge in self.edges)) if t is not None]
 
 
 class _Link(NamedTuple):
@@ -76,7 +76,7 @@ def plan_rows(network: CentredNetwork, target: str) -> Plan | None:
     if not all(_is_known(network, name) for name in passed):
         return None
     links = [_Link(None, target, None)]
-    if not _has_band(network, target):
+    if not _has_lines(network, target):
         links = _links_from(network, None, target)
     names = []
     for name in passed:
@@ -102,13 +102,13 @@ def _is_known(network: CentredNetwork, name: str) -> bool:
         return plain and math.prod(layer.node.shape[: -layer.rank - 1]) == 1
     if type(layer) is Linear:
         return layer.node.size == layer.node.shape[-1]
-    return name in network.bands or type(layer) in (Add, Reshape, ScaleShift)
+    return name in network.lines or type(layer) in (Add, Reshape, ScaleShift)
 
 
-def _has_band(network: CentredNetwork, name: str) -> bool:
+def _has_lines(network: CentredNetwork, name: str) -> bool:
     layer = network.layers.get(name)
     scales = type(layer) is ScaleShift and "scale" in layer.weights
-    return scales or name in network.bands or name in network.supports
+    return scales or name in network.lines or name in network.supports
 
 
 def _links_from(network: CentredNetwork, start: str | None, name: str) -> list[_Link]:
@@ -123,7 +123,7 @@ def _links_from(network: CentredNetwork, start: str | None, name: str) -> list[_
                 while _only_moves(network, source):
                     (source,) = graph.nodes[source].inputs
                 links.append(_Link(start, source, layer))
-            elif len(graph.consumers[source]) > 1 or _has_band(network, source):
+            elif len(graph.consumers[source]) > 1 or _has_lines(network, source):
                 links.append(_Link(start, source, None))
             else:
                 pending.append(source)
@@ -131,7 +131,7 @@ def _links_from(network: CentredNetwork, start: str | None, name: str) -> list[_
 
 
 def _only_moves(network: CentredNetwork, name: str) -> bool:
-    return type(network.layers.get(name)) in (Reshape, ScaleShift) and not _has_band(network, name)
+    return type(network.layers.get(name)) in (Reshape, ScaleShift) and not _has_lines(network, name)
 
 
 def _map_shapes(
@@ -165,9 +165,9 @@ def _stage(network: CentredNetwork, name: str, shape: Shape) -> Stage:
     middle = network.middle[name]
     if isinstance(support := network.supports.get(name), BoxSupport):
         parts: tuple[Tensor | None, ...] = None, None, support.radius
-    elif band := network.bands.get(name):
+    elif band := network.lines.get(name):
         parts = band.slope, band.skew, band.gap
-    elif _has_band(network, name):
+    elif _has_lines(network, name):
         parts = (network.layers[name].weights["scale"],)
     else:
         parts = (torch.ones_like(middle),)

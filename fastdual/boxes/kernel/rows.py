@@ -37,7 +37,7 @@ class KernelRows:
             return None
         return KernelRows(plan, like, threads)
 
-    def reach(self, neurons: Tensor, signs: Tensor | None) -> tuple[Tensor, Tensor]:
+    def deviation(self, neurons: Tensor, signs: Tensor | None) -> tuple[Tensor, Tensor]:
         """The flat indices of the true `neurons`, and H(sign·e) for each, with flat signs."""
         by_cell = neurons.reshape(-1, self.channels, self.cells).mT
         examples, cells, channels = by_cell.nonzero(as_tuple=True)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fastdual.boxes.centred import CentredNetwork
-from fastdual.boxes.relaxations import Band
+from fastdual.boxes.relaxations import CentredLines
 from fastdual.dual.backward import unit_duals, walk
 from fastdual.layers import Affine
 from fastdual.layers.dense import Linear
@@ -34,23 +34,23 @@ class DenseRows:
     def flat_index(self, groups: Tensor, columns: Tensor) -> Tensor:
         return groups * self.node.size + columns
 
-    def reach(self, groups: Tensor, columns: Tensor, signs: Tensor | None) -> Tensor:
+    def deviation(self, groups: Tensor, columns: Tensor, signs: Tensor | None) -> Tensor:
         """H(sign·e) for each row."""
         network, name = self.network, self.node.name
         seeds = unit_duals(self.node, network.layers.get(name), columns, network.middle[name])
         duals = {node: signed(rows, signs) for node, rows in seeds.items()}
 
-        def take(tensor: Tensor) -> Tensor:
+        def per_group(tensor: Tensor) -> Tensor:
             return tensor.index_select(0, groups).unsqueeze(1)
 
         def step(name: str, v: Tensor) -> tuple[Sequence[Tensor], Tensor | None]:
             if name in self._prunable and (handed := self._prune(name, v, groups)) is not None:
                 return (handed,), None
-            return network.step(name, v, take)
+            return network.step(name, v, per_group)
 
         return total(walk(network.graph, duals, step))
 
-    def reach_together(self, wanted: Tensor, capacity: int) -> tuple[Tensor, Tensor]:
+    def shared_deviation(self, wanted: Tensor, capacity: int) -> tuple[Tensor, Tensor]:
         """The flat indices of `wanted` (batch, neurons) and their H, by one row for each neuron."""
         network, name = self.network, self.node.name
 
@@ -65,20 +65,20 @@ class DenseRows:
             unit_duals(self.node, layer, part[None], network.middle[name])
             for part in columns.split(capacity)
         )
-        reaches = torch.cat([total(walk(network.graph, duals, step)) for duals in parts], 1)
+        deviations = torch.cat([total(walk(network.graph, duals, step)) for duals in parts], 1)
         examples, places = wanted[:, columns].nonzero(as_tuple=True)
-        return self.flat_index(examples, columns[places]), reaches[examples, places]
+        return self.flat_index(examples, columns[places]), deviations[examples, places]
 
     @cached_property
-    def _prunable(self) -> dict[str, Band]:
+    def _prunable(self) -> dict[str, CentredLines]:
         """The wide linear layers that only a nonlinearity reads, each with that one's band."""
-        graph, bands = self.network.graph, self.network.bands
+        graph, lines = self.network.graph, self.network.lines
         return {
-            name: bands[graph.consumers[name][0]]
+            name: lines[graph.consumers[name][0]]
             for name, layer in self.network.layers.items()
             if type(layer) is Linear
             and len(layer.node.shape) == len(graph.consumers[name]) == 1
-            and graph.consumers[name][0] in bands
+            and graph.consumers[name][0] in lines
             and layer.node.input_shapes[0][0] >= PRUNE_FROM_WIDTH
             and layer.weights["weight"].is_cpu
         }

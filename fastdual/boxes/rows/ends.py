@@ -36,8 +36,8 @@ class BoxRows:
     def both_ends(self, neurons: Tensor, padded: bool) -> tuple[Tensor, Interval]:
         """If `padded`, with room for the rounding of every end, and not only of those near 0."""
         ones = None if self.symmetric else torch.ones_like(self.middle)
-        index, above = self._reach(neurons, ones)
-        below = above if ones is None else self._reach(neurons, -ones)[1]
+        index, above = self._deviation(neurons, ones)
+        below = above if ones is None else self._deviation(neurons, -ones)[1]
         middle = self.middle[index]
         lower, upper = middle - below, middle + above
         if padded:
@@ -52,26 +52,28 @@ class BoxRows:
         if self.symmetric:
             return self.both_ends(neurons, padded=False)
         to_zero = 1 - 2 * (self.middle > 0).to(self.middle.dtype)
-        index, reach = self._reach(neurons, to_zero)
+        index, deviation = self._deviation(neurons, to_zero)
         middle, sign = self.middle[index], to_zero[index]
-        near = middle + sign * reach
+        near = middle + sign * deviation
         far = screen.lower.flatten()[index].where(sign > 0, screen.upper.flatten()[index])
         (unstable,) = (sign * near > 0).nonzero(as_tuple=True)
         if len(unstable):
             left = neurons.new_zeros(neurons.numel()).index_fill_(0, index[unstable], True)
-            reach = self._reach(left, -to_zero)[1]
-            far = far.index_copy(0, unstable, middle[unstable] - sign[unstable] * reach)
+            deviation = self._deviation(left, -to_zero)[1]
+            far = far.index_copy(0, unstable, middle[unstable] - sign[unstable] * deviation)
         return index, Interval(far.where(sign > 0, near), near.where(sign > 0, far))
 
-    def _reach(self, neurons: Tensor, signs: Tensor | None) -> tuple[Tensor, Tensor]:
+    def _deviation(self, neurons: Tensor, signs: Tensor | None) -> tuple[Tensor, Tensor]:
         """H(sign·e), with a flat tensor of signs. The order of the neurons is always the same."""
         if signs is not None and self.scale is not None:
             signs = signs.view(-1, len(self.scale))
             signs = signs.where(self.scale >= 0, -signs).flatten()
-        index, reach = self.rows.reach(neurons, signs)
+        index, deviation = self.rows.deviation(neurons, signs)
         if self.scale is not None:
-            reach = reach * self.scale[index % len(self.scale)].abs()
-        return index, self.rounding.reach(self.name, index, self.middle, self.radius, reach)
+            deviation = deviation * self.scale[index % len(self.scale)].abs()
+        return index, self.rounding.row_deviation(
+            self.name, index, self.middle, self.radius, deviation
+        )
 
 
 def _source_of_rows(network: CentredNetwork, name: str) -> tuple[str, Tensor | None]:

@@ -24,15 +24,15 @@ class TorchRows:
         self.rows = windowed if windowed and windowed.applies else DenseRows(network, target)
         self.capacity = budget.rows(self.rows.width)
 
-    def reach(self, neurons: Tensor, signs: Tensor | None) -> tuple[Tensor, Tensor]:
+    def deviation(self, neurons: Tensor, signs: Tensor | None) -> tuple[Tensor, Tensor]:
         """The flat indices of the true `neurons`, and H(sign·e) for each, with flat signs."""
         rows, neurons = self.rows, neurons.reshape(-1, *self.shape)
         if isinstance(rows, DenseRows) and self.shared and len(neurons) > 1:
-            return rows.reach_together(neurons.flatten(1), self.capacity)
+            return rows.shared_deviation(neurons.flatten(1), self.capacity)
 
         def run(groups: Tensor, columns: Tensor) -> Tensor:
             own = None if signs is None else signs[rows.flat_index(groups[:, None], columns)]
-            return rows.reach(groups, columns, own)
+            return rows.deviation(groups, columns, own)
 
-        groups, columns, reach = map_rows(rows.by_group(neurons), self.capacity, run)
-        return rows.flat_index(groups, columns), reach
+        groups, columns, deviation = map_rows(rows.by_group(neurons), self.capacity, run)
+        return rows.flat_index(groups, columns), deviation

@@ -6,28 +6,28 @@ import torch
 from torch import Tensor
 
 from fastdual.boxes.centred import CentredNetwork
-from fastdual.boxes.relaxations import Band
+from fastdual.boxes.relaxations import CentredLines
 from fastdual.layers.convolution import Conv
 from fastdual.layers.relu import Relu
 
 
 def without_dead_channels(network: CentredNetwork, target: str) -> CentredNetwork:
     """A narrower network that gives the same rows for `target`, and serves for nothing else."""
-    if network.slabs:
+    if network.planes:
         return network
-    nodes, layers, bands = dict(network.graph.nodes), dict(network.layers), dict(network.bands)
+    nodes, layers, lines = dict(network.graph.nodes), dict(network.layers), dict(network.lines)
     passed, narrowed = network.ancestors(target), False
     for name in passed[1:]:
         readers = [reader for reader in network.graph.consumers[name] if reader in passed]
         if not _lies_between_convolutions(network, name, readers):
             continue
-        band, (source,) = bands[name], nodes[name].inputs
+        band, (source,) = lines[name], nodes[name].inputs
         live = _live_channels(band)
         if not 0 < len(live) < nodes[name].shape[0]:
             continue
         shape, narrowed = (len(live), *nodes[name].shape[1:]), True
         skew = None if band.skew is None else band.skew[:, live]
-        bands[name] = Band(band.slope[:, live], skew, band.gap[:, live])
+        lines[name] = CentredLines(band.slope[:, live], skew, band.gap[:, live])
         nodes[name] = replace(nodes[name], shape=shape, input_shapes=(shape,))
         nodes[source] = replace(nodes[source], shape=shape)
         layers[source] = Conv(nodes[source], {"weight": layers[source].weights["weight"][live]})
@@ -36,13 +36,13 @@ def without_dead_channels(network: CentredNetwork, target: str) -> CentredNetwor
             layers[j] = Conv(nodes[j], {"weight": layers[j].weights["weight"][:, live]})
     if not narrowed:
         return network
-    narrow = replace(network, graph=replace(network.graph, nodes=nodes), layers=layers, bands=bands)
+    narrow = replace(network, graph=replace(network.graph, nodes=nodes), layers=layers, lines=lines)
     narrow.middle = network.middle
     return narrow
 
 
 def _lies_between_convolutions(network: CentredNetwork, name: str, readers: list[str]) -> bool:
-    if type(network.layers.get(name)) is not Relu or name not in network.bands:
+    if type(network.layers.get(name)) is not Relu or name not in network.lines:
         return False
     node = network.graph.nodes[name]
     neighbours = (network.layers.get(j) for j in (*node.inputs, *readers))
@@ -54,7 +54,7 @@ def _lies_between_convolutions(network: CentredNetwork, name: str, readers: list
     )
 
 
-def _live_channels(band: Band) -> Tensor:
+def _live_channels(band: CentredLines) -> Tensor:
     """Those with a slope or a gap anywhere, or with a NaN."""
     parts = (part for part in (band.slope, band.skew, band.gap) if part is not None)
     sizes = torch.stack([part.detach().abs().flatten(2).sum((0, 2)) for part in parts])

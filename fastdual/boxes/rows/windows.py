@@ -54,7 +54,7 @@ class WindowRows:
         area = math.prod(self.positions)
         return groups // area * self.node.size + columns * area + groups % area
 
-    def reach(self, groups: Tensor, columns: Tensor, signs: Tensor | None) -> Tensor:
+    def deviation(self, groups: Tensor, columns: Tensor, signs: Tensor | None) -> Tensor:
         area = math.prod(self.positions)
         sites = Sites(self._grid, groups // area, groups % area)
         name, layer = self.node.name, self.network.layers[self.node.name]
@@ -90,7 +90,7 @@ class WindowRows:
         layer = self.network.layers.get(name)
         if type(layer) is Conv:
             return layer.rank == len(self.positions)
-        return layer is None or name in self.network.bands or type(layer) in (Add, ScaleShift)
+        return layer is None or name in self.network.lines or type(layer) in (Add, ScaleShift)
 
     def _handed(self, name: str, window: Window) -> Window:
         layer = self.network.layers.get(name)
@@ -108,18 +108,18 @@ class WindowRows:
         window, layer = self.windows[name], self.network.layers.get(name)
         if window is None:
             return self.network.step(name, v, sites.whole)
-        term, take = None, partial(sites.window, window)
+        term, per_group = None, partial(sites.window, window)
         handed: Sequence[Tensor]
         if isinstance(layer, Conv):
             if self._needs_mask(name):
                 v = v * sites.inside(window, layer.node.shape[1:]).unsqueeze(-1)
             handed = (self._convolve_back(layer, v),)
         elif isinstance(layer, ScaleShift):
-            handed = (v * take(self._scale(layer)) if "scale" in layer.weights else v,)
+            handed = (v * per_group(self._scale(layer)) if "scale" in layer.weights else v,)
         elif isinstance(layer, Add):
             handed = (v, v)
         else:
-            handed, term = self.network.step(name, v, take)
+            handed, term = self.network.step(name, v, per_group)
         pairs = zip(self.network.graph.nodes[name].inputs, handed, strict=True)
         return [self._refit(sites, w, self._handed(name, window), j) for j, w in pairs], term
 
@@ -131,7 +131,7 @@ class WindowRows:
         consumers = (j for j in self.network.graph.consumers[name] if self.windows.get(j))
         return any(
             isinstance(self.network.layers[j], Conv)
-            or (j not in self.network.bands and self._needs_mask(j))
+            or (j not in self.network.lines and self._needs_mask(j))
             for j in consumers
         )
 

@@ -119,8 +119,10 @@ def test_a_box_too_small_is_caught(monkeypatch, seed):
 
 
 def test_a_bug_in_the_windowed_path_alone_is_caught(monkeypatch, without_the_kernel):
-    reach = windows.WindowRows.reach
-    monkeypatch.setattr(windows.WindowRows, "reach", lambda *arguments: 0.5 * reach(*arguments))
+    deviation = windows.WindowRows.deviation
+    monkeypatch.setattr(
+        windows.WindowRows, "deviation", lambda *arguments: 0.5 * deviation(*arguments)
+    )
     torch.manual_seed(0)
     model = nn.Sequential(nn.Conv1d(1, 2, 3), nn.ReLU(), nn.Conv1d(2, 2, 3), nn.ReLU())
     report = crosscheck.check(model, fastdual.Ball(torch.rand(1, 1, 8), 2.0))
@@ -128,13 +130,13 @@ def test_a_bug_in_the_windowed_path_alone_is_caught(monkeypatch, without_the_ker
 
 
 def test_a_bug_in_crowns_boxes_alone_is_caught_by_default(monkeypatch, without_the_kernel):
-    backward = centred.Band.backward
+    backward = centred.CentredLines.backward
 
     def without_gap(band, *arguments):
         handed, term = backward(band, *arguments)
         return handed, term if band.skew is None else 0 * term
 
-    monkeypatch.setattr(centred.Band, "backward", without_gap)
+    monkeypatch.setattr(centred.CentredLines, "backward", without_gap)
     assert blamed(crosscheck.check(*small_case(0)), "boxes") == {"2"}
 
 

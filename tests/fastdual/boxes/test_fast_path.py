@@ -124,8 +124,10 @@ BRANCHING = {
 @pytest.mark.parametrize("name", BRANCHING)
 def test_windows_through_branches(name, monkeypatch):
     torch.manual_seed(0)
-    model, calls, reach = BRANCHING[name]().double(), [], windows.WindowRows.reach
-    monkeypatch.setattr(windows.WindowRows, "reach", lambda *a: calls.append(a) or reach(*a))
+    model, calls, deviation = BRANCHING[name]().double(), [], windows.WindowRows.deviation
+    monkeypatch.setattr(
+        windows.WindowRows, "deviation", lambda *a: calls.append(a) or deviation(*a)
+    )
     for policy in ("wong-kolter", "crown"):
         assert_equals_plain_dual(model, (2, 10, 10), policy)
     assert calls
@@ -206,8 +208,10 @@ def test_only_neurons_that_the_screen_leaves_open_get_rows(monkeypatch):
 
 
 def count_rows(monkeypatch):
-    rows, reach = [], dense.DenseRows.reach
-    monkeypatch.setattr(dense.DenseRows, "reach", lambda *a: rows.append(a[2].numel()) or reach(*a))
+    rows, deviation = [], dense.DenseRows.deviation
+    monkeypatch.setattr(
+        dense.DenseRows, "deviation", lambda *a: rows.append(a[2].numel()) or deviation(*a)
+    )
     return rows
 
 

@@ -123,8 +123,8 @@ def test_uneven_and_negative_padding(channels, padding):
     expected = F.conv2d(F.pad(radius, 2 * padding), weight.abs(), stride=2)
     stages = [Stage(expected.shape[1:]), Stage(radius.shape[1:], gap=radius)]
     program = native.Program(Plan(stages, [Edge(0, 1, weight, (axis, axis))]), radius, 1)
-    reach = program.run(torch.arange(expected.numel()), None)[0]
-    assert_close(reach, expected.movedim(1, -1).flatten())
+    deviation = program.run(torch.arange(expected.numel()), None)[0]
+    assert_close(deviation, expected.movedim(1, -1).flatten())
 
 
 def test_threads_and_neighbouring_rows_change_no_bit():

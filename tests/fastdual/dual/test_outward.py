@@ -72,7 +72,7 @@ def test_the_networks_have_every_op_and_every_kind_of_layer(trials):
 
 
 def test_the_networks_take_every_path_to_a_box():
-    paths = [(DenseRows, "reach"), (KernelRows, "reach"), (WindowRows, "reach")]
+    paths = [(DenseRows, "deviation"), (KernelRows, "deviation"), (WindowRows, "deviation")]
     with ExitStack() as stack:
         spies = [
             stack.enter_context(
