@@ -13,7 +13,7 @@ from tempfile import TemporaryDirectory
 from networks import data_folder
 
 from crosscheck.commands.request import Request
-from crosscheck.decide.cascade import decide
+from crosscheck.decide.classifier import decide
 from exact.proof import parse_certificate, read_onnx, recheck
 from exact.proof_writer import write_certificate
 

@@ -13,7 +13,7 @@ from networks import data_folder, mnist
 import exact
 import fastdual
 from crosscheck.bridge.network import to_boxes, to_network, to_region
-from crosscheck.decide.cascade import decide
+from crosscheck.decide.classifier import decide
 from exact.problem.regions import Region
 from exact.problem.relaxation import relax_up_to
 

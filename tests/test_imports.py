@@ -125,5 +125,5 @@ def test_certifying_with_a_fixed_method_loads_no_solver_and_no_cluster():
     loaded = subprocess.check_output(
         [sys.executable, "-c", program, *arguments], text=True, cwd=ROOT / "crosscheck/demo_data"
     ).split()
-    assert "crosscheck.decide.cascade" in loaded
+    assert "crosscheck.decide.classifier" in loaded
     assert not {"exact", "distributed", "matplotlib", "torch._dynamo", *SOLVERS} & set(loaded)

@@ -15,7 +15,7 @@ from crosscheck.cli.status import FAILED, exit_status
 from crosscheck.cli.train import train
 from crosscheck.cli.verify import recheck, supports, verify
 from crosscheck.common.terminal import show
-from crosscheck.decide.queries.outcome import VERIFY_THREAD
+from crosscheck.decide.outcome import VERIFY_THREAD
 
 app = typer.Typer(
     add_completion=False,

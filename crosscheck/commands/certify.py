@@ -18,7 +18,7 @@ from crosscheck.common.limits import TIME_LIMIT, require_milp_norm, require_seco
 from crosscheck.common.outputs import NO_EVIDENCE, Evidence
 from crosscheck.common.progress import progress
 from crosscheck.common.terminal import OVER_THE_REALS, note, show
-from crosscheck.decide.cascade import Decision, decide
+from crosscheck.decide.classifier import Decision, decide
 
 
 def run_certify(

@@ -18,8 +18,8 @@ from crosscheck.bridge.tight_boxes import milp_of, tight_bounds
 from crosscheck.commands.subject import Subject
 from crosscheck.common.report import Report, plain, table
 from crosscheck.decide.attack import attack
-from crosscheck.decide.queries.falsify import nearest_points
-from crosscheck.decide.queries.outcome import Clock
+from crosscheck.decide.falsify import nearest_points
+from crosscheck.decide.outcome import Clock
 from crosscheck.decide.witness import replay
 
 TOLERANCE = 1e-6  # relative to 1 + |value|

@@ -13,7 +13,7 @@ import portalocker
 
 from crosscheck.commands.request import Request, Task
 from crosscheck.common.report import plain
-from crosscheck.decide.cascade import Decision, Verdict
+from crosscheck.decide.classifier import Decision, Verdict
 
 FORMAT, VERSION = "dualcheck-records", 1
 _RECORD_START = b'{"example": '

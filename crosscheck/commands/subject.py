@@ -10,12 +10,12 @@ from torch import Tensor
 
 import fastdual
 from crosscheck.bridge.import_check import require_faithful
+from crosscheck.commands.query_network import load_model
 from crosscheck.commands.request import QueryRequest, Request
 from crosscheck.common.devices import graph_on, usable_device
 from crosscheck.common.limits import MAX_CLASSES
 from crosscheck.data.datasets import selection
-from crosscheck.decide.queries.goal import Goal, require_match
-from crosscheck.decide.queries.model import load_model
+from crosscheck.decide.goal import Goal, require_match
 from crosscheck.vnnlib import Region, read_query
 from fastdual.graph import Node, literal, one_hot
 

@@ -6,7 +6,7 @@ from statistics import fmean
 from typing import Any, get_args
 
 from crosscheck.common.report import rounded_down, table
-from crosscheck.decide.cascade import OPTIMIZING, Decision, Verdict
+from crosscheck.decide.classifier import OPTIMIZING, Decision, Verdict
 from crosscheck.decide.radius import Radius
 
 FORMAT_VERSION = 1

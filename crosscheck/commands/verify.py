@@ -12,7 +12,7 @@ from pathlib import Path
 from crosscheck.common.limits import require_seconds
 from crosscheck.common.outputs import write_file
 from crosscheck.common.terminal import OVER_THE_REALS, note, show
-from crosscheck.decide.queries.outcome import VERIFY_THREAD, Clock, Outcome, Witness
+from crosscheck.decide.outcome import VERIFY_THREAD, Clock, Outcome, Witness
 from crosscheck.vnnlib import Query, read_query
 
 # The work stops this long before the time-out, and is waited for during half of that.
@@ -32,9 +32,9 @@ class _Work:
         self.query = read_query(self.query_file, self.as_real)
         model = _model_path(self.query, self.networks)
         # Loading torch takes seconds, so it counts against the time-out too.
+        from crosscheck.commands.query_network import load_model
         from crosscheck.common.devices import graph_on, usable_device
-        from crosscheck.decide.queries.model import load_model
-        from crosscheck.decide.queries.run import verify
+        from crosscheck.decide.query import verify
 
         device = usable_device(self.device)
         return verify(

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 import fastdual
-from crosscheck.decide.cascade import Decision, Verdict, decide
+from crosscheck.decide.classifier import Decision, Verdict, decide
 
 FIRST_EPS = 2**-6
 

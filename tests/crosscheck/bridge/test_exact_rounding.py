@@ -13,7 +13,7 @@ import crosscheck
 import exact
 import fastdual
 from crosscheck.bridge.network import to_network, to_region
-from crosscheck.decide.cascade import decide
+from crosscheck.decide.classifier import decide
 from crosscheck.decide.lp_margins import solve_margins
 from crosscheck.decide.milp_margins import search_margins
 from tests.exact.test_rounding import fractions, is_below, numbers

@@ -14,7 +14,7 @@ from torch import nn
 import crosscheck
 import exact
 import fastdual
-from crosscheck.decide.cascade import decide
+from crosscheck.decide.classifier import decide
 from exact.lp.warm import WarmModel
 from fastdual.layers import LAYERS
 from tests.networks import Lambda, ends, interval, linear

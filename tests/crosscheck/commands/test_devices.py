@@ -58,12 +58,12 @@ def files(tmp_path_factory):
 def result_of(files, monkeypatch):
     """The optimiser gets one step, so that the solvers are reached, and soon."""
     monkeypatch.chdir(files)
-    monkeypatch.setattr("crosscheck.decide.cascade.EFFORTS", ((1, 1),))
+    monkeypatch.setattr("crosscheck.decide.classifier.EFFORTS", ((1, 1),))
     monkeypatch.setattr("crosscheck.bridge.tight_boxes.STEPS", 1)
     monkeypatch.setattr("crosscheck.decide.attack.STEPS", 2)
     monkeypatch.setattr("crosscheck.commands.ladder.ATTACK_STEPS", 2)
     for effort in "QUICK", "THOROUGH":
-        monkeypatch.setattr(f"crosscheck.decide.queries.run.{effort}", (1, 1, 1))
+        monkeypatch.setattr(f"crosscheck.decide.query.{effort}", (1, 1, 1))
 
     def result_of(line, *options):
         if "lp-all" in line:

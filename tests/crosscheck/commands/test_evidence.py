@@ -14,7 +14,7 @@ import torch
 import exact
 import fastdual
 from crosscheck.bridge.network import to_network
-from crosscheck.decide.cascade import decide
+from crosscheck.decide.classifier import decide
 from crosscheck.decide.lp_margins import solve_margins
 from crosscheck.decide.witness import replay
 from tests.crosscheck.cli.test_cli import run

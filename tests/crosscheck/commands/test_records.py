@@ -9,7 +9,7 @@ import onnx
 import pytest
 
 from crosscheck.commands import certify as command
-from crosscheck.decide.cascade import Decision, decide
+from crosscheck.decide.classifier import Decision, decide
 from tests.crosscheck.cli.test_cli import DIGITS, NETWORK, X, Y, assert_refused, run, saved
 
 

@@ -10,8 +10,8 @@ from torch import nn
 
 import fastdual
 from crosscheck.commands.request import Request
-from crosscheck.decide.cascade import decide
-from crosscheck.decide.certification import least_margins
+from crosscheck.decide.bounds import least_margins
+from crosscheck.decide.classifier import decide
 from crosscheck.decide.radius import find_radii
 from fastdual.boxes.sweep import BoxSweep
 from tests.crosscheck.bridge.test_exact_rounding import Calls

@@ -10,7 +10,7 @@ import pytest
 import crosscheck
 import fastdual
 from crosscheck.commands.request import Request
-from crosscheck.decide.cascade import decide
+from crosscheck.decide.classifier import decide
 from tests.sweep import SWEEP
 
 

@@ -9,7 +9,7 @@ import torch
 
 import fastdual
 from crosscheck.decide import radius
-from crosscheck.decide.cascade import Decision, decide
+from crosscheck.decide.classifier import Decision, decide
 from crosscheck.decide.radius import Radius, find_radii
 from tests.crosscheck.cli.test_cli import DIGITS, NETWORK, X, Y, assert_refused, run, saved
 

@@ -12,8 +12,8 @@ import pytest
 
 import exact
 import fastdual
-from crosscheck.decide.queries import run as stages
-from crosscheck.decide.queries.outcome import Clock
+from crosscheck.decide import query as stages
+from crosscheck.decide.outcome import Clock
 from crosscheck.vnnlib import parse_query
 from tests.crosscheck.cli.test_cli import run
 from tests.crosscheck.vnnlib.test_vnnlib import TENSORS
@@ -66,7 +66,7 @@ TOUCHING = "(or (and (>= Y_0 7.5e-1)(<= Y_0 0.25))(and (>= Y_0 {})))"
     ],
 )
 def test_small_queries(layers, box, condition, verdict, tmp_path, monkeypatch):
-    monkeypatch.setattr("crosscheck.decide.queries.splitting.MAX_WAITING", 2000)
+    monkeypatch.setattr("crosscheck.decide.splitting.MAX_WAITING", 2000)
     query = saved(tmp_path, query_text([box], 1, condition))
     result = run("verify", query, "--network", network_file(tmp_path, *layers))
     assert (result.exit_code, result.stdout.split()[0]) == (0, verdict)

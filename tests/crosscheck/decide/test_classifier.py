@@ -8,9 +8,9 @@ import torch
 
 import crosscheck
 import fastdual
-from crosscheck.decide import cascade
+from crosscheck.decide import classifier
 from crosscheck.decide.attack import attacked
-from crosscheck.decide.cascade import decide
+from crosscheck.decide.classifier import decide
 from crosscheck.decide.lp_margins import solve_margins
 from tests.networks import linear, mlp
 
@@ -69,7 +69,7 @@ def test_each_method_proves_more_than_the_one_before(task):
 
 @pytest.mark.parametrize("method", BOXES)
 def test_highs_settles_what_the_optimiser_leaves(task, least_lp, method, monkeypatch):
-    monkeypatch.setattr(cascade, "EFFORTS", ((0, 0),))
+    monkeypatch.setattr(classifier, "EFFORTS", ((0, 0),))
     decisions = decide(*task, method)
     assert certified(decisions) == (least_lp[method] > 0).tolist()
     by_highs = [d.stage == "highs" for d in decisions]

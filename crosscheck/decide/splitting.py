@@ -11,9 +11,9 @@ from torch import Tensor
 
 import fastdual
 from crosscheck.common.devices import batch_factor
-from crosscheck.decide.queries.falsify import batch_limit, descend
-from crosscheck.decide.queries.goal import REPLAYS, Goal
-from crosscheck.decide.queries.outcome import Clock, Outcome
+from crosscheck.decide.falsify import batch_limit, descend
+from crosscheck.decide.goal import REPLAYS, Goal
+from crosscheck.decide.outcome import Clock, Outcome
 from fastdual.graph import one_hot
 from fastdual.layers import Affine
 

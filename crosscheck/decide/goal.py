@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 import fastdual
-from crosscheck.decide.queries.outcome import Witness
+from crosscheck.decide.outcome import Witness
 from crosscheck.decide.witness import rounded_within
 from crosscheck.vnnlib import Query, Region
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from crosscheck.common.devices import batch_factor
-from crosscheck.decide.queries.goal import Goal
-from crosscheck.decide.queries.outcome import Clock
+from crosscheck.decide.goal import Goal
+from crosscheck.decide.outcome import Clock
 
 # As shares of the box's width. Points take turns: long first steps leave a plateau.
 FIRST_STEPS, LAST_STEP = (1.0, 0.25), 0.002

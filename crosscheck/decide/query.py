@@ -10,10 +10,10 @@ from torch import Tensor
 
 import fastdual
 from crosscheck.bridge.import_check import require_faithful
-from crosscheck.decide.queries.falsify import nearest_points
-from crosscheck.decide.queries.goal import Goal, require_match
-from crosscheck.decide.queries.outcome import Clock, Outcome
-from crosscheck.decide.queries.splitting import split_inputs
+from crosscheck.decide.falsify import nearest_points
+from crosscheck.decide.goal import Goal, require_match
+from crosscheck.decide.outcome import Clock, Outcome
+from crosscheck.decide.splitting import split_inputs
 from crosscheck.vnnlib import Query
 from fastdual.boxes import only_relus
 from fastdual.graph import TooManyUnstableError

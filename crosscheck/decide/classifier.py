@@ -17,7 +17,7 @@ import fastdual
 from crosscheck.common.devices import batch_factor
 from crosscheck.common.limits import TIME_LIMIT
 from crosscheck.decide.attack import attack as find_points
-from crosscheck.decide.certification import least_margins
+from crosscheck.decide.bounds import least_margins
 from crosscheck.decide.witness import replay
 from fastdual.boxes import only_relus
 from fastdual.dual import slices
