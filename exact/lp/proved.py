@@ -3,20 +3,22 @@
 One walk from the objective keeps  c·layer ≥ Σ terms − Σ v·z  true at every point of the real
 network, whatever the multipliers are. A dual v that is rounded on its way to a layer z breaks that
 by at most its error times the size of z, so each step is charged for the magnitudes that it adds.
+This is the safe bound of Neumaier & Shcherbina (2004), taken layer by layer.
 """
 
 import math
 from collections.abc import Mapping
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from exact.lp.multipliers import Multipliers
 from exact.lp.substitution import side_bounds
-from exact.problem.arrays import Array, as_vector
+from exact.problem.arrays import Array
 from exact.problem.backward import walk_back
-from exact.problem.network import Affine, Relu
-from exact.problem.regions import Ball, Region
+from exact.problem.network import Affine, Relu, checked_objective
+from exact.problem.regions import Ball
 from exact.problem.relaxation import Relaxation
 from exact.problem.rounding import UNDERFLOW, error_bound, sum_up
 from exact.problem.support import support_term
@@ -31,26 +33,21 @@ class Prover:
         planes = sum(hull.slopes.size for hull in relaxation.hulls.values())
         # No sum is longer than the network, and a term goes through a few of them.
         self._roundings = 2 * (sum(network.sizes.values()) + planes) + 8 * len(network.layers)
-        # `sizes` is at least |z|. `errors` is what a dual of 1 on each neuron is charged.
-        self._sizes: dict[str, Array] = {}
+        self._sizes: dict[str, Array] = {}  # at least |z|
+        # What a dual of 1 on each neuron is charged: in `lower`, and in a plain substitution.
         self._errors: dict[str, Array] = {}
+        self._step_errors: dict[str, Array] = {}
         for name, layer in network.layers.items():
-            if isinstance(layer, Affine):
-                size = layer.absolute.apply(self._sizes)
-                error = self._error(size) + layer.inaccuracy(size, self._sizes)
-            elif isinstance(layer, Relu):
-                size = np.clip(relaxation.triangles[name].u, 0, self._sizes[layer.source])
-                error = self._error(size)
-            elif hull := relaxation.hulls.get(name):
-                size = np.abs(hull.enclosure).max(0)
-                error = self._error(size)
-            else:
-                size, error = self._of_input(relaxation.regions[name])
-            box = relaxation.boxes.get(name)
-            self._sizes[name] = np.fmin(
-                size + error, np.maximum(-box.lower, box.upper) if box else np.inf
-            )
-            self._errors[name] = error
+            size = self._size_of(name)
+            region, box = relaxation.regions.get(name), relaxation.boxes.get(name)
+            terms = size + region.eps if isinstance(region, Ball) else size
+            stated = layer.inaccuracy(size, self._sizes) if isinstance(layer, Affine) else 0
+            self._errors[name] = self._error(terms) + stated
+            # A substitution sums over one layer's neurons, and then at most twice over the layers.
+            roundings = size.size + 2 * len(network.layers) + 8
+            self._step_errors[name] = error_bound(terms, roundings) + stated
+            in_box = np.maximum(-box.lower, box.upper) if box else np.inf
+            self._sizes[name] = np.fmin(size + self._errors[name], in_box)
         # A dual that underflows is lost whole, and with it its product with a neuron.
         self._underflow = sum((UNDERFLOW * (1 + size)).sum() for size in self._sizes.values())
         for region in relaxation.regions.values():
@@ -61,20 +58,22 @@ class Prover:
     def _error(self, size: ArrayLike) -> Array:
         return error_bound(size, self._roundings)
 
-    def _of_input(self, region: Region) -> tuple[Array, Array]:
-        size = np.maximum(-region.lower, region.upper)
-        if not isinstance(region, Ball):
-            return size, self._error(size)
-        return size, self._error(size + region.eps)
+    def _size_of(self, name: str) -> Array:
+        """A bound on |z| from the sizes of the earlier layers, but for its own rounding."""
+        relaxation, layer = self.relaxation, self.relaxation.network.layers[name]
+        if isinstance(layer, Affine):
+            return layer.absolute.apply(self._sizes)
+        if isinstance(layer, Relu):
+            return np.clip(relaxation.triangles[name].u, 0, self._sizes[layer.source])
+        if name in relaxation.hulls:
+            return np.abs(relaxation.hulls[name].enclosure).max(0)
+        return np.maximum(-relaxation.regions[name].lower, relaxation.regions[name].upper)
 
     @np.errstate(over="ignore", invalid="ignore")
     def lower(self, c: ArrayLike, multipliers: Multipliers, layer: str | None = None) -> float:
         """A lower bound on c·layer. The layer is the output unless named."""
         relaxation, network, m = self.relaxation, self.relaxation.network, multipliers
-        layer = network.output if layer is None else layer
-        if layer not in network.layers:
-            raise ValueError(f"{layer!r} is not a layer")
-        objective = as_vector(c, "the objective c", network.sizes[layer])
+        objective, layer = checked_objective(network, c, layer)
         seeds = {name: np.zeros(size) for name, size in network.sizes.items()}
         # Each step adds to the value, to the magnitudes behind it, and to the errors it knows of.
         value, scale, error = 0.0, np.abs(objective) @ self._sizes[layer], self._underflow
@@ -128,24 +127,36 @@ class Prover:
 
     @np.errstate(over="ignore", invalid="ignore")
     def sides(self) -> Array:
-        """Upper bounds on (−output, output) in closed form, if nothing is relaxed.
+        """Upper bounds on (−output, output) in closed form, if nothing is relaxed."""
+        assert self.relaxation.is_exact
+        error = np.tile(self.substitution_error(self.relaxation.network.output), 2)
+        bounds = side_bounds(self.relaxation, np.arange(error.size))
+        return np.where(np.isfinite(bounds + error), sum_up(bounds, error), np.inf)
 
-        Every dual is then at most the product of the |W| that it came through, so one pass
-        forward adds up the charges of all rows.
+    @np.errstate(over="ignore", invalid="ignore")
+    def substitution_error(self, layer: str, rows: Array | None = None) -> Array:
+        """How far rounding can put a layer's neurons, or rows @ layer, from their real values.
+
+        They are substituted back through affine layers and neurons that are on, and no further.
         """
-        relaxation, network = self.relaxation, self.relaxation.network
-        assert relaxation.is_exact
-        drift: dict[str, Array] = {}
+        error = self._accumulated_errors[layer]
+        if rows is not None:
+            error = np.abs(rows) @ error
+        return error + self._error(error) + self._underflow
+
+    @cached_property
+    def _accumulated_errors(self) -> dict[str, Array]:
+        """A dual is at most the product of the |W| behind it, so one forward pass sums them."""
+        network = self.relaxation.network
+        total: dict[str, Array] = {}
         for name, layer in network.layers.items():
             carried = np.zeros(network.sizes[name])
             if isinstance(layer, Affine):
-                carried = sum((w @ drift[s] for s, w in layer.absolute.terms.items()), carried)
+                carried = sum((w @ total[s] for s, w in layer.absolute.terms.items()), carried)
             elif isinstance(layer, Relu):
-                carried = np.where(relaxation.triangles[name].on, drift[layer.source], 0)
-            drift[name] = carried + self._error(carried) + self._errors[name]
-        error = np.tile(drift[network.output] + self._underflow, 2)
-        bounds = side_bounds(relaxation, np.arange(error.size))
-        return np.where(np.isfinite(bounds + error), sum_up(bounds, error), np.inf)
+                carried = np.where(self.relaxation.triangles[name].on, total[layer.source], 0)
+            total[name] = carried + self._error(carried) + self._step_errors[name]
+        return total
 
 
 def proved_bound(

@@ -7,7 +7,7 @@ from typing import Any
 import cvxpy as cp
 import numpy as np
 
-from exact.lp.highs import HIGHS_OPTIONS
+from exact.lp.warm import HIGHS_OPTIONS
 from exact.problem.arrays import Array
 from exact.problem.errors import SolverError, check_size, empty_lp
 from exact.problem.relaxation import Relaxation

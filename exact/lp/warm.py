@@ -1,57 +1,76 @@
-"""A highspy model that grows by rows and keeps its basis from one objective to the next."""
+"""A HiGHS model (Huangfu & Hall 2018) that grows by rows and keeps its basis between runs."""
+
+from collections.abc import Mapping
 
 import highspy
 import numpy as np
 import scipy.sparse as sp
 
-from exact.lp.highs import DUAL_SIMPLEX, PRIMAL_SIMPLEX, allow, run_highs, warm_highs
-from exact.problem.arrays import Array, Indices
-from exact.problem.errors import SolverError, check_size, empty_lp
+from exact.problem.arrays import Array
+from exact.problem.errors import SolverError, empty_lp
+
+Status = highspy.HighsModelStatus
+
+HIGHS_OPTIONS = {
+    # The tightest values that HiGHS accepts. Every model is scaled, so they are relative.
+    "primal_feasibility_tolerance": 1e-10,
+    "dual_feasibility_tolerance": 1e-10,
+    "small_matrix_value": 1e-12,
+}
+# Presolve would discard the basis, and the model is scaled already.
+_WARM_OPTIONS = {"output_flag": False, "presolve": "off", "simplex_scale_strategy": 0}
+# Every column is bounded, which lets dual simplex flip many at once: several times faster here.
+_DUAL_SIMPLEX, _PRIMAL_SIMPLEX = 1, 4
 
 
 class WarmModel:
-    """It will have `width` columns. Anything short of an optimum raises SolverError."""
+    """An LP over columns in [lower, upper], at first without rows."""
 
-    def __init__(self, width: int) -> None:
-        check_size(width, 0)
-        self.width, self._highs = width, warm_highs()
+    def __init__(
+        self, lower: Array, upper: Array, options: Mapping[str, float] | None = None
+    ) -> None:
+        self.highs = highspy.Highs()
+        for option, value in {**_WARM_OPTIONS, **HIGHS_OPTIONS, **(options or {})}.items():
+            self.highs.setOptionValue(option, value)
+        _require_accepted(self.highs.addVars(lower.size, lower, upper))
 
-    def add_columns(self, count: int, lower: float) -> Indices:
-        """Columns in [lower, 1]. Returns their indices."""
-        first, ones = self._highs.getNumCol(), np.ones(count)
-        self._highs.addVars(count, lower * ones, ones)
-        return np.arange(first, first + count)
+    def add_rows(self, rows: sp.csr_array, lower: Array, upper: Array) -> None:
+        """lower ≤ rows @ columns ≤ upper."""
+        entries = rows.nnz, rows.indptr[:-1], rows.indices, rows.data
+        _require_accepted(self.highs.addRows(rows.shape[0], lower, upper, *entries))
 
-    def add_rows(self, rows: sp.csr_array, lower: Array | float, upper: Array | float) -> slice:
-        """lower ≤ rows @ columns ≤ upper. Returns where their duals are."""
-        check_size(self.width, self._highs.getNumNz() + rows.nnz)
-        first, count = self._highs.getNumRow(), rows.shape[0]
-        lower, upper = np.full(count, lower, dtype=float), np.full(count, upper, dtype=float)
-        status = self._highs.addRows(
-            count, lower, upper, rows.nnz, rows.indptr[:-1], rows.indices, rows.data
-        )
-        if status == highspy.HighsStatus.kError:
-            raise SolverError("HiGHS refused the LP's rows: a box or a weight is too large")
-        return slice(first, first + count)
+    def set_objective(self, cost: Array) -> None:
+        self.highs.changeColsCost(cost.size, np.arange(cost.size, dtype=np.int32), cost)
 
-    def set_objective(self, cost: Array, seconds: float) -> None:
-        self._highs.changeColsCost(self.width, np.arange(self.width, dtype=np.int32), cost)
-        allow(self._highs, seconds)
+    def allow(self, seconds: float) -> None:
+        """Set a time limit from now. HiGHS's own limit counts a model's earlier runs too."""
+        self.highs.setOptionValue("time_limit", self.highs.getRunTime() + seconds)
+
+    def run(self, strategy: int = _DUAL_SIMPLEX) -> Status:
+        self.highs.setOptionValue("simplex_strategy", strategy)
+        try:
+            self.highs.run()
+        except Exception as error:
+            raise SolverError(f"HiGHS failed: {error}") from error
+        return self.highs.getModelStatus()
 
     def solve(self) -> Array:
-        """The columns at the optimum."""
-        statuses = highspy.HighsModelStatus
+        """The columns at the optimum. Anything short of one raises SolverError."""
         # The first attempt starts from the last basis, and the others from scratch.
-        for strategy in (DUAL_SIMPLEX, DUAL_SIMPLEX, PRIMAL_SIMPLEX):
-            self._highs.setOptionValue("simplex_strategy", strategy)
-            status = run_highs(self._highs)
-            if status == statuses.kOptimal:
-                return np.array(self._highs.getSolution().col_value)
-            self._highs.clearSolver()
-        if status == statuses.kInfeasible:
+        for strategy in (_DUAL_SIMPLEX, _DUAL_SIMPLEX, _PRIMAL_SIMPLEX):
+            status = self.run(strategy)
+            if status == Status.kOptimal:
+                return np.array(self.highs.getSolution().col_value)
+            self.highs.clearSolver()
+        if status == Status.kInfeasible:
             raise empty_lp()
-        raise SolverError(f"HiGHS stopped with status {self._highs.modelStatusToString(status)}")
+        raise SolverError(f"HiGHS stopped with status {self.highs.modelStatusToString(status)}")
 
     def duals(self) -> Array:
         """One for each row: positive where its lower end binds, and negative for its upper."""
-        return np.array(self._highs.getSolution().row_dual)
+        return np.array(self.highs.getSolution().row_dual)
+
+
+def _require_accepted(status: highspy.HighsStatus) -> None:
+    if status == highspy.HighsStatus.kError:
+        raise SolverError("HiGHS refused the LP: a box or a weight is too large")

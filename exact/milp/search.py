@@ -1,4 +1,8 @@
-"""The true minimum of a piecewise-linear network, by branch and bound over HiGHS's simplex."""
+"""The true minimum of a piecewise-linear network, by branch and bound over HiGHS's simplex.
+
+This is the MILP of Tjeng et al. (2019). In the reduced LP an unstable neuron is ẑ = u·a + l·b and
+z = u·a. Its binary variable says that a = 0 or b = 0, so a branch fixes one of these columns.
+"""
 
 import heapq
 import math
@@ -10,12 +14,15 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from exact.lp.boxes import lp_boxes
-from exact.milp.model import Model, require_piecewise_linear
+from exact.lp.model import ReducedModel
+from exact.lp.proved import Prover
 from exact.milp.node import Answer, NodeLP
+from exact.milp.relus import require_piecewise_linear, with_relus_only
 from exact.problem.arrays import Array, as_vector
 from exact.problem.errors import SolverError, checked_seconds
 from exact.problem.network import Network, Point
-from exact.problem.regions import Box, Regions, checked_boxes, checked_regions
+from exact.problem.regions import Box, Regions, checked_regions
+from exact.problem.relaxation import Relaxation
 from exact.problem.support import pull_inside
 
 # The gap that counts as closed, as a share of the objective's largest coefficient.
@@ -50,8 +57,14 @@ class MILP:
     ) -> None:
         self.network, self.regions = network, checked_regions(network, region)
         require_piecewise_linear(network)
-        boxes = lp_boxes(network, region) if boxes is None else checked_boxes(network, boxes)
-        self.model = Model(network, self.regions, boxes)
+        boxes = lp_boxes(network, region) if boxes is None else boxes
+        relaxation = Relaxation(network, region, boxes)
+        if relaxation.is_conic:
+            raise ValueError("the MILP takes boxes and ℓ∞ and ℓ1 balls, but not an ℓ2 ball")
+        # Whatever overflows here leaves a row that is not finite, which `NodeLP` refuses.
+        with np.errstate(over="ignore", invalid="ignore"):
+            relaxation = with_relus_only(relaxation)
+            self.model, self.prover = ReducedModel(relaxation), Prover(relaxation)
 
     def minimise(
         self,
@@ -92,13 +105,13 @@ class _Search:
     ) -> None:
         self.milp, self.rows, self.offsets, self.sign_only = milp, rows, offsets, sign_only
         self.enough = enough
-        output = milp.model.values[milp.network.output]
-        self.lp = NodeLP(milp.model, output.through(rows).plus(offsets))
+        self.lp = NodeLP(milp.model, milp.prover, rows, offsets)
         self.upper, self.refuted = math.inf, False
         self.point: Point = {}
-        self._try(np.zeros(milp.model.width))
-        # Pseudo-costs: the bound's gains per unit of multiplier, and how often each was seen.
-        self.gains, self.trials = np.zeros((2, 2, milp.model.switches.shape[1]))
+        self._try(np.zeros(milp.model.columns.width))
+        # Pseudo-costs (Bénichou et al. 1971), as (side, binary): what each branch has gained per
+        # unit of multiplier, and how often it was tried.
+        self.gains, self.trials = np.zeros((2, 2, self.lp.binaries.shape[1]))
 
     @property
     def cutoff(self) -> float:
@@ -106,20 +119,26 @@ class _Search:
 
     def run(self, deadline: float) -> Optimum:
         waiting: list[_Node] = []
+        # To prove a sign every node must be visited, so the nearest one is the cheapest.
+        # Otherwise the node with the lowest bound goes first.
+        push = list.append if self.sign_only else heapq.heappush
+        pop = list.pop if self.sign_only else heapq.heappop
         node: _Node | None = _Node(-math.inf, np.ones(self.gains.shape, dtype=bool))
         closed, count = math.inf, 0
-        while node and not self.refuted and (seconds := deadline - time.monotonic()) > 0:
+        while node and not self.refuted:
+            seconds = deadline - time.monotonic()
+            if seconds <= 0:
+                break
             children = []
             if node.bound <= self.cutoff:
                 children = self._visit(node, seconds)
                 count += 1
             if children:
                 node = children[0]
-                (list.append if self.sign_only else heapq.heappush)(waiting, children[1])
+                push(waiting, children[1])
             else:
                 closed = min(closed, node.bound)
-                # To prove a sign every node must be visited, so the nearest one is the cheapest.
-                node = (list.pop if self.sign_only else heapq.heappop)(waiting) if waiting else None
+                node = pop(waiting) if waiting else None
         lower = min([closed, *(left.bound for left in [node, *waiting] if left)])
         if not lower <= self.upper + 100 * _GAP * self.lp.unit:
             raise SolverError(
@@ -144,7 +163,7 @@ class _Search:
     def _children(self, node: _Node, answer: Answer) -> list[_Node]:
         if answer.columns is None or answer.multipliers is None:
             return []
-        a, b, triangle = self.milp.model.switches
+        a, b, triangle = self.lp.binaries
         shares = answer.columns[[a, b]]
         loose = node.allowed.all(0) & (shares.min(0) > _SETTLED)
         if not loose.any():
@@ -163,14 +182,13 @@ class _Search:
 
     def _try(self, columns: Array) -> None:
         """Run the network on the inputs among these columns, and keep the best point."""
-        network, values = self.milp.network, self.milp.model.values
-        inputs = {
-            name: pull_inside(region, values[name].at(np.nan_to_num(columns)))
-            for name, region in self.milp.regions.items()
-        }
+        network, regions = self.milp.network, self.milp.regions
+        inputs = self.milp.model.columns.inputs(np.nan_to_num(columns))
+        inputs = {name: pull_inside(regions[name], z) for name, z in inputs.items()}
         output = network.forward(inputs)[network.output]
         value = float((self.rows @ output + self.offsets).max())
         if value < self.upper or math.isinf(self.upper):
-            self.upper, self.point = math.inf if math.isnan(value) else value, network.point(inputs)
+            self.upper = math.inf if math.isnan(value) else value
+            self.point = network.point(inputs)
             terms = float((np.abs(self.rows) @ np.abs(output)).max())
             self.refuted = self.sign_only and value < -_CLEARLY_NEGATIVE * terms

@@ -245,6 +245,14 @@ def _checked_size(name: str, layer: Layer, earlier: Mapping[str, int]) -> int:
     return size
 
 
+def checked_objective(network: Network, c: ArrayLike, layer: str | None) -> tuple[Array, str]:
+    """The objective c·layer. The layer is the output unless named."""
+    layer = network.output if layer is None else layer
+    if layer not in network.layers:
+        raise ValueError(f"{layer!r} is not a layer")
+    return as_vector(c, "the objective c", network.sizes[layer]), layer
+
+
 def by_input(network: Network, given: Any, what: str) -> Mapping[str, Any]:
     """`given` keyed by input name. A network with one input takes the bare value too."""
     inputs = network.inputs

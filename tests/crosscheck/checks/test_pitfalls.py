@@ -140,7 +140,7 @@ def test_a_wrong_reduced_lp_breaks_the_full_kkt_conditions(monkeypatch):
     add_rows = WarmModel.add_rows
 
     def loosened(model, rows, lower, upper):
-        return add_rows(model, rows, lower, 2 if np.isinf(lower).all() else upper)
+        return add_rows(model, rows, lower, upper + 1 if np.isinf(lower).all() else upper)
 
     monkeypatch.setattr(WarmModel, "add_rows", loosened)
     failures = crosscheck.check(model, region).failures
@@ -149,7 +149,7 @@ def test_a_wrong_reduced_lp_breaks_the_full_kkt_conditions(monkeypatch):
 
 def test_the_full_lp_serves_where_the_reduced_one_is_too_large(monkeypatch):
     monkeypatch.setattr(
-        "exact.lp.warm.check_size", lambda *_: exact.problem.errors.check_size(10**9, 0)
+        "exact.lp.model.check_size", lambda *_: exact.problem.errors.check_size(10**9, 0)
     )
     report = crosscheck.check(relu_net([[1], [1]], None, [[1, -1]]), interval(-1, 1))
     assert report.ok

@@ -37,7 +37,7 @@ def test_check_does_not_certify_a_query_that_is_met_on_its_boundary(tmp_path):
 
 def test_a_milp_that_is_too_large_does_not_lose_the_check(tmp_path, monkeypatch):
     monkeypatch.setattr(
-        "exact.milp.model.check_size", lambda *_: exact.problem.errors.check_size(10**9, 0)
+        "exact.lp.model.check_size", lambda *_: exact.problem.errors.check_size(10**9, 0)
     )
     text = query_text([(-1, 1)], 1, "(<= Y_0 -0.25)")
     (rungs,) = checked(network_file(tmp_path, *TWINS), text, "--milp")["ladder"]
