@@ -14,6 +14,7 @@ import fastdual
 from fastdual.graph.constants import literal
 from fastdual.importers.lower import lowering, nonlinear
 from fastdual.importers.lower.builder import Builder
+from fastdual.importers.lower.fourier import Spectrum
 
 KINDS = ("attention", "fourier")
 ACTIVATIONS = {
@@ -69,7 +70,7 @@ class InGraph:
         return nonlinear.softmax(scores, -1, None if keep.all() else literal(keep))
 
     def fourier(self, x):
-        return nonlinear.fourier(x, (-2, -1), "real", math.prod(x.shape) ** -0.5)
+        return Spectrum(x, (1, 2), math.prod(x.shape) ** -0.5).part(0)
 
     def activate(self, x, name):
         options = {"approximate": "none"} if name == "gelu" else {}

@@ -29,6 +29,20 @@ class Value:
     index: int
     shape: Shape
 
+    @property
+    def node(self) -> Node:
+        """The node that holds the entries, which may be in another shape."""
+        return self.builder.drafts[self.index].node
+
+    @property
+    def sources(self) -> list[Value]:
+        """The inputs of that node."""
+        return [self.builder.value_at(i) for i in self.builder.drafts[self.index].inputs]
+
+
+# A rule gets the value of a node, and gives another way to compute it, or None.
+Rule = Callable[[Value], Value | None]
+
 
 def per_example(shape: Shape) -> Shape:
     """A node's shape: without the traced batch axis, but with at least one axis."""
@@ -44,7 +58,7 @@ class _Draft:
 
 class Builder:
     def __init__(self) -> None:
-        self._drafts: list[_Draft] = []
+        self.drafts: list[_Draft] = []
         self._reshaped: dict[tuple[int, Shape], int] = {}
         self._renamed: dict[int, str] = {}
         self._label, self._source, self._step = "", "", 0
@@ -94,45 +108,68 @@ class Builder:
     def name_result(self, value: Value, label: str) -> None:
         """`value` is what the module `label` returns. If that module made it, name it so."""
         self.begin(label, self._source)
-        result = self._drafts[self._in_shape(value)]
+        result = self.drafts[self._in_shape(value)]
         if result.node.name.startswith(f"{label}."):
             self._renamed[result.step] = label
 
-    def producer(self, value: Value) -> tuple[Node, list[Value]]:
-        """The node that holds the entries of `value`, and its inputs."""
-        draft = self._drafts[value.index]
-        return draft.node, [Value(self, i, (1, *self._drafts[i].node.shape)) for i in draft.inputs]
+    def value_at(self, index: int) -> Value:
+        return Value(self, index, (1, *self.drafts[index].node.shape))
 
-    def first_input(self) -> Value:
-        return Value(self, 0, self._drafts[0].node.shape)
+    def rewritten(self, output: Value, rules: Mapping[str, Sequence[Rule]]) -> Value:
+        """`output` in a new builder, to which each node is copied, or else what a rule makes of it.
+
+        A rule sees the nodes before as they were rewritten. Its nodes belong to the same step.
+        """
+        last, live = self._leading_to(output)
+        new, copies = Builder(), dict[int, Value]()
+        new._renamed = self._renamed
+        for index in live:
+            draft = self.drafts[index]
+            node, sources = draft.node, [copies[source] for source in draft.inputs]
+            new._label, new._source, new._step = node.name, node.source, draft.step
+            if node.op == "reshape":
+                place = new._in_shape(replace(sources[0], shape=(1, *node.shape)))
+            else:
+                places = tuple(map(new._in_shape, sources))
+                place = new._append(node.op, node.shape, places, node.weights, node.options)
+            copy = new.value_at(place)
+            results = (rule(copy) for rule in rules.get(node.op, ()))
+            copies[index] = replace(next(filter(None, results), copy), shape=copy.shape)
+        new._step = self._step
+        return copies[last]
 
     def finish(self, output: Value, lookup: Lookup, original: Callable[..., Tensor]) -> Graph:
         """The graph of the inputs and of all that `output` depends on."""
-        self.begin("output", "output")
-        last = self._in_shape(output)
-        live = {last} | {i for i, draft in enumerate(self._drafts) if draft.node.op == INPUT}
-        for index in reversed(range(len(self._drafts))):
-            if index in live:
-                live.update(self._drafts[index].inputs)
-        names = self._names(sorted(live))
+        last, live = self._leading_to(output)
+        names = self._names(live)
         nodes = {
             name: replace(
-                self._drafts[index].node,
+                self.drafts[index].node,
                 name=name,
-                inputs=tuple(names[source] for source in self._drafts[index].inputs),
+                inputs=tuple(names[source] for source in self.drafts[index].inputs),
             )
             for index, name in names.items()
         }
         inputs = tuple(name for name, node in nodes.items() if node.op == INPUT)
         return Graph(MappingProxyType(nodes), inputs, names[last], lookup, original)
 
+    def _leading_to(self, output: Value) -> tuple[int, list[int]]:
+        """The output's node, and in order the inputs and all that the output depends on."""
+        self.begin("output", "output")
+        last = self._in_shape(output)
+        live = {last} | {i for i, draft in enumerate(self.drafts) if draft.node.op == INPUT}
+        for index in reversed(range(len(self.drafts))):
+            if index in live:
+                live.update(self.drafts[index].inputs)
+        return last, sorted(live)
+
     def _names(self, live: list[int]) -> dict[int, str]:
         """`fc` for a step's result, `fc/reshape` for a part of it, `fc#2` for a second call."""
-        results = {self._drafts[index].step: index for index in live}
+        results = {self.drafts[index].step: index for index in live}
         names: dict[int, str] = {}
         uses: Counter[str] = Counter()
         for index in live:
-            draft = self._drafts[index]
+            draft = self.drafts[index]
             name = self._renamed.get(draft.step, draft.node.name)
             if results[draft.step] != index:
                 name = f"{name}/{draft.node.op}"
@@ -145,7 +182,7 @@ class Builder:
 
     def _in_shape(self, value: Value) -> int:
         shape = per_example(value.shape)
-        draft = self._drafts[value.index]
+        draft = self.drafts[value.index]
         if draft.node.shape == shape:
             return value.index
         if (value.index, shape) not in self._reshaped:
@@ -168,10 +205,10 @@ class Builder:
             name=self._label,
             op=op,
             shape=shape,
-            input_shapes=tuple(self._drafts[source].node.shape for source in sources),
+            input_shapes=tuple(self.drafts[source].node.shape for source in sources),
             options=MappingProxyType(dict(options or {})),
             weights=MappingProxyType(dict(weights or {})),
             source=self._source,
         )
-        self._drafts.append(_Draft(node, sources, self._step))
-        return len(self._drafts) - 1
+        self.drafts.append(_Draft(node, sources, self._step))
+        return len(self.drafts) - 1

@@ -15,8 +15,8 @@ from torch import Tensor
 from fastdual.graph.constants import Constant, derive, literal
 from fastdual.graph.errors import UnsupportedError
 from fastdual.graph.tensors import Shape
-from fastdual.importers.lower import shortcuts
 from fastdual.importers.lower.builder import Builder, Value, per_example
+from fastdual.importers.lower.recipes import is_always
 
 Operand = Value | Constant
 
@@ -33,6 +33,13 @@ def permute(x: Value, order: Sequence[int]) -> Value:
     if moved == sorted(moved):
         return reshape(x, shape)
     return x.builder.add("permute", [x], shape, view=x.shape, order=order)
+
+
+def transpose(x: Value, first: int = -2, second: int = -1) -> Value:
+    order = list(range(len(x.shape)))
+    if order:
+        order[first], order[second] = order[second], order[first]
+    return permute(x, order)
 
 
 def rearrange(x: Value, move: Callable[[Tensor], Tensor]) -> Value:
@@ -52,7 +59,7 @@ def select(
     The indices and masks are read again on each call, as weights are. To fill by a mask, use
     `where`.
     """
-    builder = next(x.builder for x in sources if isinstance(x, Value))
+    builder = builder_of(*sources)
     shapes = [x.shape for x in sources]
     sizes = [math.prod(shape) for shape in shapes]
 
@@ -87,16 +94,20 @@ def expand(x: Value, shape: Sequence[int]) -> Value:
     return rearrange(x, lambda z: z.expand(*[shape]))
 
 
+def builder_of(*operands: Operand | None) -> Builder:
+    return next(x.builder for x in operands if isinstance(x, Value))
+
+
 def as_value(builder: Builder, operand: Operand) -> Value:
     """A constant where only a node can stand: zeros, shifted."""
     if isinstance(operand, Value):
         return operand
-    zeros = rearrange(builder.first_input(), lambda z: z.new_zeros(operand.shape))
+    zeros = rearrange(builder.value_at(0), lambda z: z.new_zeros(operand.shape))
     return scale_shift(zeros, shift=operand)
 
 
 def concat(operands: Sequence[Operand], axis: int) -> Value:
-    builder = next(x.builder for x in operands if isinstance(x, Value))
+    builder = builder_of(*operands)
     parts = [as_value(builder, x) for x in operands if 0 not in x.shape]
     if len(parts) == 1:
         return parts[0]
@@ -148,8 +159,6 @@ def subtract(a: Operand, b: Operand) -> Value:
         return add(a, derive(torch.neg, b))
     if isinstance(a, Constant):
         return scale_shift(b, literal(-1.0), a)
-    if shortcuts.is_mean_of(b, a):
-        return a.builder.add("centre", [a], a.shape)
     return add(a, scale_shift(b, literal(-1.0)))
 
 
@@ -170,9 +179,12 @@ def _product(a: Value, b: Value) -> Value:
 
 
 def divide(a: Operand, b: Operand) -> Value:
-    if isinstance(b, Value):
-        return multiply(a, b.builder.add("reciprocal", [b], b.shape))
-    return multiply(a, derive(torch.reciprocal, floating(b)))
+    if isinstance(b, Constant):
+        return multiply(a, derive(torch.reciprocal, floating(b)))
+    inverse = b.builder.add("reciprocal", [b], b.shape)
+    if isinstance(a, Constant) and is_always(a, 1):
+        return expand(inverse, broadcast(a.shape, b.shape))
+    return multiply(a, inverse)
 
 
 def relu(x: Value) -> Value:
@@ -193,13 +205,13 @@ def matmul(a: Operand, b: Operand) -> Value:
         return reshape(_matrix_product(a, b), shape)
     x, weight = value_and_constant(a, b)
     if len(weight.shape) == 1:
-        rows = x if x is a or len(x.shape) == 1 else _swap_last_axes(x)
+        rows = x if x is a or len(x.shape) == 1 else transpose(x)
         return reshape(linear(rows, derive(lambda w: w[None], weight)), shape)
     if x is b:  # W x = (xᵀ Wᵀ)ᵀ
         transposed = derive(lambda w: w.mT, weight)
         if len(x.shape) == 1:
             return matmul(x, transposed)
-        return _swap_last_axes(matmul(_swap_last_axes(x), transposed))
+        return transpose(matmul(transpose(x), transposed))
     if math.prod(weight.shape[:-2]) == 1:
         return reshape(linear(x, derive(lambda w: w.reshape(w.shape[-2:]).T, weight)), shape)
     rows = x if len(x.shape) > 1 else reshape(x, (1, -1))
@@ -222,7 +234,7 @@ def _matrix_product(a: Value, b: Value) -> Value:
     b = b if len(b.shape) > 1 else reshape(b, (-1, 1))
     stack = broadcast(a.shape[:-2], b.shape[:-2])
     stack = stack if stack[:1] == (1,) else (1, *stack)
-    factors = [shortcuts.direct(expand(x, (*stack, *x.shape[-2:]))) for x in (a, b)]
+    factors = [expand(x, (*stack, *x.shape[-2:])) for x in (a, b)]
     return a.builder.add("matmul", factors, (*stack, a.shape[-2], b.shape[-1]))
 
 
@@ -233,10 +245,6 @@ def broadcast(*shapes: Shape) -> Shape:
 def _blank(shape: Shape) -> Tensor:
     """Only a shape. The meta device and `torch.broadcast_shapes` take seconds on first use."""
     return torch.empty((), dtype=torch.bool, device="cpu").expand(shape)
-
-
-def _swap_last_axes(x: Value) -> Value:
-    return permute(x, (*range(len(x.shape) - 2), -1, -2))
 
 
 def value_and_constant(a: Operand, b: Operand) -> tuple[Value, Constant]:

@@ -15,6 +15,7 @@ from fastdual.graph.constants import Constant, derive, literal
 from fastdual.graph.node import Node
 from fastdual.importers.lower import lowering
 from fastdual.importers.lower.builder import Value
+from fastdual.importers.lower.recipes import parts
 
 # `finfo.min` stands for −∞: no float32 score can outweigh it, and sums with it overflow.
 HIDDEN = -1e38
@@ -41,19 +42,22 @@ def without_hidden(x: Value, axes: list[int]) -> Value:
     return lowering.select(move, [z], [derive(lambda s: s <= HIDDEN, shift)])
 
 
+def both(keep: Constant | None, other: Constant | None) -> Constant | None:
+    """The entries that two boolean masks keep. None keeps all."""
+    return derive(torch.logical_and, keep, other) if keep and other else keep or other
+
+
 def _split(
     x: Value, may_hide: Callable[[Constant], bool], softmax_axes: list[int] | None = None
 ) -> tuple[Value, Constant | None]:
     """x with 0 for its hidden entries, and its whole shift, if some part of that `may_hide`."""
     steps: list[Node] = []
     z = x
-    node, sources = x.builder.producer(z)
-    while node.op in ("reshape", "scale_shift"):
-        steps += [node] if node.op == "scale_shift" else []
-        z = sources[0]
-        node, sources = x.builder.producer(z)
+    while z.node.op in ("reshape", "scale_shift"):
+        steps += [z.node] if z.node.op == "scale_shift" else []
+        z = z.sources[0]
     shifts = [step.weights["shift"] for step in steps if "shift" in step.weights]
-    if not any(map(may_hide, _parts(shifts))):
+    if not any(map(may_hide, parts(shifts))):
         return x, None
     scale, shift, terms = literal(1.0), literal(0.0), literal(0.0)
     for step in reversed(steps):
@@ -78,16 +82,6 @@ def _without_common_fill(scale: Tensor, shift: Tensor, axes: list[int]) -> Tenso
     top = shift.detach().amax(axes, keepdim=True)
     filled = ((scale == 0) | (shift <= HIDDEN)).all(axes, keepdim=True)
     return shift - top.where(filled & (top > HIDDEN), 0.0)
-
-
-def _parts(constants: list[Constant]) -> set[Constant]:
-    """These constants and all that they are made from."""
-    found, waiting = set(), list(constants)
-    while waiting:
-        if (constant := waiting.pop()) not in found:
-            found.add(constant)
-            waiting += constant.arguments
-    return found
 
 
 def _is_mask(constant: Constant) -> bool:

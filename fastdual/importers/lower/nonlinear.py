@@ -15,8 +15,10 @@ from fastdual.graph.errors import UnsupportedError
 from fastdual.importers.lower import lowering
 from fastdual.importers.lower.builder import Value, per_example
 from fastdual.importers.lower.lowering import Operand, at_most_rank, broadcast, reshape
-from fastdual.importers.lower.masks import unmasked, without_hidden
+from fastdual.importers.lower.masks import both, unmasked, without_hidden
 
+# No layer has this op. It holds the place of an erf, which must turn out to be a part of a GELU.
+LONE_ERF = "lone_erf"
 HIGHEST_POWER = 16
 ROOTS = {0.5: "sqrt", -0.5: "rsqrt"}
 
@@ -35,9 +37,14 @@ def elementwise(
     return x.builder.add(op, [lowering.expand(x, shape)], shape, fitted, **options)
 
 
-def clamp(x: Value, low: Constant | None, high: Constant | None) -> Value:
+def clamp(x: Operand, low: Operand | None, high: Operand | None) -> Value:
+    """Where the limits cross, the upper one wins."""
+    y = lowering.as_value(lowering.builder_of(x, low, high), x)
+    if isinstance(low, Value) or isinstance(high, Value):
+        y = maximum(y, low) if low else y
+        return minimum(y, high) if high else y
     limits = {key: w for key, w in (("low", low), ("high", high)) if w is not None}
-    return elementwise("clamp", x, limits) if limits else x
+    return elementwise("clamp", y, limits) if limits else y
 
 
 def power(x: Value, exponent: float) -> Value:
@@ -100,20 +107,15 @@ def softmax(x: Value, axis: int, keep: Constant | None = None) -> Value:
     Keys that a −∞ hides, added or filled in, join those.
     """
     x, visible = unmasked(x, [axis])
-    if visible is not None:
-        keep = visible if keep is None else derive(torch.logical_and, keep, visible)
-    shape, rank = x.shape, len(x.shape)
-    order = list(range(rank))
-    order[axis], order[-1] = order[-1], order[axis]
+    keep, shape = both(keep, visible), x.shape
     if keep is not None:
-        keep = derive(lambda k: k.expand(shape).permute(order), keep)
+        keep = derive(lambda k: k.expand(shape).transpose(axis, -1), keep)
         keep = at_most_rank(keep, len(per_example(keep.shape)))
-    scores, weights = lowering.permute(x, order), {"keep": keep}
-    if scores.shape == (1,):
-        scores = reshape(scores, (1, 1))
+    moved, weights = lowering.transpose(x, axis), {"keep": keep}
+    scores = reshape(moved, (1, 1)) if moved.shape == (1,) else moved
     d = x.builder.add("differences", [scores], (*scores.shape, scores.shape[-1]), weights)
     p = x.builder.add("softmax", [d], scores.shape, weights)
-    return lowering.permute(reshape(p, [shape[i] for i in order]), order)
+    return lowering.transpose(reshape(p, moved.shape), axis)
 
 
 def layer_norm(
@@ -124,7 +126,10 @@ def layer_norm(
     eps: float,
     centred: bool = True,
 ) -> Value:
-    """Normalise over the last `axes` axes. Without `centred` it is RMSNorm."""
+    """LayerNorm (Ba, Kiros and Hinton, 2016) over the last `axes` axes.
+
+    Without `centred` it is RMSNorm (Zhang and Sennrich, 2019).
+    """
     if not eps > 0:
         raise UnsupportedError(f"a normalisation with eps={eps}, which can divide by zero")
     n = math.prod(x.shape[len(x.shape) - axes :])
@@ -136,12 +141,3 @@ def layer_norm(
     y = x.builder.add("normalise", [d, scale], d.shape, limit=math.sqrt(n - centred))
     y = reshape(y, x.shape)
     return y if weight is None and bias is None else lowering.scale_shift(y, weight, bias)
-
-
-def fourier(x: Value, axes: Sequence[int], part: str, scale: float) -> Value:
-    """`scale` times the "real" or the "imag" part of the unnormalised DFT over `axes`."""
-    rank = len(x.shape)
-    moving = tuple(sorted(axis % rank - rank for axis in axes if x.shape[axis] > 1))
-    if not moving:
-        return lowering.scale_shift(x, literal(scale if part == "real" else 0.0))
-    return x.builder.add("fourier", [x], x.shape, axes=moving, part=part, scale=scale)

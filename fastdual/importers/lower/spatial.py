@@ -28,12 +28,22 @@ def batch_norm(
     bias: Constant | None,
     eps: float,
 ) -> Value:
-    """Normalise each channel by running statistics."""
+    """Normalise each channel by running statistics (Ioffe and Szegedy, 2015)."""
     scale = derive(lambda v, w: w / (v + eps).sqrt(), variance, weight or literal(1.0))
     parts = mean, scale, bias or literal(0.0)
     shift = derive(lambda m, s, b: b - m * s, *parts)
     terms = derive(lambda m, s, b: (b.abs() + (m * s).abs()).detach(), *parts)
     return lowering.scale_shift(x, *(per_channel(w, x) for w in (scale, shift, terms)))
+
+
+def group_norm(
+    x: Value, groups: int, weight: Constant | None, bias: Constant | None, eps: float
+) -> Value:
+    """Normalise each group of channels (Wu and He, 2018). The weights go by channel."""
+    y = lowering.reshape(x, (x.shape[0], groups, -1))
+    y = lowering.reshape(nonlinear.layer_norm(y, 1, None, None, eps), x.shape)
+    scale, shift = (w and per_channel(w, x) for w in (weight, bias))
+    return lowering.scale_shift(y, scale, shift) if scale or shift else y
 
 
 def convolve(
@@ -112,10 +122,8 @@ def adaptive_average_pool(x: Value, lengths: Sequence[int]) -> Value:
         kernel = [old // new for old, new in pairs]
         return average_pool(x, kernel, kernel, [(0, 0)] * rank)
     for axis, (old, new) in enumerate(pairs, len(x.shape) - rank):
-        order = list(range(len(x.shape)))
-        order[axis], order[-1] = order[-1], order[axis]
         weight = F.adaptive_avg_pool1d(torch.eye(old, dtype=torch.float64, device="cpu"), new).T
-        x = lowering.permute(lowering.linear(lowering.permute(x, order), literal(weight)), order)
+        x = lowering.transpose(lowering.linear(lowering.transpose(x, axis), literal(weight)), axis)
     return x
 
 

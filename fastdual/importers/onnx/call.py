@@ -40,6 +40,11 @@ class Call:
     def optional(self, position: int) -> Constant | None:
         return self.constant(position) if position in self.operands else None
 
+    def maker(self, x: Operand, *ops: str) -> "Call | None":
+        """The earlier node that gave x, if it is of one of these ops."""
+        call = self.made_by.get(x) if isinstance(x, Value) else None
+        return call if call and call.op in ops else None
+
     def integers(self, name: str, position: int) -> list[int]:
         """A list that is the attribute `name` in old opsets and an input in new ones, or []."""
         if position in self.operands:

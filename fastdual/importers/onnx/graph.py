@@ -13,13 +13,14 @@ from fastdual.importers.lower import lowering
 from fastdual.importers.lower.builder import Builder, per_example
 from fastdual.importers.lower.lowering import Operand
 from fastdual.importers.lower.messages import ran_out_of_memory
+from fastdual.importers.lower.nonlinear import LONE_ERF
 from fastdual.importers.onnx.batch import Splitter
 from fastdual.importers.onnx.call import no_parameter
 from fastdual.importers.onnx.inputs import Input, declared_inputs
 from fastdual.importers.onnx.model import opset
-from fastdual.importers.onnx.ops_nonlinear import LONE_ERF
 from fastdual.importers.onnx.reference import Original
 from fastdual.importers.onnx.walk import Walk, blaming
+from fastdual.importers.passes import simplified
 from fastdual.layers import LAYERS, Curve, Elementwise
 
 _TRIAL_BATCH = 3
@@ -101,10 +102,11 @@ def _lower(
     types = {spec.name: np.dtype(spec.dtype) for spec in inputs}
     walk = Walk(builder, tensors, types, opset(model), splitter)
     (result,) = walk.outputs(model.graph)
-    output = lowering.as_value(builder, result)
+    # Exporters round the constants of a formula to float32, whatever the type of the file.
+    output = simplified(lowering.as_value(builder, result), torch.float32)
     rows = splitter.rows if splitter else 1
     original = Original(model, inputs, per_example(output.shape), rows, walk.custom)
-    graph = builder.finish(output, no_parameter, original)
+    graph = output.builder.finish(output, no_parameter, original)
     for node in graph.nodes.values():
         if node.op == LONE_ERF:
             with blaming(node.source):

@@ -10,12 +10,11 @@ from onnx.helper import tensor_dtype_to_np_dtype as np_type
 
 from fastdual.graph.constants import Constant, derive, literal
 from fastdual.graph.errors import UnsupportedError
-from fastdual.importers.lower import lowering
+from fastdual.importers.lower import lowering, operands
 from fastdual.importers.lower import nonlinear as lowering_nonlinear
 from fastdual.importers.lower import spatial as lowering_spatial
 from fastdual.importers.lower.builder import Value
 from fastdual.importers.lower.lowering import Operand
-from fastdual.importers.lower.operands import matmul_operands, permute_operand, scale_operand
 from fastdual.importers.onnx import ops_attention as attention
 from fastdual.importers.onnx import ops_fourier as fourier
 from fastdual.importers.onnx import ops_layout as layout
@@ -32,13 +31,17 @@ def _binary(operation: Callable[[Operand, Operand], Value]) -> Lowering:
     return lambda call: operation(call.operands[0], call.operands[1])
 
 
-def _sum(call: Call) -> Operand:
+def _variadic(operation: Callable[[Operand, Operand], Value], call: Call) -> Operand:
     activations_first = sorted(call.operands.values(), key=lambda x: isinstance(x, Constant))
-    return reduce(lowering.add, activations_first)
+    return reduce(operation, activations_first)
+
+
+def _mean(call: Call) -> Operand:
+    return operands.scale(_variadic(lowering.add, call), 1 / len(call.operands))
 
 
 def _transposed(matrix: Operand) -> Operand:
-    return permute_operand(matrix, (1, 0))
+    return operands.permute(matrix, (1, 0))
 
 
 def _gemm(call: Call) -> Operand:
@@ -46,16 +49,16 @@ def _gemm(call: Call) -> Operand:
     a, b, c = call.operands[0], call.operands[1], call.operands.get(2)
     alpha, beta = call.attributes["alpha"], call.attributes["beta"]
     a = _transposed(a) if call.attributes.get("transA") else a
-    c = scale_operand(c, beta) if c and beta else None
+    c = operands.scale(c, beta) if c and beta else None
     if isinstance(a, Value) and isinstance(b, Constant):
-        weight = scale_operand(b if call.attributes.get("transB") else _transposed(b), alpha)
+        weight = operands.scale(b if call.attributes.get("transB") else _transposed(b), alpha)
         assert isinstance(weight, Constant)
         if isinstance(c, Constant) and c.shape in (weight.shape[:1], (1, weight.shape[0])):
             return lowering.linear(a, weight, derive(torch.flatten, c))
         product: Operand = lowering.linear(a, weight)
     else:
         b = _transposed(b) if call.attributes.get("transB") else b
-        product = scale_operand(matmul_operands(a, b), alpha)
+        product = operands.scale(operands.matmul(a, b), alpha)
     return lowering.add(product, c) if c else product
 
 
@@ -117,10 +120,10 @@ LOWERINGS: dict[str, Lowering] = {
     "Conv": spatial.conv,
     "ConvTranspose": spatial.conv_transpose,
     "DFT": fourier.dft,
-    "Div": nonlinear.divide,
+    "Div": _binary(lowering.divide),
     "Dropout": _dropout,
     "Einsum": einsum,
-    "Erf": nonlinear.entrywise(nonlinear.LONE_ERF),
+    "Erf": nonlinear.entrywise(lowering_nonlinear.LONE_ERF),
     "Exp": nonlinear.entrywise("exp"),
     "Expand": layout.expand,
     "Flatten": layout.flatten,
@@ -130,6 +133,7 @@ LOWERINGS: dict[str, Lowering] = {
     "Gemm": _gemm,
     "GlobalAveragePool": spatial.global_average_pool,
     "GlobalMaxPool": spatial.global_max_pool,
+    "GroupNormalization": nonlinear.grouped_norm,
     "HardSigmoid": nonlinear.hard_sigmoid,
     "HardSwish": nonlinear.hard_swish,
     "Identity": lambda call: call.x,
@@ -138,21 +142,21 @@ LOWERINGS: dict[str, Lowering] = {
     "LayerNormalization": partial(nonlinear.layer_norm, centred=True),
     "LeakyRelu": nonlinear.leaky_relu,
     "MatMul": _binary(lowering.matmul),
-    "Max": nonlinear.maximum,
+    "Max": partial(_variadic, lowering_nonlinear.maximum),
     "MaxPool": spatial.max_pool,
-    "Mean": lambda call: scale_operand(_sum(call), 1 / len(call.operands)),
-    "Min": nonlinear.minimum,
-    "Mul": nonlinear.multiply,
-    "Neg": lambda call: scale_operand(call.x, -1.0),
+    "Mean": _mean,
+    "Min": partial(_variadic, lowering_nonlinear.minimum),
+    "Mul": _binary(lowering.multiply),
+    "Neg": lambda call: operands.scale(call.x, -1.0),
     "Pad": spatial.pad,
     "Pow": nonlinear.power,
     "PRelu": nonlinear.prelu,
-    "Reciprocal": lambda call: nonlinear.reciprocal(call, call.x),
+    "Reciprocal": nonlinear.entrywise("reciprocal"),
     "ReduceMax": partial(_reduce, lowering_nonlinear.max_over),
     "ReduceMean": partial(_reduce, lowering.mean_over),
     "ReduceMin": partial(_reduce, lowering_nonlinear.min_over),
     "ReduceSum": partial(_reduce, lowering.sum_over),
-    "Relu": lambda call: lowering.relu(call.x),
+    "Relu": nonlinear.entrywise("relu"),
     "Reshape": layout.reshape,
     "RMSNormalization": partial(nonlinear.layer_norm, centred=False),
     "Shape": _shape,
@@ -164,7 +168,7 @@ LOWERINGS: dict[str, Lowering] = {
     "Sqrt": nonlinear.entrywise("sqrt"),
     "Squeeze": layout.squeeze,
     "Sub": _binary(lowering.subtract),
-    "Sum": _sum,
+    "Sum": partial(_variadic, lowering.add),
     "Tanh": nonlinear.entrywise("tanh"),
     "Tile": layout.tile,
     "Transpose": layout.transpose,

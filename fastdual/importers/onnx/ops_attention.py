@@ -1,22 +1,15 @@
 """Lowerings of ONNX's softmax, of the masks around it, and of whole attention."""
 
-import math
-
-import torch
 from torch import Tensor
 
 from fastdual.graph.constants import Constant, literal
 from fastdual.graph.errors import UnsupportedError
-from fastdual.importers.lower import lowering, nonlinear
+from fastdual.importers.lower import attention as shared
+from fastdual.importers.lower import lowering, nonlinear, operands
 from fastdual.importers.lower.builder import Value
 from fastdual.importers.lower.lowering import Operand
-from fastdual.importers.lower.masks import unmasked
-from fastdual.importers.lower.operands import permute_operand, reshape_operand
 from fastdual.importers.onnx.call import Call
 from fastdual.importers.onnx.ops_layout import axis_of
-from fastdual.importers.onnx.patterns import History
-
-_HIDDEN = literal(-math.inf)
 
 
 def softmax(call: Call) -> Value:
@@ -33,30 +26,17 @@ def _scores(call: Call) -> tuple[Value, int]:
     return lowering.reshape(x, (*x.shape[:axis], -1)), axis
 
 
-def _guarded_softmax(x: Value, axis: int) -> tuple[Value, Tensor]:
-    """A softmax, and where it is NaN since a row has no key. Such a row is given finite values."""
-    scores, keep = unmasked(x, [axis])
-    if keep is None:
-        return nonlinear.softmax(x, axis), torch.zeros(x.shape, dtype=torch.bool)
-    undefined = ~keep.example.any(axis, keepdim=True).expand(x.shape)
-    return nonlinear.softmax(scores, axis, literal(keep.example | undefined)), undefined
-
-
 def is_nan(call: Call) -> Constant:
-    source = History(call.made_by).call(call.x, "Softmax")
+    source = call.maker(call.x, "Softmax")
     if not source:
         raise UnsupportedError("this op, but for the guard after a Softmax")
-    return literal(_guarded_softmax(*_scores(source))[1].reshape(call.x.shape))
+    return literal(shared.guarded_softmax(*_scores(source))[1].reshape(call.x.shape))
 
 
 def where(call: Call) -> Value:
     mask = call.constant(0)
     a = _without_nan(call, call.operands[1], mask.example)
     b = _without_nan(call, call.operands[2], ~mask.example)
-    return _choose(mask, a, b)
-
-
-def _choose(mask: Constant, a: Operand, b: Operand) -> Value:
     for x, chosen in ((a, mask.example), (b, ~mask.example)):
         if isinstance(x, Value) and chosen.all():
             return lowering.expand(x, lowering.broadcast(mask.shape, a.shape, b.shape))
@@ -65,8 +45,8 @@ def _choose(mask: Constant, a: Operand, b: Operand) -> Value:
 
 def _without_nan(call: Call, x: Operand, chosen: Tensor) -> Operand:
     """A softmax whose NaN rows are never chosen may have anything in them."""
-    if source := History(call.made_by).call(x, "Softmax"):
-        p, undefined = _guarded_softmax(*_scores(source))
+    if source := call.maker(x, "Softmax"):
+        p, undefined = shared.guarded_softmax(*_scores(source))
         if undefined.any() and not (undefined.reshape(x.shape) & chosen).any():
             return lowering.reshape(p, x.shape)
     return x
@@ -84,26 +64,8 @@ def attention(call: Call) -> Value:
     )
     if mask and mask.shape[-1:] != k.shape[2:3]:
         raise UnsupportedError("a mask that is shorter than the keys")
-    # Each head of the keys serves a group of query heads, whose queries then stand in one list.
-    grouped = reshape_operand(q, (*k.shape[:2], -1, q.shape[3]))
-    keys = lowering.permute(lowering.as_value(call.builder, k), (0, 1, 3, 2))
-    scores = lowering.reshape(lowering.matmul(grouped, keys), (*q.shape[:3], -1))
-    scale, cap = attributes.get("scale", q.shape[3] ** -0.5), attributes.get("softcap", 0)
-    if cap > 0:
-        scores = lowering.scale_shift(scores, literal(scale / cap))
-        scores, scale = nonlinear.elementwise("tanh", scores), cap
-    scores = lowering.scale_shift(scores, literal(scale))
-    if isinstance(mask, Constant) and mask.example.dtype == torch.bool:
-        scores = lowering.where(mask, scores, _HIDDEN)
-    elif mask:
-        scores = lowering.add(scores, mask)
-    if attributes.get("is_causal"):
-        earlier = torch.ones(scores.shape[2:], dtype=torch.bool).tril()
-        scores = lowering.where(literal(earlier), scores, _HIDDEN)
-    p, undefined = _guarded_softmax(scores, -1)
-    p = _choose(literal(undefined), literal(0.0), p)
-    y = lowering.matmul(lowering.reshape(p, (*grouped.shape[:3], -1)), v)
-    y = lowering.reshape(y, (*q.shape[:3], -1))
+    causal, scale = bool(attributes.get("is_causal")), attributes.get("scale")
+    y = shared.attention(q, k, v, mask, causal, scale, True, attributes.get("softcap", 0))
     if len(call.operands[0].shape) == 4:
         return y
     return lowering.reshape(lowering.permute(y, (0, 2, 1, 3)), (q.shape[0], q.shape[2], -1))
@@ -114,5 +76,5 @@ def _by_head(call: Call, position: int, count: str) -> Operand:
     x = call.operands[position]
     if len(x.shape) == 4:
         return x
-    split = reshape_operand(x, (*x.shape[:2], call.attributes[count], -1))
-    return permute_operand(split, (0, 2, 1, 3))
+    split = operands.reshape(x, (*x.shape[:2], call.attributes[count], -1))
+    return operands.permute(split, (0, 2, 1, 3))

@@ -9,10 +9,9 @@ import torch
 from torch import Tensor
 
 from fastdual.graph.constants import Constant, derive
-from fastdual.importers.lower import lowering
+from fastdual.importers.lower import lowering, operands
 from fastdual.importers.lower.builder import Value
 from fastdual.importers.lower.lowering import Operand
-from fastdual.importers.lower.operands import permute_operand, rearrange_operand, reshape_operand
 from fastdual.importers.onnx.call import Call
 
 
@@ -25,12 +24,12 @@ class _Term:
         return [self.x.shape[self.labels.index(label)] for label in labels]
 
     def ordered(self, labels: Sequence[str]) -> Operand:
-        return permute_operand(self.x, [self.labels.index(label) for label in labels])
+        return operands.permute(self.x, [self.labels.index(label) for label in labels])
 
     def grouped(self, *groups: list[str]) -> Operand:
         """With one axis for each group of labels."""
         x = self.ordered([label for group in groups for label in group])
-        return reshape_operand(x, [math.prod(self.lengths(group)) for group in groups])
+        return operands.reshape(x, [math.prod(self.lengths(group)) for group in groups])
 
     def summed_to(self, needed: Sequence[str]) -> "_Term":
         axes = [axis for axis, label in enumerate(self.labels) if label not in needed]
@@ -43,11 +42,11 @@ class _Term:
 
 
 def einsum(call: Call) -> Operand:
-    equation, operands = call.attributes["equation"].replace(" ", ""), [*call.operands.values()]
+    equation, factors = call.attributes["equation"].replace(" ", ""), [*call.operands.values()]
     # torch checks the equation, and says what shape comes out.
-    shape = torch.einsum(equation, *(torch.zeros(x.shape) for x in operands)).shape
+    shape = torch.einsum(equation, *(torch.zeros(x.shape) for x in factors)).shape
     left, arrow, right = equation.partition("->")
-    pairs = zip(operands, left.split(","), strict=True)
+    pairs = zip(factors, left.split(","), strict=True)
     terms = [_term(x, _labels(text, len(x.shape))) for x, text in pairs]
     if not arrow:
         counts = Counter(filter(str.isalpha, left))
@@ -60,7 +59,7 @@ def einsum(call: Call) -> Operand:
         needed = [*wanted, *(label for term in others for label in term.labels)]
         result = _product(result, other, needed)
     ordered = result.summed_to(wanted).ordered([i for i in wanted if i in result.labels])
-    return reshape_operand(ordered, shape)
+    return operands.reshape(ordered, shape)
 
 
 def _labels(text: str, rank: int) -> list[str]:
@@ -72,7 +71,7 @@ def _labels(text: str, rank: int) -> list[str]:
 def _term(x: Operand, labels: list[str]) -> _Term:
     """Without the axes of length 1, which broadcast, and with diagonals taken."""
     long = {axis: label for axis, label in enumerate(labels) if x.shape[axis] > 1}
-    x = reshape_operand(x, [x.shape[axis] for axis in long])
+    x = operands.reshape(x, [x.shape[axis] for axis in long])
     distinct = list(dict.fromkeys(long.values()))
     if len(distinct) == len(long):
         return _Term(x, distinct)
@@ -81,7 +80,7 @@ def _term(x: Operand, labels: list[str]) -> _Term:
     def diagonal(z: Tensor) -> Tensor:
         return torch.einsum(z, axes, list(range(len(distinct))))
 
-    return _Term(rearrange_operand(x, diagonal), distinct)
+    return _Term(operands.rearrange(x, diagonal), distinct)
 
 
 def _product(a: _Term, b: _Term, needed: list[str]) -> _Term:

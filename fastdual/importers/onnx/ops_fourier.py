@@ -3,30 +3,17 @@
 A chain of DFTs of a real signal, along different axes, is one "fourier" node for each part.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import torch
 
 from fastdual.graph.constants import Constant, literal
-from fastdual.importers.lower import lowering, nonlinear, spatial
+from fastdual.importers.lower import lowering
 from fastdual.importers.lower.builder import Value
+from fastdual.importers.lower.fourier import Spectrum, resized
 from fastdual.importers.onnx import ops_layout as layout
 from fastdual.importers.onnx.call import Call
-from fastdual.importers.onnx.patterns import History
-
-
-@dataclass(frozen=True)
-class _Spectrum:
-    """`scale` times the plain DFT of a real `signal` over `axes`, or the conjugate of that."""
-
-    signal: Value
-    axes: tuple[int, ...] = ()
-    scale: float = 1.0
-    conjugate: bool = False
-
-    def part(self, index: int) -> Value:
-        name, sign = ("imag", -1 if self.conjugate else 1) if index else ("real", 1)
-        return nonlinear.fourier(self.signal, self.axes, name, sign * self.scale)
+from fastdual.importers.passes.matching import last_step
 
 
 def dft(call: Call) -> Value:
@@ -37,7 +24,7 @@ def dft(call: Call) -> Value:
     if onesided and inverse:
         parts = parts[:1]
     elif onesided:
-        parts = [_resized(part, axis, length // 2 + 1) for part in parts]
+        parts = [resized(part, {axis: length // 2 + 1}) for part in parts]
     return lowering.concat([lowering.reshape(part, (*part.shape, 1)) for part in parts], -1)
 
 
@@ -46,9 +33,9 @@ def gather(call: Call) -> Value:
     x, indices = call.x, call.constant(1)
     on_last_axis = call.attributes.get("axis", 0) in (-1, len(x.shape) - 1)
     if on_last_axis and x.shape[-1] == 2 and not indices.shape:
-        spectrum = _spectrum(History(call.made_by), x)
+        spectrum = _spectrum(call, x)
         if spectrum and spectrum.axes:
-            return spectrum.part((0, 1)[int(indices.example)])
+            return spectrum.part(int(indices.example))
     return layout.gather(call)
 
 
@@ -67,56 +54,47 @@ def _axis_and_length(call: Call) -> tuple[int, int]:
     return axis, length
 
 
-def _spectrum(history: History, z: Value) -> _Spectrum | None:
-    """What z holds, if that is a real signal or a whole transform of one."""
-    z, factor = history.unscaled(z)
-    found = None
+def _spectrum(call: Call, z: Value) -> Spectrum | None:
+    """What the operand z of `call` holds, if that is a real signal or a whole transform of one."""
+    if call.maker(z, "Mul", "Div") and (step := last_step(z)) and not step.offset:
+        found = _spectrum(call, lowering.reshape(step.x, z.shape))
+        return found and replace(found, scale=found.scale * float(step.slope))
     if z.shape[-1] == 1:
-        found = _Spectrum(lowering.reshape(z, z.shape[:-1]))
-    elif call := history.call(z, "DFT"):
-        found = None if call.attributes.get("onesided") else _extended(call)
-    elif (call := history.call(z, "Concat")) and len(call.operands) == 2:
-        real, imaginary = call.operands.values()
+        return Spectrum(lowering.reshape(z, z.shape[:-1]))
+    if earlier := call.maker(z, "DFT"):
+        return None if earlier.attributes.get("onesided") else _extended(earlier)
+    if (earlier := call.maker(z, "Concat")) and len(earlier.operands) == 2:
+        real, imaginary = earlier.operands.values()
         is_zero = isinstance(imaginary, Constant) and not imaginary.example.any()
         if is_zero and isinstance(real, Value) and real.shape[-1] == 1:
-            found = _spectrum(history, real)
-    return found and replace(found, scale=found.scale * factor)
+            return _spectrum(call, real)
+    return None
 
 
-def _extended(call: Call) -> _Spectrum | None:
+def _extended(call: Call) -> Spectrum | None:
     """The spectrum that this DFT reads, over one more axis."""
     axis, length = _axis_and_length(call)
     inverse = bool(call.attributes.get("inverse"))
-    before = _spectrum(History(call.made_by), call.x)
-    if not before or axis in before.axes or (before.axes and before.conjugate != inverse):
+    before = _spectrum(call, call.x)
+    if not before or (inverse and call.attributes.get("onesided")):
         return None
-    if inverse and call.attributes.get("onesided"):
-        return None
-    scale = before.scale / length if inverse else before.scale
-    return _Spectrum(_resized(before.signal, axis, length), (*before.axes, axis), scale, inverse)
+    return before.transformed({axis: length}, inverse, length if inverse else 1)
 
 
 def _part_by_part(call: Call) -> list[Value]:
     """The transform of a + ib is that of a, plus i times that of b."""
     axis, length = _axis_and_length(call)
     inverse = bool(call.attributes.get("inverse"))
-    z = _resized(_resized(call.x, axis, length), len(call.x.shape) - 1, 2)
+    z = resized(call.x, {axis: length, len(call.x.shape) - 1: 2})
     if inverse and call.attributes.get("onesided"):
         # Each frequency also stands for its mirror image, unless it is its own.
         twice = 2 * torch.arange(length).reshape(-1, *[1] * (len(z.shape) - axis - 1))
         copies = (twice <= length) * (1 + (twice % length != 0))
         z = lowering.scale_shift(z, literal(copies.double()))
     scale = 1 / length if inverse else 1.0
-    a, b = (_Spectrum(_component(z, index), (axis,), scale, inverse) for index in (0, 1))
+    a, b = (Spectrum(_component(z, index), (axis,), scale, inverse) for index in (0, 1))
     return [lowering.subtract(a.part(0), b.part(1)), lowering.add(a.part(1), b.part(0))]
 
 
 def _component(z: Value, index: int) -> Value:
     return lowering.rearrange(z, lambda entries: entries[..., index])
-
-
-def _resized(x: Value, axis: int, length: int) -> Value:
-    """Cut off, or filled up with zeros."""
-    if length == x.shape[axis]:
-        return x
-    return spatial.pad(x, [(0, (length - n) * (i == axis)) for i, n in enumerate(x.shape)])

@@ -9,11 +9,10 @@ from torch import fx
 
 from fastdual.graph.constants import Constant, derive, literal
 from fastdual.graph.errors import UnsupportedError
-from fastdual.importers.lower import lowering, spatial
+from fastdual.importers.lower import attention, lowering, operands, spatial
 from fastdual.importers.lower.builder import Value
 from fastdual.importers.lower.lowering import Operand
-from fastdual.importers.lower.operands import matmul_operands, reshape_operand, scale_operand
-from fastdual.importers.torch import attention, fourier, nonlinear
+from fastdual.importers.torch import fourier, nonlinear
 from fastdual.importers.torch import registered as module_registered
 from fastdual.importers.torch import spatial as module_spatial
 from fastdual.importers.torch.folding import NUMBERS, dtypes, leaves
@@ -44,7 +43,7 @@ PUBLIC_NAMES = {
 }
 # Continuous ops that no layer covers, but that models compute their weights with.
 CONTINUOUS_ON_CONSTANTS = (
-    *("cos", "cumsum", "elu", "erf", "expm1", "log", "log1p", "log_softmax", "sin", "softplus"),
+    *("cos", "cumsum", "elu", "expm1", "log", "log1p", "log_softmax", "sin", "softplus"),
     *("diag", "diag_embed", "embedding", "lerp", "lift_fresh", "norm", "numpy_T", "mT", "prod"),
     *("_weight_norm", "_weight_norm_interface", "truediv", "vdot", *NUMBERS),
     *("_conj", "resolve_conj", "view_as_real", *fourier.TRANSFORMS),
@@ -68,6 +67,12 @@ def lower(op: str, node: fx.Node, args: Any, kwargs: Any) -> Any:
     return ON_ARGUMENTS[op](*args, **kwargs)
 
 
+def refusal(name: str, place: str, cause: str, remedy: str | None = None) -> UnsupportedError:
+    detail = f" ({cause})" if cause else ""
+    remedy = remedy or REMEDIES.get(name, REMEDY)
+    return UnsupportedError(f"'{name}' in {place} is not supported{detail}; {remedy}")
+
+
 def is_continuous(op: str, args: Any, kwargs: Any) -> bool:
     """Whether rounding an op's operands can move its result only a little. If in doubt, no."""
     if op == "pow":
@@ -81,15 +86,15 @@ def is_continuous(op: str, args: Any, kwargs: Any) -> bool:
 
 
 def is_complex(node: fx.Node, args: Any) -> bool:
-    return any(d.is_complex for d in dtypes(node)) or bool(leaves(args, fourier.Spectrum))
+    return any(d.is_complex for d in dtypes(node)) or bool(leaves(args, fourier.Complex))
 
 
 def _add(a: Number, b: Number, alpha: float = 1) -> Value:
-    return lowering.add(operand(a), scale_operand(operand(b), alpha))
+    return lowering.add(operand(a), operands.scale(operand(b), alpha))
 
 
 def _subtract(a: Number, b: Number, alpha: float = 1) -> Value:
-    return lowering.subtract(operand(a), scale_operand(operand(b), alpha))
+    return lowering.subtract(operand(a), operands.scale(operand(b), alpha))
 
 
 def _divide(a: Number, b: Number, rounding_mode: str | None = None) -> Value:
@@ -99,7 +104,7 @@ def _divide(a: Number, b: Number, rounding_mode: str | None = None) -> Value:
 
 
 def _addmm(bias: Operand, a: Operand, b: Operand, beta: float = 1, alpha: float = 1) -> Operand:
-    product = scale_operand(matmul_operands(a, b), alpha)
+    product = operands.scale(operands.matmul(a, b), alpha)
     return product if beta == 0 else _add(product, bias, beta)
 
 
@@ -111,7 +116,7 @@ def _linear(x: Operand, weight: Operand, bias: Operand | None = None) -> Operand
         return lowering.linear(x, weight, bias if isinstance(bias, Constant) else None)
     else:
         weight = derive(torch.t, weight)
-    return matmul_operands(x, weight) if bias is None else _addmm(bias, x, weight)
+    return operands.matmul(x, weight) if bias is None else _addmm(bias, x, weight)
 
 
 def _convolution(x: Value, weight: Constant, bias: Constant | None, *geometry: Any) -> Value:
@@ -143,10 +148,10 @@ def _pad(x: Value, amounts: Sequence[int], mode: str = "constant", fill: Any = N
     return spatial.pad(x, sides, mode, shift)
 
 
-def _stack(operands: Sequence[Operand], axis: int = 0) -> Value:
-    shape = list(operands[0].shape)
+def _stack(parts: Sequence[Operand], axis: int = 0) -> Value:
+    shape = list(parts[0].shape)
     shape.insert(axis % (len(shape) + 1), 1)
-    return lowering.concat([reshape_operand(x, shape) for x in operands], axis)
+    return lowering.concat([operands.reshape(x, shape) for x in parts], axis)
 
 
 def _copy(destination: Operand, source: Operand, non_blocking: bool = False) -> Operand:
@@ -160,11 +165,19 @@ def _without_indices(pool: Callable[..., Value], *args: Any) -> tuple[Value]:
     return (pool(*args),)
 
 
-def _transpose(x: Value, first: int = 0, second: int = -1) -> Value:
-    order = list(range(len(x.shape)))
-    if order:
-        order[first], order[second] = order[second], order[first]
-    return lowering.permute(x, order)
+def _attention(
+    query: Operand,
+    key: Operand,
+    value: Operand,
+    attn_mask: Operand | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Value:
+    if dropout_p > 0:
+        raise UnsupportedError("it has dropout, which model.eval() turns off")
+    return attention.attention(query, key, value, attn_mask, is_causal, scale, enable_gqa)
 
 
 def _where(mask: Constant, a: Number, b: Number) -> Value:
@@ -199,19 +212,20 @@ FIRST_ONLY: dict[str, Callable[..., Any]] = {
     "sum": partial(_reduce, lowering.sum_over),
     "mean": partial(_reduce, lowering.mean_over),
     "permute": lowering.permute,
-    **each("transpose t", _transpose),
+    "transpose": lowering.transpose,
+    "t": lambda x: lowering.transpose(x, 0),
     **each("alias clone detach resolve_neg _to_copy", lambda x, **_: x),
 }
 ON_ARGUMENTS: dict[str, Callable[..., Any]] = {
     **FIRST_ONLY,
     **nonlinear.ANY_OPERAND,
-    "scaled_dot_product_attention": attention.attention,
+    "scaled_dot_product_attention": _attention,
     "add": _add,
     **each("sub subtract", _subtract),
     "rsub": lambda a, b, alpha=1: _subtract(b, a, alpha),
     **each("mul multiply", lambda a, b: lowering.multiply(operand(a), operand(b))),
     **each("div divide true_divide", _divide),
-    **each("neg negative _neg_view", lambda x: scale_operand(x, -1)),
+    **each("neg negative _neg_view", lambda x: operands.scale(x, -1)),
     "linear": _linear,
     **each("matmul linalg_matmul mm bmm mv dot", lowering.matmul),
     **each("addmm addmv baddbmm", _addmm),

@@ -16,7 +16,8 @@ from torch import Tensor, nn
 
 from fastdual.graph.dag import Graph
 from fastdual.graph.tensors import Shape
-from fastdual.importers.lower.builder import Builder, Value
+from fastdual.importers.lower.builder import Value
+from fastdual.importers.passes import simplified
 from fastdual.importers.torch import state
 from fastdual.importers.torch.run import Held, Runner
 from fastdual.layers.registry import LAYERS, REGISTERED
@@ -35,10 +36,10 @@ class Trace:
     exported: bool
 
     @classmethod
-    def of(
-        cls, builder: Builder, output: Value, runner: Runner, precision: torch.dtype, exported: bool
-    ) -> Trace:
-        return cls(builder.finish(output, _no_module, _no_module), runner, precision, exported)
+    def of(cls, output: Value, runner: Runner, precision: torch.dtype, exported: bool) -> Trace:
+        output = simplified(output, precision)
+        graph = output.builder.finish(output, _no_module, _no_module)
+        return cls(graph, runner, precision, exported)
 
     @property
     def output_shape(self) -> Shape:

@@ -1,5 +1,6 @@
 """Captures any module with `torch.export`, and lowers the captured program step by step."""
 
+import inspect
 import io
 import logging
 import operator
@@ -20,7 +21,7 @@ from fastdual.graph.errors import UnsupportedError
 from fastdual.importers.lower import lowering
 from fastdual.importers.lower.builder import Builder, Value
 from fastdual.importers.lower.messages import first_line
-from fastdual.importers.torch import aten, attention, folding, fourier, registered, state
+from fastdual.importers.torch import aten, folding, fourier, registered, state
 from fastdual.importers.torch.checks import culprit, mutation_error
 from fastdual.importers.torch.moves import RESHAPES
 from fastdual.importers.torch.run import only_output
@@ -61,17 +62,29 @@ class _Observed(nn.Module):
             for path, module in self.model.named_modules():
                 if path and all(name == "parametrizations" for name, _ in module.named_children()):
                     hooks.enter_context(module.register_forward_hook(partial(record, path)))
-                if isinstance(module, attention.STACKS):
-                    hook = attention.without_causal_guess
+                if isinstance(module, nn.TransformerEncoder | nn.TransformerDecoder):
+                    hook = _without_causal_guess
                     hooks.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
             return only_output(self.model(*(x.clone() for x in inputs))), results
+
+
+def _without_causal_guess(stack: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    """A pre-hook. Unless told, a stack compares its mask with the causal one, which export cannot.
+
+    The answer only picks a faster kernel, so "no" changes nothing.
+    """
+    call = inspect.signature(stack.forward).bind(*args, **kwargs)
+    for hint in ("is_causal", "tgt_is_causal"):
+        if hint in call.signature.parameters and call.arguments.get(hint) is None:
+            call.arguments[hint] = False
+    return call.args, call.kwargs
 
 
 def lower(
     module: nn.Module, examples: tuple[Tensor, ...], inputs: Sequence[Value | Constant]
 ) -> tuple[Value, torch.dtype]:
     """The module's output as a function of `inputs`, and the coarsest dtype on the way there."""
-    builder = next(x.builder for x in inputs if isinstance(x, Value))
+    builder = lowering.builder_of(*inputs)
     marked = registered.marked(module, examples)
     with marked as calls, state.on_copies(module) as originals:
         program = _capture(module, examples)
@@ -87,7 +100,7 @@ def lower(
             values[node] = _lower_node(builder, node, values, *owners[node])
         elif node in labels and isinstance(result := _recorded(node, values), Value):
             builder.name_result(lowering.reshape(result, node.meta["val"].shape), labels[node])
-    if isinstance(values[output], fourier.Spectrum):
+    if isinstance(values[output], fourier.Complex):
         raise UnsupportedError(f"forward returns complex values; {fourier.REMEDY}")
     builder.begin("output", describe("", module))
     single = any(torch.float32 in folding.dtypes(n) for n in needed if n.all_input_nodes)
@@ -155,7 +168,10 @@ def _placeholders(
         elif (name := target.removeprefix("model.")) in tensors:
             values[node] = parameter(name, tensors[name])
         elif isinstance(unnamed := program.constants.get(target), Tensor):
-            values[node] = literal(unnamed)  # made in `forward`, a global, or held in a list
+            # One that `forward` makes is fixed. A global, or one in a list, may yet be edited.
+            made = all(folding.op_name(user.target) == "lift_fresh" for user in node.users)
+            example = unnamed.detach()
+            values[node] = literal(example) if made else Constant(example, function=example.detach)
     return values
 
 
@@ -204,7 +220,7 @@ def _lower_node(
     try:
         if _is_random(node) and "attention" not in op:
             raise UnsupportedError("it is random")
-        if not folding.leaves((args, kwargs), Value | fourier.Spectrum):
+        if not folding.leaves((args, kwargs), Value | fourier.Complex):
             continuous = aten.is_continuous(op, args, kwargs)
             return folding.fold(node, args, kwargs, continuous)
         result = aten.lower(op, node, args, kwargs)
@@ -213,12 +229,9 @@ def _lower_node(
                 raise UnsupportedError(f"a cast to {dtype}")
         return result
     except (ValueError, TypeError, RuntimeError) as error:
-        detail = f" ({first_line(error)})" if str(error) else ""
-        remedy = aten.REMEDIES.get(name, aten.REMEDY)
-        remedy = fourier.REMEDY if aten.is_complex(node, args) else remedy
-        raise UnsupportedError(
-            f"'{name}' in {describe(path, owner)} is not supported{detail}; {remedy}"
-        ) from error
+        cause = first_line(error) if str(error) else ""
+        remedy = fourier.REMEDY if aten.is_complex(node, args) else None
+        raise aten.refusal(name, describe(path, owner), cause, remedy) from error
 
 
 def _is_random(node: fx.Node) -> bool:

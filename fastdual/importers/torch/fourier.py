@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from fastdual.graph.errors import UnsupportedError
-from fastdual.importers.lower import lowering, nonlinear, spatial
 from fastdual.importers.lower.builder import Value
+from fastdual.importers.lower.fourier import Spectrum, resized
 
 # The default axes of each transform. None stands for all.
 TRANSFORMS = {
@@ -21,68 +21,64 @@ REMEDY = "take .real or .imag right after the Fourier transform"
 
 
 @dataclass(frozen=True)
-class Spectrum:
-    """`scale` times the plain DFT of x over `axes`, or its conjugate."""
+class Complex:
+    """A complex tensor of the program."""
 
-    x: Value
-    axes: tuple[int, ...] = ()
-    scale: float = 1.0
-    inverse: bool = False
+    spectrum: Spectrum
     halved: int | None = None  # the axis of which `rfft` keeps the first half
     paired: bool = False  # after `view_as_real`, through which `.real` and `.imag` go
 
+    def changed(self, **fields: Any) -> "Complex":
+        return replace(self, spectrum=replace(self.spectrum, **fields))
 
-def lower(op: str, x: Any, *args: Any, **kwargs: Any) -> Spectrum | Value:
+    def part(self, index: int) -> Value:
+        y, axis = self.spectrum.part(index), self.halved
+        return y if axis is None else resized(y, {axis: y.shape[axis] // 2 + 1})
+
+
+def lower(op: str, x: Any, *args: Any, **kwargs: Any) -> Complex | Value:
     """An op that takes or gives a complex value."""
     if isinstance(x, Value) and (op in TRANSFORMS or op == "_to_copy"):
-        x = Spectrum(x)
-    if not isinstance(x, Spectrum):
+        x = Complex(Spectrum(x))
+    if not isinstance(x, Complex):
         raise UnsupportedError("on complex values")
+    scale = x.spectrum.scale
     if op in ("alias", "clone", "detach", "resolve_conj", "resolve_neg"):
         return x
     if op in ("neg", "_neg_view"):
-        return replace(x, scale=-x.scale)
+        return x.changed(scale=-scale)
     if x.paired:
-        if op == "select" and args[0] in (-1, len(x.x.shape)):
-            return _part(x, ("real", "imag")[args[1]])
+        if op == "select" and args[0] in (-1, len(x.spectrum.signal.shape)):
+            return x.part(args[1])
     elif op in TRANSFORMS:
         return _transform(op, x, *args, **kwargs)
     elif op in ("conj", "_conj", "conj_physical"):
-        return replace(x, inverse=not x.inverse)
+        return x.changed(conjugate=not x.spectrum.conjugate)
     elif op == "view_as_real":
         return replace(x, paired=True)
     elif op == "_to_copy" and kwargs.get("dtype") in (None, torch.complex64, torch.complex128):
         return x
     elif op in ("mul", "div") and isinstance(args[0], int | float) and args[0] != 0:
-        return replace(x, scale=x.scale * args[0] if op == "mul" else x.scale / args[0])
+        return x.changed(scale=scale * args[0] if op == "mul" else scale / args[0])
     raise UnsupportedError("on complex values")
 
 
 def _transform(
     op: str,
-    spectrum: Spectrum,
+    x: Complex,
     lengths: int | Sequence[int] | None = None,
     axes: int | Sequence[int] | None = None,
     norm: str | None = None,
-) -> Spectrum:
-    x, rank, inverse = spectrum.x, len(spectrum.x.shape), "ifft" in op
+) -> Complex:
+    shape, inverse = x.spectrum.signal.shape, "ifft" in op
     lengths = [lengths] if isinstance(lengths, int) else lengths
     axes = [axes] if isinstance(axes, int) else axes or TRANSFORMS[op]
-    axes = [axis % rank for axis in axes or range(rank - len(lengths or x.shape), rank)]
-    if set(axes) & set(spectrum.axes) or (spectrum.axes and inverse != spectrum.inverse):
-        raise UnsupportedError("a second transform along the same axis, or in the other direction")
-    extra = {axis: n - x.shape[axis] for axis, n in zip(axes, lengths or (), strict=False) if n > 0}
-    if any(extra.values()):
-        x = spatial.pad(x, [(0, extra.get(axis, 0)) for axis in range(rank)])
-    size = math.prod(x.shape[axis] for axis in axes)
+    axes = [axis % len(shape) for axis in axes or range(-len(lengths or shape), 0)]
+    wanted = {axis: shape[axis] for axis in axes}
+    wanted |= {axis: n for axis, n in zip(axes, lengths or (), strict=False) if n > 0}
+    size = math.prod(wanted.values())
     divisor = math.sqrt(size) if norm == "ortho" else size if (norm == "forward") != inverse else 1
-    halved = axes[-1] if "rfft" in op else spectrum.halved
-    return Spectrum(x, (*spectrum.axes, *axes), spectrum.scale / divisor, inverse, halved)
-
-
-def _part(spectrum: Spectrum, part: str) -> Value:
-    scale = -spectrum.scale if spectrum.inverse and part == "imag" else spectrum.scale
-    y, axis = nonlinear.fourier(spectrum.x, spectrum.axes, part, scale), spectrum.halved
-    if axis is None:
-        return y
-    return lowering.rearrange(y, lambda z: z.narrow(axis, 0, z.shape[axis] // 2 + 1))
+    spectrum = x.spectrum.transformed(wanted, inverse, divisor)
+    if spectrum is None:
+        raise UnsupportedError("a second transform along the same axis, or in the other direction")
+    return Complex(spectrum, axes[-1] if "rfft" in op else x.halved)

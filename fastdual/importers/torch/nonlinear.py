@@ -9,11 +9,10 @@ import torch
 
 from fastdual.graph.constants import Constant, literal
 from fastdual.graph.errors import UnsupportedError
-from fastdual.importers.lower import lowering, nonlinear
+from fastdual.importers.lower import lowering, nonlinear, spatial
 from fastdual.importers.lower.builder import Value
 from fastdual.importers.lower.lowering import Operand
 from fastdual.importers.lower.nonlinear import elementwise
-from fastdual.importers.lower.spatial import per_channel
 
 Number = Operand | float
 Axes = int | Sequence[int] | None
@@ -28,20 +27,12 @@ def leaky_relu(x: Value, negative_slope: float = 0.01) -> Value:
 
 
 def prelu(x: Value, slope: Constant) -> Value:
-    return elementwise("leaky_relu", x, {"slope": per_channel(slope, x)})
+    return elementwise("leaky_relu", x, {"slope": spatial.per_channel(slope, x)})
 
 
 def clamp(x: Number, low: Number | None = None, high: Number | None = None) -> Value:
-    low, high = (None if low == -math.inf else low), (None if high == math.inf else high)
-    if isinstance(x, Value) and low == 0 and high is None:
-        return lowering.relu(x)
     floor, ceiling = (None if limit is None else operand(limit) for limit in (low, high))
-    if isinstance(x, Value) and not isinstance(floor, Value) and not isinstance(ceiling, Value):
-        return nonlinear.clamp(x, floor, ceiling)
-    builder = next(z.builder for z in (x, floor, ceiling) if isinstance(z, Value))
-    y = lowering.as_value(builder, operand(x))
-    y = y if floor is None else nonlinear.maximum(y, floor)
-    return y if ceiling is None else nonlinear.minimum(y, ceiling)
+    return nonlinear.clamp(operand(x), floor, ceiling)
 
 
 def hardsigmoid(x: Value) -> Value:
@@ -107,10 +98,7 @@ def group_norm(
     eps: float = 1e-5,
     cudnn: bool = True,
 ) -> Value:
-    y = lowering.reshape(x, (x.shape[0], groups, -1))
-    y = lowering.reshape(nonlinear.layer_norm(y, 1, None, None, eps), x.shape)
-    scale, shift = (w and per_channel(w, x) for w in (weight, bias))
-    return lowering.scale_shift(y, scale, shift) if scale or shift else y
+    return spatial.group_norm(x, groups, weight, bias, eps)
 
 
 def _all_or(axes: Axes, x: Value) -> Sequence[int]:
@@ -155,12 +143,12 @@ def _norm(
     return elementwise("sqrt", total) if order == 2 else total
 
 
-PLAIN = ("abs", "exp", "reciprocal", "rsqrt", "sigmoid", "sqrt", "square", "tanh")
+PLAIN = ("abs", "exp", "reciprocal", "relu", "rsqrt", "sigmoid", "sqrt", "square", "tanh")
 # These take an activation as their first argument, and only there.
 FIRST_ONLY: dict[str, Callable[..., Any]] = {
     **{op: partial(elementwise, op) for op in PLAIN},
     "absolute": partial(elementwise, "abs"),
-    "relu": lowering.relu,
+    "erf": partial(elementwise, nonlinear.LONE_ERF),
     "relu6": lambda x: clamp(x, 0.0, 6.0),
     "hardtanh": lambda x, low=-1.0, high=1.0: clamp(x, low, high),
     "hardsigmoid": hardsigmoid,

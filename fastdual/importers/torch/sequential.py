@@ -10,11 +10,12 @@ from torch import Tensor, nn
 from fastdual.graph.constants import parameter
 from fastdual.importers.lower import lowering, spatial
 from fastdual.importers.lower.builder import Value
-from fastdual.importers.lower.nonlinear import elementwise
-from fastdual.importers.torch import aten, nonlinear, registered, state
+from fastdual.importers.torch import aten, registered, state
 from fastdual.importers.torch import spatial as module_spatial
 from fastdual.importers.torch.checks import DROPOUTS
 from fastdual.layers.registry import REGISTERED
+
+_ATEN = aten.FIRST_ONLY
 
 
 def is_plain(module: nn.Module) -> bool:
@@ -70,18 +71,18 @@ def _chain(module: nn.Module) -> Iterator[nn.Module]:
         yield module
 
 
-def _weights(layer: nn.Module, path: str, *names: str) -> list[Any]:
-    """A `Constant` for each name, or None where the layer has no such tensor."""
-    tensors = {name: getattr(layer, name) for name in names}
-    return [None if t is None else parameter(f"{path}.{name}", t) for name, t in tensors.items()]
+def _stock(function: Callable[..., Value], attributes: str = "") -> Callable[..., Value]:
+    """Lowers a layer by calling `function` on its input and on these attributes of it."""
+    return lambda x, layer, path: function(x, *_attributes(layer, path, attributes))
 
 
-def _linear(x: Value, layer: nn.Linear, path: str) -> Value:
-    return lowering.linear(x, *_weights(layer, path, "weight", "bias"))
+def _attributes(layer: nn.Module, path: str, names: str) -> list[Any]:
+    values = [(f"{path}.{name}", getattr(layer, name)) for name in names.split()]
+    return [parameter(name, x) if isinstance(x, Tensor) else x for name, x in values]
 
 
 def _conv(x: Value, layer: Any, path: str) -> Value:
-    weight, bias = _weights(layer, path, "weight", "bias")
+    weight, bias = _attributes(layer, path, "weight bias")
     padding = layer.padding
     if layer.padding_mode != "zeros":
         source = state.describe(path, layer)
@@ -92,87 +93,46 @@ def _conv(x: Value, layer: Any, path: str) -> Value:
     return module_spatial.conv(x, weight, bias, layer.stride, padding, layer.dilation, layer.groups)
 
 
-def _conv_transpose(x: Value, layer: Any, path: str) -> Value:
-    geometry = layer.stride, layer.padding, layer.output_padding, layer.groups, layer.dilation
-    weight, bias = _weights(layer, path, "weight", "bias")
-    return module_spatial.conv_transpose(x, weight, bias, *geometry)
-
-
-def _batch_norm(x: Value, layer: Any, path: str) -> Value:
-    mean, variance, weight, bias = _weights(
-        layer, path, "running_mean", "running_var", "weight", "bias"
-    )
-    return spatial.batch_norm(x, mean, variance, weight, bias, layer.eps)
-
-
-def _average_pool(rank: int, x: Value, layer: Any, path: str) -> Value:
-    geometry = layer.kernel_size, layer.stride, layer.padding, layer.ceil_mode
-    divisor = getattr(layer, "divisor_override", None)
-    return module_spatial.average_pool(rank, x, *geometry, layer.count_include_pad, divisor)
-
-
-def _adaptive_pool(rank: int, x: Value, layer: Any, path: str) -> Value:
-    return module_spatial.adaptive_average_pool(rank, x, layer.output_size)
-
-
-def _max_pool(rank: int, x: Value, layer: Any, path: str) -> Value:
-    geometry = layer.kernel_size, layer.stride, layer.padding, layer.dilation, layer.ceil_mode
-    return module_spatial.max_pool(rank, x, *geometry)
-
-
-def _adaptive_max_pool(rank: int, x: Value, layer: Any, path: str) -> Value:
-    return module_spatial.adaptive_max_pool(rank, x, layer.output_size)
-
-
-def _layer_norm(x: Value, layer: nn.LayerNorm, path: str) -> Value:
-    if x.shape[-len(layer.normalized_shape) :] != layer.normalized_shape:
-        raise ValueError("the input has another shape")
-    weight, bias = _weights(layer, path, "weight", "bias")
-    return nonlinear.layer_norm(x, layer.normalized_shape, weight, bias, layer.eps)
-
-
-def _softmax(x: Value, layer: nn.Softmax, path: str) -> Value:
-    if layer.dim is None:
-        raise ValueError("torch guesses the axis")
-    return nonlinear.softmax(x, layer.dim)
-
-
 def _reshape(x: Value, layer: nn.Module, path: str) -> Value:
     return lowering.reshape(x, layer(torch.empty(x.shape, device="cpu")).shape)
 
 
+def _spatial_modules(rank: int) -> dict[type[nn.Module], Callable[..., Value]]:
+    window = "kernel_size stride padding"
+    divisor = "divisor_override" if rank > 1 else ""
+    lowerings = {
+        "Conv": _conv,
+        "ConvTranspose": _stock(
+            module_spatial.conv_transpose,
+            "weight bias stride padding output_padding groups dilation",
+        ),
+        "BatchNorm": _stock(spatial.batch_norm, "running_mean running_var weight bias eps"),
+        "MaxPool": _stock(partial(module_spatial.max_pool, rank), f"{window} dilation ceil_mode"),
+        "AvgPool": _stock(
+            partial(module_spatial.average_pool, rank),
+            f"{window} ceil_mode count_include_pad {divisor}",
+        ),
+        "AdaptiveMaxPool": _stock(partial(module_spatial.adaptive_max_pool, rank), "output_size"),
+        "AdaptiveAvgPool": _stock(_ATEN[f"adaptive_avg_pool{rank}d"], "output_size"),
+    }
+    return {getattr(nn, f"{name}{rank}d"): function for name, function in lowerings.items()}
+
+
 STOCK_MODULES: dict[type[nn.Module], Callable[..., Value]] = {
-    nn.Linear: _linear,
-    nn.ReLU: lambda x, *_: lowering.relu(x),
-    nn.LeakyReLU: lambda x, layer, _: nonlinear.leaky_relu(x, layer.negative_slope),
-    nn.PReLU: lambda x, layer, path: nonlinear.prelu(x, *_weights(layer, path, "weight")),
-    **dict.fromkeys(
-        (nn.Hardtanh, nn.ReLU6),
-        lambda x, layer, _: nonlinear.clamp(x, layer.min_val, layer.max_val),
-    ),
-    nn.Hardsigmoid: lambda x, *_: nonlinear.hardsigmoid(x),
-    nn.Hardswish: lambda x, *_: nonlinear.hardswish(x),
-    nn.Tanh: lambda x, *_: elementwise("tanh", x),
-    nn.Sigmoid: lambda x, *_: elementwise("sigmoid", x),
-    nn.SiLU: lambda x, *_: nonlinear.silu(x),
-    nn.GELU: lambda x, layer, _: nonlinear.gelu(x, layer.approximate),
-    nn.Softmax: _softmax,
-    nn.LayerNorm: _layer_norm,
-    nn.MaxPool1d: partial(_max_pool, 1),
-    nn.MaxPool2d: partial(_max_pool, 2),
-    nn.MaxPool3d: partial(_max_pool, 3),
-    nn.AdaptiveMaxPool1d: partial(_adaptive_max_pool, 1),
-    nn.AdaptiveMaxPool2d: partial(_adaptive_max_pool, 2),
-    nn.AdaptiveMaxPool3d: partial(_adaptive_max_pool, 3),
-    nn.AvgPool1d: partial(_average_pool, 1),
-    nn.AvgPool2d: partial(_average_pool, 2),
-    nn.AvgPool3d: partial(_average_pool, 3),
-    nn.AdaptiveAvgPool1d: partial(_adaptive_pool, 1),
-    nn.AdaptiveAvgPool2d: partial(_adaptive_pool, 2),
-    nn.AdaptiveAvgPool3d: partial(_adaptive_pool, 3),
-    **dict.fromkeys((nn.Conv1d, nn.Conv2d, nn.Conv3d), _conv),
-    **dict.fromkeys((nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d), _conv_transpose),
-    **dict.fromkeys((nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d), _batch_norm),
+    nn.Linear: _stock(lowering.linear, "weight bias"),
+    nn.ReLU: _stock(_ATEN["relu"]),
+    nn.LeakyReLU: _stock(_ATEN["leaky_relu"], "negative_slope"),
+    nn.PReLU: _stock(_ATEN["prelu"], "weight"),
+    **dict.fromkeys((nn.Hardtanh, nn.ReLU6), _stock(_ATEN["hardtanh"], "min_val max_val")),
+    nn.Hardsigmoid: _stock(_ATEN["hardsigmoid"]),
+    nn.Hardswish: _stock(_ATEN["hardswish"]),
+    nn.Tanh: _stock(_ATEN["tanh"]),
+    nn.Sigmoid: _stock(_ATEN["sigmoid"]),
+    nn.SiLU: _stock(_ATEN["silu"]),
+    nn.GELU: _stock(_ATEN["gelu"], "approximate"),
+    nn.Softmax: _stock(_ATEN["softmax"], "dim"),
+    nn.LayerNorm: _stock(_ATEN["layer_norm"], "normalized_shape weight bias eps"),
+    **{kind: function for rank in (1, 2, 3) for kind, function in _spatial_modules(rank).items()},
     **dict.fromkeys((nn.Flatten, nn.Unflatten), _reshape),
     **dict.fromkeys((nn.Identity, *DROPOUTS), lambda x, *_: x),
 }

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from fastdual.graph.constants import Constant, parameter
 from fastdual.graph.dag import Graph
 from fastdual.importers.lower.builder import Builder, Value
-from fastdual.importers.torch import cache, checks, sequential, state
+from fastdual.importers.lower.nonlinear import LONE_ERF
+from fastdual.importers.torch import aten, cache, checks, sequential, state
 from fastdual.importers.torch.cache import Trace
 from fastdual.importers.torch.run import Held, Runner, held_name, interleave
 
@@ -86,9 +87,9 @@ def _trace_anew(module: nn.Module, examples: tuple[Tensor, ...], held: Held) -> 
     if len(examples) == 1 and not held and sequential.is_plain(module):
         # On any failure the general path has the last word, and explains it.
         with suppress(ValueError, RuntimeError, IndexError, TypeError):
-            builder, inputs = _start(examples, held)
+            inputs = _start(examples, held)
             output = sequential.lower(module, inputs[0], examples[0])
-            draft = Trace.of(builder, output, runner, examples[0].dtype, exported=False)
+            draft = Trace.of(output, runner, examples[0].dtype, exported=False)
             return _checked(module, draft, examples)
 
     arguments = runner.arguments(examples)
@@ -96,20 +97,23 @@ def _trace_anew(module: nn.Module, examples: tuple[Tensor, ...], held: Held) -> 
     # Importing torch.export's machinery takes seconds, which plain models never pay.
     from fastdual.importers.torch import export
 
-    builder, inputs = _start(examples, held)
+    inputs = _start(examples, held)
     constants = {position: parameter(held_name(position), x) for position, x in held.items()}
     operands: tuple[Value | Constant, ...] = interleave(inputs, constants)
     output, precision = export.lower(module, arguments, operands)
-    draft = Trace.of(builder, output, runner, precision, exported=True)
+    draft = Trace.of(output, runner, precision, exported=True)
+    for node in draft.detached.nodes.values():
+        if node.op == LONE_ERF:
+            raise aten.refusal("erf", node.source, "it is not a part of a GELU")
     return _checked(module, draft, examples)
 
 
-def _start(examples: tuple[Tensor, ...], held: Held) -> tuple[Builder, list[Value]]:
+def _start(examples: tuple[Tensor, ...], held: Held) -> list[Value]:
     builder = Builder()
     positions = [i for i in range(len(examples) + len(held)) if i not in held]
     names = ["input"] if len(examples) == 1 else [f"input{i}" for i in positions]
     pairs = zip(names, examples, strict=True)
-    return builder, [builder.input(name, tuple(x.shape[1:]), tuple(x.shape)) for name, x in pairs]
+    return [builder.input(name, tuple(x.shape[1:]), tuple(x.shape)) for name, x in pairs]
 
 
 def _checked(module: nn.Module, draft: Trace, examples: tuple[Tensor, ...]) -> Trace:

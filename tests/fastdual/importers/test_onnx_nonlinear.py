@@ -83,6 +83,11 @@ CASES = {
         op("LayerNormalization", "x", weights(5, 6), axis=2, epsilon=0.1),
     ),
     "rms-norm": (23, IMAGE, op("RMSNormalization", "x", weights(5, 6), axis=-2, epsilon=0.1)),
+    "group-norm": (
+        21,
+        ("n", 4, 3),
+        op("GroupNormalization", "x", weights(4), weights(4) + 1, num_groups=2),
+    ),
     "instance-norm": (7, IMAGE, op("InstanceNormalization", "x", weights(2), weights(2) + 1)),
     "attention-grouped": (23, HEADS, op("Attention", "x", "k", "v", is_causal=1)),
     "attention-boolean": (23, HEADS, op("Attention", "x", "k", "v", ~HIDE, scale=0.3)),

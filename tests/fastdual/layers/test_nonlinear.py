@@ -14,6 +14,7 @@ from fastdual.boxes import plan
 from fastdual.graph.constants import literal
 from fastdual.importers.lower import lowering, nonlinear
 from fastdual.importers.lower.builder import Builder
+from fastdual.importers.lower.fourier import Spectrum
 
 pytestmark = pytest.mark.usefixtures("float64")
 
@@ -61,7 +62,7 @@ def pooled(x):
 
 
 def mixed(x):
-    x = nonlinear.elementwise("sigmoid", nonlinear.fourier(dense(x, 4), (1, 2), "real", 0.5))
+    x = nonlinear.elementwise("sigmoid", Spectrum(dense(x, 4), (1, 2), 0.5).part(0))
     return head(lowering.relu(dense(lowering.multiply(dense(x, 4), x), 3)))
 
 

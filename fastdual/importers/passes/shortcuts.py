@@ -1,7 +1,4 @@
-"""Shorter routes to values that are built already. Every node costs time in each backward pass.
-
-Nothing is removed here: the nodes of the longer route are dropped if nothing else reads them.
-"""
+"""Shorter routes to the factors of a matrix product. Each node slows every backward pass."""
 
 import math
 
@@ -11,27 +8,30 @@ from torch import Tensor
 from fastdual.graph.constants import Constant, derive, literal
 from fastdual.graph.node import Node
 from fastdual.importers.lower.builder import Value
+from fastdual.importers.passes.matching import before_reshapes
 
 
-def direct(x: Value) -> Value:
+def direct_factors(y: Value) -> Value:
+    return y.builder.add("matmul", [*map(_direct, y.sources)], y.shape)
+
+
+def _direct(x: Value) -> Value:
     """x by one move. Attention's split, scale and transposes become a linear and a permute."""
     places = torch.arange(math.prod(x.shape), device="cpu")
-    z, factor, passed = x, None, 0
+    z, factor, passed = before_reshapes(x), None, 0
     while True:
-        node, sources = x.builder.producer(z)
-        if (read := _places_read(node)) is not None:
+        if (read := places_read(z.node)) is not None:
             places = read[places]
-        elif (number := _number(node)) is not None:
+        elif (number := _number(z.node)) is not None:
             factor = number if factor is None else derive(torch.mul, factor, number)
         else:
             break
-        z, passed = sources[0], passed + 1
-    z = Value(x.builder, z.index, (1, *node.shape))
-    if node.op == "linear":
-        width = node.shape[-1]
+        z, passed = z.sources[0], passed + 1
+    if z.node.op == "linear":
+        width = z.shape[-1]
         features, column = (places % width).unique(return_inverse=True)
         if len(features) < width or factor is not None:
-            z = _part_of_linear(node, sources[0], literal(features), factor or literal(1.0))
+            z = _part_of_linear(z.node, z.sources[0], literal(features), factor or literal(1.0))
             return _moved(z, places // width * len(features) + column, x)
     if passed < 2:
         return x
@@ -39,35 +39,12 @@ def direct(x: Value) -> Value:
     return z if factor is None else x.builder.add("scale_shift", [z], z.shape, {"scale": factor})
 
 
-def is_mean_of(mean: Value, x: Value) -> bool:
-    """Whether `mean` is `x.mean(-1, keepdim=True)`."""
-    scaling, sources = x.builder.producer(_before_reshapes(mean))
-    factor = _number(scaling)
-    if not x.shape or mean.shape != (*x.shape[:-1], 1) or factor is None or not _is_literal(factor):
-        return False
-    total, sources = x.builder.producer(_before_reshapes(sources[0]))
-    return (
-        total.op == "sum"
-        and total.options == {"view": x.shape, "axes": (len(x.shape) - 1,)}
-        and factor.example.item() == 1 / x.shape[-1]
-        and _before_reshapes(sources[0]).index == _before_reshapes(x).index
-    )
-
-
-def _before_reshapes(x: Value) -> Value:
-    node, sources = x.builder.producer(x)
-    return _before_reshapes(sources[0]) if node.op == "reshape" else x
-
-
-def _is_literal(constant: Constant) -> bool:
-    return constant.parameter is None and constant.function is None
-
-
-def _places_read(node: Node) -> Tensor | None:
+def places_read(node: Node) -> Tensor | None:
     """The flat input entry behind each output entry, if the node always copies the same ones."""
     if node.op == "gather":
         index = node.weights["index"]
-        return index.example - 1 if _is_literal(index) and index.example.all() else None
+        is_literal = index.parameter is None and index.function is None
+        return index.example - 1 if is_literal and index.example.all() else None
     if node.op not in ("reshape", "permute"):
         return None
     places = torch.arange(node.size, device="cpu")
@@ -87,7 +64,7 @@ def _number(node: Node) -> Constant | None:
 
 
 def _part_of_linear(node: Node, z: Value, features: Constant, factor: Constant) -> Value:
-    earlier = _before_reshapes(z)
+    earlier = before_reshapes(z)
     z = earlier if earlier.shape[-1] == z.shape[-1] else z
     weights = {
         key: derive(lambda w, rows, by: w[rows] * by, weight, features, factor)

@@ -1,0 +1,23 @@
+"""Rewrites the nodes that either importer has made, so that a network's source does not matter."""
+
+from functools import partial
+
+import torch
+
+from fastdual.importers.lower.builder import Value
+from fastdual.importers.passes import fusion, shortcuts
+
+
+def simplified(output: Value, precision: torch.dtype) -> Value:
+    """`output` in a new builder. The constants of a formula must be right in `precision`."""
+    tolerance = 2 * torch.finfo(precision).eps
+    # For each op, the rules that may replace a node of it. The first that gives a value wins.
+    rules = {
+        "add": [fusion.centre],
+        "clamp": [fusion.fewer_limits],
+        "matmul": [shortcuts.direct_factors],
+        "product": [partial(fusion.gelu, tolerance=tolerance), fusion.normalisation],
+        "reciprocal": [fusion.rsqrt],
+        "scale_shift": [fusion.halved_gelu],
+    }
+    return output.builder.rewritten(output, rules)

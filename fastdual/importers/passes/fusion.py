@@ -1,0 +1,132 @@
+"""Finds the layers that models and exporters spell out in several steps.
+
+One relaxation of the whole is tighter than one of each part. Each rule gets the last node of a
+formula, and gives the value that replaces it, or None.
+"""
+
+import math
+
+import torch
+
+from fastdual.graph.constants import literal
+from fastdual.importers.lower import lowering, nonlinear
+from fastdual.importers.lower.builder import Value
+from fastdual.importers.lower.nonlinear import LONE_ERF, elementwise
+from fastdual.importers.lower.recipes import is_always
+from fastdual.importers.passes.matching import before_reshapes, lines, polynomial
+from fastdual.importers.passes.shortcuts import places_read
+
+# GELU is x·(1 + f(p(x)))/2 (Hendrycks and Gimpel, 2016). For each f, the layer's `approximate`
+# and the coefficients of the polynomial p.
+_ROOT = math.sqrt(2 / math.pi)
+_FORMS = {
+    LONE_ERF: ("none", [0, math.sqrt(0.5)]),
+    "tanh": ("tanh", [0, _ROOT, 0, _ROOT * 0.044715]),
+}
+
+
+def rsqrt(y: Value) -> Value | None:
+    root = before_reshapes(y.sources[0])
+    if root.node.op != "sqrt":
+        return None
+    return elementwise("rsqrt", lowering.reshape(root.sources[0], y.shape))
+
+
+def fewer_limits(y: Value) -> Value | None:
+    """A clamp's limit at infinity is none, and a lower limit of 0 alone is a ReLU."""
+    (x,), far = y.sources, {"low": -math.inf, "high": math.inf}
+    limits = {key: w for key, w in y.node.weights.items() if not is_always(w, far[key])}
+    if set(limits) == {"low"} and is_always(limits["low"], 0):
+        return lowering.relu(x)
+    return nonlinear.clamp(x, limits.get("low"), limits.get("high"))
+
+
+def gelu(y: Value, tolerance: float) -> Value | None:
+    """Any multiple of GELU, in its exact form or in that with tanh."""
+    for a, b in (y.sources, y.sources[::-1]):
+        gate = lines(b)[-1]
+        if gate.x.node.op not in _FORMS or gate.slope != gate.offset:
+            continue
+        form, expected = _FORMS[gate.x.node.op]
+        for x, slope, offset in lines(a):
+            found = polynomial(gate.x.sources[0], x)
+            if found is None or offset or len(found) != len(expected) or x.node.size != y.node.size:
+                continue
+            pairs = zip(found.coef, expected, strict=True)
+            if all(math.isclose(ours, right, rel_tol=tolerance) for ours, right in pairs):
+                fused = elementwise("gelu", lowering.reshape(x, y.shape), approximate=form)
+                factor = float(2 * gate.slope * slope)
+                return fused if factor == 1 else lowering.scale_shift(fused, literal(factor))
+    return None
+
+
+def halved_gelu(y: Value) -> Value | None:
+    """Where the ½ comes last, `gelu` has found twice a GELU in the step before."""
+    *steps, (z, slope, offset) = lines(y)
+    if len(steps) == 2 and z.node.op == "gelu" and (slope, offset) == (1, 0):
+        return elementwise("gelu", lowering.reshape(z.sources[0], y.shape), **z.node.options)
+    return None
+
+
+def centre(y: Value) -> Value | None:
+    """x − mean(x) over the last axis."""
+    x = _before_centring(y, y.shape[-1])
+    return x and y.builder.add("centre", [lowering.reshape(x, y.shape)], y.shape)
+
+
+def normalisation(y: Value) -> Value | None:
+    """d/√(mean(d²) + ε) over the last axes: RMSNorm, or LayerNorm if d is x − mean(x).
+
+    As one layer it knows that no entry exceeds √n, which its parts do not.
+    """
+    for d, inverse in (y.sources, y.sources[::-1]):
+        root, slope, offset = lines(inverse)[-1]
+        if (root.node.op, slope, offset) != ("rsqrt", 1, 0) or d.shape != y.shape:
+            continue
+        total, share, eps = lines(root.sources[0])[-1]
+        n = y.node.size // total.node.size
+        squares = _summed_in_rows(total, n)
+        if not (squares and squares.node.op == "square" and eps > 0 and float(share) == 1 / n):
+            continue
+        # A variance may subtract the mean for itself, so two nodes can hold d.
+        both = [before_reshapes(z) for z in (d, squares.sources[0])]
+        x, other = (_before_centring(z, n) or z for z in both)
+        centred = x is not both[0]
+        same = x.index == other.index and centred == (other is not both[1])
+        if same and _is_one_for_each_row(inverse, y, n):
+            view, axes = total.node.options["view"], total.node.options["axes"]
+            x = lowering.reshape(x, view)
+            return nonlinear.layer_norm(x, len(view) - axes[0], None, None, float(eps), centred)
+    return None
+
+
+def _before_centring(y: Value, n: int) -> Value | None:
+    """x, if y is x minus the mean of each row of n entries."""
+    if y.node.op == "centre" and y.node.shape[-1] == n:
+        return before_reshapes(y.sources[0])
+    if y.node.op != "add":
+        return None
+    x, spread = map(before_reshapes, y.sources)
+    if spread.node.op != "gather" or (places := places_read(spread.node)) is None:
+        return None
+    total, share, offset = lines(spread.sources[0])[-1]
+    summed = _summed_in_rows(total, n)
+    if not (summed and summed.index == x.index and (float(share), offset) == (-1 / n, 0)):
+        return None
+    return x if torch.equal(places, torch.arange(len(places), device="cpu") // n) else None
+
+
+def _summed_in_rows(total: Value, n: int) -> Value | None:
+    """x, if `total` holds the sum of each n entries of x that follow one another."""
+    if total.node.op != "sum":
+        return None
+    view, axes = total.node.options["view"], total.node.options["axes"]
+    whole_rows = math.prod(view[axes[0] :]) == n == math.prod(view) // total.node.size
+    return before_reshapes(total.sources[0]) if whole_rows else None
+
+
+def _is_one_for_each_row(factor: Value, y: Value, n: int) -> bool:
+    """Whether broadcasting to y repeats each entry of `factor` n times in a row."""
+    pairs = zip(factor.shape, y.shape, strict=True)
+    first = next((axis for axis, (one, many) in enumerate(pairs) if one != many), 0)
+    return math.prod(factor.shape[first:]) == 1 and math.prod(y.shape[first:]) == n
