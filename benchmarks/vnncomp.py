@@ -96,7 +96,7 @@ def main() -> None:
     arguments.checkpoint.touch()
     lines = arguments.checkpoint.read_text().splitlines()
     records = {record["instance"]: record for record in map(json.loads, lines)}
-    loaded = "decide.query", "commands.verify", "bridge.tight_boxes"
+    loaded = "decide.query", "commands.verify", "decide.solvers"
     for module in loaded if arguments.limits else ():
         import_module(f"crosscheck.{module}")
     start = time.process_time()

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 import crosscheck
 import fastdual
-from crosscheck.decide.attack import attacked
+from crosscheck.decide.classifier import attacked
 from crosscheck.train.architectures import mlp
 
 POINTS, EPS, RATE, RAMP_STEPS, MOST_STEPS = 40, 0.04, 5e-3, 500, 4000

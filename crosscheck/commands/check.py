@@ -8,7 +8,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from crosscheck.bridge.network import count_variables, to_numpy
-from crosscheck.bridge.tight_boxes import require_piecewise_linear
 from crosscheck.checks.duality import Recovery
 from crosscheck.checks.run import run_checks
 from crosscheck.commands.certificates import CertificateFolder
@@ -21,8 +20,10 @@ from crosscheck.common.outputs import NO_EVIDENCE, Evidence
 from crosscheck.common.progress import progress
 from crosscheck.common.report import Report
 from crosscheck.common.terminal import OVER_THE_REALS, note, show
+from crosscheck.decide.solvers import require_piecewise_linear
 from crosscheck.pages.check import write_html
 from crosscheck.pages.markup import require_writable
+from fastdual.regions import anchor
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -85,9 +86,7 @@ def run_check(
     ladder: list[Rungs] = []
     if time_limit is not None or subject.boxes or evidence.counterexamples:
         with progress("Climbing", count) as advance:
-            for example in range(count):
-                ladder.append(climb(subject, report, example, time_limit))
-                advance(1)
+            ladder = climb(subject, report, time_limit, advance)
     if subject.boxes:
         report = QueryReport(**vars(report), ladder=tuple(ladder))
     title = subject.what
@@ -122,7 +121,8 @@ def _claim(
     """For a query: that the best row of each case is positive all over the box."""
     if isinstance(request, Request):
         assert subject.labels is not None
-        return request.claim(to_numpy(subject.ball.x[example]), int(subject.labels[example]))
+        centre = anchor(subject.region)[example]
+        return request.claim(to_numpy(centre), int(subject.labels[example]))
     box = subject.boxes[example]
     rows = sorted({max(case, key=lambda row: lp[row]) for case in box.cases})
     region = dict(zip(("lower", "upper"), box.outer.tolist(), strict=True))

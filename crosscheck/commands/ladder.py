@@ -2,28 +2,21 @@
 
 import json
 import math
-import time
-from contextlib import suppress
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
-import exact
-from crosscheck.bridge.case import Case
-from crosscheck.bridge.network import to_numpy
-from crosscheck.bridge.tight_boxes import milp_of, tight_bounds
 from crosscheck.commands.subject import Subject
 from crosscheck.common.report import Report, plain, table
-from crosscheck.decide.attack import attack
-from crosscheck.decide.falsify import nearest_points
-from crosscheck.decide.outcome import Clock
-from crosscheck.decide.witness import replay
+from crosscheck.decide.attack import Attack
+from crosscheck.decide.classifier import ATTACKS, milp_stages
+from crosscheck.decide.search import Search
 
 TOLERANCE = 1e-6  # relative to 1 + |value|
-ATTACK_STARTS, ATTACK_STEPS = 8, 50
+ATTACK = Attack("each", steps=50, starts=8)
 
 
 @dataclass(frozen=True)
@@ -52,65 +45,34 @@ class Rungs:
         return self.verdict == "certified" and self.ordered
 
 
-@torch.no_grad()
-def climb(subject: Subject, report: Report, example: int, time_limit: float | None) -> Rungs:
+def climb(
+    subject: Subject, report: Report, time_limit: float | None, advance: Callable[[int], None]
+) -> list[Rungs]:
     """Without a time limit, no MILP is solved."""
-    proved = np.fmax(np.broadcast_to(report.proved, report.lp.shape)[example], -math.inf)
-    points = [_attack_point(subject, example)]
-    lower, upper, attacked = -math.inf, math.inf, _value(subject, example, points[0])
-    if time_limit is not None:
-        with suppress(exact.SolverError, exact.TooLarge):
-            lower, upper, point = _true_minimum(subject, example, proved, points[0], time_limit)
-            points.insert(0, point)
-    witnesses = (_witness(subject, example, point) for point in points)
-    witness = next((found for found in witnesses if found is not None), None)
-    is_safe = report.ok and (subject.least(example, proved) > 0 or lower > 0)
-    verdict = "violated" if witness is not None else "certified" if is_safe else "unknown"
-    dual = subject.least(example, report.dual["crown"][example])
-    lp = subject.least(example, report.lp[example])
-    return Rungs(dual, lp, lower, upper, attacked, verdict, witness)
-
-
-def _attack_point(subject: Subject, example: int) -> Tensor:
-    if subject.labels is not None:
-        one = slice(example, example + 1)
-        return attack(subject.graph, subject.ball[one], subject.labels[one])[1]
-    goal = subject.goal(example)
-    points = torch.cat([*nearest_points(goal, Clock(math.inf), ATTACK_STARTS, ATTACK_STEPS)])
-    return goal.shaped(points[goal.distances(points).amin(1).argmin()])
-
-
-def _value(subject: Subject, example: int, point: Tensor) -> float:
-    return subject.least(example, to_numpy(subject.c[example] @ subject.graph(point).flatten()))
-
-
-def _witness(subject: Subject, example: int, point: Tensor) -> NDArray | None:
-    if subject.labels is not None:
-        one = slice(example, example + 1)
-        broken, rounded = replay(subject.graph, subject.ball[one], subject.labels[one], point)
-        return to_numpy(rounded[0]) if broken else None
-    found = subject.goal(example).witness(point.flatten(1))
-    return None if found is None else np.reshape(found.x, point.shape[1:])
-
-
-def _true_minimum(
-    subject: Subject, example: int, proved: NDArray, point: Tensor, time_limit: float
-) -> tuple[float, float, Tensor]:
-    """Both ends and the best point. A case is solved only as far as it could hold the minimum."""
-    one = slice(example, example + 1)
-    case = Case.of(subject.graph, subject.region[one], subject.c[one])
-    milp = milp_of(case, tight_bounds(case.graph, case.regions, case.c).intermediate)
-    deadline, c = time.monotonic() + time_limit, to_numpy(case.c[0])
-    lower, upper = math.inf, _value(subject, example, point)
-    for bound, rows in sorted((proved[list(rows)].max(), rows) for rows in subject.cases[example]):
-        if not bound > upper:
-            seconds = max(deadline - time.monotonic(), 0)
-            found = milp.minimise(c[list(rows)], time_limit=seconds, cutoff=upper)
-            bound = np.fmax(bound, found.lower)
-            if found.upper < upper:
-                upper, point = found.upper, point.new_tensor(found.point).view_as(point)
-        lower = min(lower, float(bound))
-    return lower, upper, point
+    # The attack goes first, so that no bound under test decides where it looks.
+    search = Search(subject.goal, minimum=True).run([*ATTACKS, ("attack", ATTACK)])
+    attacked = search.by_region(search.upper, "amin")
+    by_row = np.broadcast_to(report.proved, report.lp.shape)
+    proved = np.concatenate([subject.by_case(*entry) for entry in enumerate(by_row)])
+    search.prove(torch.arange(len(proved), device=subject.c.device), subject.c.new_tensor(proved))
+    for example in range(len(attacked)):
+        if time_limit is not None:
+            search.given_up = subject.goal.owner != example  # one at a time, to show progress
+            search.run(milp_stages(time_limit))
+        advance(1)
+    lower, upper = (search.by_region(end, "amin") for end in (search.lower, search.upper))
+    witnesses, ladder = search.witness_by_region(), []
+    for example, attack in enumerate(attacked):
+        solved = time_limit is not None and example not in search.obstacles
+        minimum = (lower[example], upper[example]) if solved else (-math.inf, math.inf)
+        verdict, witness = "certified" if report.ok and lower[example] > 0 else "unknown", None
+        if example in witnesses:
+            witness = np.reshape(witnesses[example].x, subject.graph.input_shapes[0])
+            verdict = "violated"
+        dual = float(subject.by_case(example, report.dual["crown"][example]).min())
+        lp = float(subject.by_case(example, report.lp[example]).min())
+        ladder.append(Rungs(dual, lp, *minimum, attack, verdict, witness))
+    return ladder
 
 
 def ladder_table(examples: list[int], ladder: list[Rungs], with_milp: bool) -> str:

@@ -16,7 +16,23 @@ _TYPE_NAMES = {"FLOAT": "float32", "DOUBLE": "float64"}
 
 
 def load_model(path: Path, query: Query) -> fastdual.Graph:
-    return load_with(path, partial(_graph_for, query))
+    graph = load_with(path, partial(_graph_for, query))
+    _require_match(query, graph)
+    return graph
+
+
+def _require_match(query: Query, graph: fastdual.Graph) -> None:
+    """Tensors match by position, and may differ in axes of length 1 or be flat."""
+    if len(graph.inputs) != 1:
+        raise ValueError(f"the network has {len(graph.inputs)} inputs, and a query takes one")
+    for tensor, node in (query.input, graph.inputs[0]), (query.output, graph.output):
+        shapes = tensor.shape, graph.nodes[node].shape
+        declared, real = ([length for length in shape if length > 1] for shape in shapes)
+        if declared != real and (len(declared) > 1 or math.prod(declared) != math.prod(real)):
+            raise ValueError(
+                f"line {tensor.line} of the query declares {tensor.name!r} with the shape "
+                f"{list(shapes[0])}, but the network's is {list(shapes[1])}; give matching files"
+            )
 
 
 def _graph_for(query: Query, model: onnx.ModelProto) -> fastdual.Graph:

@@ -6,16 +6,17 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 import fastdual
-from crosscheck.bridge.import_check import require_faithful
 from crosscheck.commands.query_network import load_model
 from crosscheck.commands.request import QueryRequest, Request
 from crosscheck.common.devices import graph_on, usable_device
 from crosscheck.common.limits import MAX_CLASSES
 from crosscheck.data.datasets import selection
-from crosscheck.decide.goal import Goal, require_match
+from crosscheck.decide.goal import Goal
+from crosscheck.decide.query import query_goal
 from crosscheck.vnnlib import Region, read_query
 from fastdual.graph import Node, literal, one_hot
 
@@ -24,28 +25,23 @@ from fastdual.graph import Node, literal, one_hot
 class Subject:
     """An example is safe if each of its cases has a positive row of c·graph."""
 
-    graph: fastdual.Graph
-    region: fastdual.Ball | fastdual.Box  # in float64
+    goal: Goal
+    graph: fastdual.Graph  # the goal's, which for a query is followed by its conditions
     c: Tensor
-    cases: Sequence[tuple[tuple[int, ...], ...]]
+    cases: Sequence[tuple[tuple[int, ...], ...]]  # by example, in the order of the goal's
     indices: list[int]
     notes: tuple[str, ...]
     what: str
-    network: fastdual.Graph  # as it was loaded; a query's `graph` ends in its conditions
     labels: Tensor | None = None
     boxes: tuple[Region, ...] = ()
 
     @property
-    def ball(self) -> fastdual.Ball:
-        assert isinstance(self.region, fastdual.Ball)
-        return self.region
+    def region(self) -> fastdual.Ball | fastdual.Box:
+        return self.goal.region
 
-    def goal(self, example: int) -> Goal:
-        return Goal(self.network, self.boxes[example], self.c.device)
-
-    def least(self, example: int, rows: Any) -> float:
-        """From a value for each row, that of the nearest case."""
-        return float(np.min([np.max(rows[list(case)]) for case in self.cases[example]]))
+    def by_case(self, example: int, rows: Any) -> NDArray:
+        """From a value for each row of c, that of each case."""
+        return np.array([np.max(rows[list(case)]) for case in self.cases[example]])
 
 
 def load_subject(request: Request | QueryRequest, most: int | None = None) -> Subject:
@@ -59,14 +55,14 @@ def load_subject(request: Request | QueryRequest, most: int | None = None) -> Su
     c = fastdual.margins(labels, graph.output_size).double()
     cases = [tuple((row,) for row in range(c.shape[1]))] * len(c)
     what = f"{request.network.name}: the margins of {len(c)} example(s)"
-    return Subject(graph, ball, c, cases, task.indices, task.notes, what, graph, labels)
+    goal = Goal.of_rows(graph, ball, c)
+    return Subject(goal, graph, c, cases, task.indices, task.notes, what, labels)
 
 
 def _of_query(request: QueryRequest, device: torch.device) -> Subject:
     """Each box of the query is an example. One with fewer rows than another repeats its last."""
     query = read_query(request.query, request.as_real)
     network = graph_on(load_model(request.network, query), device)
-    require_match(query, network)
     if not query.regions:
         raise ValueError(f"{request.query}: no input satisfies its bounds; mend them")
     indices = selection(request.select, len(query.regions)).tolist()
@@ -77,22 +73,12 @@ def _of_query(request: QueryRequest, device: torch.device) -> Subject:
         raise ValueError(f"{request.query} has more than {MAX_CLASSES} conditions; use --select")
     counts = np.array([len(box.rows) for box in boxes])[:, None]
     chosen = counts.cumsum(0) - counts + np.minimum(np.arange(counts.max()), counts - 1)
-    outer = torch.tensor(np.stack([box.outer for box in boxes], axis=1), device=device)
-    c = one_hot(torch.tensor(numbers.ravel()[chosen], device=device), len(distinct), outer)
-    conditions = outer.new_tensor(distinct[:, :-1]), outer.new_tensor(distinct[:, -1])
-    region = fastdual.Box(*outer.reshape(2, len(boxes), *network.input_shapes[0]))
-    require_faithful(network, region)
-    return Subject(
-        _with_conditions(network, *conditions),
-        region,
-        c,
-        [box.cases for box in boxes],
-        indices,
-        (),
-        f"{request.network.name}: the conditions of {request.query.name}, in {len(c)} box(es)",
-        network,
-        boxes=boxes,
-    )
+    goal = query_goal(network, boxes, device)
+    c = one_hot(torch.tensor(numbers.ravel()[chosen], device=device), len(distinct), goal.rows)
+    conditions = c.new_tensor(distinct)
+    graph = _with_conditions(network, conditions[:, :-1], conditions[:, -1])
+    what = f"{request.network.name}: the conditions of {request.query.name}, in {len(c)} box(es)"
+    return Subject(goal, graph, c, [box.cases for box in boxes], indices, (), what, boxes=boxes)
 
 
 def _with_conditions(graph: fastdual.Graph, rows: Tensor, offsets: Tensor) -> fastdual.Graph:

@@ -1,1 +1,1 @@
-"""A verdict or a radius for each example, by the cheapest stage that can give one."""
+"""One pipeline behind every verdict: a `goal` passes through the stages of a `search`."""

@@ -1,49 +1,120 @@
-"""A PGD attack. It has no random start, so its result does not depend on the batch."""
+"""The attack: projected gradient descent (Madry et al., 2018) with momentum (Dong et al., 2018).
+
+Every region gets the same seeded starts, so what is found does not depend on the batch.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 import fastdual
-from crosscheck.decide.witness import least_margin
+from crosscheck.decide.goal import Batch
+from crosscheck.decide.search import Search, ranks
 from fastdual.optimize import UnitRegion, scale_of
 from fastdual.regions import support_of
 
-STEPS = 20
-FIRST_STEP, LAST_STEP = 0.6, 0.05  # as shares of the region's radius
+# As shares of the region's radius. The starts take turns: a long first step leaves a plateau.
+FIRST_STEPS = 2.0, 0.5
+MOST_TARGETS = 512  # where one witness settles many cases, only the nearest get their own descents
 
 
-def attacked(graph: fastdual.Graph, ball: fastdual.Ball, labels: Tensor) -> Tensor:
-    """Whether a point of each example's region was found that the network misclassifies."""
-    return attack(graph, ball, labels)[0]
+@dataclass(frozen=True)
+class Attack:
+    """A stage.
 
+    aim: a descent lowers the "nearest" case of its region; or "all" of them, the nearer the more,
+        as the cross-entropy does; or "each" case has descents of its own.
+    starts: how many random points to descend from. Without any, the start is the centre.
+    samples: the starts are the best of so many random points.
+    """
 
-def attack(graph: fastdual.Graph, ball: fastdual.Ball, labels: Tensor) -> tuple[Tensor, Tensor]:
-    """`attacked`, and the worst point found for each example."""
-    support = support_of(ball)
-    region, centre, scale = UnitRegion.of([support]), support.centre, scale_of(support)
-    found, points = torch.zeros_like(labels, dtype=torch.bool), centre.clone()
-    for loss in (least_margin, _log_likelihood):
-        left = (~found).nonzero()[:, 0]
-        if len(left) == 0:
-            break
-        own, x, reach, y = region[left], centre[left], scale[left], labels[left]
-        t = best = x.new_zeros(len(left), 1, region.size)
-        least = x.new_full((len(left),), torch.inf)
-        for size in torch.linspace(FIRST_STEP, LAST_STEP, STEPS + 1, device="cpu").tolist():
+    aim: Literal["nearest", "all", "each"]
+    steps: int
+    starts: int = 0
+    samples: int = 0
+    last_step: float = 0.004
+
+    def __call__(self, search: Search) -> None:
+        if self.aim == "each":
+            cases = search.open.nonzero()[:, 0]
+            cases = cases[ranks(search.group[cases], search.upper[cases]) < MOST_TARGETS]
+            for part in cases.split(search.goal.lines_at_once(1)):
+                self._attack(search, search.goal.batch(part[:, None]))
+        else:
+            for batch in search.batches():
+                self._attack(search, batch)
+
+    def _attack(self, search: Search, batch: Batch) -> None:
+        goal, count = search.goal, len(batch.cases)
+        most = goal.lines_at_once(batch.cases.shape[1])
+        pool = self._pool(goal.inner.lower, most)
+        chosen = torch.arange(len(pool), device=pool.device).expand(count, -1)
+        if len(pool) > self.starts > 0:
+            chosen = _best_samples(search, batch, pool, self.starts)
+        for descents in torch.arange(chosen.numel(), device=pool.device).split(most):
+            turns, lines = descents // count, descents % count
+            own = batch.pick(lines)
+            if not search.clock.left or not search.open.any():
+                return
+            region, start = goal.region[own.regions], pool[chosen[lines, turns]]
+            self.descend(search, own, region, start, turns)
+
+    def _pool(self, like: Tensor, most: int) -> Tensor:
+        """Points of the unit box, drawn on the CPU so that every device gets the same."""
+        if not self.starts:
+            return torch.zeros_like(like[:1].flatten(1), dtype=torch.float32)
+        count, generator = max(self.starts, min(self.samples, most)), torch.Generator()
+        generator.manual_seed(self.starts)
+        draws = torch.rand(count, 1 + like[0].numel(), generator=generator, device="cpu").float()
+        # Up to two thirds of the coordinates land on the box's faces, where witnesses often are.
+        spread = 1 + 2 * draws[:, :1]
+        return (spread * (2 * draws[:, 1:] - 1)).clamp(-1, 1).to(like.device)
+
+    def descend(
+        self,
+        search: Search,
+        batch: Batch,
+        region: fastdual.Ball | fastdual.Box,
+        start: Tensor,
+        turns: Tensor,
+    ) -> None:
+        """One descent for each line, in float32, on t in the unit region: x = centre + scale·t."""
+        support = support_of(region)
+        unit, centre, scale = UnitRegion.of([support]), support.centre, scale_of(support)
+        centre32, scale32 = centre.float(), scale.float()
+        batch32 = batch._replace(rows=batch.rows.float(), offsets=batch.offsets.float())
+        t = unit.project_(start.float()[:, None].clone())
+        best, momentum, least = t.clone(), torch.zeros_like(t), t.new_full((len(t),), torch.inf)
+        first = t.new_tensor(FIRST_STEPS)[turns % len(FIRST_STEPS), None, None]
+        for step in range(self.steps + 1):
             with torch.enable_grad():
-                t = t.detach().requires_grad_()
-                outputs = graph((x + reach * t.reshape(x.shape)).float()).flatten(1)
-                (gradient,) = torch.autograd.grad(loss(outputs, y).sum(), t, materialize_grads=True)
-            t, margin = t.detach(), least_margin(outputs.detach(), y)
-            best, least = t.where((margin < least)[:, None, None], best), least.fmin(margin)
-            t = own.project_(t + size * own.minimiser(gradient.nan_to_num()))
-        points[left] = x + reach * best.reshape(x.shape)
-        # The search ran in float32, but only a replay in float64 counts.
-        if len(hits := left[least <= 0]):
-            found[hits] = least_margin(graph(points[hits]).flatten(1), labels[hits]) < 0
-    return found, points
+                x = centre32.addcmul(scale32, t.view(centre.shape)).requires_grad_()
+                values = batch32.values(search.goal.graph(x))
+                nearest = values.amin(1)
+                loss = (-(-values).logsumexp(1) if self.aim == "all" else nearest).sum()
+            improved = nearest < least
+            best[improved], least = t[improved], least.fmin(nearest)
+            if step == self.steps or not search.clock.left:
+                break
+            (gradient,) = torch.autograd.grad(loss, x, materialize_grads=True)
+            gradient = gradient.reshape(t.shape)
+            gradient = (gradient / gradient.abs().amax(2, keepdim=True)).nan_to_num_(0.0)
+            momentum = gradient.add_(momentum, alpha=0.5)
+            size = first * (self.last_step / first) ** (step / self.steps)
+            t = unit.project_(t.addcmul_(size, unit.minimiser(momentum).float()))
+        search.try_points(batch, centre + scale * unit.project_(best.double()).view(centre.shape))
 
 
-def _log_likelihood(outputs: Tensor, labels: Tensor) -> Tensor:
-    return -F.cross_entropy(outputs, labels, reduction="none")
+def _best_samples(search: Search, batch: Batch, pool: Tensor, count: int) -> Tensor:
+    """For each line, the positions of the pool's best points."""
+    goal, best = search.goal, []
+    most = max(1, goal.lines_at_once(batch.cases.shape[1]) // len(pool))
+    for lines in torch.arange(len(batch.cases), device=pool.device).split(most):
+        own = batch.pick(lines.repeat_interleave(len(pool)))
+        lower, upper = (end.float() for end in goal.inner.pick(own.regions))
+        points = lower.lerp(upper, (pool.repeat(len(lines), 1).view(lower.shape) + 1) / 2)
+        values = own.values(goal.graph(points)).amin(1).view(len(lines), -1)
+        best.append(values.topk(count, largest=False).indices)
+    return torch.cat(best)

@@ -1,77 +1,134 @@
-"""A fixed policy's outward bound on the least margin: float32 decides what it can."""
+"""The stages that bound the open cases by the dual: under a fixed policy, and optimised."""
 
 import math
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 import fastdual
-from fastdual.graph import enclosing
+from crosscheck.decide.goal import Batch
+from crosscheck.decide.search import Search
+from fastdual.boxes import only_relus
+from fastdual.graph import TooManyUnstableError, enclosing
 from fastdual.layers import LAYERS, Layer, Nonlinear, Product, Softmax
 
 # float64 gains up to about this many times a float32 bound's `rounding`. Widened boxes compound,
-# which may double that for each nonlinear layer, up to this share of the gap to the clean margin.
+# which may double that for each nonlinear layer, up to this share of the gap to a real value.
 # Being wrong about either costs a proof, and never makes one.
 ROUNDINGS, SHARE_OF_THE_GAP = 4, 0.4
 # Under the other policies a bound jumps when rounding makes a neuron unstable.
 STEADY = ("interval", "wong-kolter", "crown")
 
+Region = fastdual.Ball | fastdual.Box
 
-def least_margins(
-    graph: fastdual.Graph,
-    ball: fastdual.Ball,
-    c: Tensor,
-    clean: Tensor,
-    policy: str,
-    intermediate: str | None,
-) -> Tensor:
-    """`ball` is in float64, and `policy` may be "interval". `clean` is c at its centre."""
 
-    def bound(region: fastdual.Ball | fastdual.Box, rows: Tensor) -> fastdual.Bounds:
+def fixed_policy(search: Search, policy: str = "crown", boxes: str | None = None) -> None:
+    """float32 decides what it can, and float64 the rest. `policy` may be "interval"."""
+    goal, graph = search.goal, search.goal.graph
+
+    def bound(region: Region, batch: Batch) -> fastdual.Bounds:
         if policy == "interval":
-            return fastdual.interval_bound(graph, region, rows, outward=True)
-        return fastdual.bound(
-            graph, region, rows, policy, intermediate=intermediate, upper=False, outward=True
-        )
+            found = fastdual.interval_bound(graph, region, batch.rows, outward=True)
+        else:
+            found = fastdual.bound(
+                graph, region, batch.rows, policy, intermediate=boxes, upper=False, outward=True
+            )
+        search.prove(batch.cases, batch.by_case(found.lower.double()))
+        return found
 
-    least = c.new_full((len(c),), -math.inf)
-    undecided = torch.ones_like(least, dtype=torch.bool)
-    if _suits_float32(graph) and (single := _in_float32(ball)) is not None:
-        bounds = bound(single, c)
-        least = bounds.lower.amin(1).double()
-        hopeless = (bounds.lower + _most_gain(graph, bounds, clean) < 0).any(1) & (policy in STEADY)
-        undecided = ~((least > 0) | hopeless)
-    if undecided.any():
-        least[undecided] = bound(ball[undecided], c[undecided]).lower.amin(1)
-    return least
+    hopeful = search.open
+    for batch in search.batches() if _suits_float32(graph, goal.rows) else ():
+        if (region := _in_float32(goal.region[batch.regions])) is not None:
+            found = bound(region, batch)
+            if policy in STEADY:
+                hopeless = batch.by_case(_most_in_float64(graph, region, batch, found)) < 0
+                # Unless each case counts by itself, one that fails is enough to fail its region.
+                hopeful[batch.cases[hopeless if search.scope == "case" else hopeless.any(1)]] = (
+                    False
+                )
+    for batch in search.batches(hopeful):
+        bound(goal.region[batch.regions], batch)
 
 
-def _most_gain(graph: fastdual.Graph, bounds: fastdual.Bounds, clean: Tensor) -> Tensor:
-    """About the most by which float64 can raise these float32 bounds."""
+def optimize(
+    search: Search,
+    rows: fastdual.Optimizer,
+    boxes: fastdual.Optimizer | str,
+    share: float = 1.0,
+    give_up: bool = False,
+) -> None:
+    """It may take `share` of the time that is left.
+
+    With `give_up`, a region is given up once a feasible point shows that its LP cannot decide it.
+    """
+    graph = search.goal.graph
+    seconds = share * search.clock.left / len(search.goal.owner[search.open].unique())
+    # Only the boxes of a ReLU network can be optimised, and only there is the gap known.
+    tightens = isinstance(boxes, fastdual.Optimizer) and only_relus(graph.bind(search.lower))
+    waiting = [*search.batches()]
+    while waiting and search.clock.left:
+        batch = waiting.pop()
+        alpha, intermediate = rows, boxes if tightens or isinstance(boxes, str) else None
+        if math.isfinite(limit := seconds * len(batch.regions)):
+            alpha = replace(rows, seconds=limit / 3 if tightens else limit)
+            if isinstance(intermediate, fastdual.Optimizer):
+                intermediate = replace(intermediate, seconds=2 * limit / 3)
+        region = search.goal.region[batch.regions]
+        try:
+            found = fastdual.bound(
+                graph,
+                region,
+                batch.rows,
+                alpha,
+                intermediate=intermediate,
+                upper=False,
+                outward=True,
+            )
+        except TooManyUnstableError:
+            if half := len(batch.regions) // 2:
+                waiting += batch.pick(slice(half)), batch.pick(slice(half, None))
+            continue
+        search.prove(batch.cases, batch.by_case(found.lower))
+        search.boxes.append((batch.regions, dict(found.intermediate)))
+        if give_up and (history := found.convergence) is not None:
+            feasible = history.upper[-1] if history.ceiling is None else history.ceiling
+            search.given_up[batch.cases[batch.by_case(feasible).amin(1) <= 0]] = True
+
+
+def _most_in_float64(
+    graph: fastdual.Graph, region: Region, batch: Batch, bounds: fastdual.Bounds
+) -> Tensor:
+    """About the highest that float64 can raise these float32 bounds to."""
     assert bounds.rounding is not None
-    gain = ROUNDINGS * bounds.rounding.double()
+    lower, gain = bounds.lower.double(), ROUNDINGS * bounds.rounding.double()
+    centre = region.x if isinstance(region, fastdual.Ball) else region.lower / 2 + region.upper / 2
+    at_centre = (batch.rows @ graph(centre).reshape(len(centre), -1, 1).double()).squeeze(2)
     depth = sum(issubclass(kind, Nonlinear) for kind in _kinds(graph))
     compounded = gain * 2.0 ** min(depth, 100)
-    return compounded.minimum(gain + SHARE_OF_THE_GAP * (clean - bounds.lower))
+    return lower + compounded.minimum(gain + SHARE_OF_THE_GAP * (at_centre - lower))
 
 
-def _suits_float32(graph: fastdual.Graph) -> bool:
+def _suits_float32(graph: fastdual.Graph, rows: Tensor) -> bool:
     """Products and softmaxes magnify each other's rounding, until float32 decides too little."""
-    return not any(issubclass(kind, Product | Softmax) for kind in _kinds(graph))
+    magnifies = any(issubclass(kind, Product | Softmax) for kind in _kinds(graph))
+    return not magnifies and rows.float().double().equal(rows)
 
 
 def _kinds(graph: fastdual.Graph) -> list[type[Layer]]:
     return [LAYERS[node.op] for node in graph.nodes.values() if node.inputs]
 
 
-def _in_float32(ball: fastdual.Ball) -> fastdual.Ball | fastdual.Box | None:
-    """A region in float32 that holds the ball, unless that would leave float32's range."""
-    x = ball.x.float()
-    if not ball.x.abs().amax() + ball.radius().amax() < torch.finfo(x.dtype).max / 4:
+def _in_float32(region: Region) -> Region | None:
+    """A region in float32 that holds this one, unless that would leave float32's range."""
+    lower, upper = region.outward_hull() if isinstance(region, fastdual.Ball) else region
+    if not upper.amax().maximum(-lower.amin()) < torch.finfo(torch.float32).max / 4:
         return None
-    if ball.p == math.inf:
-        return fastdual.Box(*enclosing(*ball.outward_hull(), x))
+    if isinstance(region, fastdual.Box) or region.p == math.inf:
+        return fastdual.Box(*enclosing(lower, upper, lower[:1].float()))
     # The ball grows by the ℓ1 distance that its centre has moved, which is at least the ℓ2 one.
-    moved = (ball.x - x).abs().flatten(1).sum(1)
-    eps = (ball.radius().flatten() + 2 * moved).nextafter(moved.new_tensor(math.inf))
-    return fastdual.Ball(x, eps, ball.p, ball.clip)
+    x = region.x.float()
+    moved = (region.x - x).abs().flatten(1).sum(1)
+    eps = (region.radius().flatten() + 2 * moved).nextafter(moved.new_tensor(math.inf))
+    fits = eps.amax() < torch.finfo(torch.float32).max / 4
+    return fastdual.Ball(x, eps, region.p, region.clip) if fits else None

@@ -1,74 +1,122 @@
-"""One region of a query as tensors: what must be proved positive, and what counts as a witness."""
+"""What is to be decided: regions of inputs, each with the cases that must be ruled out."""
 
 import math
-from functools import partial
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 import fastdual
+from crosscheck.common.devices import batch_factor
 from crosscheck.decide.outcome import Witness
-from crosscheck.decide.witness import rounded_within
-from crosscheck.vnnlib import Query, Region
 
-REPLAYS = 3  # of the best candidates in a batch
-NEARLY = 1e-8  # a candidate that misses by this share of the offsets is still worth a replay
+ELEMENTS_AT_ONCE = 1 << 23
 
 
-def require_match(query: Query, graph: fastdual.Graph) -> None:
-    """Tensors match by position, and may differ in axes of length 1 or be flat."""
-    if len(graph.inputs) != 1:
-        raise ValueError(f"the network has {len(graph.inputs)} inputs, and a query takes one")
-    for tensor, node in (query.input, graph.inputs[0]), (query.output, graph.output):
-        shapes = tensor.shape, graph.nodes[node].shape
-        declared, real = ([length for length in shape if length > 1] for shape in shapes)
-        if declared != real and (len(declared) > 1 or math.prod(declared) != math.prod(real)):
-            raise ValueError(
-                f"line {tensor.line} of the query declares {tensor.name!r} with the shape "
-                f"{list(shapes[0])}, but the network's is {list(shapes[1])}; give matching files"
-            )
+class Batch(NamedTuple):
+    """Some cases as dense tensors. All the cases on one line belong to one region."""
+
+    regions: Tensor  # (lines,)
+    cases: Tensor  # (lines, cases); a short line repeats its last
+    rows: Tensor  # (lines, rows, outputs), the distinct rows of each line
+    terms: Tensor  # (lines, cases, terms), as positions among those rows
+    offsets: Tensor  # (lines, cases, terms)
+
+    def pick(self, lines: Tensor | slice) -> "Batch":
+        return Batch(*(part[lines] for part in self))
+
+    def by_term(self, by_row: Tensor) -> Tensor:
+        """From a number for each row, that of each term with its offset."""
+        gathered = by_row.gather(1, self.terms.flatten(1)).view(self.terms.shape)
+        return gathered + self.offsets.to(gathered)
+
+    def by_case(self, by_row: Tensor) -> Tensor:
+        return self.by_term(by_row).amax(2)
+
+    def values(self, outputs: Tensor) -> Tensor:
+        """Each case's value, given one output of the network for each line. NaN counts as +∞."""
+        by_row = (self.rows.to(outputs) * outputs.reshape(len(outputs), 1, -1)).sum(2)
+        return self.by_case(by_row).nan_to_num(math.inf, math.inf, -math.inf)
 
 
+@dataclass(frozen=True, eq=False)
 class Goal:
-    """A case is ruled out once one of its rows is proved positive. Points are flat, in float64."""
+    """A case is a conjunction of terms row·output + offset ≤ 0, on the inputs of one region.
 
-    def __init__(self, graph: fastdual.Graph, region: Region, device: torch.device | str) -> None:
-        self.graph, self.region = graph, region
-        tensor = partial(torch.tensor, device=device)
-        self.lower, self.upper = tensor(region.outer)
-        self.rows, self.offsets = tensor(region.rows), tensor(region.offsets)
-        longest = max(map(len, region.cases))
-        # (cases, longest), filled up by repeating a row
-        self.cases = tensor([c + c[:1] * (longest - len(c)) for c in region.cases])
-        self.open = tensor([True] * len(self.cases))
-        # An input that is fixed at a decimal lies between two floats, but is not free.
-        self.free = tensor(region.inner[0] < region.inner[1])
-        # For proofs: the query's own offsets are decimals, and none is below these.
-        self.least_offsets = self.offsets - torch.finfo(torch.float64).eps * self.offsets.abs()
+    Its value at a point is its largest term, so a positive lower bound on that rules it out.
+    Everything is in float64.
+    """
 
-    def shaped(self, points: Tensor) -> Tensor:
-        return points.reshape(-1, *self.graph.input_shapes[0])
+    graph: fastdual.Graph
+    region: fastdual.Ball | fastdual.Box
+    rows: Tensor  # (rows, outputs)
+    owner: Tensor  # (cases,), the region of each case, in ascending order
+    terms: Tensor  # (cases, terms), as positions among the rows; a short case repeats a term
+    offsets: Tensor  # (cases, terms)
 
-    def box(self, lower: Tensor, upper: Tensor) -> fastdual.Box:
-        return fastdual.Box(self.shaped(lower), self.shaped(upper))
+    @staticmethod
+    def of_rows(graph: fastdual.Graph, region: fastdual.Ball | fastdual.Box, c: Tensor) -> "Goal":
+        """That every row of c (regions, rows, outputs) is positive, as margins must be."""
+        rows = c.flatten(0, 1).double()
+        cases = torch.arange(len(rows), device=c.device)
+        offsets = rows.new_zeros(len(rows), 1)
+        return Goal(graph, region, rows, cases // c.shape[1], cases[:, None], offsets)
 
-    def row_values(self, points: Tensor) -> Tensor:
-        outputs = self.graph(self.shaped(points)).reshape(len(points), -1)
-        return outputs @ self.rows.T.to(outputs) + self.offsets.to(outputs)
+    @cached_property
+    def inner(self) -> fastdual.Interval:
+        """The box that a counterexample keeps to, in each region."""
+        region = self.region
+        return fastdual.Interval(*(region.hull() if isinstance(region, fastdual.Ball) else region))
 
-    def distances(self, points: Tensor) -> Tensor:
-        """(points, cases): at most 0 where the point meets the case."""
-        return self.row_values(points)[:, self.cases].amax(2).nan_to_num(math.inf)
+    def replay(self, cases: Tensor, points: Tensor) -> dict[int, Witness]:
+        """The cases that the graph and the original model both meet, each at its rounded point."""
+        graph, region, batch = self.graph, self.region, self.batch(cases[:, None])
+        lower, upper = self.inner.pick(batch.regions)
+        if isinstance(region, fastdual.Ball) and region.p != math.inf:
+            # Rounding must not leave an ℓ1 or ℓ2 ball, so there it goes towards the centre.
+            centres = region.x[batch.regions]
+            lower, upper = centres.minimum(points), centres.maximum(points)
+        x = _rounded_within(points, lower, upper, graph.dtype)
+        outputs = [run(x).to(x).reshape(len(x), -1) for run in (graph, graph.original)]
+        met = self.is_met(batch, x, outputs)
+        witnesses = map(Witness, x.flatten(1)[met].tolist(), outputs[1][met].tolist())
+        return dict(zip(cases[met].tolist(), witnesses, strict=True))
 
-    def witness(self, points: Tensor) -> Witness | None:
-        """A point of the exact box at which both the graph and the original model are bad."""
-        distances = self.distances(points).amin(1)
-        best = distances.argsort()[:REPLAYS]
-        lower, upper = self.lower.new_tensor(self.region.inner)
-        for point in points[best[distances[best] <= NEARLY * (1 + self.offsets.abs().max())]]:
-            x = self.shaped(rounded_within(point, lower, upper, self.graph.dtype))
-            if self.region.is_bad(self.graph(x).flatten().tolist()):
-                found = Witness(x.flatten().tolist(), self.graph.original(x).flatten().tolist())
-                if self.region.is_bad(found.y) and self.region.contains(found.x):
-                    return found
-        return None
+    def is_met(self, batch: Batch, points: Tensor, outputs: list[Tensor]) -> Tensor:
+        """Whether each line's one case holds for all these outputs. A tie does not count."""
+        return torch.cat([batch.values(y) for y in outputs], 1).amax(1) < 0
+
+    def batch(self, cases: Tensor) -> Batch:
+        """`cases` is (lines, cases). A row that several terms share is listed once."""
+        terms = self.terms[cases]
+        numbers, order = terms.flatten(1).sort(1)
+        positions = (numbers.diff(dim=1, prepend=numbers[:, :1]) != 0).cumsum(1)
+        distinct = numbers[:, :1].repeat(1, int(positions.max()) + 1).scatter(1, positions, numbers)
+        terms = positions.scatter(1, order, positions).view(terms.shape)
+        return Batch(
+            self.owner[cases[:, 0]], cases, self.rows[distinct], terms, self.offsets[cases]
+        )
+
+    def lines_at_once(self, cases: int) -> int:
+        """How many lines of so many cases fit in memory."""
+        terms = cases * self.terms.shape[1]
+        extra = terms + min(terms, len(self.rows)) * self.graph.output_size
+        return at_once(self.graph, extra, self.rows.device)
+
+
+def at_once(graph: fastdual.Graph, extra: int, device: torch.device) -> int:
+    """How many runs of the graph fit in memory, if each holds `extra` further numbers."""
+    size = extra + sum(node.size for node in graph.nodes.values())
+    return max(1, batch_factor(device) * ELEMENTS_AT_ONCE // size)
+
+
+def _rounded_within(points: Tensor, lower: Tensor, upper: Tensor, dtype: torch.dtype) -> Tensor:
+    """Float64 points in the box, with values of `dtype` wherever the box holds one."""
+    points = points.clamp(lower, upper)
+    nearest = points.to(dtype)
+    inward = torch.where(nearest.double() > upper, -math.inf, math.inf).to(dtype)
+    for candidate in (nearest.nextafter(inward).double(), nearest.double()):
+        points = candidate.where((lower <= candidate) & (candidate <= upper), points)
+    return points

@@ -1,4 +1,4 @@
-"""What a verification ends with, and the clock that it keeps to."""
+"""What a search ends with, and the clock that it keeps to. Neither needs torch."""
 
 import time
 from dataclasses import dataclass
@@ -26,15 +26,16 @@ class Outcome:
 
 
 class Clock:
-    """Also holds the answer to give if time runs out now."""
+    """Also holds how far the work has come, for the answer to give if time runs out now."""
 
     def __init__(self, seconds: float) -> None:
         self._deadline = time.monotonic() + seconds
-        self.reached("start", "no bound was computed")
+        self.stage, self.progress = "start", "no bound was computed"
 
     @property
     def left(self) -> float:
         return max(self._deadline - time.monotonic(), 0.0)
 
-    def reached(self, stage: str, progress: str) -> None:
-        self.timed_out = Outcome("timed-out", stage, reason=f"{progress}; try a longer --timeout")
+    @property
+    def timed_out(self) -> Outcome:
+        return Outcome("timed-out", self.stage, reason=f"{self.progress}; try a longer --timeout")

@@ -1,9 +1,11 @@
-"""Branch and bound on the inputs, many boxes at a time.
+"""The stage that branches on the inputs, over many boxes of many regions at a time.
 
 The dual of a box gives each row a plane below it. A case can hold only where all its planes are at
 most 0, so the box first shrinks to that part, and is then halved.
 """
 
+import math
+from itertools import count
 from typing import NamedTuple
 
 import torch
@@ -11,25 +13,29 @@ from torch import Tensor
 
 import fastdual
 from crosscheck.common.devices import batch_factor
-from crosscheck.decide.falsify import batch_limit, descend
-from crosscheck.decide.goal import REPLAYS, Goal
-from crosscheck.decide.outcome import Clock, Outcome
-from fastdual.graph import one_hot
+from crosscheck.decide.attack import Attack
+from crosscheck.decide.goal import Batch, Goal, at_once
+from crosscheck.decide.search import Search
 from fastdual.layers import Affine
 
-BATCH = 512
+FEW_INPUTS = 12
+BOXES_AT_ONCE = 512
 MAX_WAITING = 1 << 24  # numbers held for the boxes that wait
 NARROWEST = 1e-11  # as a share of the region's width
-ROUNDS_PER_ATTACK, ATTACKED_BOXES, ATTACK_STEPS = 8, 64, 20
-STAGE = "splitting"
+ROUNDS_PER_ATTACK, ATTACKED_BOXES, ATTACK = 8, 64, Attack("nearest", steps=20)
 DOUBLE = torch.finfo(torch.float64)
+TOO_MANY = "Too many boxes are open; try a smaller input region"
+TOO_NARROW = (
+    "Near one point the outputs are within rounding of the bad set, and no replay reaches it; "
+    "try moving the output bounds a little"
+)
 
 
 class Boxes(NamedTuple):
     lower: Tensor  # (boxes, inputs)
     upper: Tensor
-    open: Tensor  # (boxes, cases)
-    bound: Tensor  # on the nearest open case
+    line: Tensor  # of the batch, which has the box's region and cases
+    bounds: Tensor  # (boxes, cases), and +∞ where the case is ruled out in this box
     distance: Tensor  # the least value seen near each box; the nearest go first
 
     def pick(self, chosen: Tensor) -> "Boxes":
@@ -38,70 +44,105 @@ class Boxes(NamedTuple):
     def joined(self, other: "Boxes") -> "Boxes":
         return Boxes(*map(torch.cat, zip(self, other, strict=True)))
 
+    def region(self, graph: fastdual.Graph) -> fastdual.Box:
+        return fastdual.Box(*(end.view(-1, *graph.input_shapes[0]) for end in self[:2]))
 
-def split_inputs(goal: Goal, clock: Clock, bound: float) -> Outcome:
-    """`bound` is the best one so far on the nearest open case."""
-    start = goal.lower.new_full((1,), bound)
-    waiting = Boxes(goal.lower[None], goal.upper[None], goal.open[None], start, start)
-    batch = max(1, min(batch_factor(start.device) * BATCH, batch_limit(goal) // len(goal.rows)))
-    width, done, rounds = goal.upper - goal.lower, 0, 0
-    influence = _influence(goal)
-    while len(waiting.bound):
-        progress = (
-            f"after {done:,} boxes, {len(waiting.bound):,} are open and the bound is "
-            f"{waiting.bound.min():.4g}, where unsat needs more than 0"
-        )
-        clock.reached(STAGE, progress)
-        if not clock.left:
-            return clock.timed_out
+
+def has_few_inputs(goal: Goal) -> Tensor:
+    """By region. An input that is fixed at a decimal lies between two floats, but is not free."""
+    return (goal.inner.lower < goal.inner.upper).flatten(1).sum(1) <= FEW_INPUTS
+
+
+def split_inputs(search: Search) -> None:
+    """Takes the regions, which must be boxes, that have few free inputs, and leaves none open."""
+    for batch in search.batches(has_few_inputs(search.goal)[search.goal.owner]):
+        _split(search, batch)
+
+
+def _split(search: Search, batch: Batch) -> None:
+    goal, graph, device = search.goal, search.goal.graph, batch.cases.device
+    lower, upper = (end.flatten(1) for end in goal.region[batch.regions])
+    bounds = search.lower[batch.cases]
+    waiting = Boxes(lower, upper, torch.arange(len(lower), device=device), bounds, bounds.amin(1))
+    width, influence, done = upper - lower, _influence(goal, batch.regions), 0
+    fitting = at_once(graph, batch.terms[0].numel() * lower.shape[1], device) // batch.rows.shape[1]
+    most = max(1, min(batch_factor(device) * BOXES_AT_ONCE, fitting))
+    for rounds in count(1):
+        _take_bounds(search, batch, waiting)
+        search.report(f"after {done:,} boxes, ")
         if sum(part.numel() for part in waiting) > MAX_WAITING:
-            return Outcome("unknown", STAGE, reason=f"{progress}; try a smaller input region")
-        first = torch.zeros_like(waiting.bound, dtype=torch.bool)
-        first[waiting.distance.topk(min(batch, len(first)), largest=False).indices] = True
-        boxes, steepness, corners = _shrunk(goal, waiting.pick(first))
-        waiting, done, rounds = waiting.pick(~first), done + int(first.sum()), rounds + 1
-        if not len(boxes.bound):
+            _give_up(search, batch.cases, TOO_MANY)
+        still_open = search.open[batch.cases]
+        if not still_open.any() or not search.clock.left:
+            return
+        first = torch.zeros_like(waiting.line, dtype=torch.bool)
+        first[waiting.distance.topk(min(most, len(first)), largest=False).indices] = True
+        boxes, waiting, done = waiting.pick(first), waiting.pick(~first), done + int(first.sum())
+        boxes = boxes._replace(bounds=boxes.bounds.where(still_open[boxes.line], math.inf))
+        boxes, steepness, corners = _shrunk(graph, batch.pick(boxes.line), boxes)
+        if not len(boxes.line):
             continue
-        points = torch.cat([corners, (boxes.lower + boxes.upper) / 2])
-        distances, cases = goal.distances(points).min(1)
-        found = goal.witness(points[distances.argsort()[:REPLAYS]])
-        if not found and rounds % ROUNDS_PER_ATTACK == 0:
-            near = distances.argsort()[:ATTACKED_BOXES]
-            own = boxes.pick(near % len(corners))
-            ends = descend(goal, clock, points[near], cases[near], *own[:2], ATTACK_STEPS)
-            found = goal.witness(ends)
-        if found:
-            return Outcome("sat", STAGE, found)
-        middle = points[len(corners) :]
-        wide = (boxes.upper - boxes.lower > NARROWEST * width) & (boxes.lower < middle)
+        boxes = _tried(search, batch, boxes, corners, attack=rounds % ROUNDS_PER_ATTACK == 0)
+        sides, middle = boxes.upper - boxes.lower, (boxes.lower + boxes.upper) / 2
+        wide = (sides > NARROWEST * width[boxes.line]) & (boxes.lower < middle)
         wide &= middle < boxes.upper
-        if not wide.any(1).all():
-            reason = (
-                f"{progress}. Near one point the outputs are within rounding of the bad set, and "
-                "no replay reaches it; try moving the output bounds a little"
-            )
-            return Outcome("unknown", STAGE, reason=reason)
-        boxes = boxes._replace(distance=distances.view(2, -1).amin(0))
+        stuck = ~wide.any(1, keepdim=True) & (boxes.bounds < math.inf)
+        _give_up(search, batch.cases[boxes.line][stuck], TOO_NARROW)
         # How far an input moves the rows, times how far it moves the first nonlinearity.
         steepness = steepness + 1e-6 * steepness.amax(1, keepdim=True) + DOUBLE.eps
-        scores = steepness * influence * (boxes.upper - boxes.lower) ** 2
+        scores = steepness * influence[boxes.line] * sides**2
         waiting = waiting.joined(_halves(boxes, scores.where(wide, -1).argmax(1)))
-    return Outcome("unsat", STAGE)
 
 
-def _influence(goal: Goal) -> Tensor:
-    """How fast each input moves what the first nonlinearity reads."""
-    graph, width = goal.graph, goal.upper - goal.lower
-    free = goal.free.nonzero()[:, 0]
-    steps = torch.cat([0 * width[None], one_hot(free, len(width), width) * width])
-    values = graph.activations(goal.shaped(goal.lower + steps))
-    nonlinear = (one.node for one in graph.bind(width).values() if not isinstance(one, Affine))
+def _take_bounds(search: Search, batch: Batch, waiting: Boxes) -> None:
+    """A case is positive outside the boxes that wait, so with none left it is ruled out."""
+    least = torch.full_like(batch.offsets[:, :, 0], math.inf)
+    least.scatter_reduce_(
+        0, waiting.line[:, None].expand_as(waiting.bounds), waiting.bounds, "amin"
+    )
+    still_open = search.open[batch.cases]
+    search.prove(batch.cases[still_open], least[still_open].clamp(max=0))
+    search.ruled_out[batch.cases[still_open & least.isposinf()]] = True
+
+
+def _give_up(search: Search, cases: Tensor, obstacle: str) -> None:
+    search.given_up[cases] = True
+    search.obstacles |= dict.fromkeys(search.goal.owner[cases].unique().tolist(), obstacle)
+
+
+def _tried(search: Search, batch: Batch, boxes: Boxes, corners: Tensor, attack: bool) -> Boxes:
+    """Try each box's middle and its corner, given as ±1, and perhaps descend from the best."""
+    graph, twice = search.goal.graph, boxes.joined(boxes)
+    starts = torch.cat([corners, torch.zeros_like(corners)])
+    points = twice.lower.lerp(twice.upper, (starts + 1) / 2).view(-1, *graph.input_shapes[0])
+    distances = search.try_points(batch.pick(twice.line), points).amin(1)
+    if attack and search.open.any():
+        nearest = distances.argsort()[:ATTACKED_BOXES]
+        own = twice.pick(nearest)
+        ATTACK.descend(search, batch.pick(own.line), own.region(graph), starts[nearest], nearest)
+    return boxes._replace(distance=distances.view(2, -1).amin(0))
+
+
+def _influence(goal: Goal, regions: Tensor) -> Tensor:
+    """(regions, inputs): how fast each input moves what the first nonlinearity reads."""
+    graph = goal.graph
+    lower, upper = (end.flatten(1) for end in goal.inner.pick(regions))
+    nonlinear = (one.node for one in graph.bind(lower).values() if not isinstance(one, Affine))
     names = next((node.inputs for node in nonlinear), (graph.output,))
-    read = torch.cat([values[name].reshape(len(steps), -1) for name in names], 1)
-    speeds = ((read[1:] - read[0]).abs().sum(1) / width[free]).nan_to_num(0.0, 0.0)
+
+    def read(points: Tensor) -> Tensor:
+        values = graph.activations(points.view(-1, *graph.input_shapes[0]))
+        return torch.cat([values[name].reshape(len(points), -1) for name in names], 1)
+
+    width, at_lower, speeds = upper - lower, read(lower), torch.zeros_like(lower)
+    free = (width > 0).sum(1, keepdim=True)
+    for axis in width.topk(int(free.max())).indices.T[..., None]:
+        moved = (read(lower.scatter(1, axis, upper.gather(1, axis))) - at_lower).abs()
+        speed = moved.sum(1, keepdim=True) / width.gather(1, axis)
+        speeds.scatter_(1, axis, speed.nan_to_num(0.0, 0.0))
     # An input that joins the network later still has to be halved in the end.
-    floor = 0.01 * float(speeds.sum()) / max(len(free), 1) or 1.0
-    return torch.zeros_like(width).index_copy(0, free, speeds.clamp(min=floor))
+    floor = 0.01 * speeds.sum(1, keepdim=True) / free
+    return speeds.maximum(floor.where(floor > 0, 1.0)) * (width > 0)
 
 
 def _halves(boxes: Boxes, axis: Tensor) -> Boxes:
@@ -111,33 +152,33 @@ def _halves(boxes: Boxes, axis: Tensor) -> Boxes:
     return left.joined(boxes._replace(lower=middle.where(cut, boxes.lower)))
 
 
-def _shrunk(goal: Goal, boxes: Boxes) -> tuple[Boxes, Tensor, Tensor]:
+def _shrunk(graph: fastdual.Graph, batch: Batch, boxes: Boxes) -> tuple[Boxes, Tensor, Tensor]:
     """The boxes that stay open, the mean slope of each one's planes, and its lowest corner."""
-    region, lower, upper = goal.box(*boxes[:2]), boxes.lower, boxes.upper
-    bounds = fastdual.bound(goal.graph, region, goal.rows, upper=False, outward=True)
+    region, every = boxes.region(graph), torch.arange(len(boxes.line), device=boxes.line.device)
+    bounds = fastdual.bound(graph, region, batch.rows, upper=False, outward=True)
     # A plane's height and its slopes must come from one pass, since each pass rounds its own way.
-    laid_open = fastdual.dual_pass(goal.graph, region, goal.rows, bounds)
+    laid_open = fastdual.dual_pass(graph, region, batch.rows, bounds)
     duals, height = laid_open.v, laid_open.objective
-    height = height.where(height.isfinite() & bounds.lower.isfinite(), -torch.inf)
-    slopes = torch.zeros_like(goal.rows[None, :, :1] * lower[:, None])
-    if goal.graph.inputs[0] in duals:
-        slopes = -duals[goal.graph.inputs[0]].flatten(2).nan_to_num(0.0, 0.0, 0.0)
-    # By (boxes, cases, rows): row ≥ least + Σ |slope|·(distance from the plane's lowest corner).
-    least = (height + goal.least_offsets)[:, goal.cases]
-    slopes = slopes[:, goal.cases]
-    low, high = lower[:, None, None], upper[:, None, None]
-    reach = -least[..., None] / slopes.abs() * (1 + 8 * DOUBLE.eps)
-    reach = reach + 4 * DOUBLE.eps * low.abs().maximum(high.abs()) + DOUBLE.tiny
-    case_lower = (high - reach).where(slopes < 0, low).maximum(low).amax(2)
-    case_upper = (low + reach).where(slopes > 0, high).minimum(high).amin(2)
-    case_bound, row = least.max(2)
-    still = boxes.open & ~(case_bound > 0) & ~(case_lower > case_upper).any(2)
-    bound, case = case_bound.where(still, torch.inf).min(1)
-    every = torch.arange(len(case), device=case.device)
-    slope = slopes[every, case, row[every, case]]
-    lower = case_lower.where(still[..., None], torch.inf).amin(1)
-    upper = case_upper.where(still[..., None], -torch.inf).amax(1)
-    steepness = (slopes.abs().mean(2) * still[..., None]).sum(1)
-    kept = still.any(1)
-    shrunk = Boxes(lower, upper, still, bound.maximum(boxes.bound), boxes.distance)
-    return shrunk.pick(kept), steepness[kept], lower.where(slope > 0, upper)[kept]
+    height = height.where(height.isfinite() & bounds.lower.isfinite(), -math.inf)
+    slopes = torch.zeros_like(batch.rows[:, :, :1] * boxes.lower[:, None])
+    if graph.inputs[0] in duals:
+        slopes = -duals[graph.inputs[0]].flatten(2).nan_to_num(0.0, 0.0, 0.0)
+    # By (boxes, cases, terms): term ≥ least + Σ |slope|·(distance from the plane's lowest corner).
+    least, slopes = batch.by_term(height), slopes[every[:, None, None], batch.terms]
+    low, high = boxes.lower[:, None, None], boxes.upper[:, None, None]
+    # How far from that corner the plane stays at most 0, rounded outward.
+    extent = -least[..., None] / slopes.abs() * (1 + 8 * DOUBLE.eps)
+    extent = extent + 4 * DOUBLE.eps * low.abs().maximum(high.abs()) + DOUBLE.tiny
+    case_lower = (high - extent).where(slopes < 0, low).maximum(low).amax(2)
+    case_upper = (low + extent).where(slopes > 0, high).minimum(high).amin(2)
+    case_bounds, term = least.max(2)
+    still = (boxes.bounds < math.inf) & ~(case_bounds > 0) & ~(case_lower > case_upper).any(2)
+    case = case_bounds.where(still, math.inf).argmin(1)
+    corners = 1 - 2 * (slopes[every, case, term[every, case]] > 0).double()
+    shrunk = boxes._replace(
+        lower=case_lower.where(still[..., None], math.inf).amin(1),
+        upper=case_upper.where(still[..., None], -math.inf).amax(1),
+        bounds=case_bounds.maximum(boxes.bounds).where(still, math.inf),
+    )
+    steepness, kept = (slopes.abs().mean(2) * still[..., None]).sum(1), still.any(1)
+    return shrunk.pick(kept), steepness[kept], corners[kept]

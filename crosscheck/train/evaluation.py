@@ -9,8 +9,7 @@ import torch.nn.functional as F
 
 import fastdual
 from crosscheck.bridge.import_check import require_faithful
-from crosscheck.decide.attack import attacked
-from crosscheck.decide.classifier import decide
+from crosscheck.decide.classifier import attacked, decide
 from crosscheck.train.data import Examples
 from crosscheck.train.recipe import Job
 from crosscheck.train.team import Team

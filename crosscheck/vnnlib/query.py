@@ -68,11 +68,12 @@ class Region:
         printed = [repr(value) for value in x]
         return all(atom.holds(x) or atom.holds(printed) for atom in self.limits)
 
-    def is_bad(self, y: Sequence[float]) -> bool:
+    def is_bad(self, y: Sequence[float], case: int | None = None) -> bool:
+        """Whether y meets that case, or any."""
         if not np.isfinite(y).all():
             return False
-        holds = [atom.holds(y) for atom in self.conditions]
-        return any(all(holds[row] for row in case) for case in self.cases)
+        cases = self.cases if case is None else [self.cases[case]]
+        return any(all(self.conditions[row].holds(y) for row in rows) for rows in cases)
 
 
 @dataclass(frozen=True, eq=False)

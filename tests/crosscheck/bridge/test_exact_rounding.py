@@ -14,8 +14,7 @@ import exact
 import fastdual
 from crosscheck.bridge.network import to_network, to_region
 from crosscheck.decide.classifier import decide
-from crosscheck.decide.lp_margins import solve_margins
-from crosscheck.decide.milp_margins import search_margins
+from tests.crosscheck.decide.stages import lp_bounds, milp_bounds
 from tests.exact.test_rounding import fractions, is_below, numbers
 from tests.networks import linear
 from tests.sweep import some
@@ -55,10 +54,10 @@ def test_the_small_end_of_a_lopsided_box_is_kept(method, bend):
     ball = fastdual.Ball(double([[20.0] * 16]), 20.0)
     graph, c = fastdual.trace(lopsided(bend), ball.x), double([[[1, -1]]])
     if method == "milp":
-        assert search_margins(graph, ball, c, 10)[0] <= -0.5
+        assert milp_bounds(graph, ball, c) <= -0.5
     else:
         boxes = "lp" if method == "lp-all" else "wong-kolter"
-        assert solve_margins(graph, ball, c, boxes)[0] <= -0.5
+        assert lp_bounds(graph, ball, c, boxes) <= -0.5
     (decision,) = decide(graph, ball, torch.tensor([0]), method, attack=False)
     assert decision.verdict != "certified"
     assert decision.margin <= -0.5
@@ -83,8 +82,8 @@ def test_every_margin_is_below_the_real_one():
             layers += [linear(weight, bias), nn.ReLU()]
         ball, c = fastdual.Ball(double(x), eps), double([[[1, -1]]])
         graph = fastdual.trace(nn.Sequential(*layers[:-1]), ball.x)
-        bounds = [solve_margins(graph, ball, c, boxes)[0].item() for boxes in ("lp", "crown")]
-        bounds.append(search_margins(graph, ball, c, 10)[0].item())
+        bounds = [lp_bounds(graph, ball, c, boxes).item() for boxes in ("lp", "crown")]
+        bounds.append(milp_bounds(graph, ball, c).item())
         bounds.append(np.fmax(crosscheck.check(graph, ball, c).proved.item(), -math.inf))
         assert all(is_below(bound, values[:, 0] - values[:, 1]) for bound in bounds), seed
         finite += np.isfinite(bounds).sum()

@@ -3,6 +3,7 @@
 import json
 import os
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -12,6 +13,8 @@ import crosscheck
 import fastdual
 from crosscheck.commands import chunks
 from crosscheck.commands.request import Request
+from crosscheck.decide.attack import Attack
+from crosscheck.decide.bounds import optimize
 from tests.crosscheck.cli.test_cli import DIGITS, NETWORK, assert_refused, run
 from tests.crosscheck.decide.test_verify import network_file, query_text
 from tests.meta_device import NothingOnMeta
@@ -59,11 +62,13 @@ def result_of(files, monkeypatch):
     """The optimiser gets one step, so that the solvers are reached, and soon."""
     monkeypatch.chdir(files)
     monkeypatch.setattr("crosscheck.decide.classifier.EFFORTS", ((1, 1),))
-    monkeypatch.setattr("crosscheck.bridge.tight_boxes.STEPS", 1)
-    monkeypatch.setattr("crosscheck.decide.attack.STEPS", 2)
-    monkeypatch.setattr("crosscheck.commands.ladder.ATTACK_STEPS", 2)
+    one = fastdual.Optimizer(1)
+    monkeypatch.setattr("crosscheck.decide.classifier.MILP_BOXES", one)
+    monkeypatch.setattr("crosscheck.decide.classifier.ATTACKS", [("attack", Attack("all", 2))])
+    monkeypatch.setattr("crosscheck.commands.ladder.ATTACK", Attack("each", 2, starts=8))
+    brief = partial(optimize, rows=one, boxes=one)
     for effort in "QUICK", "THOROUGH":
-        monkeypatch.setattr(f"crosscheck.decide.query.{effort}", (1, 1, 1))
+        monkeypatch.setattr(f"crosscheck.decide.query.{effort}", brief)
 
     def result_of(line, *options):
         if "lp-all" in line:

@@ -14,10 +14,9 @@ import torch
 import exact
 import fastdual
 from crosscheck.bridge.network import to_network
-from crosscheck.decide.classifier import decide
-from crosscheck.decide.lp_margins import solve_margins
-from crosscheck.decide.witness import replay
+from crosscheck.decide.classifier import decide, margin_goal
 from tests.crosscheck.cli.test_cli import run
+from tests.crosscheck.decide.stages import lp_bounds
 from tests.crosscheck.decide.test_verify import network_file
 from tests.exact.cases import mlp
 from tests.networks import linear
@@ -48,7 +47,7 @@ def result_of(*arguments):
 
 
 def test_the_milp_decides_every_example_and_its_counterexamples_replay(task, tmp_path, monkeypatch):
-    monkeypatch.setattr("crosscheck.decide.attack.STEPS", 0)
+    monkeypatch.setattr("crosscheck.decide.classifier.ATTACKS", [])
     arguments, x, least = task
     result = result_of("certify", *arguments, "--method", "milp", "--counterexamples", tmp_path)
     assert result["certified_examples"] == np.flatnonzero(least > 0).tolist()
@@ -162,9 +161,8 @@ def test_a_point_counts_only_if_the_original_model_is_wrong_too():
     x, labels = torch.zeros(1, 1, dtype=torch.float64), torch.tensor([0])
     graph = fastdual.trace(torch.nn.Sequential(linear([[-1], [0]], [0.05, 0])), x)
     for p in (math.inf, 1):
-        broken, point = replay(graph, fastdual.Ball(x, 0.1, p), labels, x + 0.1)
-        assert broken.item()
-        assert point.item() == np.nextafter(np.float32(0.1), np.float32(0))
+        found = margin_goal(graph, fastdual.Ball(x, 0.1, p), labels).replay(labels, x + 0.1)
+        assert found[0].x == [np.nextafter(np.float32(0.1), np.float32(0))]
     other = replace(graph, original=lambda z: graph(0 * z))
     verdicts = [decide(g, fastdual.Ball(x, 0.1), labels, "milp")[0].verdict for g in (graph, other)]
     assert verdicts == ["attacked", "undecided"]
@@ -174,9 +172,9 @@ def test_the_lp_stage_survives_an_overflow_but_hides_no_mistake():
     x, c = torch.zeros(1, 1, dtype=torch.float64), torch.ones(1, 1, 1, dtype=torch.float64)
     layers = [part for _ in range(3) for part in (linear([[1e150]]), torch.nn.ReLU())]
     graph = fastdual.trace(torch.nn.Sequential(*layers), x)
-    assert solve_margins(graph, fastdual.Ball(x, 1.0), c, "lp")[0].item() == -math.inf
+    assert lp_bounds(graph, fastdual.Ball(x, 1.0), c, "lp").item() == -math.inf
     with pytest.raises(ValueError, match="intermediate is"):
-        solve_margins(graph, fastdual.Ball(x, 0.0), c, "misspelt")
+        lp_bounds(graph, fastdual.Ball(x, 0.0), c, "misspelt")
 
 
 def test_recheck_needs_no_torch_and_no_solver(task, tmp_path):

@@ -9,9 +9,8 @@ import torch
 import crosscheck
 import fastdual
 from crosscheck.decide import classifier
-from crosscheck.decide.attack import attacked
-from crosscheck.decide.classifier import decide
-from crosscheck.decide.lp_margins import solve_margins
+from crosscheck.decide.classifier import attacked, decide
+from tests.crosscheck.decide.stages import lp_bounds
 from tests.networks import linear, mlp
 
 BOXES = {"lp-last": "wong-kolter", "lp-all": "lp"}
@@ -35,7 +34,7 @@ def task():
 def least_lp(task):
     graph, ball, labels = task
     c = fastdual.margins(labels, 3).double()
-    return {method: solve_margins(graph, ball, c, boxes)[0] for method, boxes in BOXES.items()}
+    return {method: lp_bounds(graph, ball, c, boxes) for method, boxes in BOXES.items()}
 
 
 def certified(decisions):

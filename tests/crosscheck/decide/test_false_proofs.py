@@ -1,6 +1,7 @@
 """Networks with a counterexample that rounding hides, through `bound` and every command."""
 
 import json
+from functools import partial
 from itertools import product
 
 import numpy as np
@@ -10,12 +11,13 @@ from torch import nn
 
 import fastdual
 from crosscheck.commands.request import Request
-from crosscheck.decide.bounds import least_margins
+from crosscheck.decide.bounds import fixed_policy
 from crosscheck.decide.classifier import decide
 from crosscheck.decide.radius import find_radii
 from fastdual.boxes.sweep import BoxSweep
 from tests.crosscheck.bridge.test_exact_rounding import Calls
 from tests.crosscheck.cli.test_cli import run
+from tests.crosscheck.decide.stages import least_bounds
 from tests.crosscheck.decide.test_verify import network_file, query_text, saved
 from tests.networks import linear, mlp
 from tests.onnx_models import make_model, op, save
@@ -213,8 +215,8 @@ def test_float32_decides_what_it_can_and_float64_the_rest(policy, p, monkeypatch
         return problem
 
     monkeypatch.setattr(fastdual.bounds.Problem, "of", recording)
-    ball, clean = fastdual.Ball(x.expand(4, 6), eps, p), (c @ graph(x)[0]).expand(4, 2)
-    least = least_margins(graph, ball, c.expand(4, 2, 3), clean, policy, None)
+    ball, stage = fastdual.Ball(x.expand(4, 6), eps, p), partial(fixed_policy, policy=policy)
+    least = least_bounds(graph, ball, c.expand(4, 2, 3), (policy, stage))
     assert (least > 0).tolist() == [True, True, False, False]
     assert dtypes == [(torch.float32, 4), (torch.float64, 3 if policy == "zero" else 2)]
 

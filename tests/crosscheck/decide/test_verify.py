@@ -13,6 +13,8 @@ import pytest
 import exact
 import fastdual
 from crosscheck.decide import query as stages
+from crosscheck.decide import splitting
+from crosscheck.decide.attack import Attack
 from crosscheck.decide.outcome import Clock
 from crosscheck.vnnlib import parse_query
 from tests.crosscheck.cli.test_cli import run
@@ -76,8 +78,8 @@ def test_small_queries(layers, box, condition, verdict, tmp_path, monkeypatch):
 @pytest.mark.parametrize("few_inputs", [12, 0])
 @pytest.mark.parametrize("seed", range(3))
 def test_the_last_stages_find_the_true_threshold(seed, few_inputs, tmp_path, monkeypatch):
-    monkeypatch.setattr(stages, "FEW_INPUTS", few_inputs)
-    monkeypatch.setattr(stages._Run, "attack", lambda *_, **__: None)
+    monkeypatch.setattr(splitting, "FEW_INPUTS", few_inputs)
+    monkeypatch.setattr(Attack, "__call__", lambda *_: None)
     monkeypatch.setattr(stages, "THOROUGH", stages.QUICK)
     rng = np.random.default_rng(seed)
     shapes = (8, 3), (8, 8), (3, 8)
@@ -93,7 +95,7 @@ def test_the_last_stages_find_the_true_threshold(seed, few_inputs, tmp_path, mon
 
 
 def test_a_solver_that_fails_gives_unknown_and_says_why(tmp_path, monkeypatch):
-    monkeypatch.setattr(stages, "FEW_INPUTS", 0)
+    monkeypatch.setattr(splitting, "FEW_INPUTS", 0)
     monkeypatch.setattr(highspy.Highs, "run", lambda _: 1 / 0)
     query = saved(tmp_path, query_text([(-1, 1)], 1, "(<= Y_0 -0.25)"))
     result = run("verify", query, "--network", network_file(tmp_path, *TWINS))
@@ -120,7 +122,7 @@ def test_both_result_formats_replay_on_onnxruntime(tmp_path):
 
 def test_a_step_that_hangs_does_not_hold_up_the_time_out(tmp_path, monkeypatch):
     release = threading.Event()
-    monkeypatch.setattr(stages._Run, "attack", lambda *_, **__: release.wait() and None)
+    monkeypatch.setattr(Attack, "__call__", lambda *_: release.wait())
     query = saved(tmp_path, query_text([(0, 1)], 1, "(>= Y_0 2)"))
     options = "--timeout", 0.3, "--result-file", tmp_path / "result"
     result = run("verify", query, "--network", network_file(tmp_path, *IDENTITY), *options)

@@ -1,0 +1,20 @@
+"""Single stages of the pipeline, run on the rows of c."""
+
+from functools import partial
+
+from crosscheck.decide.classifier import milp_stages
+from crosscheck.decide.goal import Goal
+from crosscheck.decide.search import Search
+from crosscheck.decide.solvers import solve_lps
+
+
+def least_bounds(graph, region, c, *stages):
+    return Search(Goal.of_rows(graph, region, c)).run(stages).lower.view(c.shape[:2]).amin(1)
+
+
+def lp_bounds(graph, region, c, boxes):
+    return least_bounds(graph, region, c, ("highs", partial(solve_lps, boxes=boxes)))
+
+
+def milp_bounds(graph, region, c):
+    return least_bounds(graph, region, c, *milp_stages(10))
