@@ -22,12 +22,12 @@ from crosscheck.train.batch_norm import folded, with_batch_norm
 from crosscheck.train.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
 from crosscheck.train.curves import curves_png
 from crosscheck.train.data import Splits, layout, load_splits
+from crosscheck.train.distributed import Team, joined
 from crosscheck.train.download import download_mnist
 from crosscheck.train.evaluation import evaluate
 from crosscheck.train.export import onnx_bytes
 from crosscheck.train.files import locked, write_atomically
 from crosscheck.train.recipe import Job
-from crosscheck.train.team import Team, joined
 from crosscheck.train.trainer import Diverged, Trainer, ball
 
 CHECKPOINT, LOG, CURVES, MODEL = "checkpoint.safetensors", "log.jsonl", "curves.png", "model.onnx"

@@ -11,8 +11,8 @@ import fastdual
 from crosscheck.bridge.import_check import require_faithful
 from crosscheck.decide.classifier import attacked, decide
 from crosscheck.train.data import Examples
+from crosscheck.train.distributed import Team
 from crosscheck.train.recipe import Job
-from crosscheck.train.team import Team
 from crosscheck.train.trainer import ball
 from fastdual.dual import slices
 

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 import fastdual
 from crosscheck.train.batch_norm import batch_norms
 from crosscheck.train.data import Examples, draw_epoch, shifted, steps_per_epoch
+from crosscheck.train.distributed import Team
 from crosscheck.train.recipe import Recipe
-from crosscheck.train.team import Team
 from fastdual.importers import only_output
 from fastdual.training import evaluating
 

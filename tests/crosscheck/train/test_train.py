@@ -23,10 +23,10 @@ from crosscheck.train import command
 from crosscheck.train.architectures import ARCHITECTURES
 from crosscheck.train.batch_norm import with_batch_norm
 from crosscheck.train.data import Examples, draw_epoch, shifted
+from crosscheck.train.distributed import Team
 from crosscheck.train.evaluation import evaluate
 from crosscheck.train.files import locked
 from crosscheck.train.recipe import Job, Recipe
-from crosscheck.train.team import Team
 
 ROOT = Path(__file__).parents[3]
 CHECKPOINT = "checkpoint.safetensors"

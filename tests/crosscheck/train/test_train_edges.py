@@ -18,8 +18,8 @@ from crosscheck.train import command
 from crosscheck.train.architectures import ARCHITECTURES
 from crosscheck.train.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
 from crosscheck.train.data import Examples
+from crosscheck.train.distributed import Team
 from crosscheck.train.recipe import Recipe
-from crosscheck.train.team import Team
 from crosscheck.train.trainer import Trainer
 
 LABELS = torch.tensor([0, 1, 2, 1])
