@@ -5,7 +5,7 @@ from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
-from crosscheck.common.outputs import make_folder, write_file
+from crosscheck.common.outputs import make_folder, write_bytes
 from crosscheck.common.terminal import note
 
 
@@ -31,8 +31,7 @@ class ExampleFiles:
             path = next(path for path in self._paths(example) if not path.exists())
             if path.stem != str(example):
                 self._beside.append(path)
-        with write_file(path) as file:
-            file.write(content)
+        write_bytes(path, content)
 
     def note_kept(self) -> None:
         if self._beside:

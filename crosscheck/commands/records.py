@@ -3,15 +3,13 @@
 import hashlib
 import json
 import math
-import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO, get_args
 
-import portalocker
-
 from crosscheck.commands.request import Request, Task
+from crosscheck.common.outputs import flush_to_disk, locked_file, writing_to
 from crosscheck.common.report import plain
 from crosscheck.decide.classifier import Decision, Verdict
 
@@ -69,10 +67,9 @@ class Records:
         self._write(b"".join(_record(example, one) for example, one in decisions.items()))
 
     def _write(self, content: bytes) -> None:
-        with _explaining_failure(self._path):
+        with writing_to(self._path):
             self._file.write(content)
-            self._file.flush()
-            os.fsync(self._file.fileno())
+            flush_to_disk(self._file)
 
     def _check_header(self, header: Any, settings: dict[str, Any]) -> None:
         match header:
@@ -132,35 +129,13 @@ class Records:
 @contextmanager
 def open_records(path: Path, settings: dict[str, Any]) -> Iterator[Records]:
     """Start or resume `path`. Raises ValueError, and changes nothing, if it is not this run's."""
-    with _explaining_failure(path):
+    with writing_to(path):
         if path.exists() and not path.is_file():
             raise ValueError(f"{path} is not a regular file; {_ANOTHER_FILE}")
-        file = path.open("a+b")
-    try:
-        with _explaining_failure(path):
-            # The system drops the lock when its process dies, so it cannot go stale.
-            portalocker.lock(file, portalocker.LOCK_EX | portalocker.LOCK_NB)
+    with locked_file(path, _ANOTHER_FILE) as file:
+        with writing_to(path):
             records = Records(path, file, settings)
         yield records
-    finally:
-        with suppress(OSError):  # Closing repeats a failed write, which has been reported.
-            file.close()
-
-
-@contextmanager
-def _explaining_failure(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except portalocker.AlreadyLocked:
-        raise ValueError(
-            f"{path} is in use by another run; wait for that to end, or {_ANOTHER_FILE}"
-        ) from None
-    except portalocker.LockException as error:
-        raise ValueError(f"cannot lock {path} ({error}); give a file on a local disk") from None
-    except OSError as error:
-        raise ValueError(
-            f"cannot write {path} ({error.strerror}); give --records a writable file"
-        ) from None
 
 
 def _record(example: int, decision: Decision) -> bytes:

@@ -11,7 +11,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from crosscheck.train.files import write_atomically
+from crosscheck.common.outputs import write_bytes
 from crosscheck.train.recipe import Recipe, flag
 
 FORMAT, VERSION = "dualcheck checkpoint", 1
@@ -34,7 +34,7 @@ def save_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
     run = json.dumps({"settings": checkpoint.settings, "log": checkpoint.log})
     metadata = {"format": FORMAT, "version": str(VERSION), "run": run, "layout": _layout(tensors)}
     metadata["sha256"] = _digest(run, tensors)
-    write_atomically(path, safetensors.torch.save(tensors, metadata))
+    write_bytes(path, safetensors.torch.save(tensors, metadata))
 
 
 def load_checkpoint(path: Path, settings: dict[str, Any]) -> Checkpoint | None:

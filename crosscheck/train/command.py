@@ -15,6 +15,7 @@ import torch
 from torch import nn
 
 import fastdual
+from crosscheck.common.outputs import locked_folder, write_bytes
 from crosscheck.common.progress import progress
 from crosscheck.common.terminal import OVER_THE_REALS, note, show, tell
 from crosscheck.train.architectures import ARCHITECTURES, own_model
@@ -26,7 +27,6 @@ from crosscheck.train.distributed import Team, joined
 from crosscheck.train.download import download_mnist
 from crosscheck.train.evaluation import evaluate
 from crosscheck.train.export import onnx_bytes
-from crosscheck.train.files import locked, write_atomically
 from crosscheck.train.recipe import Job
 from crosscheck.train.trainer import Diverged, Trainer, ball
 
@@ -50,7 +50,7 @@ def train(job: Job, team: Team) -> dict[str, Any]:
     model, splits = _prepare(job)
     run = _Run(job, team, splits, model)
     with ExitStack() as stack:
-        team.by_leader(lambda: stack.enter_context(locked(job.out)))
+        team.by_leader(lambda: stack.enter_context(locked_folder(job.out)))
         run.resume()
         run.train()
         return run.finish()
@@ -190,15 +190,15 @@ class _Run:
 
     def _write_log(self) -> None:
         lines = "".join(f"{json.dumps(entry)}\n" for entry in self.log)
-        write_atomically(self.job.out / LOG, lines.encode())
+        write_bytes(self.job.out / LOG, lines.encode())
 
     def _export(self) -> None:
         recipe, out = self.job.recipe, self.job.out
         self._write_log()  # a kill may have come between the last checkpoint and its log
         x = self.splits.evaluation.x[:EXPORT_EXAMPLES]
-        write_atomically(out / MODEL, onnx_bytes(self._finished(), x))
+        write_bytes(out / MODEL, onnx_bytes(self._finished(), x))
         title = f"{recipe.method}, ε {recipe.eps:g}, {self.splits.evaluated} examples"
-        write_atomically(out / CURVES, curves_png({title: self.log}))
+        write_bytes(out / CURVES, curves_png({title: self.log}))
 
     def _progress(
         self, verb: str, total: int, notes: list[str]

@@ -7,8 +7,8 @@ from http.client import HTTPException
 from pathlib import Path
 from urllib.request import urlopen
 
+from crosscheck.common.outputs import locked_folder, write_bytes
 from crosscheck.common.terminal import tell
-from crosscheck.train.files import locked, write_atomically
 
 MIRROR = "https://ossci-datasets.s3.amazonaws.com/mnist"
 # SHA-256 of the unpacked files, since mirrors pack them in different ways.
@@ -35,13 +35,13 @@ def download_mnist(folder: Path, mirror: str) -> None:
                 "or leave out --download to use it as it is"
             )
     for name in missing:
-        with locked(folder):
+        with locked_folder(folder):
             url = f"{mirror.rstrip('/')}/{name}.gz"
             tell(f"downloading {url}")
             content = _fetch(url)
             if hashlib.sha256(content).hexdigest() != CHECKSUMS[name]:
                 raise ValueError(f"{url} does not match MNIST's checksum; give another --mirror")
-            write_atomically(folder / name, content)
+            write_bytes(folder / name, content)
 
 
 def _read(path: Path) -> bytes:

@@ -18,6 +18,7 @@ from typer.testing import CliRunner
 
 import fastdual
 from crosscheck import cli
+from crosscheck.common.outputs import locked_folder
 from crosscheck.common.terminal import OVER_THE_REALS
 from crosscheck.train import command
 from crosscheck.train.architectures import ARCHITECTURES
@@ -25,7 +26,6 @@ from crosscheck.train.batch_norm import with_batch_norm
 from crosscheck.train.data import Examples, draw_epoch, shifted
 from crosscheck.train.distributed import Team
 from crosscheck.train.evaluation import evaluate
-from crosscheck.train.files import locked
 from crosscheck.train.recipe import Job, Recipe
 
 ROOT = Path(__file__).parents[3]
@@ -197,13 +197,13 @@ def test_a_run_killed_while_it_writes_resumes_and_equals_an_unbroken_one():
     killed = subprocess.run([sys.executable, "-c", KILLED, *words], capture_output=True)
     assert killed.returncode == -signal.SIGKILL, killed.stderr
     assert len(logged()) == 1
-    assert Path("run", f"{CHECKPOINT}.part").exists()
+    assert Path("run", f".{CHECKPOINT}.partial").exists()
     resumed = run(words)
     run([*words, "--out", "unbroken"])
     torch.testing.assert_close(tensors(), tensors("unbroken"), rtol=0, atol=0)
     assert logged() == logged("unbroken")
     assert Path("run/model.onnx").read_bytes() == Path("unbroken/model.onnx").read_bytes()
-    assert not list(Path("run").glob("*.part"))
+    assert not list(Path("run").glob("*.partial"))
     # A finished run trains no more, and writes again what a kill kept from it.
     for name in ("log.jsonl", "model.onnx"):
         Path("run", name).unlink()
@@ -292,7 +292,7 @@ def test_a_checkpoint_that_is_not_this_runs_is_refused_and_kept():
     good = path.read_bytes()
     assert "--rate 0.03 (now 0.1)" in run([*words, "--rate", "0.1"], status=2)
     assert "other data" in run([*words, "--select", "1:"], status=2)
-    with locked(Path("run")):
+    with locked_folder(Path("run")):
         assert "another run" in run(words, status=2)
     with safe_open(path, "pt") as file:
         newer = safetensors.torch.save(tensors(), file.metadata() | {"version": "2"})
@@ -329,7 +329,7 @@ def test_a_checkpoint_that_is_not_this_runs_is_refused_and_kept():
         ("mlp", "--validation 49", "fewer than the 49"),
         ("mlp", "--clip 0 0.5", "outside clip"),
         ("mlp", "--device abacus", "--device abacus"),
-        ("mlp", "--out data.npz", "cannot be written"),
+        ("mlp", "--out data.npz", "cannot write"),
     ],
 )
 def test_bad_input_is_refused_before_any_training(architecture, options, message):
