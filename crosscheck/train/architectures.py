@@ -26,7 +26,7 @@ def mlp(shape: Shape, classes: int) -> nn.Module:
 
 
 def cnn(shape: Shape, classes: int) -> nn.Module:
-    """Convolutions of 16 and 32 channels (4×4, stride 2), then 100 units."""
+    """Convolutions of 16 and 32 channels (4×4, stride 2), then 100 units: Wong & Kolter (2018)."""
     if len(shape) != 3 or min(shape[1:]) < 4:
         raise ValueError(
             f"cnn takes images (channels, height, width) of at least 4×4, not the shape {shape}; "
@@ -47,13 +47,13 @@ def cnn(shape: Shape, classes: int) -> nn.Module:
 
 
 def transformer(shape: Shape, classes: int) -> nn.Module:
-    """Attention. Intervals are all that it can afford, and they need a ReLU right on the pixels."""
+    """Attention. It can afford only interval training, which needs a ReLU right on the patches."""
     patches, body = _patches(shape), Transformer(GRID**2, WIDTH, classes, **BLOCK)
     return nn.Sequential(OrderedDict(patches=patches, relu=nn.ReLU(), body=body))
 
 
 def fourier_transformer(shape: Shape, classes: int) -> nn.Module:
-    """Fourier mixing. It is affine up to the block's ReLUs, so their boxes are exact and cheap."""
+    """Fourier mixing. All before the block's ReLUs is affine, so their boxes are exact."""
     patches, body = _patches(shape), FourierTransformer(GRID**2, WIDTH, classes, gain=0.3, **BLOCK)
     return nn.Sequential(OrderedDict(patches=patches, body=body))
 

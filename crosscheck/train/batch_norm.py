@@ -21,7 +21,7 @@ def with_batch_norm(model: nn.Module) -> nn.Module:
 
 
 def folded(model: nn.Module) -> nn.Module:
-    """The architecture that `with_batch_norm` was given, with the function that it has now."""
+    """The same function without BatchNorm: each is folded into the layer before it."""
     layers: OrderedDict[str, nn.Module] = OrderedDict()
     for name, layer in model.named_children():
         if isinstance(layer, nn.BatchNorm1d | nn.BatchNorm2d):

@@ -58,12 +58,13 @@ def load_checkpoint(path: Path, settings: dict[str, Any]) -> Checkpoint | None:
     if metadata.get("sha256") != digest or metadata.get("layout", layout) != layout:
         raise ValueError(f"{path} is damaged; copy it again, or {_ANOTHER_FOLDER}")
     checkpoint = Checkpoint(**json.loads(metadata["run"]), tensors=tensors)
-    differences = [
-        "other data" if key == "data" else f"{_named(key)} {saved} (now {value})"
-        for key, value in json.loads(json.dumps(settings)).items()
+    differences = []
+    for key, value in json.loads(json.dumps(settings)).items():
         # A setting that is newer than the file had its default.
-        if (saved := checkpoint.settings.get(key, getattr(Recipe, key, None))) != value
-    ]
+        saved = checkpoint.settings.get(key, getattr(Recipe, key, None))
+        if saved != value:
+            name = "the architecture" if key == "architecture" else flag(key)
+            differences.append("other data" if key == "data" else f"{name} {saved} (now {value})")
     if differences:
         raise ValueError(
             f"{path} was written with {' and '.join(differences)}; "
@@ -72,12 +73,8 @@ def load_checkpoint(path: Path, settings: dict[str, Any]) -> Checkpoint | None:
     return checkpoint
 
 
-def _named(setting: str) -> str:
-    return "the architecture" if setting == "architecture" else flag(setting)
-
-
 def _layout(tensors: dict[str, Tensor]) -> str:
-    """What the digest leaves out: how the bytes are read. The earliest checkpoints lack it."""
+    """The dtypes and shapes, which the digest leaves out. The earliest checkpoints lack them."""
     return json.dumps([(str(tensors[name].dtype), tensors[name].shape) for name in sorted(tensors)])
 
 

@@ -1,4 +1,4 @@
-"""A whole run: prepare, resume, train, evaluate and export. Only the leader writes and prints."""
+"""A whole run: prepare, resume, train, evaluate and export. Only rank 0 writes and prints."""
 
 import copy
 import json
@@ -23,7 +23,7 @@ from crosscheck.train.batch_norm import folded, with_batch_norm
 from crosscheck.train.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
 from crosscheck.train.curves import curves_png
 from crosscheck.train.data import Splits, layout, load_splits
-from crosscheck.train.distributed import Team, joined
+from crosscheck.train.distributed import World, process_group
 from crosscheck.train.download import download_mnist
 from crosscheck.train.evaluation import evaluate
 from crosscheck.train.export import onnx_bytes
@@ -36,21 +36,21 @@ EXPORT_EXAMPLES = 3
 
 
 def run_train(job: Job, as_json: bool) -> None:
-    with joined(job.device) as team:
-        result = train(job, team)
-    if team.leads:
+    with process_group(job.device) as world:
+        result = train(job, world)
+    if world.is_main:
         show(json.dumps(result) if as_json else _summary(result))
         note(OVER_THE_REALS)
 
 
-def train(job: Job, team: Team) -> dict[str, Any]:
+def train(job: Job, world: World) -> dict[str, Any]:
     """Run the job, or the rest of it. The result is what --json prints."""
     if job.mirror is not None:
-        team.by_leader(partial(download_mnist, job.data, job.mirror))
+        world.on_main(partial(download_mnist, job.data, job.mirror))
     model, splits = _prepare(job)
-    run = _Run(job, team, splits, model)
+    run = _Run(job, world, splits, model)
     with ExitStack() as stack:
-        team.by_leader(lambda: stack.enter_context(locked_folder(job.out)))
+        world.on_main(lambda: stack.enter_context(locked_folder(job.out)))
         run.resume()
         run.train()
         return run.finish()
@@ -70,7 +70,7 @@ def _prepare(job: Job) -> tuple[nn.Module, Splits]:
     if recipe.init == "bounds":
         fastdual.init_for_bounds(model)
     splits = load_splits(job, shape, fastdual.trace(model, torch.zeros(1, *shape)).output_size)
-    # What would fail after hours must fail now.
+    # Bad data or a model that cannot be exported must fail now, and not after hours.
     for examples in (splits.training, splits.evaluation):
         ball(recipe, examples.x, 0.0)
     onnx_bytes(model, splits.evaluation.x[:EXPORT_EXAMPLES])
@@ -78,18 +78,18 @@ def _prepare(job: Job) -> tuple[nn.Module, Splits]:
 
 
 class _Run:
-    def __init__(self, job: Job, team: Team, splits: Splits, model: nn.Module) -> None:
-        self.job, self.team, self.splits = job, team, splits
+    def __init__(self, job: Job, world: World, splits: Splits, model: nn.Module) -> None:
+        self.job, self.world, self.splits = job, world, splits
         # Evaluation is on the CPU, as in `certify`, whatever the device of training.
         self.evaluated = copy.deepcopy(model)
-        self.trainer = Trainer(model.to(team.device), job.recipe, splits.training, team)
+        self.trainer = Trainer(model.to(world.device), job.recipe, splits.training, world)
         self.settings = asdict(job.recipe) | {"data": splits.training.digest()}
         self.log: list[dict[str, Any]] = []
         self.notes = list(splits.notes)
 
     def resume(self) -> None:
         path = self.job.out / CHECKPOINT
-        checkpoint = self.team.by_leader(partial(load_checkpoint, path, self.settings))
+        checkpoint = self.world.on_main(partial(load_checkpoint, path, self.settings))
         if checkpoint is None:
             if self.job.recipe.start_from is not None:
                 self._start_from(Path(self.job.recipe.start_from) / CHECKPOINT)
@@ -105,8 +105,8 @@ class _Run:
         self.notes.append(f"resuming after epoch {len(self.log)}, from {path}")
 
     def _start_from(self, path: Path) -> None:
-        """Take an earlier run's weights and, on the same data, what it knows of hard examples."""
-        earlier = self.team.by_leader(partial(load_checkpoint, path, {}))
+        """Take an earlier run's weights and, on the same data, the difficulty of each example."""
+        earlier = self.world.on_main(partial(load_checkpoint, path, {}))
         if earlier is None:
             raise ValueError(f"{path} does not exist; give --start-from an earlier run's --out")
         kept = {name: t for name, t in earlier.tensors.items() if not name.startswith("optimizer.")}
@@ -126,13 +126,13 @@ class _Run:
             advance(len(self.log) * steps)
             for epoch in range(len(self.log) + 1, epochs + 1):
                 self.log.append(self._run_epoch(epoch, advance))
-                self.team.by_leader(self._save)
-                if self.team.leads:
+                self.world.on_main(self._save)
+                if self.world.is_main:
                     tell(_epoch_line(self.log[-1], epochs))
 
     def finish(self) -> dict[str, Any]:
         self._copy_weights()
-        self.team.by_leader(self._export)
+        self.world.on_main(self._export)
         count = len(self.splits.evaluation[: self.job.evaluate_last])
         with self._progress("Evaluating", count, []) as advance:
             scores = self._scores(count, advance)
@@ -158,7 +158,7 @@ class _Run:
                 f"{error}; {kept if self.log else 'no epoch had finished'}. Try a lower --rate, "
                 "a longer --ramp or a smaller --train-eps, with another --out"
             ) from None
-        cpu_seconds = self.team.total(torch.tensor(time.process_time() - cpu_start)).item()
+        cpu_seconds = self.world.all_reduce(torch.tensor(time.process_time() - cpu_start)).item()
         entry = {
             "version": LOG_VERSION,
             "epoch": epoch,
@@ -174,13 +174,13 @@ class _Run:
     def _copy_weights(self) -> None:
         self.evaluated.load_state_dict(self.trainer.model.state_dict())
 
-    def _finished(self) -> nn.Module:
+    def _exported_model(self) -> nn.Module:
         return folded(self.evaluated) if self.job.recipe.batch_norm else self.evaluated
 
     def _scores(self, count: int, advance: Callable[[int], None]) -> dict[str, Any]:
         examples = self.splits.evaluation[:count]
-        graph = fastdual.trace(self._finished(), examples.x)
-        scores = asdict(evaluate(graph, examples, self.job, self.team, advance))
+        graph = fastdual.trace(self._exported_model(), examples.x)
+        scores = asdict(evaluate(graph, examples, self.job, self.world, advance))
         return {key: value if math.isfinite(value) else None for key, value in scores.items()}
 
     def _save(self) -> None:
@@ -196,14 +196,14 @@ class _Run:
         recipe, out = self.job.recipe, self.job.out
         self._write_log()  # a kill may have come between the last checkpoint and its log
         x = self.splits.evaluation.x[:EXPORT_EXAMPLES]
-        write_bytes(out / MODEL, onnx_bytes(self._finished(), x))
+        write_bytes(out / MODEL, onnx_bytes(self._exported_model(), x))
         title = f"{recipe.method}, ε {recipe.eps:g}, {self.splits.evaluated} examples"
         write_bytes(out / CURVES, curves_png({title: self.log}))
 
     def _progress(
         self, verb: str, total: int, notes: list[str]
     ) -> AbstractContextManager[Callable[[int], None]]:
-        return progress(verb, total, notes) if self.team.leads else nullcontext(lambda _: None)
+        return progress(verb, total, notes) if self.world.is_main else nullcontext(lambda _: None)
 
 
 def _errors(scores: dict[str, Any]) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import math
 from dataclasses import dataclass
 
 import torch
@@ -87,11 +88,14 @@ def steps_per_epoch(recipe: Recipe, examples: int) -> int:
 
 
 def draw_epoch(recipe: Recipe, difficulty: Tensor, draws: torch.Generator) -> tuple[Tensor, Tensor]:
-    """The examples of an epoch, and the weights that make their mean loss an unbiased estimate."""
+    """The examples of an epoch, and the weights that make their mean loss an unbiased estimate.
+
+    With `focus` this is importance sampling (Katharopoulos & Fleuret 2018), by `difficulty`.
+    """
     count = len(difficulty)
     size = recipe.epoch_size or count
     if not recipe.focus:
-        passes = [torch.randperm(count, generator=draws) for _ in range(-(-size // count))]
+        passes = [torch.randperm(count, generator=draws) for _ in range(math.ceil(size / count))]
         return torch.cat(passes)[:size], torch.ones(size)
     difficulty = difficulty.double() + torch.finfo(torch.float32).tiny
     chances = (1 - recipe.focus) / count + recipe.focus * difficulty / difficulty.sum()

@@ -17,48 +17,51 @@ from crosscheck.common.devices import usable_device
 
 
 @dataclass(frozen=True)
-class Team:
+class World:
+    """All the processes, as the one with this `rank` sees them. Rank 0 is the main process."""
+
     device: torch.device
     rank: int = 0
     size: int = 1
     wrappers: list[nn.Module] = field(default_factory=list)
 
     @property
-    def leads(self) -> bool:
+    def is_main(self) -> bool:
         return self.rank == 0
 
     @property
-    def share(self) -> slice:
+    def shard(self) -> slice:
         """This process's part of any sequence."""
         return slice(self.rank, None, self.size)
 
-    def wrap(self, module: nn.Module, idle_weights: bool) -> nn.Module:
-        """Unless it is told, DistributedDataParallel waits for a gradient of every weight."""
+    def wrap(self, module: nn.Module, unused_weights: bool) -> nn.Module:
+        """The module with averaged gradients. `unused_weights` says that some weights get none."""
         if self.size == 1:
             return module
-        wrapper = nn.parallel.DistributedDataParallel(module, find_unused_parameters=idle_weights)
+        wrapper = nn.parallel.DistributedDataParallel(module, find_unused_parameters=unused_weights)
         self.wrappers.append(wrapper)
-        # It holds the process group, which must end with the team even if a traceback lives on.
+        # The wrapper holds the process group, so a traceback must not be able to keep it alive.
         return cast(nn.Module, weakref.proxy(wrapper))
 
-    def total(self, tensor: Tensor) -> Tensor:
+    def all_reduce(self, tensor: Tensor) -> Tensor:
+        """The sum of the tensor over all processes."""
         if self.size == 1:
             return tensor
         summed = tensor.detach().to(self.device, copy=True)
         dist.all_reduce(summed)
         return summed.to(tensor.device)
 
-    def copy_buffers(self, module: nn.Module) -> None:
-        """Give every process the leader's running statistics."""
+    def broadcast_buffers(self, module: nn.Module) -> None:
+        """Give every process the main one's running statistics."""
         for buffer in module.buffers() if self.size > 1 else ():
             dist.broadcast(buffer, 0)
 
-    def by_leader(self, work: Callable[[], Any]) -> Any:
-        """Only the leader works. Every process gets its result, or its ValueError."""
+    def on_main(self, work: Callable[[], Any]) -> Any:
+        """Only the main process works. Every process gets its result, or its ValueError."""
         if self.size == 1:
             return work()
         outcome: list[Any] = [None]
-        if self.leads:
+        if self.is_main:
             try:
                 outcome[0] = work()
             except ValueError as error:
@@ -70,26 +73,27 @@ class Team:
 
 
 @contextmanager
-def joined(device_name: str) -> Iterator[Team]:
-    together = int(os.environ.get("WORLD_SIZE", 1)) > 1 and "RANK" in os.environ
+def process_group(device_name: str) -> Iterator[World]:
+    """Join the processes that torchrun started, if it did. Each takes a card of its own."""
+    distributed = int(os.environ.get("WORLD_SIZE", 1)) > 1 and "RANK" in os.environ
     kind = device_name.partition(":")[0]
-    own_card = together and kind != "cpu"
+    own_card = distributed and kind != "cpu"
     name = f"{kind}:{os.environ.get('LOCAL_RANK', 0)}" if own_card else device_name
     device = usable_device(name, torch.float32)
     if own_card:
         torch.accelerator.set_device_index(device)
-    if not together:
-        yield Team(device)
+    if not distributed:
+        yield World(device)
         return
     # torch imports this later, and its default arguments would then hold the group for ever.
     import_module("torch.distributed.nn")
     dist.init_process_group(dist.get_default_backend_for_device(device))
-    team = Team(device, dist.get_rank(), dist.get_world_size())
+    world = World(device, dist.get_rank(), dist.get_world_size())
     try:
-        yield team
+        yield world
     finally:
         # The group's threads end only with its last reference. One that outlives the interpreter
         # and then frees a tensor aborts the process.
-        team.wrappers.clear()
+        world.wrappers.clear()
         gc.collect()
         dist.destroy_process_group()

@@ -11,7 +11,7 @@ import fastdual
 from crosscheck.bridge.import_check import require_faithful
 from crosscheck.decide.classifier import attacked, decide
 from crosscheck.train.data import Examples
-from crosscheck.train.distributed import Team
+from crosscheck.train.distributed import World
 from crosscheck.train.recipe import Job
 from crosscheck.train.trainer import ball
 from fastdual.dual import slices
@@ -34,14 +34,19 @@ class Scores:
 
 @torch.no_grad()
 def evaluate(
-    graph: fastdual.Graph, examples: Examples, job: Job, team: Team, advance: Callable[[int], None]
+    graph: fastdual.Graph,
+    examples: Examples,
+    job: Job,
+    world: World,
+    advance: Callable[[int], None],
 ) -> Scores:
     sums = torch.zeros(5, dtype=torch.float64)
-    for chunk in slices(len(examples), EXAMPLES_AT_ONCE * team.size):
-        if len(own := examples[chunk][team.share]):
+    for chunk in slices(len(examples), EXAMPLES_AT_ONCE * world.size):
+        own = examples[chunk][world.shard]
+        if len(own):
             sums += sums.new_tensor(_sums(graph, own, job))
         advance(chunk.stop - chunk.start)
-    return Scores(len(examples), *(team.total(sums) / len(examples)).tolist())
+    return Scores(len(examples), *(world.all_reduce(sums) / len(examples)).tolist())
 
 
 def _sums(graph: fastdual.Graph, examples: Examples, job: Job) -> list[float]:

@@ -7,6 +7,8 @@ from pathlib import Path
 
 @dataclass(frozen=True)
 class Recipe:
+    """Each field is the flag of `dualcheck train` with that name."""
+
     architecture: str
     eps: float  # the radius that is evaluated
     train_eps: float
@@ -79,7 +81,8 @@ class Job:
 
     def __post_init__(self) -> None:
         for name in ("evaluate", "evaluate_last"):
-            if (count := getattr(self, name)) is not None and count < 1:
+            count = getattr(self, name)
+            if count is not None and count < 1:
                 raise ValueError(f"{flag(name)} is {count}; give 1 or more")
 
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 import fastdual
 from crosscheck.train.batch_norm import batch_norms
 from crosscheck.train.data import Examples, draw_epoch, shifted, steps_per_epoch
-from crosscheck.train.distributed import Team
+from crosscheck.train.distributed import World
 from crosscheck.train.recipe import Recipe
 from fastdual.importers import only_output
 from fastdual.training import evaluating
@@ -21,7 +21,7 @@ BETAS = 0.9, 0.99
 
 
 class Diverged(ArithmeticError):
-    pass
+    """The loss, the gradient or a weight became NaN or infinite."""
 
 
 class Losses(nn.Module):
@@ -47,7 +47,7 @@ class Losses(nn.Module):
 
 @contextmanager
 def _without_denormals() -> Iterator[None]:
-    """Adam's averages for an idle weight decay into them, and a CPU is very slow on them."""
+    """Adam's averages for an unused weight decay to denormal numbers, on which a CPU is slow."""
     torch.set_flush_denormal(True)
     try:
         yield
@@ -56,15 +56,15 @@ def _without_denormals() -> Iterator[None]:
 
 
 class Trainer:
-    def __init__(self, model: nn.Module, recipe: Recipe, examples: Examples, team: Team) -> None:
-        each = min(recipe.batch_size, recipe.epoch_size or len(examples)) // team.size
+    def __init__(self, model: nn.Module, recipe: Recipe, examples: Examples, world: World) -> None:
+        each = min(recipe.batch_size, recipe.epoch_size or len(examples)) // world.size
         if each < 1:
-            raise ValueError(f"a batch is too small for {team.size} processes; raise --batch-size")
+            raise ValueError(f"a batch is too small for {world.size} processes; raise --batch-size")
         if each < 2 and recipe.batch_norm and not recipe.freeze_batch_norm:
             raise ValueError("--batch-norm needs two examples in each process; raise --batch-size")
         if recipe.freeze_batch_norm and not batch_norms(model):
             raise ValueError("--freeze-batch-norm needs a model with BatchNorm, or --batch-norm")
-        self.model, self.recipe, self.examples, self.team = model, recipe, examples, team
+        self.model, self.recipe, self.examples, self.world = model, recipe, examples, world
         self.steps = steps_per_epoch(recipe, len(examples))
         self.weights = {name: p for name, p in model.named_parameters() if p.requires_grad}
         self.optimizer = torch.optim.AdamW(
@@ -72,14 +72,15 @@ class Trainer:
         )
         # 1 − exp(−loss) when each example was last seen, which is about the size of its gradient.
         self.difficulty = torch.ones(len(examples))
-        self._losses = team.wrap(Losses(model, recipe), team.size > 1 and self._has_idle_weights())
+        unused_weights = world.size > 1 and self._has_unused_weights()
+        self._losses = world.wrap(Losses(model, recipe), unused_weights)
 
     @_without_denormals()
     def run_epoch(self, epoch: int, advance: Callable[[int], None]) -> float:
         """Train epoch 1, 2, and so on, and return its mean loss. Raises `Diverged`."""
-        recipe, team = self.recipe, self.team
+        recipe, world = self.recipe, self.world
         draws = torch.Generator().manual_seed(_seed(recipe.seed, epoch, 0))
-        torch.manual_seed(_seed(recipe.seed, epoch, 1 + team.rank))  # for dropout
+        torch.manual_seed(_seed(recipe.seed, epoch, 1 + world.rank))  # for dropout
         order, importance = draw_epoch(recipe, self.difficulty, draws)
         seen = torch.zeros(2, len(self.examples))  # each example's summed difficulty, and its draws
         total = 0.0
@@ -91,19 +92,20 @@ class Trainer:
             order.tensor_split(self.steps), importance.tensor_split(self.steps), strict=True
         )
         for step, (chosen, weights) in enumerate(batches):
-            batch, done = self.examples[chosen], epoch - 1 + (step + 0.5) / self.steps
+            batch = self.examples[chosen]
+            done = epoch - 1 + (step + 0.5) / self.steps  # in epochs
             x = shifted(batch.x, recipe.shift, draws) if recipe.shift else batch.x
-            x, y, weights = (t[team.share].to(team.device) for t in (x, batch.y, weights))
+            x, y, weights = (t[world.shard].to(world.device) for t in (x, batch.y, weights))
             losses = self._losses(x, y, recipe.method_in(epoch), self.eps_at(done))
             # DistributedDataParallel takes the mean of the processes' gradients.
-            loss = losses @ weights * team.size / len(chosen)
+            loss = losses @ weights * world.size / len(chosen)
             total += self._descend(loss, done, f"step {step + 1} of epoch {epoch}")
-            hardness = -torch.expm1(-losses.detach().cpu())
-            seen.index_add_(1, chosen[team.share], torch.stack([hardness, torch.ones(len(y))]))
+            difficulty = -torch.expm1(-losses.detach().cpu())
+            seen.index_add_(1, chosen[world.shard], torch.stack([difficulty, torch.ones(len(y))]))
             advance(1)
-        summed, counts = team.total(seen)
+        summed, counts = world.all_reduce(seen)
         self.difficulty = torch.where(counts > 0, summed / counts, self.difficulty)
-        team.copy_buffers(self.model)
+        world.broadcast_buffers(self.model)
         return total / self.steps
 
     def eps_at(self, epochs_done: float) -> float:
@@ -128,13 +130,12 @@ class Trainer:
         self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": kept})
         self.difficulty = state["difficulty"]
 
-    def _has_idle_weights(self) -> bool:
+    def _has_unused_weights(self) -> bool:
         with evaluating(self.model):
-            outputs = only_output(self.model(self.examples.x[:1].to(self.team.device, copy=True)))
+            outputs = only_output(self.model(self.examples.x[:1].to(self.world.device, copy=True)))
         weights = list(self.weights.values())
-        return any(
-            g is None for g in torch.autograd.grad(outputs.sum(), weights, allow_unused=True)
-        )
+        gradients = torch.autograd.grad(outputs.sum(), weights, allow_unused=True)
+        return any(gradient is None for gradient in gradients)
 
     def _descend(self, loss: Tensor, epochs_done: float, where: str) -> float:
         share = epochs_done / self.recipe.epochs
@@ -143,7 +144,7 @@ class Trainer:
         self.optimizer.zero_grad()
         loss.backward()
         # All that is tested here is the same in every process, so they stop together.
-        mean = self.team.total(loss.detach()) / self.team.size
+        mean = self.world.all_reduce(loss.detach()) / self.world.size
         _require_finite(mean, "the loss", where)
         norm = nn.utils.clip_grad_norm_(self.weights.values(), self.recipe.max_gradient)
         _require_finite(norm, "the gradient", where)

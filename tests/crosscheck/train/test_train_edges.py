@@ -18,7 +18,7 @@ from crosscheck.train import command
 from crosscheck.train.architectures import ARCHITECTURES
 from crosscheck.train.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
 from crosscheck.train.data import Examples
-from crosscheck.train.distributed import Team
+from crosscheck.train.distributed import World
 from crosscheck.train.recipe import Recipe
 from crosscheck.train.trainer import Trainer
 
@@ -95,7 +95,7 @@ def test_a_dictionary_of_logits_and_an_idle_layer_train_in_parallel(monkeypatch)
     recipe = Recipe("own", 0, 0, method="standard", batch_size=2)
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     try:
-        Trainer(model, recipe, examples, Team(torch.device("cpu"), size=2)).run_epoch(1, int)
+        Trainer(model, recipe, examples, World(torch.device("cpu"), size=2)).run_epoch(1, int)
     finally:
         dist.destroy_process_group()
     assert not model.used.weight.equal(used)
