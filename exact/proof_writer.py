@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
+from exact.lp.substitution import unit_rows
 from exact.problem.arrays import Array
 from exact.problem.errors import SolverError, TooLarge
 from exact.problem.network import Affine, Input, Layer, Network
@@ -32,18 +33,20 @@ def write_certificate(model: Model, claim: dict[str, Any]) -> str | None:
     with suppress(NotProved, SolverError, TooLarge), np.errstate(all="ignore"):
         for lp_boxes in (False, True):
             writer = _Writer(model, stated, lp_boxes)
-            if (multipliers := writer.objectives()) is not None:
-                document = {
-                    "format": FORMAT,
-                    "version": VERSION,
-                    "network_sha256": model.sha256,
-                    "claim": claim,
-                    "boxes": writer.boxes,
-                    "multipliers": _listed(multipliers),
-                }
-                text = json.dumps(document, allow_nan=False, default=np.ndarray.tolist) + "\n"
-                recheck(model, parse_certificate(text, model))
-                return text
+            multipliers = writer.objectives()
+            if multipliers is None:
+                continue
+            document = {
+                "format": FORMAT,
+                "version": VERSION,
+                "network_sha256": model.sha256,
+                "claim": claim,
+                "boxes": writer.boxes,
+                "multipliers": _listed(multipliers),
+            }
+            text = json.dumps(document, allow_nan=False, default=np.ndarray.tolist) + "\n"
+            recheck(model, parse_certificate(text, model))
+            return text
     return None
 
 
@@ -59,12 +62,12 @@ class _Writer:
 
     def _tighten(self, name: str, by_lp: bool) -> None:
         proof = self.proof
-        if (neurons := self._unstable_now()).size:
+        neurons = self._unstable_now()
+        if neurons.size:
             sides = proof.sides(neurons, {}, np.full(2 * neurons.size, np.inf))
             multipliers: Multipliers = {}
             if by_lp and self.unstable:
-                rows = np.zeros((neurons.size, proof.sizes[-1].size))
-                rows[np.arange(neurons.size), neurons] = 1
+                rows = unit_rows(neurons, proof.sizes[-1].size).toarray()
                 multipliers = self._by_lp(np.concatenate([rows, -rows]))
                 found = proof.sides(neurons, multipliers, np.full(sides.size, -np.finfo(float).max))
                 sides = np.maximum(sides, found)
@@ -72,7 +75,8 @@ class _Writer:
             box = BoxClaim(neurons, lower, -negated, multipliers)
             proof.narrow(box)
             self.boxes[name] = {**vars(box), "multipliers": _listed(multipliers)}
-        if (neurons := self._unstable_now()).size:
+        neurons = self._unstable_now()
+        if neurons.size:
             self.unstable[name] = neurons
 
     def _unstable_now(self) -> np.ndarray:
@@ -93,7 +97,8 @@ class _Writer:
             for name, (_, values) in way(claim.rows[left]).items():
                 best[name][1][left] = values
             bounds = self.proof.least(claim.rows[left], claim.offsets[left], given(best, left))
-            if not (left := left[~(bounds > 0)]).size:
+            left = left[~(bounds > 0)]
+            if not left.size:
                 return best
         return None
 
@@ -118,12 +123,13 @@ class _Writer:
         region = Box(self.claim.lower, self.claim.upper)
         lp = ReducedLP(Relaxation(network, region, boxes, box_rows=False))
         duals = [lp.minimise(row).multipliers.v for row in rows]
-        return {
-            layer.name: (own, -np.array([v[str(index - 1)][own] for v in duals]))
-            for index, layer in enumerate(self.proof.layers)
-            if isinstance(layer, Relu) and str(index) in network.layers
-            if (own := self.unstable.get(layer.name)) is not None
-        }
+        found: Multipliers = {}
+        for index, layer in enumerate(self.proof.layers):
+            is_in_lp = str(index) in network.layers
+            if isinstance(layer, Relu) and is_in_lp and layer.name in self.unstable:
+                own = self.unstable[layer.name]
+                found[layer.name] = own, -np.array([v[str(index - 1)][own] for v in duals])
+        return found
 
 
 def _network(proof: Proof) -> Network:
@@ -136,7 +142,8 @@ def _network(proof: Proof) -> Network:
             terms: dict[str, sp.csr_array] = {}
             bias = np.zeros(proof.sizes[index].size)
             for term in layer.terms:
-                if term.source and isinstance(leaf := proof.layers[term.source], Leaf):
+                leaf = proof.layers[term.source]
+                if term.source and isinstance(leaf, Leaf):
                     bias += term.forward(leaf.values)
                 else:
                     matrix, source = _matrix(term, proof.sizes[term.source].size), str(term.source)

@@ -29,7 +29,8 @@ class CertificateFolder:
 
         if any(self._states(old, claim) for _, old in self._files.saved(example)):
             return
-        if not within_lp or (text := write_certificate(self._model, claim)) is None:
+        text = write_certificate(self._model, claim) if within_lp else None
+        if text is None:
             self._missing.append(example)
             return
         self._files.save(example, text.encode())
@@ -56,9 +57,9 @@ def run_recheck(network: Path, paths: Sequence[Path], as_json: bool) -> bool:
     files = [file for path in paths for file in _files(path)]
     results = []
     for file in files:
-        results.append(result := {"file": str(file), **_rechecked(model, file)})
+        results.append({"file": str(file), **_rechecked(model, file)})
         if not as_json:
-            show(printable(_line(result)), flush=True)
+            show(printable(_line(results[-1])), flush=True)
     proved = sum(result["proved"] for result in results)
     ok = proved == len(results)
     document = {"format": "dualcheck-recheck", "version": 1, "ok": ok, "certificates": results}
@@ -69,7 +70,8 @@ def run_recheck(network: Path, paths: Sequence[Path], as_json: bool) -> bool:
 def _files(path: Path) -> list[Path]:
     if not path.is_dir():
         return [path]
-    if not (files := sorted(path.glob("*.json"), key=lambda file: (len(file.name), file.name))):
+    files = sorted(path.glob("*.json"), key=lambda file: (len(file.name), file.name))
+    if not files:
         raise ValueError(f"{path} holds no .json file; give certificates, or their folder")
     return files
 

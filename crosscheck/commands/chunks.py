@@ -13,7 +13,7 @@ import fastdual
 from crosscheck.commands.request import Request, Task
 from crosscheck.common.devices import batch_factor, graph_on, usable_device
 
-# Large batches are faster per example, but many chunks keep workers busy and lose little.
+# Large chunks are faster per example. Small ones keep all workers busy, and lose less to a kill.
 SMALLEST_CHUNK, LARGEST_CHUNK, CHUNKS_WANTED = 16, 200, 16
 
 Work = Callable[[fastdual.Graph, fastdual.Ball, Tensor], list[Any]]  # one result for each example

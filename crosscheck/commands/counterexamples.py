@@ -2,7 +2,6 @@
 
 from io import BytesIO
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,9 +14,10 @@ class CounterexampleFolder(ExampleFiles):
         super().__init__(folder, ".npz")
 
     def write(self, example: int, point: NDArray, label: int | None) -> None:
-        """As a data set of one example, which `--data` reads. That of a query has no label."""
-        arrays: dict[str, Any] = (
-            {"x": point[None]} if label is None else {"x": point[None], "y": [label]}
-        )
-        np.savez(file := BytesIO(), **arrays)
+        """Save a data set of one example, which `--data` reads. A query's point has no label."""
+        file = BytesIO()
+        if label is None:
+            np.savez(file, x=point[None])
+        else:
+            np.savez(file, x=point[None], y=[label])
         self.save(example, file.getvalue())

@@ -25,7 +25,7 @@ class ExampleFiles:
                 yield path, path.read_bytes()
 
     def save(self, example: int, content: bytes) -> None:
-        """Replaces only a file with this content, or with its beginning."""
+        """An earlier file is replaced only if it holds this content, or the start of it."""
         path = next((path for path, old in self.saved(example) if content.startswith(old)), None)
         if path is None:
             path = next(path for path in self._paths(example) if not path.exists())

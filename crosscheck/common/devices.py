@@ -11,7 +11,7 @@ import torch
 import fastdual
 from fastdual.graph import Constant
 
-# A card idles on batches that fill a CPU's cache.
+# Batches that fill a CPU's cache are too small to keep a GPU busy.
 CARD_BATCH_FACTOR = 8
 
 
@@ -33,7 +33,7 @@ def batch_factor(device: torch.device | str) -> int:
 
 
 def graph_on(graph: fastdual.Graph, device: torch.device) -> fastdual.Graph:
-    """With a file's weights copied to the device once. Otherwise every call would copy them."""
+    """The graph with its weights on the device. Otherwise every call would copy them there."""
 
     @cache
     def moved(constant: Constant) -> Constant:

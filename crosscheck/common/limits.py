@@ -2,7 +2,7 @@
 
 import math
 
-# One example's margins take the square of this many numbers.
+# The margins of one example are a matrix of classes × classes.
 MAX_CLASSES = 4096
 TIME_LIMIT = 60.0  # seconds for one example's MILPs
 

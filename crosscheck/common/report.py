@@ -106,7 +106,7 @@ class Report:
         return not self.failures and all(check in self.worst for check in CHECKS)
 
     def __bool__(self) -> bool:
-        """`ok`, or else `assert check(...)` could never fail."""
+        """The same as `ok`, so that `assert check(...)` fails when a check does."""
         return self.ok
 
     @property
@@ -200,7 +200,8 @@ def policy_label(policy: str, rules: Mapping[str, RuleUse]) -> str:
 
 
 def rule_notes(rules: Mapping[str, RuleUse]) -> list[str]:
-    return [note for policy, use in rules.items() if (note := use.note(policy))]
+    notes = [use.note(policy) for policy, use in rules.items()]
+    return [note for note in notes if note]
 
 
 def checks_table(report: Report) -> tuple[list[str], list[list[str]]]:
@@ -239,7 +240,7 @@ def _listed(title: str, findings: tuple[Finding, ...]) -> str:
     for check in CHECKS:
         own = sorted((f for f in findings if f.check == check), key=lambda f: -f.size)
         if check == "boxes":
-            # A wrong box spoils those after it, by more. The audit meets the cause first.
+            # A wrong box causes larger errors after it, so the earliest layer is listed first.
             layers = [f.layer for f in findings if f.check == check]
             own.sort(key=lambda f: layers.index(f.layer))
         lines += [f"  {finding}" for finding in own[:FINDINGS_SHOWN]]
@@ -249,6 +250,7 @@ def _listed(title: str, findings: tuple[Finding, ...]) -> str:
 
 
 def plain(value: Any) -> Any:
+    """The value in the types of strict JSON, with None for NaN and infinity."""
     if isinstance(value, np.ndarray | np.generic):
         return plain(value.tolist())
     if isinstance(value, Mapping):

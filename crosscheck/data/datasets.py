@@ -108,10 +108,8 @@ def _read_array(archive: np.lib.npyio.NpzFile, key: str) -> NDArray:
 
 def _read_idx_folder(folder: Path, split: str) -> tuple[NDArray, NDArray]:
     prefix = _IDX_PREFIXES[split]
-    images, labels = (
-        _idx_file(folder, f"{prefix}-images", 3),
-        _idx_file(folder, f"{prefix}-labels", 1),
-    )
+    images = _idx_file(folder, f"{prefix}-images", 3)
+    labels = _idx_file(folder, f"{prefix}-labels", 1)
     return _read_idx(images), _read_idx(labels)
 
 

@@ -51,6 +51,7 @@ def disjuncts(item: Word | Form, names: Declarations) -> Disjuncts:
 
 
 def conjoined(line: int, parts: Sequence[Disjuncts]) -> Disjuncts:
+    """The "and" of formulas in disjunctive normal form, multiplied out into that form."""
     if not all(parts):
         return []
     count = math.prod(map(len, parts))
@@ -88,7 +89,10 @@ def _comparison(form: Form, names: Declarations) -> Disjuncts:
         )
         for alternative in _COMPARISONS[form.head]
     ]
-    return found if terms else [() for atoms in found if all(atom.holds([]) for atom in atoms)]
+    if terms:
+        return found
+    # A comparison of numbers is true, which is one empty conjunction, or false, which is none.
+    return [() for atoms in found if all(atom.holds([]) for atom in atoms)]
 
 
 def _linear(item: Word | Form, names: Declarations) -> Linear:

@@ -64,7 +64,7 @@ class Region:
     limits: tuple[Atom, ...]
 
     def contains(self, x: Sequence[float]) -> bool:
-        """An input that is fixed at 0.1 can be met only as it is printed, not by any float."""
+        """A limit may hold for the float or for its printed decimal, since no float equals 0.1."""
         printed = [repr(value) for value in x]
         return all(atom.holds(x) or atom.holds(printed) for atom in self.limits)
 

@@ -43,11 +43,13 @@ def regions_of(
         return ()
     unbounded = np.full((2, 2, size), np.inf)
     common_box = _rounded(common, unbounded)
+    # Groups whose limits are written differently but give the same box become one region.
     merged: dict[frozenset, tuple[tuple[Atom, ...], Ends, Disjuncts]] = {}
     for own, cases in groups.items():
         ends = _ends(own, common)
         if not _is_empty(ends, common):
-            merged.setdefault(frozenset(ends.items()), (own, ends, []))[2].extend(cases)
+            _, _, all_cases = merged.setdefault(frozenset(ends.items()), (own, ends, []))
+            all_cases.extend(cases)
     return tuple(
         _region(
             _box(_rounded(ends, common_box), inputs),
@@ -60,7 +62,7 @@ def regions_of(
 
 
 def _ends(limits: Iterable[Atom], known: Ends) -> Ends:
-    """The ends that these limits move."""
+    """The ends that these limits name, each at least as tight as its `known` one."""
     ends: Ends = {}
     for atom in limits:
         ((variable, factor),) = atom.terms
@@ -82,7 +84,7 @@ def _is_empty(ends: Ends, known: Ends) -> bool:
 
 
 def _rounded(ends: Ends, base: Array) -> Array:
-    """(outer or inner, side, input), with lower ends negated."""
+    """`base` with these ends rounded outward and inward: (outer or inner, side, input)."""
     box = base.copy()
     for (side, position), (end, closed) in ends.items():
         near = float(end)
@@ -94,7 +96,9 @@ def _rounded(ends: Ends, base: Array) -> Array:
 
 
 def _box(ends: Array, inputs: Tensor) -> Array:
-    for side, position in np.argwhere(np.isinf(ends[0]))[:1].tolist():
+    """Refuses an unbounded input, and undoes the negation of the lower ends."""
+    if np.isinf(ends[0]).any():
+        side, position = np.argwhere(np.isinf(ends[0]))[0].tolist()
         raise QueryError(
             inputs.line,
             f"{inputs.element(position)} has no {('lower', 'upper')[side]} bound; "
@@ -109,8 +113,8 @@ def _region(box: Array, limits: tuple[Atom, ...], cases: Disjuncts, width: int) 
     gaps = inner[0] > inner[1]
     for atom in limits if gaps.any() else ():
         ((variable, factor),) = atom.terms
-        near = float(-atom.constant / factor)
-        if gaps[at := variable.position] and outer[0, at] <= near <= outer[1, at]:
+        at, near = variable.position, float(-atom.constant / factor)
+        if gaps[at] and outer[0, at] <= near <= outer[1, at]:
             inner[:, at] = near
     distinct = dict.fromkeys(atom for case in cases for atom in case)
     row_of = {atom: row for row, atom in enumerate(distinct)}

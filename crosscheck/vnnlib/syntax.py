@@ -64,9 +64,10 @@ def commands(text: str) -> Iterator[Form]:
 
 
 def _add_word(items: list[Word | Form], word: Word) -> None:
-    if word.text[0] == "[" and items and isinstance(name := items[-1], Word):
+    if word.text[0] == "[" and items and isinstance(items[-1], Word):
+        # An index belongs to the name before it.
+        word = Word(items[-1].line, items[-1].text + word.text)
         items.pop()
-        word = Word(name.line, name.text + word.text)
     if len(word.text) > MAX_WORD:
         raise QueryError(word.line, f"{shown(word)} has more than {MAX_WORD} characters")
     items.append(word)

@@ -11,7 +11,8 @@ from exact.problem.relaxation import Relaxation
 
 # Two computations of one number may differ by this share of the numbers that make it up.
 ROUNDING = 1e-13
-# A format's tolerance is about the root of its precision. This is some ten of its roundings.
+# A dtype's tolerance is about the square root of its precision. So this many times tolerance² is
+# some ten roundings by whoever computed the box.
 _CLAIMANT_ROUNDINGS = 16
 
 
@@ -24,12 +25,13 @@ class BoxClaim:
         size = np.where(np.isfinite(sides), np.abs(sides), 0)
         self.allowed = tolerance * (np.minimum(unit, 1) + size)
         self.rounding = np.minimum(ROUNDING * unit, self.allowed)
-        # An inner end that is 0 often comes out just inside. That says nothing more than 0 does,
-        # since a ReLU is the same on both sides there. An output that is not 0 is a verdict.
+        # A hidden layer's end that is really 0 is often rounded just past 0. That is harmless,
+        # since both pieces of a ReLU agree there. At the output, the sign is a verdict.
         noise = 0 if is_output else _CLAIMANT_ROUNDINGS * tolerance**2 * unit
         self.excludes_zero = sides < -noise
 
     def changes_sign(self, values: Array) -> Mask:
+        """Where these values have a sign that the claim rules out."""
         return np.asarray((self.sides <= 0) & (values > 0) | self.excludes_zero & (values == 0))
 
     def is_broken(self, values: Array, error: Array) -> Mask:
@@ -46,7 +48,7 @@ class BoxClaim:
 def replay_error(relaxation: Relaxation, values: Mapping[str, Array]) -> Array:
     """About the most that rounding moves the output by, given every layer's values at one point.
 
-    The units would do, but they are those of the whole region, and can hide a small value.
+    The relaxation's units are too coarse for this, since they cover the whole region.
     """
     sizes: dict[str, Array] = {}
     for name, layer in relaxation.network.layers.items():

@@ -21,9 +21,9 @@ from exact.problem.network import Network, Point, by_input
 from exact.problem.regions import Box, Regions, checked_boxes, checked_regions
 from exact.problem.relaxation import Relaxation, relax_up_to
 
-# For how many of a layer's worst bounds the closed forms' corners are replayed.
+# The network is run at the maximisers of this many of a layer's worst bounds.
 _CORNERS = 32
-# After how many bounds that an LP could not prove a layer is given up.
+# A layer is given up once the LP has failed to prove this many of its bounds.
 _UNPROVED = 3
 
 
@@ -75,8 +75,8 @@ def audit_claims(
     claims = {name: sides_of(box) for name, box in checked_boxes(network, boxes).items()}
     for name, sides in (stated or {}).items():
         claims[name] = np.minimum(claims.get(name, sides), sides)
-    # Relaxing over the claims, where they hold, lets the closed forms repeat the claimant's
-    # computation. Intervals gain from the tightest box known.
+    # Layers are relaxed over the claimed boxes, where those hold, so that back-substitution can
+    # repeat how the next claim was computed. Interval arithmetic uses the tightest boxes known.
     relaxed_over: dict[str, Box] = {}
     tightest: dict[str, Box] = {}
     hulls: dict[str, Hull] = {}

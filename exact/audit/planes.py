@@ -71,6 +71,7 @@ def _plane_violation(layer: Function, hull: Hull) -> Violation | None:
     floors += _TOLERANCE * np.abs(offsets)
 
     def beyond_rounding(points: Array, values: Array, some: slice) -> Array:
+        """How far the values are on the wrong side of some planes, less the tolerance."""
         index = (some, *[None] * (values.ndim - 2))
         with np.errstate(invalid="ignore"):
             rise = np.einsum("...j,...j->...", slopes[index], points)
@@ -125,21 +126,21 @@ def _sum_violation(
 def _limit_violation(network: Network, layer: Product) -> Violation | None:
     if layer.limit is None:
         return None
-    reach = _normalised_reach(network, layer)
-    if reach is None:
+    largest = _largest_normalised(network, layer)
+    if largest is None:
         message = f"the limit {layer.limit:.9g} is unproved: this is not x/√(Σ a·x² + δ)"
         return Violation(message, np.inf, 0)
-    neuron = int(reach.argmax())
-    if reach[neuron] <= layer.limit * (1 + _TOLERANCE):
+    neuron = int(largest.argmax())
+    if largest[neuron] <= layer.limit * (1 + _TOLERANCE):
         return None
     message = (
         f"the limit {layer.limit:.9g} is unproved: the normalisation keeps neuron {neuron} "
-        f"within {reach[neuron]:.9g} only"
+        f"within {largest[neuron]:.9g} only"
     )
-    return Violation(message, float(reach[neuron] - layer.limit), neuron)
+    return Violation(message, float(largest[neuron] - layer.limit), neuron)
 
 
-def _normalised_reach(network: Network, layer: Product) -> Array | None:
+def _largest_normalised(network: Network, layer: Product) -> Array | None:
     """The most that |x_i|/√(Σ a_j x_j² + δ) can be, if the network computes that with a, δ ≥ 0.
 
     It is 1/√a_i. If those x_j always sum to 0, Cauchy–Schwarz adds 1/Σ_{j≠i} 1/a_j to a_i.
@@ -159,7 +160,8 @@ def _normalised_reach(network: Network, layer: Product) -> Array | None:
     delta = sum(duals[name] @ one.bias for name, one in network.affines.items() if name in duals)
     if not _is_power(network.layers[ends[0]], 2) or (a.data < 0).any() or np.min(delta) < 0:
         return None
-    own, centred, before = a[groups, entries], np.zeros(a.shape[0], bool), network.layers[x]
+    own, before = a[groups, entries], network.layers[x]
+    centred = np.zeros(a.shape[0], bool)
     if isinstance(before, Affine):
         members = (a > 0).astype(np.float64)
         parts = sp.hstack([*before.terms.values(), sp.csr_array(before.bias[:, None])])

@@ -14,7 +14,7 @@ GRID = 257  # points along a single variable
 CORNERS = 256  # all of them up to this number, and otherwise a random choice
 INSIDE = 64  # random points of a vector's box
 STARTS = 3  # the best of those points, from which each plane's search goes on
-ROUNDS = 8  # passes over the coordinates, each with a third of the last one's reach
+ROUNDS = 8  # passes over the coordinates, each with a third of the last one's radius
 _STEPS = np.linspace(-1, 1, 7)
 # Activations bend near 0, which the grid of a wide box would step over.
 _NEAR_ZERO = 8.0
@@ -25,13 +25,16 @@ Score = Callable[[Array, Array, slice], Array]
 
 
 def highest(layer: Function, lower: Array, upper: Array, planes: int, score: Score) -> Array:
-    """The point with the highest score found, for each plane and output: (planes, size, width)."""
+    """The point with the highest score found, for each plane and output: (planes, size, width).
+
+    It scores a grid or a random sample, and refines the best points one coordinate at a time.
+    """
 
     def evaluate(points: Array) -> Array:
         with np.errstate(all="ignore"):
             return layer.apply({layer.source: points.reshape(*points.shape[:-2], -1)})
 
-    points, reach = _grid(layer, lower, upper) if layer.width == 1 else _scatter(lower, upper)
+    points, spacing = _grid(layer, lower, upper) if layer.width == 1 else _scatter(lower, upper)
     values, found = evaluate(points), []
     step = max(1, _ELEMENTS // points.size)
     for some in (slice(first, first + step) for first in range(0, planes, step)):
@@ -40,7 +43,7 @@ def highest(layer: Function, lower: Array, upper: Array, planes: int, score: Sco
             scores = _peaks(scores)
         starts = np.argpartition(-scores, STARTS, axis=1)[:, :STARTS, :, None]
         best = np.take_along_axis(points[None], starts, 1)
-        radius = np.take_along_axis(reach[None], starts, 1)
+        radius = np.take_along_axis(spacing[None], starts, 1)
         for _ in range(ROUNDS):
             for entry in np.flatnonzero((upper > lower).any(0)):
                 tried = np.repeat(best[:, :, None], _STEPS.size, 2)
@@ -69,11 +72,11 @@ def _grid(layer: Function, lower: Array, upper: Array) -> tuple[Array, Array]:
     if (upper - lower > 2 * _NEAR_ZERO).any():
         spans.append((np.clip(-_NEAR_ZERO, lower, upper), np.clip(_NEAR_ZERO, lower, upper)))
     points = [np.linspace(left, right, GRID) for left, right in spans]
-    reach = [np.broadcast_to((b - a) / (GRID - 1), points[0].shape) for a, b in spans]
+    spacing = [np.broadcast_to((b - a) / (GRID - 1), points[0].shape) for a, b in spans]
     if layer.kinks is not None:
         points.append(layer.kinks[..., None])
-        reach.append(np.zeros_like(points[-1]))
-    return np.clip(np.concatenate(points), lower, upper), np.concatenate(reach)
+        spacing.append(np.zeros_like(points[-1]))
+    return np.clip(np.concatenate(points), lower, upper), np.concatenate(spacing)
 
 
 def _scatter(lower: Array, upper: Array) -> tuple[Array, Array]:

@@ -15,6 +15,7 @@ from exact.problem.arrays import Array
 from exact.problem.errors import SolverError
 from exact.problem.hull import Hull, hull_of, image_of
 from exact.problem.network import Affine, Matrix, Network, Relu
+from exact.problem.nonlinear import Planar
 from exact.problem.regions import Ball, Box, Region, Regions, checked_regions
 from exact.problem.relaxation import Relaxation, relax_up_to
 from exact.problem.rounding import error_bound
@@ -43,7 +44,10 @@ def interval_boxes(network: Network, region: Regions) -> dict[str, Box]:
 
 
 def lp_boxes(network: Network, region: Regions) -> dict[str, Box]:
-    """A box for every source of a nonlinear layer, in order, each bound by an LP of its own."""
+    """A box for every source of a nonlinear layer, in order, each bound by an LP of its own.
+
+    These are the boxes of LP-ALL (Salman et al. 2019).
+    """
     regions, sources = checked_regions(network, region), network.relaxed_sources
     boxes: dict[str, Box] = {}
     hulls: dict[str, Hull] = {}
@@ -99,7 +103,7 @@ def _sum(bias: Array, terms: _Terms) -> Array:
 def _rounded_down(
     total: Array, layer: Affine, bias: Array, terms: _Terms, sizes: Mapping[str, Array]
 ) -> Array:
-    """At most the real `_sum`. Its error is sized by its own terms, not by the other end's."""
+    """A lower bound on the real value of `total`, which `_sum` computed from these terms."""
     size = sum((np.abs(matrix @ np.abs(end)) for matrix, end in terms), np.abs(bias))
     count = sum(np.diff(matrix.indptr) + 1 for matrix, _ in terms)
     error = error_bound(size, count) + layer.inaccuracy(size, sizes)
@@ -129,12 +133,13 @@ def sides_of(box: Box) -> Array:
 
 
 def box_from_sides(sides: Array) -> Box:
-    """The box of two valid bounds per neuron. Being valid, they cross by rounding only."""
+    """The inverse of `sides_of`. Valid ends cross only by rounding, and are then swapped."""
     negated_lower, upper = np.split(sides, 2)
     return Box(np.minimum(-negated_lower, upper), np.maximum(-negated_lower, upper))
 
 
 def _lp_sides(relaxation: Relaxation) -> Array:
+    """Proved upper bounds on (−output, output), with one LP for each."""
     output = relaxation.network.output
     size = relaxation.network.sizes[output]
     prover = Prover(relaxation)
@@ -153,14 +158,10 @@ def _lp_sides(relaxation: Relaxation) -> Array:
 
 
 def _affine_images(network: Network) -> set[str]:
-    """The last affine layers before any nonlinear one: those that something past one reads."""
-    past_relu: set[str] = set()
+    """The layers that are affine in the inputs, and are read by a layer that is not."""
+    nonlinear: set[str] = set()
     for name, layer in network.layers.items():
-        if (
-            isinstance(layer, Relu)
-            or name in network.planars
-            or past_relu.intersection(layer.sources)
-        ):
-            past_relu.add(name)
-    read = {source for name in past_relu for source in network.layers[name].sources}
-    return (read - past_relu) & set(network.affines)
+        if isinstance(layer, Relu | Planar) or nonlinear.intersection(layer.sources):
+            nonlinear.add(name)
+    read = {source for name in nonlinear for source in network.layers[name].sources}
+    return (read - nonlinear) & set(network.affines)

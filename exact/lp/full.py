@@ -1,13 +1,16 @@
-"""The full LP in cvxpy: one variable per neuron, one line of code per kind of row."""
+"""The full LP in cvxpy: one variable per neuron, one line of code per kind of row.
+
+Each unstable ReLU is relaxed to its triangle (Ehlers 2017). `Multipliers` lists the rows.
+"""
 
 import math
-from collections import defaultdict
 from dataclasses import dataclass
 
 import cvxpy as cp
 import numpy as np
 from numpy.typing import ArrayLike
 
+from exact.lp.multipliers import backward_multipliers
 from exact.lp.solution import Hints, Solution, sound_solution
 from exact.lp.solvers import check_full_size, run, scaled_variable, value_of
 from exact.problem.arrays import Array, Mask, positive
@@ -21,6 +24,8 @@ _EQUALITIES = ("v", "p", "q", "gamma")
 
 @dataclass(frozen=True, eq=False)
 class _Rows:
+    kind: str  # the field of `Multipliers`
+    layer: str
     constraint: cp.Constraint
     neurons: Mask
     unit: Array
@@ -29,7 +34,7 @@ class _Rows:
 class Primal:
     """The variables `z[layer]` and the constraints of a relaxation, box rows left to `add_box`.
 
-    Variables and rows reach the solver divided by their units. Otherwise it would drop a weight
+    Variables and rows radius the solver divided by their units. Otherwise it would drop a weight
     of 1e-10, and take a box of width 1e-9 for a point.
     """
 
@@ -38,7 +43,7 @@ class Primal:
         self.relaxation = relaxation
         self.z: dict[str, cp.Expression] = {}
         self.constraints: list[cp.Constraint] = []
-        self._rows: dict[tuple[str, str], list[_Rows]] = defaultdict(list)
+        self._rows: list[_Rows] = []
         for name, layer in relaxation.network.layers.items():
             if isinstance(layer, Affine):
                 self._add_affine(name, layer)
@@ -51,11 +56,11 @@ class Primal:
 
     def _add_input(self, name: str) -> None:
         region = self.relaxation.regions[name]
-        reach = np.maximum(region.upper - region.centre, region.centre - region.lower)
-        step = scaled_variable(reach)
+        radius = np.maximum(region.upper - region.centre, region.centre - region.lower)
+        step = scaled_variable(radius)
         self.z[name] = region.centre + step
-        self._add("xi_plus", name, step - (region.upper - region.centre), reach)
-        self._add("xi_minus", name, (region.lower - region.centre) - step, reach)
+        self._add("xi_plus", name, step - (region.upper - region.centre), radius)
+        self._add("xi_minus", name, (region.lower - region.centre) - step, radius)
         if isinstance(region, Ball):
             self.constraints.append(cp.norm(step / region.eps, region.p) <= 1)
 
@@ -100,34 +105,23 @@ class Primal:
         if neurons.any():
             unit = positive(unit[neurons])
             scaled = cp.multiply(1 / unit, left if neurons.all() else left[np.flatnonzero(neurons)])
-            # Always against 0: with two sides, Python may swap them and flip the multiplier.
+            # One side is always 0. Python may swap two expressions, which flips the multiplier.
             constraint = scaled == 0 if kind in _EQUALITIES else scaled <= 0
             self.constraints.append(constraint)
-            self._rows[kind, name].append(_Rows(constraint, neurons, unit))
+            self._rows.append(_Rows(kind, name, constraint, neurons, unit))
 
     def activations(self) -> dict[str, Array]:
         return {name: value_of(z) for name, z in self.z.items()}
 
     def hints(self, objective_unit: float) -> Hints:
         """The solver's multipliers, after it has minimised c·output / objective_unit."""
-
-        def read(kind: str, name: str, size: int | None = None) -> Array:
-            multiplier = np.zeros(size or self.relaxation.network.sizes[name])
-            for rows in self._rows[kind, name]:
-                multiplier[rows.neurons] = objective_unit * rows.constraint.dual_value / rows.unit
-            return multiplier
-
-        triangles, boxes = self.relaxation.triangles, self.relaxation.boxes
-        hints = Hints(
-            {n: read("lam", n) * relu.u - read("tau", n) for n, relu in triangles.items()},
-            {n: read("box_lower", n) - read("box_upper", n) for n in boxes},
-        )
-        for name, hull in self.relaxation.hulls.items():
-            planes = read("planes", name, hull.offsets.size).reshape(hull.offsets.shape)
-            hints.add_planes(self.relaxation, name, planes)
-            if hull.simplex:
-                hints.gamma[name] = read("gamma", name, hull.sums.shape[0])
-        return hints
+        relaxation = self.relaxation
+        m = backward_multipliers(relaxation, {}, {}, {})  # all 0, in the right shapes
+        for rows in self._rows:
+            multiplier = getattr(m, rows.kind)[rows.layer]
+            values = objective_unit * rows.constraint.dual_value / rows.unit
+            np.put(multiplier, np.flatnonzero(rows.neurons), values)
+        return Hints.of(relaxation, m)
 
 
 class FullLP:

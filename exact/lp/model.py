@@ -150,7 +150,8 @@ class ReducedModel:
         self.boxes: list[tuple[str, Indices, Block]] = []
         sources: dict[str, Expression] = {}
         for name, size in relaxation.network.sizes.items():
-            if isinstance(region := relaxation.regions.get(name), Ball):
+            region = relaxation.regions.get(name)
+            if isinstance(region, Ball):
                 steps = abs(self.columns.basis[name]).sum(0)
                 self._add(sp.csr_array([steps / region.eps]), -np.inf, 1)
             elif name in self.columns.corners:

@@ -31,7 +31,7 @@ class Prover:
     def __init__(self, relaxation: Relaxation) -> None:
         self.relaxation, network = relaxation, relaxation.network
         planes = sum(hull.slopes.size for hull in relaxation.hulls.values())
-        # No sum is longer than the network, and a term goes through a few of them.
+        # No sum has more terms than the network has neurons, and a term enters only a few sums.
         self._roundings = 2 * (sum(network.sizes.values()) + planes) + 8 * len(network.layers)
         self._sizes: dict[str, Array] = {}  # at least |z|
         # What a dual of 1 on each neuron is charged: in `lower`, and in a plain substitution.
@@ -75,10 +75,12 @@ class Prover:
         relaxation, network, m = self.relaxation, self.relaxation.network, multipliers
         objective, layer = checked_objective(network, c, layer)
         seeds = {name: np.zeros(size) for name, size in network.sizes.items()}
-        # Each step adds to the value, to the magnitudes behind it, and to the errors it knows of.
-        value, scale, error = 0.0, np.abs(objective) @ self._sizes[layer], self._underflow
+        value = 0.0
+        scale = np.abs(objective) @ self._sizes[layer]  # the magnitudes of the terms in `value`
+        error = self._underflow  # what is charged besides the rounding of those terms
         for name, box in relaxation.boxes.items():
-            seeds[name] = beta = m.box_lower[name] - m.box_upper[name]
+            beta = m.box_lower[name] - m.box_upper[name]
+            seeds[name] = beta
             terms = np.minimum(beta * box.lower, beta * box.upper)
             value += terms.sum()
             scale += np.abs(terms).sum() + np.abs(beta) @ self._sizes[name]
@@ -97,7 +99,7 @@ class Prover:
             return handed
 
         def through_planes(name: str, dual: Array) -> Mapping[str, Array]:
-            """The rows take up what their multipliers say. The rest meets the outputs' size."""
+            """The planes take as much of the dual as their multipliers say. The rest costs |z|."""
             nonlocal value, scale, error
             hull, size = relaxation.hulls[name], self._sizes[name]
             weights = np.maximum(m.planes[name], 0)
@@ -146,7 +148,7 @@ class Prover:
 
     @cached_property
     def _accumulated_errors(self) -> dict[str, Array]:
-        """A dual is at most the product of the |W| behind it, so one forward pass sums them."""
+        """The charges of all layers up to each neuron. A dual is at most a product of |W|."""
         network = self.relaxation.network
         total: dict[str, Array] = {}
         for name, layer in network.layers.items():

@@ -3,6 +3,7 @@
 That pass starts from −c at the output. The dual at a layer is what its consumers hand back plus
 β, a Relu hands back s[v̂]₊ − α[v̂]₋, and J gains min(βl, βu) for each neuron. Any other
 layer subtracts γ from v̂ and hands back [v̂]₊aᵁ − [v̂]₋aᴸ, with its planes mixed by α.
+For ReLUs and without β it is the dual network of Wong & Kolter (2018).
 """
 
 from dataclasses import dataclass, field
@@ -49,19 +50,8 @@ def recover(
         return Parameters(_ratios(relaxation, solution.multipliers), {})
     if rule not in ("A", "B"):
         raise ValueError(f"the rule is {rule!r}, expected 'A', 'B' or 'paper'")
-    c, hints = relaxation.objective(solution.c), _hints(relaxation, solution.multipliers)
+    c, hints = relaxation.objective(solution.c), Hints.of(relaxation, solution.multipliers)
     return _rule_a(relaxation, c, hints) if rule == "A" else _rule_b(relaxation, c, hints)
-
-
-def _hints(relaxation: Relaxation, m: Multipliers) -> Hints:
-    hints = Hints(
-        {name: m.lam[name] * relu.u - m.tau[name] for name, relu in relaxation.triangles.items()},
-        {name: m.box_lower[name] - m.box_upper[name] for name in relaxation.boxes},
-        gamma=dict(m.gamma),
-    )
-    for name in relaxation.hulls:
-        hints.add_planes(relaxation, name, m.planes[name])
-    return hints
 
 
 def _ratios(relaxation: Relaxation, m: Multipliers) -> dict[str, Array]:
@@ -108,7 +98,7 @@ def _rule_b(relaxation: Relaxation, c: Array, hints: Hints) -> Parameters:
                 hints.handed_back[name] = parameters.alpha[name] * arriving[name]
         hints.beta[layer] = np.zeros_like(beta)
         earlier = relax_up_to(network, relaxation.regions, relaxation.boxes, layer)
-        extra = _hints(earlier, minimiser(earlier)(beta).multipliers)
+        extra = Hints.of(earlier, minimiser(earlier)(beta).multipliers)
         for name in extra.handed_back:
             hints.handed_back[name] += extra.handed_back[name]
         for name in extra.beta:

@@ -158,11 +158,10 @@ def _gradient(
             if hull.simplex:
                 add(name, m.gamma[name] @ hull.sums)
             sizes = (np.abs(m.planes[name][..., None] * hull.slopes)).sum(0)
-            for source, back in hull.hand_back(
-                np.stack([hull.pull(m.planes[name]), sizes])
-            ).items():
-                gradient[source] -= back[0]
-                size[source] += back[1]
+            both = np.stack([hull.pull(m.planes[name]), sizes])
+            for source, (back, magnitude) in hull.hand_back(both).items():
+                gradient[source] -= back
+                size[source] += magnitude
         else:
             add(name, m.xi_plus[name], -m.xi_minus[name], m.ball[name])
     for name in relaxation.boxes:

@@ -61,22 +61,34 @@ class Hints:
             {name: np.zeros(sizes[name]) for name in relaxation.boxes},
         )
 
+    @classmethod
+    def of(cls, relaxation: Relaxation, m: Multipliers) -> "Hints":
+        hints = cls(
+            {n: m.lam[n] * relu.u - m.tau[n] for n, relu in relaxation.triangles.items()},
+            {n: m.box_lower[n] - m.box_upper[n] for n in relaxation.boxes},
+            gamma=dict(m.gamma),
+        )
+        for name in relaxation.hulls:
+            hints.add_planes(relaxation, name, m.planes[name])
+        return hints
+
     def add_planes(self, relaxation: Relaxation, name: str, multipliers: Array) -> None:
         """Take the multipliers of a hull's rows. P and Q are their sums below and above.
 
-        A backward pass uses one side only. The overlap min(P, Q) is a box multiplier in disguise,
-        so its min(P, Q)·(aᵁ − aᴸ) goes to the β of the sources.
+        A backward pass uses one side only. What both sides share acts like a multiplier of the
+        sources' boxes, so min(P, Q)·(aᵁ − aᴸ) is added to their β.
         """
         hull = relaxation.hulls[name]
         weights = np.maximum(multipliers, 0)
         if name in relaxation.network.limits:
-            # A limit's planes cross McCormick's inside the box, so they count as the box's rows.
-            level = [hull.below - 1, -1]
-            self.beta[name] = self.beta[name] + weights[level[0]] - weights[level[1]]
-            weights[level] = 0
+            # The last plane of each side is ∓limit. These two count as rows of the layer's own box,
+            # since they cross McCormick's planes.
+            floor, ceiling = hull.below - 1, -1
+            self.beta[name] = self.beta[name] + weights[floor] - weights[ceiling]
+            weights[[floor, ceiling]] = 0
         overlap = np.minimum(*(weights[side].sum(0) for side in hull.sides))
-        shares = self.planes[name] = hull.shares(hull.filled(weights))
-        for source, back in hull.hand_back(hull.pull(shares * overlap)).items():
+        self.planes[name] = hull.shares(hull.filled(weights))
+        for source, back in hull.hand_back(hull.pull(self.planes[name] * overlap)).items():
             self.beta[source] = self.beta[source] + back
 
     def arriving(self, relaxation: Relaxation, c: Array, layer: str) -> dict[str, Array]:
@@ -101,7 +113,7 @@ class Hints:
 def split_handed_back(relu: Triangles, arriving: Array, handed_back: Array) -> tuple[Array, Array]:
     """α and κ with handed_back = s[v̂]₊ − α[v̂]₋ + κ on unstable neurons, and κ as small as can be.
 
-    κ is a box multiplier in disguise: it is not 0 only at the corners (l, 0) and (u, u).
+    κ acts like a multiplier of the box. It is 0 unless the optimum is at (l, 0) or (u, u).
     """
     uses_alpha = relu.unstable & (arriving < 0)
     reachable = np.clip(handed_back, np.minimum(arriving, 0), 0)

@@ -1,4 +1,7 @@
-"""Bounds without a solver: put one plane on each side of each neuron, and substitute back."""
+"""Bounds without a solver: put one plane on each side of each neuron, and substitute back.
+
+This is the back-substitution of Fast-Lin (Weng et al. 2018) and CROWN (Zhang et al. 2018).
+"""
 
 from collections.abc import Callable, Mapping
 
@@ -16,7 +19,8 @@ LowerSlope = Callable[[Triangles], Array]
 # Rows substituted at once. It bounds the memory that they take once they are dense.
 CHUNK = 256
 
-# The slope of the line below an unstable ReLU: parallel to the chord, least area, 0 and 1.
+# The slope of the line below an unstable ReLU: Fast-Lin's, parallel to the chord; CROWN's, with
+# the least area; 0; and 1.
 LOWER_SLOPES: tuple[LowerSlope, ...] = (
     lambda relu: relu.slope,
     lambda relu: (relu.u > -relu.l).astype(np.float64),
@@ -69,8 +73,8 @@ def side_bounds(
     bounds = [np.zeros(0)]
     for chunk in chunks(sides):
         directions, constant = _upper_planes(relaxation, chunk, lower_slope, alpha or {})
-        reach = (support(relaxation.regions[name], rows) for name, rows in directions.items())
-        bounds.append(sum(reach, constant))
+        maxima = (support(relaxation.regions[name], rows) for name, rows in directions.items())
+        bounds.append(sum(maxima, constant))
     return np.concatenate(bounds)
 
 

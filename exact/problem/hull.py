@@ -23,7 +23,7 @@ from exact.problem.rounding import UNDERFLOW, error_bound
 class Hull:
     """Weights and multipliers of the planes have the shape (planes, size), lower planes first."""
 
-    picks: Mapping[str, sp.csr_array]  # by source: (size·width, source's size)
+    picks: Mapping[str, sp.csr_array]  # by source, the 0/1 matrix that selects the entries read
     lower: Array  # the box of the entries read: (size, width)
     upper: Array
     slopes: Array  # (planes, size, width)
@@ -185,7 +185,7 @@ def image_of(network: Network, name: str, hull: Hull, outward: bool = False) -> 
     if known is not None:
         if outward:
             room = error_bound(np.abs(known), layer.roundings)
-            # Underflow keeps the sign, even of 0. So a variance still has a square root.
+            # Rounding never changes a sign, so an end ≥ 0 stays so: a variance keeps its root.
             lows = np.where(np.signbit(known), known - room, np.maximum(known - room, 0))
             known = np.concatenate([lows - hull.absolute_error, known + room + hull.absolute_error])
         least, most = np.fmax(least, known.min(0)), np.fmin(most, known.max(0))
@@ -202,15 +202,17 @@ def claimed_interval(layer: Function, hull: Hull) -> tuple[Array, Array]:
 
 
 def _mccormick(lower: Array, upper: Array, limit: float | None) -> Sides:
-    """(x − a)(y − b) has a known sign for each corner (a, b), which bounds xy by bx + ay − ab."""
+    """The planes of McCormick (1976) for xy, and the level ones of a limit.
+
+    (x − a)(y − b) has a known sign for each corner (a, b), which bounds xy by bx + ay − ab.
+    """
     (lx, ly), (ux, uy) = lower.T, upper.T
-    sides: tuple[list[Plane], list[Plane]] = [], []
-    for side, corners in zip(sides, ([(lx, ly), (ux, uy)], [(lx, uy), (ux, ly)]), strict=True):
-        side.extend((np.stack([b, a], -1), -a * b) for a, b in corners)
+    below: list[Plane] = [(np.stack([b, a], -1), -a * b) for a, b in [(lx, ly), (ux, uy)]]
+    above: list[Plane] = [(np.stack([b, a], -1), -a * b) for a, b in [(lx, uy), (ux, ly)]]
     if limit is not None:
-        sides[0].append((0.0, -limit))
-        sides[1].append((0.0, limit))
-    return sides
+        below.append((0.0, -limit))
+        above.append((0.0, limit))
+    return below, above
 
 
 def _read(

@@ -33,7 +33,7 @@ class Input:
 class Affine:
     """Σ terms[source] @ source + bias. Matrices are copied to CSR; no terms means a constant.
 
-    The layer that is meant may have weights and a bias that no float holds. Each is then within
+    The real layer may have weights and a bias that no float holds. Each is then within
     `relative_error` times the one given, plus `absolute_error`. Proved bounds allow for that.
     """
 
@@ -72,7 +72,7 @@ class Affine:
         return Affine({s: abs(matrix) for s, matrix in self.terms.items()}, np.abs(self.bias))
 
     def inaccuracy(self, magnitude: Array, sizes: Mapping[str, Array]) -> Array:
-        """How far the layer that is meant can be from this one, with room for rounding.
+        """How far the real layer can be from these rounded weights, with room for rounding.
 
         `sizes` bounds |source|, and `magnitude` is the sum of each output's |terms|.
         """

@@ -29,7 +29,7 @@ class Function:
     simplex: each run of this many outputs sums to 1, as a softmax's do.
     kinks: (count, size), if the function is entrywise and affine between these points.
     is_max: each output is the largest of its entries.
-    roundings: how many of their own size `forward`, `planes` and `interval` can be off by.
+    roundings: the relative error of `forward`, `planes` and `interval`, in units of 2⁻⁵³.
     absolute_error: from a box to how much further off they can be, where terms cancel.
 
     `planes`, `interval` and `simplex` are claims, which `audit_planes` tests against `forward`.
@@ -44,7 +44,7 @@ class Function:
     simplex: int | None = None
     kinks: Array | None = None
     is_max: bool = False
-    # One rounding of exp's argument is up to 745 of its value, and this allows for a few.
+    # exp magnifies one rounding of its argument up to 745 times, and this allows for a few.
     roundings: int = 4096
     absolute_error: Callable[[Array, Array], ArrayLike] | None = None
 
@@ -128,4 +128,4 @@ class Product:
         return x * y
 
 
-Planar = Function | Product
+Planar = Function | Product  # the layers that are relaxed to planes

@@ -107,7 +107,7 @@ def _checked_clip(clip: tuple[ArrayLike, ArrayLike], centre: Array) -> tuple[Arr
 
 
 def checked_regions(network: Network, region: Regions) -> dict[str, Region]:
-    """One region per input. A ball that is a box becomes one, so a Ball left needs a norm row."""
+    """One region per input. An ℓ∞ ball, or one of radius 0, becomes a Box."""
     given = by_input(network, region, "region")
     regions: dict[str, Region] = {}
     for name in network.inputs:

@@ -15,9 +15,9 @@ from exact.problem.rounding import UNDERFLOW
 
 # A triangle with a side this short, relative to its source's unit, is a segment to a solver.
 _THIN = 1e-4
-# A ReLU that is barely on still carries the rounding error of its source.
+# A ReLU's unit is at least this share of its source's, whose rounding error it carries.
 _LEAST_RELU_UNIT = 1e-3
-# Any other output carries that of its planes, however near to 0 it stays.
+# Any other nonlinear layer's unit is at least this share of the numbers in its planes.
 _LEAST_HULL_UNIT = 1e-6
 # A box counts as broken past this share of its neuron's unit.
 _BOX_TOLERANCE = 1e-12
@@ -25,7 +25,10 @@ _BOX_TOLERANCE = 1e-12
 
 @dataclass(frozen=True, eq=False)
 class Triangles:
-    """The neurons of one ReLU over the box [l, u] of its source. Arrays have shape (n,)."""
+    """The neurons of one ReLU over the box [l, u] of its source. Arrays have shape (n,).
+
+    An unstable neuron is relaxed to the triangle (l, 0), (0, 0), (u, u) of Ehlers (2017).
+    """
 
     source: str
     l: Array
@@ -75,8 +78,8 @@ class Relaxation:
         checked_regions(self.network, self.region)
         boxes = checked_boxes(self.network, self.boxes)
         for name, limit in self.network.limits.items():
-            reach = np.full(self.network.sizes[name], limit)
-            box = boxes.get(name) or Box(-reach, reach)
+            limits = np.full(self.network.sizes[name], limit)
+            box = boxes.get(name) or Box(-limits, limits)
             boxes[name] = Box(box.lower.clip(-limit, limit), box.upper.clip(-limit, limit))
         in_order = {name: boxes[name] for name in self.network.layers if name in boxes}
         object.__setattr__(self, "boxes", in_order)
@@ -139,7 +142,7 @@ class Relaxation:
                 # A neuron that is always 0 here may have an outward box, on which later rows rest.
                 size = np.maximum(-box.lower, box.upper)
                 units[name] = np.where(units[name] > 0, units[name], size)
-            # Rows are divided by their units.
+            # Rows are divided by their units, so none may be small enough to overflow them.
             units[name] = np.maximum(units[name], UNDERFLOW * (units[name] > 0))
         return units
 
@@ -164,7 +167,7 @@ class Relaxation:
         return (box.lower < 0) & (box.upper > 0) & (name in self.network.relu_sources)
 
     def thin(self, name: str) -> Mask:
-        """Those of `enforced` where it does so in exact arithmetic only."""
+        """Those of `enforced` whose triangle is too flat for a solver to enforce the box."""
         box = self.boxes[name]
         shortest = np.minimum(-box.lower, box.upper)
         unit = np.maximum(self.units[name], box.upper - box.lower)

@@ -15,6 +15,7 @@ def error_bound(size: ArrayLike, roundings: ArrayLike) -> Array:
 
     `size` is the sum of their magnitudes, and no product goes through more than `roundings`.
     The result has room for the rounding of `size`, and for that of adding it to the sum.
+    It is twice the usual bound γₙ on a dot product (Higham 2002, section 3.1).
     """
     return np.asarray(2 * (np.asarray(roundings) + 2) * ROUNDOFF * np.asarray(size) + UNDERFLOW)
 

@@ -1,7 +1,7 @@
 """Maximising a linear function over a region, in closed form.
 
 Directions have shape (n,) or (rows, n). Every Ball here has p = 1 or 2 and a positive radius, as
-`checked_regions` leaves them.
+`checked_regions` leaves them. A clipped ℓ1 ball is a fractional knapsack (Dantzig 1957).
 """
 
 import numpy as np

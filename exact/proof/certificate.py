@@ -89,8 +89,9 @@ def _region(region: dict[str, Any], size: int) -> tuple[Array, Array, str]:
         text = "in the stated box"
     elif set(region) == {"centre", "eps", "clip"}:
         x, eps = _numbers(region["centre"], size), _numbers(region["eps"])
-        reach = eps + 4 * UNIT * (abs(x) + eps)
-        lower, upper, text = x - reach, x + reach, f"within {float(eps)} of the stated centre"
+        radius = eps + 4 * UNIT * (abs(x) + eps)
+        lower, upper = x - radius, x + radius
+        text = f"within {float(eps)} of the stated centre"
         if region["clip"] is not None:
             low, high = region["clip"]
             lower = lower if low is None else np.maximum(lower, _numbers(low))
@@ -131,6 +132,7 @@ def _indices(values: list[int], size: int = 1 << 31) -> Indices:
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     """With two claims under one key, a reader could take the wrong one for proved."""
-    if len(entries := dict(pairs)) < len(pairs):
+    entries = dict(pairs)
+    if len(entries) < len(pairs):
         raise ValueError("a key is repeated")
     return entries

@@ -31,11 +31,13 @@ class NotProved(ArithmeticError):
 
 
 def parallel(name: str, g: Array, l: Array, u: Array) -> Array:
+    """Both lines have the slope of the chord (Wong & Kolter 2018)."""
     width = np.maximum(u, 0) - np.minimum(l, 0)
     return g * (np.maximum(u, 0) / np.where(width > 0, width, 1))
 
 
 def least_area(name: str, g: Array, l: Array, u: Array) -> Array:
+    """The lower line has the slope 0 or 1, whichever leaves less area (Zhang et al. 2018)."""
     return np.where(g > 0, g * (u > -l), parallel(name, g, l, u))
 
 
@@ -112,7 +114,8 @@ class Proof:
     def sides(self, neurons: np.ndarray, multipliers: Multipliers, wanted: Array) -> Array:
         """Lower bounds on the neurons and then on their negatives. It stops at those `wanted`."""
         best, count = np.full(2 * neurons.size, -np.inf), neurons.size
-        for fixed in (None, least_area, parallel)[not multipliers :]:
+        # None stands for the certificate's own multipliers.
+        for fixed in (None, least_area, parallel) if multipliers else (least_area, parallel):
             left = np.flatnonzero(~(best >= wanted))
             for start in range(0, left.size, self.rows_at_once):
                 part = left[start : start + self.rows_at_once]
@@ -141,8 +144,8 @@ def recheck(model: Model, certificate: Certificate) -> Array:
                 if isinstance(layer, Relu) and (box := certificate.boxes.get(layer.name)):
                     wanted = np.concatenate([box.lower, -box.upper])
                     proved = proof.sides(box.neurons, box.multipliers, wanted) >= wanted
-                    for side in np.flatnonzero(~proved)[:1]:
-                        neuron = box.neurons[side % box.neurons.size]
+                    if not proved.all():
+                        neuron = box.neurons[proved.argmin() % box.neurons.size]
                         raise NotProved(f"the box of neuron {neuron} of {layer.name!r} fails")
                     proof.narrow(box)
                 proof.extend()

@@ -66,7 +66,8 @@ def _model(proto: onnx.ModelProto, weights: dict[str, np.ndarray]) -> Model:
             )
         except _NONSENSE as error:
             raise ValueError(f"{label} ({error})") from None
-    if (y := values.get(graph.output[0].name)) is None:
+    y = values.get(graph.output[0].name)
+    if y is None:
         raise ValueError("a file whose output no node computes")
     ops.combine((y, 1))
     digest = hashlib.sha256(proto.SerializeToString(deterministic=True)).hexdigest()

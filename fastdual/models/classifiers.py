@@ -11,7 +11,10 @@ from fastdual.models.parts import FourierMixing, Head, Options, SelfAttention, S
 
 
 class Transformer(nn.Module):
-    """An encoder with multi-head self-attention. `padding` is true at the tokens to ignore."""
+    """An encoder with multi-head self-attention (Vaswani et al. 2017).
+
+    `padding` is true at the tokens to ignore.
+    """
 
     def __init__(
         self,
@@ -33,9 +36,9 @@ class Transformer(nn.Module):
 
 
 class FourierTransformer(nn.Module):
-    """An encoder with a DFT in place of attention.
+    """An encoder with a DFT in place of attention: FNet (Lee-Thorp et al. 2022).
 
-    gain: if given, the start of a learned factor on each feature of each DFT's result.
+    gain: if given, each feature of each DFT's result has a learned factor, which starts at this.
     """
 
     def __init__(

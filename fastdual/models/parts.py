@@ -21,7 +21,10 @@ class Options(TypedDict, total=False):
 
 
 class PatchEmbedding(nn.Module):
-    """Images (batch, channels, height, width) to one token for each patch × patch square."""
+    """Images (batch, channels, height, width) to one token for each patch × patch square.
+
+    This is the input layer of the Vision Transformer (Dosovitskiy et al. 2021).
+    """
 
     def __init__(self, channels: int, patch: int, width: int) -> None:
         super().__init__()
@@ -32,7 +35,7 @@ class PatchEmbedding(nn.Module):
 
 
 class Centre(nn.Module):
-    """LayerNorm without the division."""
+    """LayerNorm without the division by the deviation, as in Shi et al. (2020)."""
 
     def __init__(self, width: int) -> None:
         super().__init__()
@@ -90,6 +93,8 @@ class FourierMixing(nn.Module):
 
 
 class Block(nn.Module):
+    """Residual steps: `mix` the tokens, `join` them with an encoder's if given, then an MLP."""
+
     def __init__(
         self,
         width: int,
@@ -101,10 +106,12 @@ class Block(nn.Module):
         norm_first: bool = False,
     ) -> None:
         super().__init__()
-        make_norm, hidden = _chosen(NORMS, "norm", norm), 2 * width if hidden is None else hidden
+        make_norm = _chosen(NORMS, "norm", norm)
+        hidden = 2 * width if hidden is None else hidden
         self.norm_first = norm_first
         self.mix, self.mix_norm = mix, make_norm(width)
-        self.join, self.join_norm = join, nn.Identity() if join is None else make_norm(width)
+        self.join = join
+        self.join_norm = nn.Identity() if join is None else make_norm(width)
         nonlinearity = _chosen(ACTIVATIONS, "activation", activation)()
         self.mlp = nn.Sequential(nn.Linear(width, hidden), nonlinearity, nn.Linear(hidden, width))
         self.mlp_norm = make_norm(width)
