@@ -7,8 +7,9 @@ from dataclasses import replace
 
 from torch import Tensor
 
+from fastdual.boxes.plan import BoxMethod, BoxPlan
 from fastdual.boxes.screen import screen_workspace
-from fastdual.boxes.sweep import BoxMethod, BoxSweep
+from fastdual.boxes.sweep import BoxSweep
 from fastdual.dual.backward import DualPass
 from fastdual.dual.budget import Budget
 from fastdual.dual.objective import Parameters, evaluate
@@ -87,11 +88,12 @@ def bound(
     )
     budget = Budget.of(memory, problem.like)
     parts = []
-    screen = screen_workspace(problem.graph, problem.layers)
+    plan = BoxPlan.of(problem, method)
+    screen = screen_workspace(problem.graph, plan.dense_chain)
     most = budget.examples(problem.graph, problem.layers, screen)
     with direct_convolutions(outward):
         for examples, part in groups.parts(problem, most, layers):
-            network = BoxSweep(part, method[examples], budget).run()
+            network = BoxSweep(part, method[examples], budget, plan).run()
             chosen = multipliers.pick(examples).with_alpha(network, policy[examples])
             for_upper = Parameters(chosen.alpha) if upper else None
             result = evaluate(part, network, chosen, for_upper, budget)

@@ -22,12 +22,9 @@ from fastdual.dual.simplex import range_weights
 from fastdual.graph.dag import Graph
 from fastdual.graph.interval import Interval
 from fastdual.layers import Affine, Entrywise, Layer, Lines
-from fastdual.layers.convolution import Conv
-from fastdual.layers.dense import Linear
+from fastdual.layers.base import Weighted, form_of
+from fastdual.layers.forms import Diagonal, Form
 from fastdual.layers.nonlinear import FusedStep, Nonlinear, PerGroup, Planes
-from fastdual.layers.planar import VectorPlanes
-from fastdual.layers.softmax import Differences, PlanesInScores, Softmax
-from fastdual.layers.structure import Gather, Reshape
 from fastdual.regions.support import Support
 
 
@@ -45,15 +42,16 @@ class CentredNetwork:
 
     def __post_init__(self) -> None:
         self.middle = {name: support.centre for name, support in self.supports.items()}
-        # Rows pass from a softmax straight to its scores.
-        shortcuts = {
-            name: replace(layer.node, inputs=source.node.inputs)
-            for name, layer in self.layers.items()
-            if isinstance(layer, Softmax)
-            and type(source := self.layers.get(layer.node.inputs[0])) is Differences
-        }
+        shortcuts = {}  # the nodes whose rows skip their source, and go to that one's inputs
+        for name, layer in self.layers.items():
+            source = self.layers.get(layer.node.inputs[0])
+            if source and isinstance(layer, Nonlinear) and layer.planes_past(source):
+                shortcuts[name] = replace(layer.node, inputs=source.node.inputs)
         if shortcuts:
             self.graph = replace(self.graph, nodes={**self.graph.nodes, **shortcuts})
+
+    def form(self, name: str) -> Form | None:
+        return form_of(self.layers.get(name))
 
     @property
     def symmetric(self) -> bool:
@@ -96,9 +94,9 @@ class CentredNetwork:
             if padding is not None:
                 moved = shares * (middle.abs().sum(-1, keepdim=True) + 1)
                 self.rounding.cover(name, middle.abs() + moved)
-            if self.graph.nodes[name] is not layer.node:
-                assert isinstance(planes, VectorPlanes)
-                planes = PlanesInScores(planes)
+        source = self.layers.get(layer.node.inputs[0])
+        if source and (shortened := layer.planes_past(source)):
+            planes = shortened(planes)
         self.planes[name] = CentredPlanes(planes, gap, parallel, shares)
 
     def add_fused(self, step: FusedStep, middle: Tensor) -> None:
@@ -114,19 +112,13 @@ class CentredNetwork:
             return (), self.supports[name](v, per_group, overwrite)
         if name in self.lines:
             return self.lines[name].backward(v, per_group, overwrite)
-        if name in self._zeros:
-            return (), v.new_zeros(v.shape[:2])
         if name in self.planes:
             return self.planes[name].backward(v, per_group)
         layer = self.layers[name]
         assert isinstance(layer, Affine)
+        if layer.ignores_its_input:
+            return (), v.new_zeros(v.shape[:2])
         return transpose_rows(layer, v), None
-
-    @cached_property
-    def _zeros(self) -> set[str]:
-        """The nodes that stand for a constant, such as a class token, and read nothing."""
-        gathers = (layer for layer in self.layers.values() if type(layer) is Gather)
-        return {layer.node.name for layer in gathers if not layer.weights["index"].any()}
 
     @cached_property
     def _unshared(self) -> set[str]:
@@ -134,18 +126,19 @@ class CentredNetwork:
         unshared: set[str] = set()
         for name in reversed(list(self.graph.nodes)):
             if all(
-                type(layer) in (Linear, Conv)
-                or isinstance(layer, Entrywise)
-                or (type(layer) is Reshape and layer.node.name in unshared)
+                isinstance(layer, Entrywise)
+                or (isinstance(layer, Weighted) and layer.is_built_in)
+                or (rescales(layer) and layer.node.name in unshared)
                 for layer in (self.layers[j] for j in self.graph.consumers[name])
             ):
                 unshared.add(name)
         return unshared
 
-    def ancestors(self, target: str) -> list[str]:
-        """The nodes that `target` depends on, and itself, last to first."""
-        reached = {target}
-        for name in reversed(list(self.graph.nodes)):
-            if name in reached:
-                reached.update(self.graph.nodes[name].inputs)
-        return [name for name in reversed(list(self.graph.nodes)) if name in reached]
+
+def rescales(layer: Layer | None) -> bool:
+    """Whether it only reshapes, scales or shifts one input."""
+    return bool(layer and isinstance(form_of(layer), Diagonal) and len(layer.node.inputs) == 1)
+
+
+def scale_of(layer: Layer | None) -> Tensor | None:
+    return form.scale if isinstance(form := form_of(layer), Diagonal) else None

@@ -1,6 +1,7 @@
-"""Room for rounding puts an end that is exactly 0 past it. Intervals can show that it is not.
+"""Ends that are exactly 0, such as the lower end of a sum of ReLUs.
 
-Otherwise a neuron that is stable by the network's form would count as unstable.
+Room for rounding moves such an end just past 0, and a stable neuron would then count as unstable.
+Interval arithmetic on each end alone can show that it is not.
 """
 
 from collections.abc import Mapping
@@ -9,11 +10,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fastdual.dual.rounding import Outward, Rounding
+from fastdual.dual.rounding import Rounding
 from fastdual.graph.dag import Graph
 from fastdual.graph.interval import Interval
 from fastdual.layers import Affine, Layer
-from fastdual.layers.base import Weighted
 from fastdual.layers.nonlinear import Nonlinear
 from fastdual.regions.support import BoxSupport
 
@@ -28,12 +28,8 @@ class ExactZeros:
     screens: Mapping[str, BoxSupport]
     boxes: Mapping[str, Interval]
 
-    def settled(self, name: str, box: Interval) -> Interval:
+    def restored(self, name: str, box: Interval) -> Interval:
         """`box`, with each end that is barely past 0 put back where intervals allow it."""
-        layer = self.layers.get(name)
-        bias = layer.weights.get("bias") if isinstance(layer, Weighted) else None
-        if isinstance(self.rounding, Outward) and bias is not None and bias.all():
-            return box  # an outward interval grows by a share of the bias, so none ends at 0
         with torch.no_grad():
             room = (box.upper - box.lower).mul_(2 * self.rounding.sum_share)
             if (error := self.rounding.error(name)) is not None:
@@ -52,24 +48,19 @@ class ExactZeros:
 
     def _interval(self, target: str, examples: Tensor) -> Interval | None:
         """A node's box end by end, from the nonlinearities and the inputs before it."""
-        needed = {target}
-        for name in reversed(list(self.graph.nodes)):
-            if name in needed and isinstance(self.layers.get(name), Affine):
-                needed.update(self.graph.nodes[name].inputs)
+        passed = self.graph.ancestors(target, lambda j: isinstance(self.layers.get(j), Affine))
         found: dict[str, Interval] = {}
-        for name in filter(needed.__contains__, self.graph.nodes):
+        for name in reversed(passed):
             layer, sources = self.layers.get(name), self.graph.nodes[name].inputs
             if isinstance(layer, Affine):
                 ends = self.rounding.ends(layer, [found[j] for j in sources], examples)
             elif isinstance(layer, Nonlinear):
                 ends = self.rounding.image(layer, [self.boxes[j] for j in sources]).pick(examples)
             else:
-                ends = self._input_box(name).pick(examples)
+                screen = self.screens[name]
+                box = screen.ends or self.rounding.around(name, screen.centre, screen.radius)
+                ends = box.pick(examples)
             if ends is None:
                 return None
             found[name] = ends
         return found[target]
-
-    def _input_box(self, name: str) -> Interval:
-        screen = self.screens[name]
-        return screen.ends or self.rounding.around(name, screen.centre, screen.radius)

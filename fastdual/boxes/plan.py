@@ -1,82 +1,186 @@
-"""Which nodes get a box, and which of those are worth backward rows."""
+"""The plan of a sweep, as data: for each node its screen, its box and its backward rows.
+
+A screen is a cheap enclosure that goes forward through the graph. A box starts as one, and rows
+then tighten it to the dual's own box. The plan holds no tensor and reads no weight's value.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+from functools import reduce
 
 import torch
 from torch import Tensor
 
+from fastdual.boxes.screen import dense_chain
+from fastdual.dual.backward import boxes_of
+from fastdual.dual.policies import Policy
+from fastdual.dual.problem import Problem
 from fastdual.graph.interval import Interval
-from fastdual.layers import Elementwise, Entrywise, Layer
-from fastdual.layers.bilinear import Normalise
-from fastdual.layers.dense import ScaleShift
-from fastdual.layers.nonlinear import Nonlinear
-from fastdual.layers.planar import Planar
-from fastdual.layers.softmax import Differences
-from fastdual.layers.structure import Gather, Permute, Reshape
-
-# A softmax over n entries has n(n − 1)/2 differences. Past this n they come from the scores' boxes.
-LONGEST_SOFTMAX = 32
+from fastdual.layers import Affine, Elementwise, Entrywise, Layer, Nonlinear, Planar
+from fastdual.layers.base import Weighted
+from fastdual.regions.support import BoxSupport
 
 
-def only_relus(layers: Mapping[str, Layer]) -> bool:
-    nonlinear = (layer for layer in layers.values() if isinstance(layer, Nonlinear))
-    return all(layer.node.op == "relu" and isinstance(layer, Elementwise) for layer in nonlinear)
+@dataclass(frozen=True)
+class BoxMethod:
+    """What the caller asks of the boxes."""
+
+    policy: Policy | None  # None: intervals alone
+    given: Mapping[str, Interval]
+    all_boxes: bool = False
+    with_intervals: bool = False
+    hidden: bool = False  # the caller sees no box
+
+    @property
+    def hides_stable_boxes(self) -> bool:
+        """Whether a stable neuron's box needs no gradient. A user's rule may read any box."""
+        return self.hidden and not (self.policy and callable(self.policy.rule))
+
+    def __getitem__(self, examples: slice | Tensor) -> BoxMethod:
+        policy = None if self.policy is None else self.policy[examples]
+        return replace(self, policy=policy, given=boxes_of(self.given, examples))
+
+
+class Screen(Enum):
+    RADIUS = auto()  # a centre through W, and a radius through |W|
+    ENDS = (
+        auto()
+    )  # each end on its own where the layer can, since centre ± radius loses a small one
+    IMAGE = auto()  # a nonlinearity's range over its box, as in IBP (Gowal et al. 2018)
+    LINES = auto()  # the range of its two lines, which encloses the dual's own box
+
+
+class Rows(Enum):
+    UNTIL_STABLE = auto()  # the end that faces 0, and the other if the neuron is still unstable
+    RELAXED = auto()  # both ends, where an entrywise reader is not affine on the screen
+    VARYING = auto()  # both ends, where the screen is more than a point
+    ALL = auto()
+
+
+@dataclass(frozen=True)
+class NodePlan:
+    screen: Screen | None = None  # None for an input, and once the last box is found
+    box: Screen | None = None  # what its box starts as; None if it gets none, or only a given one
+    rows: Rows | None = None
+    readers: tuple[str, ...] = ()  # the nonlinear layers that read it
+    keeps_screen: bool = False  # the screen is the dual's own box already, so none replaces it
+    # Outward, an interval grows by a share of the bias, so only a zero bias lets it end at 0.
+    widened_by_bias: bool = False
 
 
 @dataclass(frozen=True)
 class BoxPlan:
-    readers: dict[str, list[Nonlinear]]  # by the node that they read
-    derived: set[str]  # nodes whose box is the image of earlier boxes, and takes no rows
-    whole: set[str]  # those earlier boxes, which need rows even where a ReLU is stable
+    nodes: Mapping[str, NodePlan]
+    cuts_to_screens: bool  # the screens are intervals, which can beat a row
+    keeps_small_ends: bool  # rounding matters at every end of a box, and not only near 0
+    dense_chain: tuple[str, ...]  # the nodes that get the second screen
 
     @staticmethod
-    def of(layers: Mapping[str, Layer]) -> BoxPlan:
-        plan = BoxPlan({}, set(), set())
-        for layer in layers.values():
-            if isinstance(layer, Nonlinear):
-                for source in layer.node.inputs:
-                    plan.readers.setdefault(source, []).append(layer)
-        if not only_relus(layers):
-            for name in reversed(list(layers)):
-                if name in plan.boxed and (sources := _imaged_from(name, layers)):
-                    plan.derived.add(name)
-                    plan.whole.update(sources)
-                elif name not in plan.boxed and isinstance(layers[name], Normalise):
-                    plan.derived.add(name)  # its limit cuts its other planes, which takes a β
-        return plan
+    def of(problem: Problem, method: BoxMethod) -> BoxPlan:
+        graph, layers, given = problem.graph, problem.layers, method.given
+        curved = not only_relus(layers)
+        intervals = curved or method.with_intervals or method.policy is None
+        until_stable = not (intervals or method.all_boxes) and all(
+            layer.bends_only_at_zero for layer in layers.values() if isinstance(layer, Entrywise)
+        )
+        readers = {
+            name: tuple(j for j in consumers if isinstance(layers[j], Nonlinear))
+            for name, consumers in graph.consumers.items()
+        }
+        needed, derived, imaged = _needed_boxes(layers, readers, curved)
+        missing = set(graph.nodes) if method.all_boxes else {*needed, *given}
+        missing -= {name for name, box in given.items() if box.size.isfinite().all()}
+        affine_screen = Screen.ENDS if curved else Screen.RADIUS
+        nonlinear_screen = Screen.IMAGE if intervals else Screen.LINES
 
-    @property
-    def boxed(self) -> set[str]:
-        return {*self.readers, *self.whole, *self.derived}
+        def rows_of(name: str, layer: Layer) -> Rows | None:
+            too_many = isinstance(layer, Affine) and layer.too_many_for_rows and layer.is_built_in
+            if name in derived and (too_many or not method.all_boxes):
+                return None
+            if method.all_boxes or name in given:
+                return Rows.ALL
+            if name in imaged or not all(isinstance(layers[j], Entrywise) for j in readers[name]):
+                return Rows.VARYING
+            return Rows.UNTIL_STABLE if until_stable else Rows.RELAXED
 
-    def needs_rows(self, name: str, screen: Interval) -> Tensor:
-        """The neurons for which a tighter box than the screen's would gain something."""
-        readers = self.readers.get(name, [])
-        entrywise = [layer for layer in readers if isinstance(layer, Entrywise)]
-        if name in self.whole or len(entrywise) < len(readers):
-            return screen.lower != screen.upper
-        first, *others = (layer.is_relaxed(*screen) for layer in entrywise)
-        return torch.stack([first, *others]).any(0) if others else first
+        # Where a screen is the dual's own box, and where the node's entries vary independently.
+        exact = set(graph.inputs)
+        independent = {name for name, s in problem.supports.items() if isinstance(s, BoxSupport)}
+        nodes = {}
+        for name, node in graph.nodes.items():
+            layer, screen, box, rows = layers.get(name), None, None, None
+            if missing and layer:
+                screen = affine_screen if isinstance(layer, Affine) else nonlinear_screen
+            if isinstance(layer, Affine) and len(node.inputs) == 1:
+                (source,) = node.inputs
+                if source in (exact if layer.one_to_one else independent):
+                    exact.add(name)
+                if layer.one_to_one and source in independent:
+                    independent.add(name)
+            if name in missing:
+                missing.remove(name)
+                box = affine_screen
+                if isinstance(layer, Entrywise) and name not in needed:
+                    box = Screen.IMAGE  # it is only shown, and no row could improve on it
+                elif layer and method.policy and name not in exact:
+                    rows = rows_of(name, layer)
+            if rows is Rows.ALL:
+                exact.add(name)
+            if name in given:
+                exact.discard(name)
+                independent.discard(name)
+            keeps_screen = name in exact and not method.all_boxes
+            biased = problem.outward and isinstance(layer, Weighted) and "bias" in node.weights
+            nodes[name] = NodePlan(screen, box, rows, readers[name], keeps_screen, biased)
+        chain = dense_chain(graph, layers, problem.supports) if until_stable else ()
+        return BoxPlan(nodes, intervals, curved, chain)
+
+    def needs_rows(self, name: str, box: Interval, layers: Mapping[str, Layer]) -> Tensor:
+        """The neurons for which a tighter box than this one would gain something."""
+        plan = self.nodes[name]
+        if plan.rows in (None, Rows.ALL):
+            return torch.full_like(box.lower, plan.rows is Rows.ALL, dtype=torch.bool)
+        if plan.rows is Rows.VARYING:
+            return box.lower != box.upper
+        readers = (layers[j] for j in plan.readers)
+        masks = (layer.is_relaxed(*box) for layer in readers if isinstance(layer, Entrywise))
+        return reduce(torch.logical_or, masks)
 
 
-def _imaged_from(name: str, layers: Mapping[str, Layer]) -> tuple[str, ...]:
+def only_relus(layers: Mapping[str, Layer]) -> bool:
+    """Whether no layer needs intervals, which among the built-in ops holds for ReLU networks."""
+    return not any(isinstance(j, Nonlinear) and j.needs_intervals for j in layers.values())
+
+
+def _needed_boxes(
+    layers: Mapping[str, Layer], readers: Mapping[str, tuple[str, ...]], curved: bool
+) -> tuple[set[str], set[str], set[str]]:
+    """The nodes that need a box; those whose box is an image of others; and those others."""
+    needed = {name for name, own in readers.items() if own}
+    derived: set[str] = set()
+    imaged: set[str] = set()
+    for name, layer in reversed(list(layers.items())) if curved else ():
+        if name in needed and (sources := _image_sources(name, layers)):
+            derived.add(name)
+            imaged.update(sources)
+            needed.update(sources)
+        elif name not in needed and isinstance(layer, Nonlinear) and layer.needs_output_box:
+            derived.add(name)
+    return needed | derived, derived, imaged
+
+
+def _image_sources(name: str, layers: Mapping[str, Layer]) -> tuple[str, ...]:
     """The nodes whose boxes give this one's as well as its own rows would, if there are any."""
     layer, repeated = layers.get(name), False
-    if isinstance(layer, Differences) and layer.node.shape[-1] > LONGEST_SOFTMAX:
+    if isinstance(layer, Affine) and layer.too_many_for_rows:
         return layer.node.inputs
-    while layer is not None and _keeps_every_entry(layer):
-        repeated |= isinstance(layer, Gather)
+    while isinstance(layer, Affine) and (layer.one_to_one or layer.repeats_entries):
+        repeated |= layer.repeats_entries
         name = layer.node.inputs[0]
         layer = layers.get(name)
     if isinstance(layer, Elementwise | Planar):
         return layer.node.inputs
     return (name,) if repeated else ()
-
-
-def _keeps_every_entry(layer: Layer) -> bool:
-    if isinstance(layer, Gather):
-        return layer.node.size >= torch.Size(layer.node.input_shapes[0]).numel()
-    return isinstance(layer, Reshape | Permute | ScaleShift)

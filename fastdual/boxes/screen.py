@@ -10,28 +10,27 @@ has neurons. N has one for each of a layer's widest gaps, and the other gaps go 
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastdual.boxes.centred import CentredNetwork
+from fastdual.boxes.centred import CentredNetwork, rescales
 from fastdual.boxes.relaxations import CentredLines
+from fastdual.dual.budget import Budget
 from fastdual.dual.rounding import Outward
 from fastdual.graph.dag import Graph
 from fastdual.graph.interval import Interval
-from fastdual.layers import Layer
-from fastdual.layers.dense import Linear
-from fastdual.layers.relu import Relu
-from fastdual.layers.structure import Reshape
-from fastdual.regions.support import BoxSupport
+from fastdual.layers import Entrywise, Layer
+from fastdual.layers.base import form_of
+from fastdual.layers.forms import Dense
+from fastdual.regions.support import BoxSupport, Support
 
 # The first layer must narrow its input by this much, or the screen costs as much as the rows.
 NARROWING = 3
 GAPS_KEPT = 1 / 8  # the share of a layer's neurons whose gap gets a direction
 MOST_DIRECTIONS = 512
-BLOCK = 1 << 18  # entries
 JITTER = 1e-9  # makes a singular Gram matrix definite; it only enlarges the ellipsoid
 
 
@@ -41,11 +40,8 @@ class DenseScreen:
     _rest: Tensor
     _deviation: Tensor  # how far each neuron of the latest layer can move from its middle
 
-    def __init__(self, network: CentredNetwork) -> None:
-        self.network, self.support = network, network.supports[network.graph.inputs[0]]
-        # The ellipsoid takes float64, which Apple's devices lack.
-        applies = isinstance(self.support, BoxSupport) and not self.support.centre.is_mps
-        self.chain = dense_chain(network.graph, network.layers) if applies else []
+    def __init__(self, network: CentredNetwork, chain: Sequence[str], budget: Budget) -> None:
+        self.network, self.chain, self.budget = network, chain, budget
         self._latest = 0
         # Outward, each product and sum of directions may be off by this share of its terms.
         self._share = 0.0
@@ -71,7 +67,7 @@ class DenseScreen:
         network, (before, name) = self.network, self.chain[self._latest : self._latest + 2]
         band = network.lines[network.graph.nodes[name].inputs[0]]
         columns, gap = self._weight(name).T.contiguous(), band.widest(box, network.middle[before])
-        most = max(1, BLOCK // (len(gap) * max(columns.shape))) if gap.is_cpu else MOST_DIRECTIONS
+        most = self.budget.directions(len(gap) * max(columns.shape))
         round_slope = band.slope if self._latest else band.slope * self._start(band, box, most)
         self._latest += 1
         keep = name != self.chain[-1]
@@ -100,7 +96,8 @@ class DenseScreen:
 
         With that factor in L, its entries underflow no sooner than the network's own values.
         """
-        weight, radius = self._weight(self.chain[0]), self.support.enclosure()[1].flatten(1)
+        (support,) = self.network.supports.values()
+        weight, radius = self._weight(self.chain[0]), support.enclosure()[1].flatten(1)
         rows, factor = _ellipsoid(weight, radius, (band.slope != 0).any(0))
         self._round = list(rows[:, None].split(most))
         # Rounding is relative to the ellipsoid. Where that dwarfs a neuron, as under a large weight
@@ -113,7 +110,9 @@ class DenseScreen:
         return factor
 
     def _weight(self, name: str) -> Tensor:
-        return self.network.layers[name].weights["weight"]
+        form = self.network.form(name)
+        assert isinstance(form, Dense)
+        return form.weight
 
 
 def _moved(blocks: list[Tensor], slope: Tensor, columns: Tensor, keep: bool) -> Iterator[Tensor]:
@@ -146,28 +145,31 @@ def _root(squares: Tensor, count: int) -> Tensor:
     return (squares + count * torch.finfo(squares.dtype).tiny).sqrt()
 
 
-def dense_chain(graph: Graph, layers: Mapping[str, Layer]) -> list[str]:
-    """The linear layers before ReLUs that the screen follows: none unless it would pay."""
-    chain: list[str] = []
-    name, *others = graph.inputs
-    expected: tuple[type, ...] = Reshape, Linear
-    while not others and len(graph.consumers[name]) == 1:
+def dense_chain(
+    graph: Graph, layers: Mapping[str, Layer], supports: Mapping[str, Support]
+) -> tuple[str, ...]:
+    """The dense layers that the screen follows: none unless it would pay."""
+    (name, support), *others = supports.items()
+    # The ellipsoid takes float64, which Apple's devices lack.
+    if others or not isinstance(support, BoxSupport) or support.centre.is_mps:
+        return ()
+    most = min(MOST_DIRECTIONS, graph.nodes[name].size // NARROWING)
+    path: list[Layer] = []  # the layers from the input to the first fork, without leading reshapes
+    while len(graph.consumers[name]) == 1:
         (name,) = graph.consumers[name]
-        layer = layers[name]
-        if type(layer) not in expected or (type(layer) is Linear and len(layer.node.shape) > 1):
+        if path or layers[name].weights or not rescales(layers[name]):
+            path.append(layers[name])
+    chain = []
+    for dense, bend in zip(path[::2], path[1::2], strict=False):
+        is_dense = isinstance(form_of(dense), Dense) and len(dense.node.shape) == 1
+        if not (is_dense and isinstance(bend, Entrywise) and bend.is_built_in):
             break
-        if type(layer) is Relu:
-            chain.append(layer.node.inputs[0])
-            expected = (Linear,)
-        elif type(layer) is Linear:
-            expected = (Relu,)
-    widths = [graph.nodes[name].size for name in chain]
-    most = min(MOST_DIRECTIONS, graph.nodes[graph.inputs[0]].size // NARROWING)
-    return chain if len(chain) > 1 and widths[0] <= most else []
+        chain.append(dense.node.name)
+    return tuple(chain) if len(chain) > 1 and path[0].node.size <= most else ()
 
 
-def screen_workspace(graph: Graph, layers: Mapping[str, Layer]) -> int:
+def screen_workspace(graph: Graph, chain: Sequence[str]) -> int:
     """The entries in one example's temporaries."""
-    widths = [graph.nodes[name].size for name in dense_chain(graph, layers)]
+    widths = [graph.nodes[name].size for name in chain]
     directions = sum(widths[:1]) + int(GAPS_KEPT * sum(widths[:-1]))
     return 3 * max(widths, default=0) * min(MOST_DIRECTIONS, directions)

@@ -1,8 +1,7 @@
-"""The intermediate boxes, found in one sweep from the inputs.
+"""The intermediate boxes, found in one sweep from the inputs (Wong & Kolter 2018).
 
-A centre and a radius go forward through the relaxation itself. That encloses the box which the
-dual would give, so a neuron that it shows to be stable is stable, and needs no backward row.
-With any nonlinearity but the ReLU, intervals go forward instead, and every box is cut to them.
+It carries out a `BoxPlan`. A screen encloses the box that the dual would give, so a neuron that
+the screen shows to be stable is stable, and needs no backward row.
 """
 
 from __future__ import annotations
@@ -10,136 +9,98 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from fastdual.boxes.centred import CentredNetwork
 from fastdual.boxes.exact_zeros import ExactZeros
-from fastdual.boxes.plan import BoxPlan, only_relus
+from fastdual.boxes.plan import BoxMethod, BoxPlan, NodePlan, Rows, Screen
 from fastdual.boxes.rows.ends import BoxRows
 from fastdual.boxes.screen import DenseScreen
-from fastdual.dual.backward import DualNetwork, boxes_of
+from fastdual.dual.backward import DualNetwork
 from fastdual.dual.budget import Budget
-from fastdual.dual.policies import Policy
 from fastdual.dual.problem import Problem
 from fastdual.dual.rounding import Outward, Rounding
 from fastdual.graph.interval import Interval, refuse_crossed
-from fastdual.layers import Affine, Entrywise, Lines
+from fastdual.layers import Affine, Lines
+from fastdual.layers.base import form_of
+from fastdual.layers.forms import Antisymmetric
 from fastdual.layers.nonlinear import FusedStep, Nonlinear, Planes
-from fastdual.layers.relu import Relu
-from fastdual.layers.softmax import Differences
 from fastdual.regions.support import BoxSupport, box_support
 
 
-@dataclass(frozen=True)
-class BoxMethod:
-    policy: Policy | None  # None: intervals alone
-    given: Mapping[str, Interval]
-    all_boxes: bool = False
-    with_intervals: bool = False
-    hidden: bool = False  # the caller sees no box
-
-    @property
-    def hides_stable_boxes(self) -> bool:
-        """Whether a stable neuron's box needs no gradient. A user's rule may read any box."""
-        return self.hidden and not (self.policy and callable(self.policy.rule))
-
-    def __getitem__(self, examples: slice | Tensor) -> BoxMethod:
-        policy = None if self.policy is None else self.policy[examples]
-        return replace(self, policy=policy, given=boxes_of(self.given, examples))
-
-
 class BoxSweep:
-    """Holds one chunk of examples while its boxes are found."""
+    """Holds one chunk of examples while its boxes are found. All chunks can share one plan."""
 
-    def __init__(self, problem: Problem, method: BoxMethod, budget: Budget) -> None:
+    def __init__(
+        self, problem: Problem, method: BoxMethod, budget: Budget, plan: BoxPlan | None = None
+    ) -> None:
         graph, layers, supports = problem.graph, problem.layers, problem.supports
         self.graph, self.layers, self.method, self.budget = graph, layers, method, budget
+        self.plan = plan or BoxPlan.of(problem, method)
         self.supports, self.rounding = supports, Rounding.plain(problem.like)
         if problem.outward:
             self.rounding = Outward.start(graph, layers, supports)
         self.centred = CentredNetwork(graph, layers, supports, self.rounding)
-        self.plan, self.only_relus = BoxPlan.of(layers), only_relus(layers)
-        self.with_intervals = method.with_intervals or method.policy is None or not self.only_relus
-        # Whether a stable neuron's box has no other use than to show that.
-        self.only_stability = not (self.with_intervals or method.all_boxes) and all(
-            getattr(type(layer), "is_relaxed", Relu.is_relaxed) is Relu.is_relaxed
-            for layer in layers.values()
-        )
-        self.second_screen = DenseScreen(self.centred)
+        self.second_screen = DenseScreen(self.centred, self.plan.dense_chain, budget)
         self.screens = {
             name: s if isinstance(s, BoxSupport) else BoxSupport(*s.enclosure(), s.ends)
             for name, s in supports.items()
         }
-        self.radii = [screen.radius for screen in self.screens.values()]  # of the inputs
-        # Nodes whose entries range independently, and nodes whose screen is the dual's own box.
-        self.independent = {name for name, s in supports.items() if isinstance(s, BoxSupport)}
-        self.tight = set(supports)
+        self.input_radii = [screen.radius for screen in self.screens.values()]
         self.boxes: dict[str, Interval] = {}
         self.zeros = ExactZeros(graph, layers, self.rounding, self.screens, self.boxes)
         like = problem.like
         self.overflowed = torch.zeros(len(like), dtype=torch.bool, device=like.device)
 
     def run(self) -> DualNetwork:
-        """The dual network over the boxes that it needs, or over all of them."""
-        given = self.method.given
-        wanted = set(self.graph.nodes) if self.method.all_boxes else {*self.plan.boxed, *given}
-        whole = {name for name, box in given.items() if box.size.isfinite().all()}
-        return self._run(wanted - whole)
+        """The dual network over the boxes that the plan finds, and the given ones."""
+        return self._run(self.plan.nodes)
 
     def over_given(self) -> DualNetwork:
-        return self._run(set())
+        return self._run(dict.fromkeys(self.graph.nodes, NodePlan()))
 
-    def _run(self, missing: set[str]) -> DualNetwork:
-        for name in self.graph.nodes:
-            box = self.method.given.get(name)
-            if name in self.layers:
-                self.rounding.add(self.layers[name], self.boxes)
-            if missing:
-                self._advance(name)
-                if name in missing:
-                    box = _completed(box, self._find_box(name))
-                    missing.remove(name)
+    def _run(self, plans: Mapping[str, NodePlan]) -> DualNetwork:
+        for name, plan in plans.items():
+            layer, box = self.layers.get(name), self.method.given.get(name)
+            if layer:
+                self.rounding.add(layer, self.boxes)
+            if plan.screen and isinstance(layer, Affine):
+                self._advance_affine(layer, plan.screen)
+            elif plan.screen and isinstance(layer, Nonlinear):
+                self._advance_nonlinear(layer, plan.screen)
+            if plan.box:
+                box = _completed(box, self._find_box(name))
             if box is not None:
                 self._store(name, box)
         return DualNetwork(self.graph, self.layers, self.supports, self.boxes, self.rounding)
 
-    def _advance(self, name: str) -> None:
-        layer = self.layers.get(name)
-        if isinstance(layer, Affine):
-            self._advance_affine(layer)
-        elif isinstance(layer, Nonlinear):
-            self._advance_nonlinear(layer, self._boxes_before(layer))
-
     def _boxes_before(self, layer: Nonlinear) -> list[Interval]:
         return [self.boxes[source] for source in layer.node.inputs]
 
-    def _advance_affine(self, layer: Affine) -> None:
+    def _advance_affine(self, layer: Affine, screen: Screen) -> None:
         name, sources = layer.node.name, layer.node.inputs
-        boxes = [box for j in sources if (box := self._ends(j)) is not None]
-        if len(boxes) == len(sources) and (ends := self.rounding.ends(layer, boxes)) is not None:
+        boxes = [box for j in sources if (box := self.screens[j].ends) is not None]
+        by_ends = screen is Screen.ENDS and len(boxes) == len(sources)
+        if by_ends and (ends := self.rounding.ends(layer, boxes)) is not None:
             self._screen(name, ends)
         else:
             centres = [self.screens[j].centre for j in sources]
             radius = layer.magnitude(*(self.screens[j].radius for j in sources))
             self.screens[name] = BoxSupport(layer.forward(*centres), radius)
-        if self.method.policy is not None:
-            centred = all(self.centred.middle[j] is self.screens[j].centre for j in sources)
-            if centred and self.screens[name].ends is None:
-                self.centred.middle[name] = self.screens[name].centre
-            else:
-                self.centred.add_affine(layer)
-        if len(sources) == 1:
-            if sources[0] in self.independent or (layer.one_to_one and sources[0] in self.tight):
-                self.tight.add(name)
-            if layer.one_to_one and sources[0] in self.independent:
-                self.independent.add(name)
+        if self.method.policy is None:
+            return
+        # Until the two part, the screen's centre is the middle point too, which saves a pass.
+        same_centres = all(self.centred.middle[j] is self.screens[j].centre for j in sources)
+        if same_centres and self.screens[name].ends is None:
+            self.centred.middle[name] = self.screens[name].centre
+        else:
+            self.centred.add_affine(layer)
 
-    def _advance_nonlinear(self, layer: Nonlinear, boxes: list[Interval]) -> None:
-        name, policy = layer.node.name, self.method.policy
-        if self.with_intervals:
+    def _advance_nonlinear(self, layer: Nonlinear, screen: Screen) -> None:
+        name, policy, boxes = layer.node.name, self.method.policy, self._boxes_before(layer)
+        if screen is Screen.IMAGE:
             self._screen(name, self.rounding.image(layer, boxes))
         if policy is None:
             return
@@ -152,7 +113,7 @@ class BoxSweep:
         assert isinstance(planes, Planes)
         parallel = policy.rule == "wong-kolter" and planes.are_parallel()
         self.centred.add_planes(layer, planes, padding, boxes, parallel)
-        if not self.with_intervals:
+        if screen is Screen.LINES:
             assert isinstance(planes, Lines)
             lower, upper = planes.range(*boxes[0].per_row())
             if padding is not None:
@@ -164,61 +125,54 @@ class BoxSweep:
         self.rounding.cover(name, *box)
 
     def _find_box(self, name: str) -> Interval:
-        screen, layer = self.screens[name], self.layers.get(name)
-        if name not in self.plan.boxed and isinstance(layer, Entrywise):
-            # The box is only for show, and no row could improve on this one.
+        plan, screen, layer = self.plan.nodes[name], self.screens[name], self.layers.get(name)
+        if plan.box is Screen.IMAGE:
+            assert isinstance(layer, Nonlinear)
             return self.rounding.image(layer, self._boxes_before(layer))
-        if (box := self._ends(name)) is None:
-            box = self.zeros.settled(name, self.rounding.around(name, screen.centre, screen.radius))
-        # The differences of a long softmax are too many for rows, whoever asks.
-        derived = name in self.plan.derived and (
-            not self.method.all_boxes or type(layer) is Differences
-        )
-        if not (name in self.tight or derived or self.method.policy is None):
-            box = self._with_rows(name, box)
-        if type(layer) is Differences:
-            return layer.with_rounding(box, self.screens[layer.node.inputs[0]].centre)
+        box = screen.ends if plan.box is Screen.ENDS else None
+        if box is None:
+            box = self.rounding.around(name, screen.centre, screen.radius)
+            if not (plan.widened_by_bias and self.layers[name].weights["bias"].all()):
+                box = self.zeros.restored(name, box)
+        if plan.rows is Rows.UNTIL_STABLE:
+            box = self._until_stable(name, box)
+        elif plan.rows:
+            box = self._both_ends(name, box)
+        if isinstance(layer, Affine):
+            box = layer.with_rounding(box, *(self.screens[j].centre for j in layer.node.inputs))
         return box
 
-    def _with_rows(self, name: str, box: Interval) -> Interval:
-        if self.method.all_boxes or name in self.method.given:
-            self.tight.add(name)
-            neurons = torch.ones_like(box.lower, dtype=torch.bool)
-        elif self.only_stability:
-            return self._until_stable(name, box)
-        else:
-            neurons = self.plan.needs_rows(name, box)
-        if type(self.layers[name]) is not Differences:
-            return self._tighten(name, box, neurons)
-        box = self._tighten(name, box, neurons.triu(1))  # the others follow, as d_ji = −d_ij
-        return box.intersect(Interval(-box.upper.mT, -box.lower.mT))
-
     def _until_stable(self, name: str, box: Interval) -> Interval:
-        """The dual's own box where a ReLU is unstable, and elsewhere any that shows it stable."""
-        # The screen cannot tell: a supplied box, or a layer that is all stable, cuts its record.
-        sources = self.centred.middle[name], *self.radii
-        recorded = torch.is_grad_enabled() and any(t.requires_grad for t in (box.lower, *sources))
-        # Most rows end up showing stability, so it pays to run the others again for the gradient.
-        again = recorded and self.method.hides_stable_boxes
-        with torch.no_grad() if again else nullcontext():
-            if again:
+        """The dual's own box where a neuron is unstable, and elsewhere any that shows it stable."""
+        # The box alone does not show whether autograd follows the rows: a supplied box, or a layer
+        # whose neurons are all stable, cuts the screen off from what came before.
+        tensors = box.lower, self.centred.middle[name], *self.input_radii
+        recorded = torch.is_grad_enabled() and any(t.requires_grad for t in tensors)
+        # Most rows only show stability. So all run without autograd, and the others again with it.
+        twice = recorded and self.method.hides_stable_boxes
+        with torch.no_grad() if twice else nullcontext():
+            if twice:
                 box = Interval(box.lower.detach(), box.upper.detach())
-            if again or not recorded:
+            if twice or not recorded:
                 box = self.second_screen.cut(name, box, self.boxes)
-            if (neurons := self.plan.needs_rows(name, box)).any():
+            if (neurons := self.plan.needs_rows(name, box, self.layers)).any():
                 rows = BoxRows(self.centred, name, self.screens[name].radius, self.budget)
                 box = _with_ends(box, *rows.until_stable(neurons, box))
-        return self._tighten(name, box, self.plan.needs_rows(name, box)) if again else box
+        return self._both_ends(name, box) if twice else box
 
-    def _tighten(self, name: str, box: Interval, neurons: Tensor) -> Interval:
-        """Replace the screen's box by the dual's on these neurons."""
-        if not neurons.any():
-            return box
-        rows = BoxRows(self.centred, name, self.screens[name].radius, self.budget)
-        index, ends = rows.both_ends(neurons, padded=not self.only_relus)
-        if self.with_intervals:
-            ends = ends.intersect(Interval(*(end.flatten()[index] for end in box)))
-        return _with_ends(box, index, ends)
+    def _both_ends(self, name: str, box: Interval) -> Interval:
+        """The dual's own box on the neurons that need rows, and `box` on the others."""
+        neurons = self.plan.needs_rows(name, box, self.layers)
+        mirrored = isinstance(form_of(self.layers[name]), Antisymmetric)
+        if mirrored:
+            neurons = neurons.triu(1)
+        if neurons.any():
+            rows = BoxRows(self.centred, name, self.screens[name].radius, self.budget)
+            index, ends = rows.both_ends(neurons, padded=self.plan.keeps_small_ends)
+            if self.plan.cuts_to_screens:
+                ends = ends.intersect(Interval(*(end.flatten()[index] for end in box)))
+            box = _with_ends(box, index, ends)
+        return box.intersect(Interval(-box.upper.mT, -box.lower.mT)) if mirrored else box
 
     def _store(self, name: str, box: Interval) -> None:
         width = (box.upper - box.lower).detach().flatten(1)
@@ -226,19 +180,12 @@ class BoxSweep:
         if (self.overflowed.any() | (width.amin() < 0)).item():
             box = _unbounded_where(self.overflowed, box)
             refuse_crossed(name, box, box.lower.abs() + box.upper.abs())
-            if not self.only_relus:
+            if self.plan.keeps_small_ends:
                 box = Interval(torch.minimum(*box), torch.maximum(*box))
         self.boxes[name] = box
-        if name in self.method.given:
-            self.independent.discard(name)
-            self.tight.discard(name)
-        if name not in self.tight or self.method.all_boxes:
+        if not self.plan.nodes[name].keeps_screen:
             self.screens[name] = box_support(*box)
         self.rounding.cover(name, *box)
-
-    def _ends(self, name: str) -> Interval | None:
-        """A screen end by end, where it is known so. A ReLU has no use for that precision."""
-        return None if self.only_relus else self.screens[name].ends
 
 
 def _completed(given: Interval | None, own: Interval) -> Interval:

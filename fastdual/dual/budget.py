@@ -1,4 +1,4 @@
-"""How a memory budget becomes chunk sizes."""
+"""The one place where a memory budget and the sizes of caches become chunk sizes."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -13,6 +13,9 @@ DEFAULT_MEMORY = 256 << 20
 CARD_SHARE = 8  # a card idles on small chunks, so there the default is this part of its memory
 # On a CPU, one dual of this size stays in the cache; larger ones are slower per row.
 CACHE_BYTES = 4 << 20
+# The kernel reads a matrix once for each vector of rows. Past this size torch's product wins.
+MATRIX_BYTES = 768 << 10
+DIRECTION_ENTRIES = 1 << 18  # of one block of the second screen, on a CPU
 # Tensors alive at once: for each node while the boxes are found, and for each backward row.
 COPIES_PER_NODE = 8
 COPIES_PER_ROW = 8
@@ -40,15 +43,23 @@ class Budget:
         entries += max([0, *(layer.workspace for layer in layers.values())])
         return max(1, int(self.memory) // 2 // (entries * self.like.element_size()))
 
-    @property
-    def for_rows(self) -> int:
-        return int(self.memory) // 2
-
     def rows(self, width: int) -> int:
-        room = self.for_rows // COPIES_PER_ROW
+        """How many backward rows of this many entries go together, from one example or several."""
+        room = int(self.memory) // 2 // COPIES_PER_ROW
         if self.like.device.type == "cpu":
             room = min(room, CACHE_BYTES)
         return max(1, room // (width * self.like.element_size()))
+
+    def directions(self, width: int) -> int:
+        """How many of the second screen's directions, of this many entries, go together."""
+        return max(1, (DIRECTION_ENTRIES if self.like.is_cpu else int(self.memory)) // width)
+
+    def threads(self, bytes_each: int) -> int:
+        """How many of the kernel's threads fit. If none does, torch takes the rows in chunks."""
+        return int(self.memory) // 2 // bytes_each
+
+    def stays_in_cache(self, matrix: Tensor) -> bool:
+        return matrix.nbytes <= MATRIX_BYTES
 
 
 def slices(total: int, most: int) -> list[slice]:

@@ -49,6 +49,14 @@ class Graph:
                 consumers[source].append(node.name)
         return consumers
 
+    def ancestors(self, target: str, passes: Callable[[str], bool] | None = None) -> list[str]:
+        """`target` and what it depends on, last to first, through nodes that `passes` allows."""
+        reached, names = {target}, list(reversed(list(self.nodes)))
+        for name in names:
+            if name in reached and (passes is None or passes(name)):
+                reached.update(self.nodes[name].inputs)
+        return [name for name in names if name in reached]
+
     def bind(
         self,
         like: Tensor,

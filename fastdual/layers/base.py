@@ -19,6 +19,7 @@ from torch import Tensor
 from fastdual.graph.interval import Interval
 from fastdual.graph.node import Layer
 from fastdual.graph.tensors import largest, one_hot, per_example
+from fastdual.layers.forms import Form
 
 PROBE_ELEMENTS = 1 << 20
 
@@ -29,6 +30,33 @@ class Affine(Layer):
     has_dual = True
     # Each output reads one input entry, and no entry is read twice, so a box maps onto a box.
     one_to_one: ClassVar[bool] = False
+
+    @cached_property
+    def matrix_form(self) -> Form | None:
+        """None for a user's subclass, whose rows must go through its own `transpose`."""
+        return self._form() if self.is_built_in else None
+
+    def _form(self) -> Form | None:
+        return None
+
+    @property
+    def repeats_entries(self) -> bool:
+        """Whether it copies entries into a node at least as large, so that its input gets rows."""
+        return False
+
+    @property
+    def too_many_for_rows(self) -> bool:
+        """Whether its box should be the image of its inputs' boxes, which then get the rows."""
+        return False
+
+    @property
+    def ignores_its_input(self) -> bool:
+        """Whether W is known to be 0, so that rows end here."""
+        return False
+
+    def with_rounding(self, box: Interval, *centres: Tensor) -> Interval:
+        """The node's finished box, widened if inputs around these centres cancel in it."""
+        return box
 
     def transpose(self, v: Tensor) -> tuple[Tensor, ...]:
         """W_jᵀv for each input j. v is (count, *node.shape)."""
@@ -113,7 +141,7 @@ class SumOfProducts(Affine):
 
 
 class Weighted(SumOfProducts):
-    """A layer whose linear part is linear in its one `weight` too."""
+    """A layer with one `weight`, in which it is linear too, and perhaps a `bias`."""
 
     @abstractmethod
     def linear(self, z: Tensor, weight: Tensor) -> Tensor:
@@ -130,6 +158,10 @@ class Weighted(SumOfProducts):
         rising = self.linear(torch.cat([lower, upper]), positive)
         falling = self.linear(torch.cat([upper, lower]), weight - positive)
         return Interval(*(rising + falling + self.bias(lower)).chunk(2))
+
+
+def form_of(layer: Layer | None) -> Form | None:
+    return layer.matrix_form if isinstance(layer, Affine) else None
 
 
 def _part(share: float, end: Tensor) -> Tensor:

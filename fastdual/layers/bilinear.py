@@ -130,6 +130,7 @@ class Normalise(Product):
     """
 
     planes_per_side = 3
+    needs_output_box = True
 
     def image(self, *boxes: Interval) -> Interval:
         limit = self.node.options["limit"]

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from fastdual.graph.interval import Interval, is_short
 from fastdual.layers.base import SumOfProducts, Weighted
+from fastdual.layers.forms import Dense, Diagonal
 
 
 class Linear(Weighted):
@@ -14,6 +15,9 @@ class Linear(Weighted):
     @property
     def fan(self) -> tuple[int, int]:
         return self.node.input_shapes[0][-1], self.node.shape[-1]
+
+    def _form(self) -> Dense | None:
+        return Dense(self.weights["weight"]) if self.node.size == self.node.shape[-1] else None
 
     def forward(self, *inputs: Tensor) -> Tensor:
         return F.linear(inputs[0], self.weights["weight"], self.weights.get("bias"))
@@ -47,10 +51,10 @@ class ScaleShift(SumOfProducts):
     """
 
     one_to_one = True
+    fan = 1, 1
 
-    @property
-    def fan(self) -> tuple[int, int]:
-        return 1, 1
+    def _form(self) -> Diagonal:
+        return Diagonal(self.weights.get("scale"))
 
     def bias_terms(self, like: Tensor) -> Tensor:
         return super().bias_terms(like) + self.weights.get("shift_terms", 0.0)

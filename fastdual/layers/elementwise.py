@@ -54,9 +54,12 @@ class Lines(Planes):
 class Entrywise(Nonlinear):
     """y = f(z) entry by entry, relaxed by `Lines`. An author takes `Elementwise` or `Curve`."""
 
+    fan = 1, 1
+
     @property
-    def fan(self) -> tuple[int, int]:
-        return 1, 1
+    def bends_only_at_zero(self) -> bool:
+        """Whether `is_relaxed` is l < 0 < u, so that one end can show a neuron to be stable."""
+        return False
 
     def is_relaxed(self, lower: Tensor, upper: Tensor) -> Tensor:
         """False where f is affine on the box: there α is unused and a tighter box gains nothing."""
@@ -68,6 +71,11 @@ class Elementwise(Entrywise):
 
     The LP has the lines at α = 0 and at α = 1, so those between must be mixtures of them.
     """
+
+    @property
+    def needs_intervals(self) -> bool:
+        """A ReLU network keeps the dual's own boxes, as published, whichever class serves it."""
+        return self.node.op != "relu"
 
     @abstractmethod
     def lines(self, lower: Tensor, upper: Tensor, alpha: Tensor) -> Lines:

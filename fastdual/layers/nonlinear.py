@@ -9,7 +9,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -109,6 +109,17 @@ class Nonlinear(Layer):
     roundings: ClassVar[int] = 64
     # The outputs along the last axis sum to 1. The dual then has a multiplier γ for that equation.
     sums_to_one: ClassVar[bool] = False
+    # The outputs have a range that cuts the planes, so they always get a box, on which β can act.
+    needs_output_box: ClassVar[bool] = False
+
+    @property
+    def needs_intervals(self) -> bool:
+        """Whether the network's boxes must be cut to interval bounds, with care for every end."""
+        return True
+
+    def planes_past(self, source: Layer) -> Callable[[Any], Planes] | None:
+        """A map from its planes to planes in the input of the layer before it, which rows skip."""
+        return None
 
     @abstractmethod
     def image(self, *boxes: Interval) -> Interval:

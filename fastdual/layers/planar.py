@@ -101,7 +101,7 @@ class Planar(Nonlinear):
         return (sum(self.plane_counts(like)), *self.node.shape)
 
 
-class Curve(Planar, Entrywise):
+class Curve(Entrywise, Planar):
     """y = f(z) entry by entry. An author writes `forward` and `planes`, which here are lines."""
 
     def dot(self, slope: Tensor, z: Tensor) -> Tensor:

@@ -12,6 +12,10 @@ class Relu(Elementwise):
 
     roundings = 8
 
+    @property
+    def bends_only_at_zero(self) -> bool:
+        return type(self).is_relaxed is Relu.is_relaxed
+
     def forward(self, *inputs: Tensor) -> Tensor:
         return inputs[0].relu()
 

@@ -6,20 +6,24 @@ Both nodes may have the weight `keep`: booleans that broadcast to s, false for a
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from fastdual.graph.interval import Interval
-from fastdual.graph.node import Node
+from fastdual.graph.node import Layer, Node
 from fastdual.layers.base import Affine
 from fastdual.layers.convex import exp_chord_share
+from fastdual.layers.forms import Antisymmetric
 from fastdual.layers.nonlinear import PerGroup, Planes
 from fastdual.layers.planar import Plane, Sides, Vector, VectorPlanes
 
+# A softmax over n entries has n(n − 1)/2 differences. Past this n they come from the scores' boxes.
+LONGEST_SOFTMAX = 32
 # A tangent to 1/S touches no lower than the greatest S over this, which keeps its slope in range.
 STEEPEST = 16
 SCORE_ROUNDINGS = 4  # how many a score is taken to have been through
@@ -40,6 +44,13 @@ class Differences(Affine):
     def fan(self) -> tuple[int, int]:
         return 2, 2 * self.node.shape[-1]
 
+    @property
+    def too_many_for_rows(self) -> bool:
+        return self.node.shape[-1] > LONGEST_SOFTMAX
+
+    def _form(self) -> Antisymmetric:
+        return Antisymmetric()
+
     def _masked(self, d: Tensor) -> Tensor:
         return d * _pairs(self.weights.get("keep"), self.node.shape[-1], d)
 
@@ -53,14 +64,16 @@ class Differences(Affine):
     def magnitude(self, *radii: Tensor) -> Tensor:
         return self._masked(radii[0].unsqueeze(-2) + radii[0].unsqueeze(-1))
 
-    def with_rounding(self, box: Interval, scores: Tensor) -> Interval:
+    def with_rounding(self, box: Interval, *centres: Tensor) -> Interval:
         """The box, widened by what rounding takes from large scores, such as those near −10⁹.
 
         Where that swamps a difference which counts, the box grows to the scores' own size. The
         planes are then level, so that no dual is multiplied by those scores and left to cancel.
         """
-        size = self.magnitude(scores.detach().abs())
-        room = SCORE_ROUNDINGS * torch.finfo(scores.dtype).eps * size
+        if not self.is_built_in:
+            return box
+        size = self.magnitude(centres[0].detach().abs())
+        room = SCORE_ROUNDINGS * torch.finfo(size.dtype).eps * size
         counts = (box.lower - room < NEGLIGIBLE) & (box.upper + room > -NEGLIGIBLE)
         room = size.where(counts & (room > SWAMPED), room)
         return Interval(box.lower - room, box.upper + room)
@@ -152,6 +165,9 @@ class Softmax(Vector):
         tangents, chorded = [below(t) for t in touches], [above(i) for i in range(3)]
         pair, level = self.parallel_pair(tangents[1], chorded[1], box), lower.new_zeros(())
         return [(level, least), pair[0], *tangents], [(level, most), pair[1], *chorded]
+
+    def planes_past(self, source: Layer) -> Callable[[Any], Planes] | None:
+        return PlanesInScores if type(source) is Differences else None
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fastdual.graph.interval import Interval
 from fastdual.layers.base import SumOfProducts
+from fastdual.layers.forms import Diagonal
 
 
 class Unweighted(SumOfProducts):
@@ -35,6 +36,9 @@ class Unweighted(SumOfProducts):
 
 class Reshape(Unweighted):
     one_to_one = True
+
+    def _form(self) -> Diagonal:
+        return Diagonal()
 
     def forward(self, *inputs: Tensor) -> Tensor:
         return self._as_output(inputs[0])
@@ -65,6 +69,15 @@ class Gather(Unweighted):
     @cached_property
     def fan(self) -> tuple[int, int]:
         return 1, int(self.weights["index"].bincount(minlength=2)[1:].max())
+
+    @property
+    def repeats_entries(self) -> bool:
+        return self.node.size >= math.prod(self.node.input_shapes[0])
+
+    @cached_property
+    def ignores_its_input(self) -> bool:
+        """That is how a constant, such as a class token, starts."""
+        return self.is_built_in and not self.weights["index"].any()
 
     def forward(self, *inputs: Tensor) -> Tensor:
         z = F.pad(inputs[0].reshape(len(inputs[0]), -1), (1, 0))
@@ -109,6 +122,9 @@ class Sum(Unweighted):
 
 class Add(Unweighted):
     """The sum of two inputs of one shape: a residual connection."""
+
+    def _form(self) -> Diagonal:
+        return Diagonal()
 
     def forward(self, *inputs: Tensor) -> Tensor:
         return inputs[0] + inputs[1]

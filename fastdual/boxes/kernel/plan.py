@@ -15,12 +15,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fastdual.boxes.centred import CentredNetwork
+from fastdual.boxes.centred import CentredNetwork, rescales, scale_of
 from fastdual.graph.tensors import Shape
 from fastdual.layers import Layer
+from fastdual.layers.base import Weighted
 from fastdual.layers.convolution import Conv
-from fastdual.layers.dense import Linear, ScaleShift
-from fastdual.layers.structure import Add, Reshape
+from fastdual.layers.forms import Dense, Diagonal
 from fastdual.regions.support import BoxSupport
 
 
@@ -72,7 +72,7 @@ class _Link(NamedTuple):
 
 def plan_rows(network: CentredNetwork, target: str) -> Plan | None:
     """None if the rows meet a layer that the kernel does not know."""
-    passed = network.ancestors(target)
+    passed = network.graph.ancestors(target)
     if not all(_is_known(network, name) for name in passed):
         return None
     links = [_Link(None, target, None)]
@@ -93,21 +93,17 @@ def plan_rows(network: CentredNetwork, target: str) -> Plan | None:
 
 
 def _is_known(network: CentredNetwork, name: str) -> bool:
-    # Exact types: a user's subclass must go through its own transpose.
     layer = network.layers.get(name)
     if layer is None:
         return type(network.supports[name]) is BoxSupport
-    if type(layer) is Conv:
+    if type(layer) is Conv:  # a user's subclass must go through its own transpose
         plain = layer.node.options["groups"] == 1 and layer.rank <= 2
         return plain and math.prod(layer.node.shape[: -layer.rank - 1]) == 1
-    if type(layer) is Linear:
-        return layer.node.size == layer.node.shape[-1]
-    return name in network.lines or type(layer) in (Add, Reshape, ScaleShift)
+    return name in network.lines or isinstance(network.form(name), Dense | Diagonal)
 
 
 def _has_lines(network: CentredNetwork, name: str) -> bool:
-    layer = network.layers.get(name)
-    scales = type(layer) is ScaleShift and "scale" in layer.weights
+    scales = scale_of(network.layers.get(name)) is not None
     return scales or name in network.lines or name in network.supports
 
 
@@ -119,8 +115,8 @@ def _links_from(network: CentredNetwork, start: str | None, name: str) -> list[_
         node = graph.nodes[pending.pop()]
         layer = network.layers.get(node.name)
         for source in node.inputs:
-            if type(layer) in (Conv, Linear):
-                while _only_moves(network, source):
+            if isinstance(layer, Weighted):
+                while rescales(network.layers.get(source)) and not _has_lines(network, source):
                     (source,) = graph.nodes[source].inputs
                 links.append(_Link(start, source, layer))
             elif len(graph.consumers[source]) > 1 or _has_lines(network, source):
@@ -128,10 +124,6 @@ def _links_from(network: CentredNetwork, start: str | None, name: str) -> list[_
             else:
                 pending.append(source)
     return links
-
-
-def _only_moves(network: CentredNetwork, name: str) -> bool:
-    return type(network.layers.get(name)) in (Reshape, ScaleShift) and not _has_lines(network, name)
 
 
 def _map_shapes(
@@ -167,8 +159,8 @@ def _stage(network: CentredNetwork, name: str, shape: Shape) -> Stage:
         parts: tuple[Tensor | None, ...] = None, None, support.radius
     elif band := network.lines.get(name):
         parts = band.slope, band.skew, band.gap
-    elif _has_lines(network, name):
-        parts = (network.layers[name].weights["scale"],)
+    elif (scale := scale_of(network.layers[name])) is not None:
+        parts = (scale,)
     else:
         parts = (torch.ones_like(middle),)
     return Stage(shape, *(None if part is None else part.expand_as(middle) for part in parts))

@@ -11,10 +11,6 @@ from fastdual.boxes.kernel import native
 from fastdual.boxes.kernel.plan import Plan, plan_rows
 from fastdual.dual.budget import Budget
 
-# The kernel reads a matrix once for each vector of rows. Past this size it leaves the cache, and
-# torch's blocked product wins.
-MATRIX_BYTES = 768 << 10
-
 
 class KernelRows:
     """Gives the same values as `DenseRows`, up to rounding."""
@@ -29,10 +25,10 @@ class KernelRows:
         like = network.middle[target]
         if not (native.library and native.can_read(like) and (plan := plan_rows(network, target))):
             return None
-        threads = min(native.most_threads(), budget.for_rows // native.bytes_per_thread(plan))
+        threads = min(native.most_threads(), budget.threads(native.bytes_per_thread(plan)))
         # Of the target's own weights, a row reads only its channel's.
         matrices = (e.weight[:, :, 0, 0] for e in plan.edges if e.start and e.weight is not None)
-        pays = threads > 0 and all(matrix.nbytes <= MATRIX_BYTES for matrix in matrices)
+        pays = threads > 0 and all(map(budget.stays_in_cache, matrices))
         if not (pays and all(map(native.can_read, plan.tensors))):
             return None
         return KernelRows(plan, like, threads)

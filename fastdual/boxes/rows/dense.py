@@ -12,8 +12,7 @@ from fastdual.boxes.centred import CentredNetwork
 from fastdual.boxes.relaxations import CentredLines
 from fastdual.dual.backward import unit_duals, walk
 from fastdual.layers import Affine
-from fastdual.layers.dense import Linear
-from fastdual.layers.softmax import Differences
+from fastdual.layers.forms import Antisymmetric, Dense
 from fastdual.regions.support import BoxSupport
 
 # Copying a row of W costs as much as multiplying it with this many duals.
@@ -25,7 +24,9 @@ PRUNE_FROM_WIDTH = 256
 class DenseRows:
     def __init__(self, network: CentredNetwork, target: str) -> None:
         self.network, self.node = network, network.graph.nodes[target]
-        passed = network.ancestors(target)[type(network.layers.get(target)) is Differences :]
+        passed = network.graph.ancestors(target)
+        if isinstance(network.form(target), Antisymmetric):
+            passed.remove(target)
         self.width = max(network.graph.nodes[name].size for name in passed)
 
     def by_group(self, neurons: Tensor) -> Tensor:
@@ -70,27 +71,28 @@ class DenseRows:
         return self.flat_index(examples, columns[places]), deviations[examples, places]
 
     @cached_property
-    def _prunable(self) -> dict[str, CentredLines]:
-        """The wide linear layers that only a nonlinearity reads, each with that one's band."""
+    def _prunable(self) -> dict[str, tuple[Tensor, CentredLines]]:
+        """For each wide dense layer that only a nonlinearity reads, W and that one's lines."""
         graph, lines = self.network.graph, self.network.lines
         return {
-            name: lines[graph.consumers[name][0]]
-            for name, layer in self.network.layers.items()
-            if type(layer) is Linear
-            and len(layer.node.shape) == len(graph.consumers[name]) == 1
-            and graph.consumers[name][0] in lines
-            and layer.node.input_shapes[0][0] >= PRUNE_FROM_WIDTH
-            and layer.weights["weight"].is_cpu
+            name: (form.weight, lines[readers[0]])
+            for name, readers in graph.consumers.items()
+            if isinstance(form := self.network.form(name), Dense)
+            and len(graph.nodes[name].shape) == len(readers) == 1
+            and readers[0] in lines
+            and form.weight.shape[1] >= PRUNE_FROM_WIDTH
+            and form.weight.is_cpu
         }
 
     def _prune(self, name: str, v: Tensor, groups: Tensor) -> Tensor | None:
         """vW without the rows of W whose neurons are off in that example, where that pays."""
-        order, counts = self._prunable[name].live
+        weight, lines = self._prunable[name]
+        order, counts = lines.live
         live, (rows, neurons) = int(counts[groups].max()), v.shape[1:]
         if (rows + PRUNE_OVERHEAD) * live >= rows * neurons:
             return None
         kept = order[groups, :live]
-        weight = self.network.layers[name].weights["weight"].index_select(0, kept.flatten())
+        weight = weight.index_select(0, kept.flatten())
         v = v.gather(2, kept.unsqueeze(1).expand(-1, rows, -1))
         return torch.bmm(v, weight.unflatten(0, kept.shape))
 
@@ -99,7 +101,7 @@ def rows_are_shared(network: CentredNetwork, target: str) -> bool:
     """Whether only affine layers lie between boxes and the node, so no row needs an example."""
     return all(
         isinstance(network.layers.get(name) or network.supports[name], Affine | BoxSupport)
-        for name in network.ancestors(target)
+        for name in network.graph.ancestors(target)
     )
 
 

@@ -7,14 +7,12 @@ import math
 import torch
 from torch import Tensor
 
-from fastdual.boxes.centred import CentredNetwork
+from fastdual.boxes.centred import CentredNetwork, rescales, scale_of
 from fastdual.boxes.kernel.rows import KernelRows
 from fastdual.boxes.rows.dense import rows_are_shared
 from fastdual.boxes.rows.in_torch import TorchRows
 from fastdual.dual.budget import Budget
 from fastdual.graph.interval import Interval
-from fastdual.layers.dense import ScaleShift
-from fastdual.layers.structure import Reshape
 
 # A row's end is a difference of two sums. This many roundings of them must not beat an interval.
 ROUNDINGS = 16
@@ -79,10 +77,10 @@ class BoxRows:
 def _source_of_rows(network: CentredNetwork, name: str) -> tuple[str, Tensor | None]:
     """Skip the reshapes, scales and shifts before a node, keeping the product of the scales."""
     scale = None
-    while type(layer := network.layers.get(name)) in (Reshape, ScaleShift):
-        assert layer is not None
-        if "scale" in layer.weights:
-            factor = layer.weights["scale"].expand(layer.node.shape).flatten()
+    while rescales(layer := network.layers.get(name)):
+        node = network.graph.nodes[name]
+        if (factor := scale_of(layer)) is not None:
+            factor = factor.expand(node.shape).flatten()
             scale = factor if scale is None else scale * factor
-        name = layer.node.inputs[0]
+        name = node.inputs[0]
     return name, scale

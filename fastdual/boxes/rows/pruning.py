@@ -7,8 +7,8 @@ from torch import Tensor
 
 from fastdual.boxes.centred import CentredNetwork
 from fastdual.boxes.relaxations import CentredLines
+from fastdual.layers import Entrywise
 from fastdual.layers.convolution import Conv
-from fastdual.layers.relu import Relu
 
 
 def without_dead_channels(network: CentredNetwork, target: str) -> CentredNetwork:
@@ -16,7 +16,7 @@ def without_dead_channels(network: CentredNetwork, target: str) -> CentredNetwor
     if network.planes:
         return network
     nodes, layers, lines = dict(network.graph.nodes), dict(network.layers), dict(network.lines)
-    passed, narrowed = network.ancestors(target), False
+    passed, narrowed = network.graph.ancestors(target), False
     for name in passed[1:]:
         readers = [reader for reader in network.graph.consumers[name] if reader in passed]
         if not _lies_between_convolutions(network, name, readers):
@@ -42,7 +42,8 @@ def without_dead_channels(network: CentredNetwork, target: str) -> CentredNetwor
 
 
 def _lies_between_convolutions(network: CentredNetwork, name: str, readers: list[str]) -> bool:
-    if type(network.layers.get(name)) is not Relu or name not in network.lines:
+    bend = network.layers.get(name)
+    if not (isinstance(bend, Entrywise) and bend.bends_only_at_zero and name in network.lines):
         return False
     node = network.graph.nodes[name]
     neighbours = (network.layers.get(j) for j in (*node.inputs, *readers))

@@ -20,9 +20,8 @@ from fastdual.boxes.rows.window_geometry import Grid, Sites, Window
 from fastdual.dual.backward import walk
 from fastdual.graph.tensors import one_hot
 from fastdual.layers.convolution import Conv
-from fastdual.layers.dense import ScaleShift
+from fastdual.layers.forms import Diagonal
 from fastdual.layers.spreading import pad_axes
-from fastdual.layers.structure import Add
 
 # Up to this many entries, a window's map through a convolution is faster as one dense matrix.
 MATRIX_LIMIT = 1 << 17
@@ -74,7 +73,7 @@ class WindowRows:
     def _plan(self) -> dict[str, Window | None]:
         """The window in which each node gets its dual, or None for the full size."""
         windows: dict[str, Window | None] = {self.node.name: self._unit}
-        for name in self.network.ancestors(self.node.name):
+        for name in self.network.graph.ancestors(self.node.name):
             node, window = self.network.graph.nodes[name], windows[name]
             if window and not (
                 self._takes_windows(name) and math.prod(window.lengths) < math.prod(node.shape[1:])
@@ -86,11 +85,12 @@ class WindowRows:
         return windows
 
     def _takes_windows(self, name: str) -> bool:
-        # Exact types: a user's subclass must go through its own transpose.
-        layer = self.network.layers.get(name)
-        if type(layer) is Conv:
+        layer, node = self.network.layers.get(name), self.network.graph.nodes[name]
+        if type(layer) is Conv:  # a user's subclass must go through its own transpose
             return layer.rank == len(self.positions)
-        return layer is None or name in self.network.lines or type(layer) in (Add, ScaleShift)
+        if isinstance(self.network.form(name), Diagonal):
+            return node.input_shapes[0] == node.shape
+        return layer is None or name in self.network.lines
 
     def _handed(self, name: str, window: Window) -> Window:
         layer = self.network.layers.get(name)
@@ -109,18 +109,21 @@ class WindowRows:
         if window is None:
             return self.network.step(name, v, sites.whole)
         term, per_group = None, partial(sites.window, window)
+        sources = self.network.graph.nodes[name].inputs
         handed: Sequence[Tensor]
         if isinstance(layer, Conv):
             if self._needs_mask(name):
                 v = v * sites.inside(window, layer.node.shape[1:]).unsqueeze(-1)
             handed = (self._convolve_back(layer, v),)
-        elif isinstance(layer, ScaleShift):
-            handed = (v * per_group(self._scale(layer)) if "scale" in layer.weights else v,)
-        elif isinstance(layer, Add):
-            handed = (v, v)
+        elif isinstance(form := self.network.form(name), Diagonal):
+            if form.scale is not None:
+                # The same tensor each time, so that the grid makes its table only once.
+                scale = form.scale.expand_as(self.network.middle[name])
+                v = v * per_group(self._matrices.setdefault(name, scale))
+            handed = [v] * len(sources)
         else:
             handed, term = self.network.step(name, v, per_group)
-        pairs = zip(self.network.graph.nodes[name].inputs, handed, strict=True)
+        pairs = zip(sources, handed, strict=True)
         return [self._refit(sites, w, self._handed(name, window), j) for j, w in pairs], term
 
     def _needs_mask(self, name: str) -> bool:
@@ -134,12 +137,6 @@ class WindowRows:
             or (j not in self.network.lines and self._needs_mask(j))
             for j in consumers
         )
-
-    def _scale(self, layer: ScaleShift) -> Tensor:
-        name = layer.node.name
-        if name not in self._matrices:
-            self._matrices[name] = layer.weights["scale"].expand_as(self.network.middle[name])
-        return self._matrices[name]
 
     def _convolve_back(self, conv: Conv, v: Tensor) -> Tensor:
         matrix, shape = self._matrix(conv), self._handed_shape(conv)

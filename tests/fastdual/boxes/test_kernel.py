@@ -17,7 +17,7 @@ from torch.autograd import forward_ad
 from torch.testing import assert_close
 
 import fastdual
-from fastdual.boxes.kernel import native, rows
+from fastdual.boxes.kernel import native
 from fastdual.boxes.kernel.plan import Axis, Edge, Plan, Stage
 from fastdual.graph.node import Node
 from fastdual.layers.dense import Linear
@@ -189,7 +189,7 @@ def test_it_steps_aside(reason, problem, monkeypatch):
     elif reason == "budget":
         options["memory"] = 1000
     else:
-        monkeypatch.setattr(rows, "MATRIX_BYTES", 100)
+        monkeypatch.setattr("fastdual.dual.budget.MATRIX_BYTES", 100)
     with kernel_calls() as calls:
         fastdual.bound(model, region, **options)
     assert not calls

@@ -10,7 +10,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fastdual
-from fastdual.boxes import plan
 from fastdual.graph.constants import literal
 from fastdual.importers.lower import lowering, nonlinear
 from fastdual.importers.lower.builder import Builder
@@ -159,7 +158,7 @@ def test_gamma_makes_the_sum_of_a_softmax_exact():
 def test_a_long_softmax_takes_its_differences_from_the_scores(monkeypatch):
     model, x = graph((3, 3), block), torch.randn(2, 3, 3)
     own = fastdual.bound(model, fastdual.Ball(x, 0.05)).lower
-    monkeypatch.setattr(plan, "LONGEST_SOFTMAX", 2)
+    monkeypatch.setattr("fastdual.layers.softmax.LONGEST_SOFTMAX", 2)
     subtracted = fastdual.bound(model, fastdual.Ball(x, 0.05)).lower
     assert subtracted.isfinite().all()
     assert subtracted.sum() < own.sum()
