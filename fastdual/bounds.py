@@ -28,7 +28,7 @@ from fastdual.graph.precision import direct_convolutions, full_precision
 from fastdual.importers.fixed_inputs import Groups
 from fastdual.importers.model import Model, graph_of
 from fastdual.layers import Nonlinear
-from fastdual.optimize.improve import Optimization
+from fastdual.optimize.driver import Optimization
 from fastdual.optimize.settings import Optimizer, as_optimizer, starting_point
 from fastdual.regions.shapes import Regions, require_finite
 from fastdual.regions.support import box_support

@@ -10,11 +10,11 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from fastdual.optimize.ascent import Ascent
-from fastdual.optimize.condensed import CondensedLP, Rows, true_first
+from fastdual.optimize.condensed.ascent import Ascent
+from fastdual.optimize.condensed.lp import CondensedLP, Rows, true_first
+from fastdual.optimize.condensed.primal_dual import Splitting
 from fastdual.optimize.iteration import Iteration
 from fastdual.optimize.settings import Optimizer
-from fastdual.optimize.splitting import Splitting
 
 EVALUATE_EVERY = 10
 ASCENT_STEPS = 40  # a multiple of that

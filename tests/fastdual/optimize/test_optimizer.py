@@ -18,7 +18,9 @@ from crosscheck.bridge.network import to_boxes, to_network, to_region
 from exact.lp.reduced import minimiser
 from fastdual import Optimizer
 from fastdual.importers.model import graph_of
-from fastdual.optimize import ascent, run, splitting
+from fastdual.optimize import domains as run
+from fastdual.optimize.condensed import ascent
+from fastdual.optimize.condensed import primal_dual as splitting
 from tests.networks import FAMILIES, Lambda, ends, interval, linear, random_network, random_region
 from tests.sweep import some
 

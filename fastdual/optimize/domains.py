@@ -18,9 +18,9 @@ from fastdual.graph.errors import TooManyUnstableError
 from fastdual.graph.interval import Interval, room_near_zero
 from fastdual.graph.tensors import one_hot
 from fastdual.layers.relu import Relu
-from fastdual.optimize.allowance import Allowance
-from fastdual.optimize.condensed import Rows
-from fastdual.optimize.condenser import Condenser, Neurons, unstable
+from fastdual.optimize.condensed.condenser import Condenser, Neurons, unstable
+from fastdual.optimize.condensed.lp import Rows
+from fastdual.optimize.effort import Allowance
 from fastdual.optimize.settings import Optimizer
 from fastdual.optimize.solve import Progress, solve
 

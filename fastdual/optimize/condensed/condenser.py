@@ -14,7 +14,7 @@ from fastdual.graph.interval import Interval
 from fastdual.graph.node import Node
 from fastdual.graph.tensors import row_dot
 from fastdual.layers import Affine
-from fastdual.optimize.condensed import CondensedLP, Rows, true_first
+from fastdual.optimize.condensed.lp import CondensedLP, Rows, true_first
 from fastdual.optimize.inputs import UnitRegion, scale_of
 
 

@@ -13,7 +13,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from fastdual.optimize.condensed import CondensedLP, Rows
+from fastdual.optimize.condensed.lp import CondensedLP, Rows
 from fastdual.optimize.iteration import Iteration
 
 RESTART_EVERY = 40

@@ -15,9 +15,9 @@ from fastdual.dual.results import Bounds, join
 from fastdual.dual.rounding import Rounding
 from fastdual.graph.errors import UnsupportedError
 from fastdual.layers.relu import Relu
-from fastdual.optimize.allowance import Allowance, Clock
-from fastdual.optimize.gradient import ascend
-from fastdual.optimize.run import Run, similar_examples
+from fastdual.optimize.ascent import ascend
+from fastdual.optimize.domains import Run, similar_examples
+from fastdual.optimize.effort import Allowance, Clock
 from fastdual.optimize.settings import Optimizer
 
 
