@@ -72,21 +72,26 @@ def bound(
     problem = Problem.of(graph_of(groups.model, groups.region), groups.region, C, layers, outward)
     optimizer = as_optimizer(alpha)
     box_optimizer = optimizer if intermediate is None else as_optimizer(intermediate)
-    optimization = Optimization.of(optimizer, box_optimizer, len(problem.like))
+    efforts = Optimization.efforts(optimizer, box_optimizer, len(problem.like))
+    supplied = box_optimizer.boxes if box_optimizer else intermediate
+    if optimizer and optimizer.boxes is not None and optimizer.boxes is not supplied:
+        raise ValueError("alpha's Optimizer has boxes, which intermediate overrides; give only one")
+    supplied = supplied if isinstance(supplied, Mapping) else {}
+    problem = replace(problem, may_be_empty=any(efforts) and bool(supplied))
     start, start_beta, start_gamma = starting_point(optimizer) if optimizer else (alpha, {}, {})
     policy = Policy.of(start, problem.layers, problem.like)
     if box_optimizer and intermediate is not None:
         box_start = starting_point(box_optimizer)[0]
-        method = _box_method(problem, Policy.of(box_start, problem.layers, problem.like), None)
+        box_policy = _box_policy(problem, Policy.of(box_start, problem.layers, problem.like), None)
     else:
-        method = _box_method(problem, policy, intermediate)
-    method = replace(
-        method, all_boxes=all_boxes, with_intervals=with_intervals, hidden=groups.for_loss
-    )
+        box_policy = _box_policy(problem, policy, intermediate)
+    given = problem.given_boxes(supplied)
+    method = BoxMethod(box_policy, given, all_boxes, with_intervals, groups.for_loss)
     multipliers = _multipliers(
         problem, start_beta if beta is None else beta, start_gamma if gamma is None else gamma
     )
     budget = Budget.of(memory, problem.like)
+    optimization = Optimization(*efforts, intermediate is not None, given.keys(), budget)
     parts = []
     plan = BoxPlan.of(problem, method)
     screen = screen_workspace(problem.graph, plan.dense_chain)
@@ -95,11 +100,11 @@ def bound(
         for examples, part in groups.parts(problem, most, layers):
             network = BoxSweep(part, method[examples], budget, plan).run()
             chosen = multipliers.pick(examples).with_alpha(network, policy[examples])
-            for_upper = Parameters(chosen.alpha) if upper else None
-            result = evaluate(part, network, chosen, for_upper, budget)
-            if optimizer or box_optimizer:
-                result = optimization.improve(part, network, policy[examples], result, budget)
-            parts.append(result)
+            if any(efforts):
+                parts.append(optimization.run(part, network, policy[examples], chosen, upper))
+            else:
+                for_upper = Parameters(chosen.alpha) if upper else None
+                parts.append(evaluate(part, network, chosen, for_upper, budget))
     result = join(parts, order=groups.order)
     alpha = {
         name: result.alpha[name].expand(-1, -1, *layer.alpha_shape(problem.like))
@@ -162,20 +167,18 @@ def dual_pass(
         return network.run(rows, chosen.alpha, chosen.beta, chosen.gamma, keep=True)
 
 
-def _box_method(problem: Problem, policy: Policy, intermediate: object) -> BoxMethod:
-    default = Policy(DEFAULT_POLICY) if policy.per_objective else policy
-    if intermediate is None:
-        return BoxMethod(default, {})
-    if isinstance(intermediate, Mapping):
-        return BoxMethod(default, problem.given_boxes(intermediate))
+def _box_policy(problem: Problem, policy: Policy, intermediate: object) -> Policy | None:
+    """The policy for the boxes that are not supplied, or None for intervals."""
+    if intermediate is None or isinstance(intermediate, Mapping):
+        return Policy(DEFAULT_POLICY) if policy.per_objective else policy
     if intermediate == "interval":
-        return BoxMethod(None, {})
+        return None
     if not (intermediate in POLICIES or is_rule(intermediate)):
         raise ValueError(
             f"intermediate is {describe(intermediate)}; give one of {', '.join(POLICIES)}, "
             "optimized, interval, an α rule, or an earlier result's intermediate"
         )
-    return BoxMethod(Policy.of(intermediate, problem.layers, problem.like), {})
+    return Policy.of(intermediate, problem.layers, problem.like)
 
 
 def _multipliers(

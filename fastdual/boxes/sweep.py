@@ -22,7 +22,7 @@ from fastdual.dual.backward import DualNetwork
 from fastdual.dual.budget import Budget
 from fastdual.dual.problem import Problem
 from fastdual.dual.rounding import Outward, Rounding
-from fastdual.graph.interval import Interval, refuse_crossed
+from fastdual.graph.interval import Interval, mark_empty
 from fastdual.layers import Affine, Lines
 from fastdual.layers.base import form_of
 from fastdual.layers.forms import Antisymmetric
@@ -53,6 +53,7 @@ class BoxSweep:
         self.zeros = ExactZeros(graph, layers, self.rounding, self.screens, self.boxes)
         like = problem.like
         self.overflowed = torch.zeros(len(like), dtype=torch.bool, device=like.device)
+        self.empty = self.overflowed if problem.may_be_empty else None
 
     def run(self) -> DualNetwork:
         """The dual network over the boxes that the plan finds, and the given ones."""
@@ -74,7 +75,9 @@ class BoxSweep:
                 box = _completed(box, self._find_box(name))
             if box is not None:
                 self._store(name, box)
-        return DualNetwork(self.graph, self.layers, self.supports, self.boxes, self.rounding)
+        return DualNetwork(
+            self.graph, self.layers, self.supports, self.boxes, self.rounding, self.empty
+        )
 
     def _boxes_before(self, layer: Nonlinear) -> list[Interval]:
         return [self.boxes[source] for source in layer.node.inputs]
@@ -179,9 +182,9 @@ class BoxSweep:
         self.overflowed = self.overflowed | ~width.sum(1).isfinite()
         if (self.overflowed.any() | (width.amin() < 0)).item():
             box = _unbounded_where(self.overflowed, box)
-            refuse_crossed(name, box, box.lower.abs() + box.upper.abs())
-            if self.plan.keeps_small_ends:
-                box = Interval(torch.minimum(*box), torch.maximum(*box))
+            self.empty = mark_empty(self.empty, name, box, box.lower.abs() + box.upper.abs())
+            if self.plan.keeps_small_ends or self.empty is not None:
+                box = box.sorted()
         self.boxes[name] = box
         if not self.plan.nodes[name].keeps_screen:
             self.screens[name] = box_support(*box)

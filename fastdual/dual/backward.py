@@ -19,7 +19,7 @@ from torch import Tensor
 from fastdual.dual.rounding import PassErrors, Rounding
 from fastdual.dual.simplex import central_value, range_weights
 from fastdual.graph.dag import Graph
-from fastdual.graph.interval import Interval
+from fastdual.graph.interval import Interval, mark_empty
 from fastdual.graph.node import Node
 from fastdual.graph.tensors import one_hot, row_dot
 from fastdual.layers import Affine, Layer
@@ -88,6 +88,8 @@ class DualNetwork:
     supports: Mapping[str, Support]
     boxes: Mapping[str, Interval]
     rounding: Rounding
+    # (batch,): the examples whose boxes hold no point. It is None where none can be empty.
+    empty: Tensor | None = None
     _biases: dict[str, Tensor] = field(default_factory=dict)
 
     def __getitem__(self, examples: slice | Tensor) -> DualNetwork:
@@ -95,7 +97,22 @@ class DualNetwork:
             return self
         supports = {name: support[examples] for name, support in self.supports.items()}
         boxes, rounding = boxes_of(self.boxes, examples), self.rounding[examples]
-        return replace(self, supports=supports, boxes=boxes, rounding=rounding)
+        empty = None if self.empty is None else self.empty[examples]
+        return replace(self, supports=supports, boxes=boxes, rounding=rounding, empty=empty)
+
+    def copy(self) -> DualNetwork:
+        """One that shares nothing which this one has computed, or will."""
+        return replace(self, _biases={})
+
+    def up_to(self, name: str) -> DualNetwork:
+        """The part that this node depends on, with the node as its output."""
+        nodes = {own: self.graph.nodes[own] for own in reversed(self.graph.ancestors(name))}
+        layers = {own: self.layers[own] for own in nodes if own in self.layers}
+        return replace(self, graph=replace(self.graph, nodes=nodes, output=name), layers=layers)
+
+    def with_box(self, name: str, box: Interval) -> DualNetwork:
+        empty = mark_empty(self.empty, name, box, box.lower.abs() + box.upper.abs())
+        return replace(self, boxes={**self.boxes, name: box.sorted()}, empty=empty)
 
     @property
     def like(self) -> Tensor:

@@ -6,6 +6,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
+import torch
 from torch import Tensor
 
 from fastdual.dual.backward import DualNetwork
@@ -13,7 +14,7 @@ from fastdual.dual.budget import Budget, slices
 from fastdual.dual.policies import Policy
 from fastdual.dual.problem import Problem
 from fastdual.dual.results import Bounds, join
-from fastdual.graph.interval import Interval, refuse_crossed
+from fastdual.graph.interval import Interval, mark_empty
 
 
 @dataclass(frozen=True)
@@ -57,8 +58,9 @@ def evaluate(
     for_lower: Parameters,
     for_upper: Parameters | None,
     budget: Budget,
+    known: Interval | None = None,
 ) -> Bounds:
-    """J for C, and −J for −C if there are parameters for it."""
+    """J for C, and −J for −C if there are parameters for it. Neither is worse than `known`."""
     capacity = budget.rows(max(node.size for node in problem.graph.nodes.values()))
     overflowed = network.overflowed
 
@@ -82,8 +84,22 @@ def evaluate(
         problem.require_finite_weights()
     if rounding is not None:
         rounding = rounding.masked_fill(lower.isinf(), math.inf)
-    upper = None if for_upper is None else side(-1, for_upper)[0]
-    if upper is not None:
-        refuse_crossed(problem.graph.output, Interval(lower, upper), scale)
-    alpha, beta, gamma = for_lower.alpha, for_lower.beta, for_lower.gamma
-    return Bounds(lower, upper, network.boxes, alpha, beta, gamma=gamma, rounding=rounding)
+    upper = torch.full_like(lower, math.inf) if for_upper is None else side(-1, for_upper)[0]
+    if known is not None:
+        lower, upper = known.intersect(Interval(lower, upper))
+    empty = network.empty
+    if for_upper is not None or known is not None:
+        empty = mark_empty(empty, problem.graph.output, Interval(lower, upper), scale)
+    if empty is not None:
+        lower = lower.masked_fill(empty[:, None], math.inf)
+        upper = upper.masked_fill(empty[:, None], -math.inf)
+    return Bounds(
+        lower,
+        None if for_upper is None else upper,
+        network.boxes,
+        for_lower.alpha,
+        for_lower.beta,
+        gamma=for_lower.gamma,
+        rounding=rounding,
+        empty=empty,
+    )

@@ -53,6 +53,7 @@ class Problem:
     supports: Mapping[str, Support]
     c: Tensor | None  # (batch, objectives, outputs); None stands for every output
     outward: bool = False
+    may_be_empty: bool = False  # a crossed box then proves its example, and is no error
 
     @staticmethod
     def of(
@@ -133,6 +134,9 @@ class Problem:
                 # Boxes from an earlier bound may cross by rounding.
                 slack = torch.finfo(lower.dtype).eps ** 0.5 * (1 + upper.abs())
                 holds = (lower <= upper) | (lower - upper <= slack)
+                # A split crosses one entry. Many crossed and none in order is a swapped pair.
+                if self.may_be_empty and ((lower < upper).any() or (~holds).sum() == 1):
+                    holds = holds | (lower > upper)
                 require(holds, f"the box of '{name}' is reversed or NaN", "give lower ≤ upper")
         return given
 

@@ -37,7 +37,9 @@ class Bounds:
 
     `intermediate`, and the `alpha`, `beta` and `gamma` of the lower bound, are keyed by layer name
     and can be passed to `bound` again. `rounding` is what an outward bound's last pass took off
-    `lower`. The boxes were widened in about the same proportion.
+    `lower`. The boxes were widened in about the same proportion. If the optimiser ran over supplied
+    boxes, `empty` (batch,) marks the examples in which they hold no point. Their lower bounds are
+    +∞, and their upper bounds −∞.
     """
 
     lower: Tensor
@@ -48,6 +50,7 @@ class Bounds:
     convergence: Convergence | None = None
     gamma: Mapping[str, Tensor] = field(default_factory=dict)
     rounding: Tensor | None = None
+    empty: Tensor | None = None
 
 
 def join(parts: Sequence[T], axis: int = 0, order: Tensor | None = None) -> T:

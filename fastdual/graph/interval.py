@@ -38,6 +38,9 @@ class Interval(NamedTuple):
     def intersect(self, other: Interval) -> Interval:
         return Interval(self.lower.maximum(other.lower), self.upper.minimum(other.upper))
 
+    def sorted(self) -> Interval:
+        return Interval(self.lower.minimum(self.upper), self.lower.maximum(self.upper))
+
     def pick(self, examples: slice | Tensor) -> Interval:
         return Interval(self.lower[examples], self.upper[examples])
 
@@ -85,8 +88,15 @@ def is_short(number: Tensor) -> Tensor:
     )
 
 
-def refuse_crossed(layer: str, box: Interval, scale: Tensor) -> None:
+def mark_empty(empty: Tensor | None, layer: str, box: Interval, scale: Tensor) -> Tensor | None:
+    """`empty` (batch,), and the examples whose box is crossed by more than rounding.
+
+    Where `empty` is None no domain can be empty, so a crossed box is an error.
+    """
     excess = (box.lower - box.upper).detach()
     crossed = excess > torch.finfo(excess.dtype).eps ** 0.5 * (1 + scale)
+    if empty is not None:
+        return empty | crossed.reshape(len(empty), -1).any(1)
     if crossed.any():
         raise CrossedBoundsError(layer, excess[crossed].max().item())
+    return None

@@ -1,4 +1,4 @@
-"""The optimiser: it reaches the LP by a primal-dual method on the unstable neurons alone."""
+"""The optimiser: it raises J over a batch of domains, for their boxes and for their objectives."""
 
 from fastdual.optimize.inputs import UnitRegion, scale_of
 from fastdual.optimize.settings import Optimizer, as_optimizer

@@ -1,150 +1,138 @@
 """Projected Adam on α, β and γ, through the dual network itself. It takes any layer.
 
-Every iterate is a sound bound, and each objective keeps its best. J is not concave in these
-parameters, so this can end below the LP, and it does not know by how much.
+This is α-CROWN (Xu et al., 2021), with the multipliers of β-CROWN (Wang et al., 2021) on whole
+boxes. Every iterate is a sound bound. J is not concave in these parameters, so the ascent can end
+below the LP, and it does not know by how much.
 """
 
 from __future__ import annotations
 
-import math
-import time
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from fastdual.dual.backward import DualNetwork, DualPass
-from fastdual.dual.budget import Budget, slices
 from fastdual.dual.objective import Parameters
-from fastdual.dual.problem import Problem
-from fastdual.dual.results import join
-from fastdual.optimize.effort import Allowance
-from fastdual.optimize.settings import Optimizer
+from fastdual.optimize import adam
+from fastdual.optimize.solve import Method, Places, Progress, per_entry
 
-# The first step: for α as it stands, for β and γ as a share of the dual at their layer.
-RATES = {"alpha": 0.3, "beta": 0.05, "gamma": 0.05}
-MOMENTUM, MEMORY = 0.7, 0.98
-# An objective's rate is halved when a round gains less than this share of all that it has gained.
-ROUND, STALLED, HALVINGS = 8, 0.02, 6
-COPIES_PER_ROW = 12
+# The rate of β and γ beside that of α, as a share of the mean dual at their layer.
+MULTIPLIER_PACE = 1 / 6
 
 Key = tuple[str, str]  # a field of Parameters, and a layer
 
 
-def ascend(
-    problem: Problem,
-    network: DualNetwork,
-    sign: int,
-    start: Parameters,
-    allowance: Allowance,
-    budget: Budget,
-) -> Parameters:
-    """Maximise J for each row of sign·C."""
-    like, count = problem.like, problem.objectives
-    sizes = [node.size for node in problem.graph.nodes.values()]
-    sizes += [math.prod(layer.alpha_shape(like)) for layer in network.nonlinear.values()]
-    capacity = max(1, int(budget.memory) // (COPIES_PER_ROW * sum(sizes) * like.element_size()))
-    blocks = []
-    for examples in slices(len(like), max(1, capacity // count)):
-        part, parts = problem[examples], []
-        for rows, deadline in allowance.deadlines(len(part.like), slices(count, capacity)):
-            adam = _Adam(network[examples], sign * part.rows(rows), start.pick(examples, rows))
-            parts.append(adam.run(allowance.settings, deadline))
-        blocks.append(join(parts, axis=1))
-    return join(blocks)
+class Ascent(Method[Key]):
+    """γ is held as the difference to the one that its layer would pick, so that it follows α."""
 
-
-class _Adam:
-    """γ is held as the difference to the one that the softmax would pick, so that it follows α."""
-
-    def __init__(self, network: DualNetwork, c: Tensor, start: Parameters) -> None:
-        self.network, self.c = network, c
+    def __init__(
+        self,
+        network: DualNetwork,
+        c: Tensor,
+        start: Parameters,
+        cutting: Collection[str],
+        schedule: adam.Schedule,
+        tolerance: float,
+    ) -> None:
+        """The `cutting` boxes get a β."""
+        self.network, self.c, self.schedule, self.tolerance = network, c, schedule, tolerance
         first = network.run(c, start.alpha, start.beta, start.gamma, keep=True)
-        self.point: dict[Key, Tensor] = {}
-        self.rate: dict[Key, Tensor | float] = {}
+        self.adams: dict[Key, adam.Adam] = {}
+        self.paces: dict[Key, Tensor] = {}
         for name, layer in network.nonlinear.items():
-            self._add("alpha", name, start.alpha[name], layer.alpha_shape(c))
-        for name in network.boxes.keys() & first.v.keys() | start.beta.keys():
-            shape = network.graph.nodes[name].shape
-            self._add("beta", name, start.beta.get(name, c.new_zeros(())), shape, first.v[name])
+            self._add(("alpha", name), start.alpha[name], layer.alpha_shape(c))
+        for name in first.v:
+            if name in cutting or name in start.beta:
+                beta = start.beta.get(name, c.new_zeros(()))
+                self._add(("beta", name), beta, network.graph.nodes[name].shape, first.v[name])
         for name, gamma in first.gamma.items():
             own = gamma - network.default_gamma(name, first.v[name])
-            self._add("gamma", name, own, gamma.shape[2:], first.v[name])
-        self.mean = {key: torch.zeros_like(x) for key, x in self.point.items()}
-        self.square = {key: torch.zeros_like(x) for key, x in self.point.items()}
+            self._add(("gamma", name), own, gamma.shape[2:], first.v[name])
+        self.best = Progress.start(self._point, first.objective)
+        self.first, self.halvings = self.best.lower.clone(), torch.zeros_like(self.best.lower)
+        self.whole = network, c
+        # The neurons at which the minimiser has left its box, as (examples, size) by layer.
+        self.cut = {
+            name: beta.flatten(2).ne(0).any(1) for name, beta in _by_kind(self._point).beta.items()
+        }
 
     def _add(
-        self, kind: str, name: str, value: Tensor, shape: tuple[int, ...], v: Tensor | None = None
+        self, key: Key, value: Tensor, shape: tuple[int, ...], v: Tensor | None = None
     ) -> None:
-        self.point[kind, name] = value.expand(*self.c.shape[:2], *shape).clone()
-        self.rate[kind, name] = RATES[kind]
+        point = value.expand(*self.c.shape[:2], *shape).clone(memory_format=torch.contiguous_format)
+        self.adams[key] = adam.Adam(point, self.schedule)
         if v is not None:
-            size = v.abs().flatten(2).mean(2).nan_to_num(0, 0, 0)
-            self.rate[kind, name] = RATES[kind] * _per_entry(size, v)
+            self.paces[key] = MULTIPLIER_PACE * v.abs().flatten(2).mean(2).nan_to_num(0, 0, 0)
 
-    def _pass(self, point: Mapping[Key, Tensor], keep: bool = False) -> DualPass:
-        held = _parameters(point)
-        return self.network.run(self.c, held.alpha, held.beta, held.gamma, keep, nudge=True)
+    @property
+    def _point(self) -> dict[Key, Tensor]:
+        return {key: own.point for key, own in self.adams.items()}
 
-    def run(self, settings: Optimizer, deadline: float) -> Parameters:
-        best, value = dict(self.point), _finite(self._pass(self.point).objective)
-        first, earlier, halvings = value, value, torch.zeros_like(value)
-        for step in range(1, settings.steps + 2):
-            done = (halvings >= HALVINGS) | ((value > 0) & settings.decide)
-            if done.all() or time.monotonic() >= deadline:
-                break
-            objective, gradients = self._gradients()
-            better = _finite(objective) > value
-            value = objective.where(better, value)
-            best = {k: x.where(_per_entry(better, x), best[k]) for k, x in self.point.items()}
-            self._step(step, gradients, 0.5**halvings)
-            if step % ROUND == 0:
-                little = (STALLED * (value - first)).maximum(settings.tolerance * (1 + value.abs()))
-                halvings, earlier = halvings + ~(value - earlier > little), value
+    def parameters(self) -> Parameters:
+        """The best ones found."""
+        best = _by_kind(self.best.multipliers)
+        if not best.gamma:
+            return best
         # An example that overflowed has no γ, and must not spoil a warm start for the others.
-        gamma = {k: g.nan_to_num(0, 0, 0) for k, g in self._pass(best, keep=True).gamma.items()}
-        return replace(_parameters(best), gamma=gamma)
+        used = _run(*self.whole, self.best.multipliers).gamma
+        return replace(best, gamma={name: g.nan_to_num(0, 0, 0) for name, g in used.items()})
 
-    def _gradients(self) -> tuple[Tensor, dict[Key, Tensor]]:
+    def advance(self, steps: int, places: Places) -> None:
         def total(point: dict[Key, Tensor]) -> tuple[Tensor, Tensor]:
-            objective = self._pass(point).objective
+            objective = _run(self.network, self.c, point).objective
             return objective.sum(), objective
 
-        # Unlike a backward call, this also works under no_grad and inference_mode.
-        gradients, objective = torch.func.grad(total, has_aux=True)(self.point)
-        return objective, gradients
+        before, pace = self.best.lower[places], 0.5 ** self.halvings[places]
+        for _ in range(steps):
+            # Unlike a backward call, this also works under no_grad and inference_mode.
+            gradients, objective = torch.func.grad(total, has_aux=True)(self._point)
+            self.best.offer(places, self._point, objective)
+            for key, gradient in gradients.items():
+                self._step(key, gradient.nan_to_num(0, 0, 0), pace)
+        self.best.offer(places, self._point, _run(self.network, self.c, self._point).objective)
+        for name, cut in self.cut.items():
+            cut[places[0][:, 0]] |= self.adams["beta", name].square.flatten(2).ne(0).any(1)
+        after = self.best.lower[places]
+        least = self.schedule.least_gain * (after - self.first[places])
+        least = least.maximum(self.tolerance * (1 + after.abs()))
+        self.halvings[places] += ~(after - before > least)
+        self.best.stalled = self.halvings >= self.schedule.halvings
 
-    def _step(self, step: int, gradients: Mapping[Key, Tensor], pace: Tensor) -> None:
-        pace = pace * math.sqrt(1 - MEMORY**step) / (1 - MOMENTUM**step)
-        for key, x in self.point.items():
-            (kind, name), gradient = key, gradients[key].nan_to_num(0, 0, 0)
-            if kind == "beta":
-                # At 0, min(βl, βu) has a kink: β moves only if the minimiser has left the box.
-                width = 2 * self.network.boxes[name].radius.unsqueeze(1)
-                gradient = gradient.where(x != 0, gradient - gradient.relu().minimum(width))
-            mean = self.mean[key].lerp_(gradient, 1 - MOMENTUM)
-            square = self.square[key].lerp_(gradient.square(), 1 - MEMORY)
-            direction = (mean / square.sqrt()).nan_to_num_(0, 0, 0)
-            moved = torch.addcmul(x, direction, self.rate[key] * _per_entry(pace, x))
+    def _step(self, key: Key, gradient: Tensor, pace: Tensor) -> None:
+        (kind, name), own = key, self.adams[key]
+        pace = per_entry(pace * self.paces.get(key, 1.0), gradient)
+        if kind != "beta":
+            own.step(gradient, pace)
             if kind == "alpha":
-                moved = moved.clamp_(0, 1)
-            elif kind == "beta":
-                moved = moved.masked_fill_(
-                    (moved * x < 0) | ((x == 0) & (moved * gradient <= 0)), 0
-                )
-            self.point[key] = moved
+                own.point.clamp_(0, 1)
+            return
+        # At 0, min(βl, βu) has a kink: β leaves it only if the minimiser has left the box, and
+        # stops there on its way from one sign to the other.
+        width = 2 * self.network.boxes[name].radius.unsqueeze(1)
+        at_kink = own.point == 0
+        gradient = gradient - gradient.relu().minimum(width) * at_kink
+        side = torch.where(at_kink, gradient, own.point).sign()
+        own.step(gradient, pace)
+        own.point.mul_(own.point.sign() == side)
+
+    def keep(self, examples: Tensor, rows: Tensor) -> None:
+        if len(examples) < len(self.c):
+            self.network = self.network[examples]
+        self.c = self.c[examples[:, None], rows]
+        self.paces = {key: pace[examples[:, None], rows] for key, pace in self.paces.items()}
+        for own in self.adams.values():
+            own.keep(examples, rows)
 
 
-def _parameters(point: Mapping[Key, Tensor]) -> Parameters:
-    return Parameters(
-        **{kind: {k[1]: x for k, x in point.items() if k[0] == kind} for kind in RATES}
-    )
+def _run(network: DualNetwork, c: Tensor, point: Mapping[Key, Tensor]) -> DualPass:
+    held = _by_kind(point)
+    return network.run(c, held.alpha, held.beta, held.gamma, nudge=True)
 
 
-def _per_entry(rows: Tensor, like: Tensor) -> Tensor:
-    return rows.reshape(*rows.shape, *[1] * (like.dim() - 2))
+def _by_kind(point: Mapping[Key, Tensor]) -> Parameters:
+    def of(kind: str) -> dict[str, Tensor]:
+        return {name: tensor for (own, name), tensor in point.items() if own == kind}
 
-
-def _finite(objective: Tensor) -> Tensor:
-    return objective.nan_to_num(-math.inf, -math.inf, -math.inf)
+    return Parameters(of("alpha"), of("beta"), of("gamma"))

@@ -1,196 +1,224 @@
-"""Optimise the boxes, first layer to last, and then the objectives."""
+"""A batch of domains while it is optimised: its boxes, first layer to last, and its objectives.
+
+A domain is one example's region with a box for each nonlinear layer. Bounding an end of a box and
+bounding an objective are the same task, a row to minimise, and `_minimise` does both.
+"""
 
 from __future__ import annotations
 
 import math
-from dataclasses import replace
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from fastdual.boxes.plan import BoxPlan
 from fastdual.dual.backward import DualNetwork
 from fastdual.dual.budget import Budget, slices
 from fastdual.dual.objective import Parameters
+from fastdual.dual.policies import DEFAULT_POLICY, Policy
 from fastdual.dual.problem import Problem
 from fastdual.dual.results import Convergence, join
-from fastdual.dual.rounding import Outward
-from fastdual.graph.errors import TooManyUnstableError
+from fastdual.dual.rounding import Outward, Rounding
 from fastdual.graph.interval import Interval, room_near_zero
 from fastdual.graph.tensors import one_hot
-from fastdual.layers.relu import Relu
-from fastdual.optimize.condensed.condenser import Condenser, Neurons, unstable
+from fastdual.layers import Curve, Elementwise
+from fastdual.optimize import adam
+from fastdual.optimize.ascent import Ascent
+from fastdual.optimize.condensed.condenser import Condenser, is_condensable
+from fastdual.optimize.condensed.finisher import Finisher
 from fastdual.optimize.condensed.lp import Rows
-from fastdual.optimize.effort import Allowance
+from fastdual.optimize.effort import Effort
+from fastdual.optimize.groups import condensed_rows, network_rows, worth_rows
+from fastdual.optimize.neurons import Neurons
 from fastdual.optimize.settings import Optimizer
-from fastdual.optimize.solve import Progress, solve
-
-MAX_UNSTABLE = 5000
-# On a CPU, the bytes of the matrices and iterates that one step passes over.
-CACHE_BYTES = 24 << 20
-COPIES_PER_ROW = 6
-# Setting up and evaluating hold this many times more, much of it in float64.
-PEAK_FACTOR = 8
+from fastdual.optimize.solve import Enough, Progress, solve
 
 
-def _relus_of(network: DualNetwork) -> list[Relu]:
-    return [layer for layer in network.nonlinear.values() if isinstance(layer, Relu)]
+@dataclass(frozen=True)
+class _Task:
+    """Rows to minimise. Each form of them is built only if a method needs it."""
+
+    network: DualNetwork  # it ends at the node that the rows read
+    c: Callable[[], Tensor]
+    condensed: Callable[[], Rows]
+    start: Parameters | None  # None stands for CROWN's
+    schedule: adam.Schedule
+    enough: Enough
 
 
-def similar_examples(
-    network: DualNetwork, rows: int, with_boxes: bool, budget: Budget
-) -> list[Tensor]:
-    """Groups of examples with about as many unstable neurons, each small enough to run at once."""
-    like = network.like
-    layers = [unstable(network.boxes[relu.node.inputs[0]]).sum(1) for relu in _relus_of(network)]
-    counts = torch.stack([like.new_zeros(len(like), dtype=torch.long), *layers])
-    totals, order = counts.sum(0).sort(descending=True, stable=True)
-    if totals[0] > MAX_UNSTABLE:
-        raise TooManyUnstableError(
-            f"an example has {int(totals[0]):,} unstable neurons and the optimiser takes "
-            f"{MAX_UNSTABLE:,}; use a smaller eps or a fixed policy"
-        )
-    inputs = sum(support.centre[0].numel() for support in network.supports.values())
-    # The first layer's box needs no steps, and each later one has two rows for each neuron.
-    box_rows = 2 * counts[2:].amax(0) if with_boxes and len(counts) > 2 else counts[0]
-    most = box_rows[order].clamp(min=rows)
-    sizes = (4 * (inputs + 2 * totals) * (totals + COPIES_PER_ROW * most)).tolist()
-    groups, start = [], 0
-    while start < len(order):
-        groups.append(order[start : (start := start + max(1, _room(budget) // sizes[start]))])
-    return groups
+class Domains:
+    def __init__(
+        self, network: DualNetwork, budget: Budget, supplied: Collection[str], condense: bool
+    ) -> None:
+        self.network, self.budget, self.supplied = network, budget, supplied
+        self.condense, self.plan = condense, BoxPlan.of(network.layers)
+        self.condenser: Condenser | None = None
 
+    def prepare(self, effort: Effort | None) -> None:
+        """Walk the layers, condensing them. Given an effort, tighten each box on the way."""
+        if self.condense:
+            # A supplied box may cut off the points that would show how tight boxes can get.
+            with_inner = effort is not None and not self.supplied
+            self.condenser = Condenser(self.network, self.budget, with_inner)
+        names = [name for name in self.network.graph.nodes if name in self.plan.readers]
+        for name in names:
+            neurons = Neurons.where(worth_rows(self.plan, name, self.network.boxes[name]))
+            rows = self.condenser and self.condenser.rows_of(name, neurons)
+            inner = effort and self._tighten(name, neurons, rows, effort.times(1 / len(names)))
+            if self.condenser and rows:
+                for relu in self.plan.readers[name]:
+                    box = self.network.boxes[name]
+                    self.condenser.add_relu(relu.node, box, neurons, rows, inner)
 
-def _room(budget: Budget) -> int:
-    room = int(budget.memory) // PEAK_FACTOR
-    return min(room, CACHE_BYTES) if budget.like.is_cpu else room
-
-
-class Run:
-    """One group of examples."""
-
-    def __init__(self, network: DualNetwork, budget: Budget, for_boxes: Allowance | None) -> None:
-        """Condense the network and, given an allowance, optimise each box on the way."""
-        self.network, self.budget = network, budget
-        self.condenser = Condenser(network, budget, with_inner=for_boxes is not None)
-        self.boxes = dict(network.boxes)
-        relus = _relus_of(network)
-        for relu in relus:
-            source = network.graph.nodes[relu.node.inputs[0]]
-            candidates = Neurons.where(unstable(self.boxes[source.name]))
-            rows, inner = self.condenser.rows_of(source, candidates), None
-            if for_boxes is not None:
-                inner = self._tighten(
-                    source.name, candidates, rows, for_boxes.times(1 / len(relus))
-                )
-            self.condenser.add_relu(relu.node, self.boxes[source.name], candidates, rows, inner)
-
-    def _tighten(self, name: str, neurons: Neurons, rows: Rows, allowance: Allowance) -> Interval:
-        """Improve a layer's box. Returns values that the neurons attain, as their inner box."""
-        lp, old, (examples, count) = self.condenser.lp, self.boxes[name], neurons.index.shape
-        known = neurons.read_box(old)
-        # Before the first ReLU the dual's boxes are exact, so they are their own inner boxes.
-        if count == 0 or not lp.blocks:
-            allowance.forgo(examples)
+    def _tighten(self, name: str, neurons: Neurons, rows: Rows | None, effort: Effort) -> Interval:
+        """Improve a box. Returns values that the neurons attain in the LP, where any are known."""
+        old, (examples, count) = self.network.boxes[name], neurons.index.shape
+        known, network = neurons.read_box(old), self.network.up_to(name)
+        # Before the first nonlinearity the dual's boxes are exact.
+        if not (neurons.real.any() and (network.nonlinear or self.supplied)):
+            effort.forgo(examples)
             return known
-        crown, parts = (lp.box.upper > -lp.box.lower).to(rows.t.dtype), []
-        for chunk, deadline in allowance.deadlines(examples, self._row_chunks(count, 2)):
-            c = Rows(*(part[:, chunk] for part in rows)).both_signs()
-            nu = lp.backward_pass(c, crown)[0]
-            best = solve(lp, c, nu, allowance.settings, deadline, _stable)
-            if isinstance(self.network.rounding, Outward):
-                alpha, beta = lp.parameters(c, best.nu)
-                proved = self._outward_ends(name, neurons.index[:, chunk], alpha, beta)
+        parts = []
+        for chunk, deadline in effort.deadlines(examples, self._chunks(network, count, 2)):
+            signed = partial(_both_signs, network, neurons.index[:, chunk])
+            enough = _stable if is_condensable(self.network) else _never
+            task = _Task(network, signed, partial(_box_rows, rows, chunk), None, adam.QUICK, enough)
+            best, parameters = self._minimise(task, effort.settings, deadline)
+            if isinstance(network.rounding, Outward):
+                proved = self._proved(network, neurons.index[:, chunk], parameters)
             else:
-                proved = best.lower - room_near_zero(
-                    best.lower, known.radius[:, chunk].repeat(1, 2)
-                )
-            parts.append(torch.stack([*proved.chunk(2, 1), *best.inner.chunk(2, 1)]))
+                radius = known.radius[:, chunk].repeat(1, 2)
+                proved = best.lower - room_near_zero(best.lower, radius)
+            parts.append(torch.stack([*proved.chunk(2, 1), *best.ceiling.chunk(2, 1)]))
         lower, negated_upper, least, negated_most = torch.cat(parts, 2)
-        lower, upper = lower.maximum(known.lower), (-negated_upper).minimum(known.upper)
-        self.boxes[name] = Interval(
-            neurons.write(old.lower[:, None], lower[:, None])[:, 0],
-            neurons.write(old.upper[:, None], upper[:, None])[:, 0],
-        )
+        box = neurons.write_box(old, known.intersect(Interval(lower, -negated_upper)))
+        self.network = self.network.with_box(name, box)
         return Interval(least, -negated_most)
 
-    def _outward_ends(self, name: str, neurons: Tensor, alpha: Tensor, beta: Tensor) -> Tensor:
-        """Bounds on each neuron's z and then its −z, by the dual network with these parameters.
-
-        The condensed LP has been rounded in ways that nothing accounts for, so it only gives hints.
-        """
-        graph, node = replace(self.network.graph, output=name), self.network.graph.nodes[name]
-        earlier = {
-            key: layer
-            for key, layer in self.network.layers.items()
-            if key in self.condenser.neurons or key not in self.network.nonlinear
-        }
-        network = replace(self.network, graph=graph, layers=earlier, boxes=self.boxes)
-        both = torch.cat([neurons, neurons], 1)
-        signs = torch.cat([torch.ones_like(neurons), -torch.ones_like(neurons)], 1)
-        widest = max(one.size for one in graph.nodes.values())
+    def _proved(
+        self, network: DualNetwork, neurons: Tensor, parameters: Callable[[slice], Parameters]
+    ) -> Tensor:
+        """The methods round in ways that nothing accounts for, so the dual network runs again."""
+        widest = max(node.size for node in network.graph.nodes.values())
         parts = []
-        for rows in slices(both.shape[1], max(1, self.budget.rows(widest) // len(both))):
-            c = one_hot(both[:, rows], node.size, network.like) * signs[:, rows, None]
-            own = self._by_layer(alpha[:, rows], beta[:, rows])
-            parts.append(network.run(c, own.alpha, own.beta, {}).objective)
+        for rows in slices(2 * neurons.shape[1], max(1, self.budget.rows(widest) // len(neurons))):
+            own = parameters(rows)
+            c = _both_signs(network, neurons, rows)
+            parts.append(network.run(c, own.alpha, own.beta, own.gamma).objective)
         return torch.cat(parts, 1).nan_to_num(-math.inf, -math.inf, -math.inf)
 
-    def _by_layer(self, alpha: Tensor, beta: Tensor) -> Parameters:
-        """α and β over the unstable neurons, as the dual network takes them."""
-        # An example that overflowed has neither, and must not spoil a warm start for the others.
-        alpha, beta = alpha.nan_to_num(0, 0, 0), beta.nan_to_num(0, 0, 0)
-        by_box: dict[str, Tensor] = {}
-        for relu, own in self.condenser.scatter(beta).items():
-            box = self.network.graph.nodes[relu].inputs[0]
-            by_box[box] = by_box[box] + own if box in by_box else own
-        return Parameters(self.condenser.scatter(alpha), by_box)
-
     def objectives(
-        self, problem: Problem, sign: int, start: Parameters, allowance: Allowance
+        self, problem: Problem, sign: int, start: Parameters, limit: Tensor, effort: Effort
     ) -> tuple[Parameters, Convergence]:
-        """Maximise J for each row of sign·C."""
-        parameters, histories, chunks = [], [], self._row_chunks(problem.objectives, 1)
-        for rows, deadline in allowance.deadlines(len(problem.like), chunks):
+        """Maximise J for each row of sign·C. A J above `limit` shows that its domain is empty."""
+        found, histories = [], []
+        network, settings = self.network, effort.settings
+        chunks = self._chunks(network, problem.objectives, 1)
+        for rows, deadline in effort.deadlines(len(problem.like), chunks):
             c, first = sign * problem.rows(rows), start.pick(slice(None), rows)
-            found, history = self._maximise(c, first, allowance.settings, deadline)
-            parameters.append(found)
-            histories.append(history)
-        return join(parameters, axis=1), join(histories, axis=1)
+            enough = partial(self._decided, settings.decide, limit[:, rows])
+            condensed = partial(self._condensed, c)
+            task = _Task(network, c.detach, condensed, first, adam.THOROUGH, enough)
+            best, parameters = self._minimise(task, settings, deadline)
+            found.append(self._with_every_beta(parameters(slice(None)), first, c))
+            histories.append(_convergence(best, network.overflowed))
+        return join(found, axis=1), join(histories, axis=1)
 
-    def _maximise(
-        self, c: Tensor, start: Parameters, settings: Optimizer, deadline: float
-    ) -> tuple[Parameters, Convergence]:
-        condenser, graph, count = self.condenser, self.network.graph, c.shape[1]
-        lp, rows = condenser.lp, condenser.express(graph.nodes[graph.output], c)
-        source = {name: graph.nodes[name].inputs[0] for name in condenser.neurons}
-        # Where two ReLUs read one layer, its β goes to the first.
-        first = {box: name for name, box in reversed(source.items())}
-        beta = condenser.gather({first[k]: b for k, b in start.beta.items() if k in first}, count)
-        nu = lp.backward_pass(rows, condenser.gather(start.alpha, count), beta)[0]
+    def _with_every_beta(self, found: Parameters, start: Parameters, c: Tensor) -> Parameters:
+        """Zeros where a method has no β, so that the results of all methods can be joined."""
+        zeros = {
+            name: c.new_zeros(()).expand(*c.shape[:2], *box.lower.shape[1:])
+            for name, box in self.network.boxes.items()
+            if name in self.plan.readers or name in self.supplied or name in start.beta
+        }
+        return replace(found, beta={**zeros, **found.beta})
 
-        def decided(best: Progress) -> Tensor:
-            refuted = ((best.upper if lp.inner is None else best.inner) <= 0).any(1, keepdim=True)
-            return (refuted | (best.lower > 0)) & settings.decide
+    def _condensed(self, c: Tensor) -> Rows:
+        assert self.condenser is not None
+        return self.condenser.express(self.network.graph.output, c)
 
-        best = solve(lp, rows, nu, settings, deadline, decided)
-        steps, lower, upper = zip(*best.history, strict=True)
-        # The condensed LP says nothing about an example whose boxes have overflowed.
-        broken = self.network.overflowed
-        return self._by_layer(*lp.parameters(rows, best.nu)), Convergence(
-            torch.tensor(steps, device=c.device),
-            torch.stack(lower).masked_fill(broken, -math.inf),
-            torch.stack(upper).masked_fill(broken, math.inf),
-            None if lp.inner is None else best.inner.masked_fill(broken, math.inf),
-        )
+    def _decided(self, by_sign: bool, limit: Tensor, best: Progress) -> Tensor:
+        tight = self.condenser is not None and self.condenser.lp.inner is not None
+        refuted = ((best.ceiling if tight else best.upper) <= 0).any(1, keepdim=True)
+        empty = (best.lower > limit + 1 + limit.abs()).any(1, keepdim=True)
+        if self.network.empty is not None:
+            empty = empty | self.network.empty[:, None]
+        return ((refuted | (best.lower > 0)) & by_sign) | empty
 
-    def _row_chunks(self, count: int, rows_each: int) -> list[slice]:
-        """Groups are sized to fit, so this splits only the rows of one very large example."""
-        lp = self.condenser.lp
-        each = 4 * COPIES_PER_ROW * rows_each * (lp.region.size + 2 * lp.neurons)
-        return slices(count, max(1, _room(self.budget) // each))
+    def _minimise(
+        self, task: _Task, settings: Optimizer, deadline: float
+    ) -> tuple[Progress, Callable[[slice], Parameters]]:
+        """The progress, and the best parameters of any range of the rows.
+
+        The ascent runs on the dual network, unless the condensed LP can do the same more cheaply.
+        That LP has no β of its own, but takes over the ones that the ascent has found a use for.
+        """
+        start, ascent = task.start, None
+        if self.condenser is None or self.supplied:
+            network = replace(task.network, rounding=Rounding.plain(task.network.like))
+            start = start or Parameters({}).with_alpha(network, Policy(DEFAULT_POLICY))
+            schedule, steps = task.schedule, settings.steps
+            if self.condenser is not None:
+                schedule, steps = adam.QUICK, min(steps, adam.QUICK_STEPS)
+            cutting = self._cutting(network)
+            ascent = Ascent(network, task.c(), start, cutting, schedule, settings.tolerance)
+            solve(ascent, replace(settings, steps=steps), deadline, task.enough)
+            start = ascent.parameters()
+            if self.condenser is None:
+                return ascent.best, partial(start.pick, slice(None))
+        condenser = self.condenser.with_cuts(task.network.boxes, ascent.cut if ascent else {})
+        rows = condenser.padded(task.condensed())
+        nu = condenser.multipliers(rows, start)
+        finisher = Finisher(condenser.lp, rows, nu, settings.tolerance, ascent and ascent.best)
+        solve(finisher, settings, deadline, task.enough)
+        return finisher.best, partial(condenser.parameters, rows, finisher.best.multipliers["nu"])
+
+    def _cutting(self, network: DualNetwork) -> Collection[str]:
+        """The boxes that the layers before them may not imply, and which so need a β."""
+        if all(isinstance(layer, Elementwise | Curve) for layer in network.nonlinear.values()):
+            return self.supplied
+        return network.boxes
+
+    def _chunks(self, network: DualNetwork, count: int, rows_each: int) -> list[slice]:
+        """Groups of examples are sized to fit, so this splits only a very large example's rows."""
+        most = math.inf
+        if self.condenser is None or self.supplied:
+            most = network_rows(network, self.budget) / len(network.like)
+        if self.condenser is not None:
+            most = min(most, float(condensed_rows(network, self.condenser.lp.neurons, self.budget)))
+        return slices(count, max(1, int(most / rows_each)))
+
+
+def _both_signs(network: DualNetwork, neurons: Tensor, rows: slice = slice(None)) -> Tensor:
+    """C for the least z of each neuron, and then for the least −z."""
+    signs = torch.cat([torch.ones_like(neurons), -torch.ones_like(neurons)], 1)[:, rows, None]
+    return one_hot(neurons.repeat(1, 2)[:, rows], network.graph.output_size, network.like) * signs
+
+
+def _box_rows(rows: Rows | None, chunk: slice) -> Rows:
+    assert rows is not None
+    return Rows(*(part[:, chunk] for part in rows)).both_signs()
 
 
 def _stable(best: Progress) -> Tensor:
-    """Rows are each neuron's min z, then its min −z. One proved stable needs neither any more."""
+    """A ReLU that one of its two rows proves stable needs neither of them any more."""
     proved = best.lower >= 0
     return proved | proved.roll(proved.shape[1] // 2, 1)
+
+
+def _never(best: Progress) -> Tensor:
+    return torch.zeros_like(best.stalled)
+
+
+def _convergence(best: Progress, overflowed: Tensor) -> Convergence:
+    """The methods say nothing about an example whose boxes have overflowed."""
+    lower, upper = zip(*best.history.values(), strict=True)
+    return Convergence(
+        torch.tensor(list(best.history), device=overflowed.device),
+        torch.stack(lower).masked_fill(overflowed, -math.inf),
+        torch.stack(upper).masked_fill(overflowed, math.inf),
+        best.ceiling.masked_fill(overflowed, math.inf),
+    )

@@ -1,7 +1,9 @@
-"""Improve a fixed policy's bounds. The dual network itself evaluates what the optimiser finds."""
+"""Improves a fixed policy's bounds. The dual network itself evaluates what the methods find."""
 
 from __future__ import annotations
 
+import math
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 import torch
@@ -12,12 +14,11 @@ from fastdual.dual.objective import Parameters, evaluate
 from fastdual.dual.policies import Policy
 from fastdual.dual.problem import Problem
 from fastdual.dual.results import Bounds, join
-from fastdual.dual.rounding import Rounding
-from fastdual.graph.errors import UnsupportedError
-from fastdual.layers.relu import Relu
-from fastdual.optimize.ascent import ascend
-from fastdual.optimize.domains import Run, similar_examples
-from fastdual.optimize.effort import Allowance, Clock
+from fastdual.graph.interval import Interval
+from fastdual.optimize.condensed.condenser import is_condensable
+from fastdual.optimize.domains import Domains
+from fastdual.optimize.effort import Clock, Effort
+from fastdual.optimize.groups import Group, groups_of
 from fastdual.optimize.settings import Optimizer
 
 
@@ -25,74 +26,75 @@ from fastdual.optimize.settings import Optimizer
 class Optimization:
     """What to optimise in one call: the objectives, the boxes, or both."""
 
-    objectives: Allowance | None
-    boxes: Allowance | None
+    objectives: Effort | None
+    boxes: Effort | None
+    boxes_asked_for: bool  # rather than implied by `alpha`
+    supplied: Collection[str]  # the layers whose boxes the caller has narrowed
+    budget: Budget
 
     @staticmethod
-    def of(objectives: Optimizer | None, boxes: Optimizer | None, examples: int) -> Optimization:
+    def efforts(
+        objectives: Optimizer | None, boxes: Optimizer | None, examples: int
+    ) -> tuple[Effort | None, Effort | None]:
+        """One `Optimizer` in both places has one time limit for both."""
         if objectives is not None and objectives is boxes:
-            shared = Allowance(objectives, Clock(objectives.seconds, 2 * examples))
-            return Optimization(shared, shared)
-        own = (Allowance(s, Clock(s.seconds, examples)) if s else None for s in (objectives, boxes))
-        return Optimization(*own)
+            shared = Effort(objectives, Clock(objectives.seconds, 2 * examples))
+            return shared, shared
+        own = [s and Effort(s, Clock(s.seconds, examples)) for s in (objectives, boxes)]
+        return own[0], own[1]
 
-    def improve(
-        self, problem: Problem, network: DualNetwork, policy: Policy, start: Bounds, budget: Budget
+    def run(
+        self, problem: Problem, network: DualNetwork, policy: Policy, start: Parameters, upper: bool
     ) -> Bounds:
-        """`start` is `policy`'s result over the network's boxes, with a row axis in α and β."""
-        if all(isinstance(layer, Relu) for layer in network.nonlinear.values()):
-            return self._by_splitting(problem, network, policy, start, budget)
-        return self._by_gradients(problem, network, start, budget)
-
-    def _by_gradients(
-        self, problem: Problem, network: DualNetwork, start: Bounds, budget: Budget
-    ) -> Bounds:
-        if self.objectives is None or (self.boxes or self.objectives) is not self.objectives:
-            raise UnsupportedError(
-                "boxes are optimised only where every nonlinearity is a ReLU; "
-                "give a fixed policy as intermediate"
-            )
-        # The boxes' part of a shared clock goes to the objectives.
-        whole = self.objectives.times(1 + (self.boxes is not None))
-        each = whole.times(1 / (1 + (start.upper is not None)))
-        for_lower, for_upper = Parameters(start.alpha, start.beta, start.gamma), None
-        with torch.no_grad():
-            # A copy, whose planes autograd does not record.
-            fixed = replace(network, rounding=Rounding.plain(network.like), _biases={})
-            for_lower = ascend(problem, fixed, 1, for_lower, each, budget)
-            if start.upper is not None:
-                first = Parameters(start.alpha)
-                for_upper = ascend(problem, fixed, -1, first, each.undecided(), budget)
-        return _no_worse(evaluate(problem, network, for_lower, for_upper, budget), start)
-
-    def _by_splitting(
-        self, problem: Problem, network: DualNetwork, policy: Policy, start: Bounds, budget: Budget
-    ) -> Bounds:
-        groups = similar_examples(network, problem.objectives, self.boxes is not None, budget)
+        """`start` has `policy`'s α over the network's boxes, and the β and γ to go on from."""
+        # An upper bound that the lower one passes is what shows a domain to be empty.
+        for_upper = Parameters(start.alpha) if upper or self.supplied else None
+        first = evaluate(problem, network, start, for_upper, self.budget)
+        unknown = torch.full_like(first.lower, math.inf)
+        known = Interval(first.lower, unknown if first.upper is None else first.upper)
+        network = replace(network, empty=first.empty)
+        groups = groups_of(
+            network, problem.objectives, self.budget, self.boxes is not None, self.boxes_asked_for
+        )
         parts = []
-        for examples in groups:
-            part, beta = problem[examples], {k: b[examples] for k, b in start.beta.items()}
-            with torch.no_grad():
-                run = Run(network[examples], budget, self.boxes)
-            dual = replace(run.network, boxes=run.boxes)
-            for_lower = Parameters({}, beta).with_alpha(dual, policy[examples])
-            for_upper = None if start.upper is None else Parameters(for_lower.alpha)
-            convergence = None
-            if self.objectives is not None:
-                each = self.objectives.times(1 / (1 + (for_upper is not None)))
-                with torch.no_grad():
-                    for_lower, convergence = run.objectives(part, 1, for_lower, each)
-                    if for_upper is not None:
-                        for_upper = run.objectives(part, -1, for_upper, each.undecided())[0]
-            found = evaluate(part, dual, for_lower, for_upper, budget)
-            parts.append(replace(found, convergence=convergence))
-        result = join(parts, order=torch.cat(groups).argsort())
-        return result if self.objectives is None else _no_worse(result, start)
+        for group in groups:
+            own = group.examples
+            arguments = problem[own], network[own], policy[own], start.pick(own), known.pick(own)
+            parts.append(self._improve(group, *arguments, upper))
+        result = join(parts, order=torch.cat([group.examples for group in groups]).argsort())
+        history = result.convergence if is_condensable(network) else None
+        if history is not None and self.boxes is None:
+            history = replace(history, ceiling=None)
+        return replace(result, convergence=history)
 
+    def _improve(
+        self,
+        group: Group,
+        problem: Problem,
+        network: DualNetwork,
+        policy: Policy,
+        start: Parameters,
+        known: Interval,
+        upper: bool,
+    ) -> Bounds:
+        if self.boxes is not None and not group.tightened:
+            self.boxes.forgo(len(group.examples))
+        with torch.no_grad():
+            # A copy, so that nothing which autograd did not record is kept for the last pass.
+            domains = Domains(network.copy(), self.budget, self.supplied, group.condensed)
+            domains.prepare(self.boxes if group.tightened else None)
+        network = replace(network, boxes=domains.network.boxes, empty=domains.network.empty)
+        for_lower = start.with_alpha(network, policy)
+        for_upper = Parameters(for_lower.alpha) if upper else None
+        if self.objectives is None:
+            return evaluate(problem, network, for_lower, for_upper, self.budget)
 
-def _no_worse(result: Bounds, start: Bounds) -> Bounds:
-    """Tighter boxes can mislead a policy, and few steps may not have made up for it."""
-    upper = (
-        None if result.upper is None or start.upper is None else result.upper.minimum(start.upper)
-    )
-    return replace(result, lower=result.lower.maximum(start.lower), upper=upper)
+        effort = self.objectives.times(1 / (1 + upper))
+        with torch.no_grad():
+            for_lower, history = domains.objectives(problem, 1, for_lower, known.upper, effort)
+            if for_upper is not None:
+                effort = effort.undecided()
+                for_upper, _ = domains.objectives(problem, -1, for_upper, -known.lower, effort)
+        # Tighter boxes can mislead a policy, and few steps may not have made up for it.
+        found = evaluate(problem, network, for_lower, for_upper, self.budget, known)
+        return replace(found, convergence=history)

@@ -26,17 +26,17 @@ class Clock:
 
 
 @dataclass(frozen=True)
-class Allowance:
+class Effort:
     """The settings of one job, and how much of the clock's work each example's part of it is."""
 
     settings: Optimizer
     clock: Clock
     work: float = 1.0
 
-    def times(self, factor: float) -> Allowance:
+    def times(self, factor: float) -> Effort:
         return replace(self, work=self.work * factor)
 
-    def undecided(self) -> Allowance:
+    def undecided(self) -> Effort:
         """For an upper bound, whose sign decides nothing."""
         return replace(self, settings=replace(self.settings, decide=False))
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from fastdual.dual.policies import DEFAULT_POLICY, POLICIES, Alpha, describe, is_rule
+from fastdual.dual.problem import Boxes
 from fastdual.dual.results import Bounds
 
 
@@ -18,6 +19,7 @@ class Optimizer:
     tolerance: an objective stops once it is proved within tolerance·(1 + |J|) of the LP.
     start: a policy, or an earlier result whose α, β and γ to go on from.
     decide: stop an example once the sign of its least objective is known.
+    boxes: (lower, upper) by layer name, from which the optimised boxes start. They are trusted.
     """
 
     steps: int = 3000
@@ -25,6 +27,7 @@ class Optimizer:
     tolerance: float = 8e-5
     start: Alpha | Bounds = DEFAULT_POLICY
     decide: bool = False
+    boxes: Boxes | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.steps, int) or self.steps < 0:

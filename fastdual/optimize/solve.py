@@ -1,120 +1,93 @@
-"""Minimise many objectives over one condensed LP, keeping the best bounds from both sides."""
+"""The optimiser's one loop. It runs a method on many rows, and drops those that are finished."""
 
 from __future__ import annotations
 
 import math
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Generic, TypeVar
 
 import torch
 from torch import Tensor
 
-from fastdual.optimize.condensed.ascent import Ascent
-from fastdual.optimize.condensed.lp import CondensedLP, Rows, true_first
-from fastdual.optimize.condensed.primal_dual import Splitting
-from fastdual.optimize.iteration import Iteration
 from fastdual.optimize.settings import Optimizer
 
-EVALUATE_EVERY = 10
-ASCENT_STEPS = 40  # a multiple of that
-# Below this tolerance the steps, too, run in the problem's dtype rather than in float32.
-FLOAT32_REACH = 1e-5
+ROUND = 10  # the steps between two looks at the progress
 # Streaming an example's matrix costs about as much as this many of its rows.
 EXAMPLE_OVERHEAD = 8
-# Finished objectives are dropped once that leaves no more than this share of the work.
+# Finished rows are dropped once that leaves no more than this share of the work.
 REPACK_BELOW = 0.7
+
+Key = TypeVar("Key")
+Places = tuple[Tensor, Tensor]  # an index into (examples, rows)
 
 
 @dataclass
-class Progress:
-    """The best found so far for each (example, objective)."""
+class Progress(Generic[Key]):
+    """The best that has been found for each (example, row). No bound ever gets worse."""
 
-    nu: Tensor
-    lower: Tensor  # G(nu)
-    upper: Tensor  # the value of a feasible point
-    inner: Tensor  # the value of a point that stays feasible with LP-tight boxes
-    history: list[tuple[int, Tensor, Tensor]] = field(default_factory=list)
+    multipliers: dict[Key, Tensor]
+    lower: Tensor  # the dual's value at these multipliers
+    upper: Tensor  # the value of a feasible point, or ∞ while none is known
+    ceiling: Tensor  # the value of a point that stays feasible when all boxes are LP-tight, or ∞
+    stalled: Tensor  # the method expects no further gain
+    step: int = 0
+    history: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)  # by step
+
+    @staticmethod
+    def start(multipliers: dict[Key, Tensor], lower: Tensor) -> Progress[Key]:
+        # An overflow can have either sign, so +∞ proves no more than NaN.
+        lower = lower.nan_to_num(-math.inf, -math.inf, -math.inf)
+        own = {key: tensor.clone() for key, tensor in multipliers.items()}
+        unknown = torch.full_like(lower, math.inf)
+        return Progress(own, lower, unknown, unknown.clone(), torch.zeros_like(lower).bool())
+
+    def offer(self, places: Places, multipliers: dict[Key, Tensor], lower: Tensor) -> None:
+        better = (lower > self.lower[places]) & lower.isfinite()
+        self.lower[places] = lower.where(better, self.lower[places])
+        for key, tensor in multipliers.items():
+            kept = self.multipliers[key]
+            kept[places] = tensor.where(per_entry(better, tensor), kept[places])
 
 
-# Which objectives need no more work, besides those whose gap is closed.
-Finished = Callable[[Progress], Tensor]
+class Method(ABC, Generic[Key]):
+    """A way to raise the dual's value. `places` are those of its rows in `best`."""
+
+    best: Progress[Key]
+
+    @abstractmethod
+    def advance(self, steps: int, places: Places) -> None:
+        """Take these steps without waiting for the device, and record the result in `best`."""
+
+    @abstractmethod
+    def keep(self, examples: Tensor, rows: Tensor) -> None:
+        """Go on with these examples, and with these rows (examples, count) of each."""
 
 
-def solve(
-    lp: CondensedLP, c: Rows, nu: Tensor, settings: Optimizer, deadline: float, finished: Finished
-) -> Progress:
-    """Start from the multipliers `nu`. Neither bound ever gets worse."""
-    infinity = torch.full_like(c.constant, math.inf)
-    best = Progress(nu.clone(), -infinity, infinity, infinity.clone())
-    examples = torch.arange(len(nu), device=nu.device)
-    rows = torch.arange(nu.shape[1], device=nu.device).expand(len(nu), -1)
+# The rows whose bound is good enough for the caller, however far from the optimum it is.
+Enough = Callable[[Progress], Tensor]
 
-    of_t, a = lp.costs(c, nu)
-    t, y = lp.region.minimiser(of_t), torch.where(a < 0, math.inf, 0.0).to(a.dtype)
-    _offer_dual(best, (examples[:, None], rows), lp, c, nu)
-    point: tuple[Tensor, ...] = (t, *_offer_primal(best, (examples[:, None], rows), lp, c, t, y))
-    method: Iteration | None = None
-    step = 0
+
+def solve(method: Method, settings: Optimizer, deadline: float, enough: Enough) -> None:
+    best = method.best
+    examples = torch.arange(len(best.lower), device=best.lower.device)
+    rows = torch.arange(best.lower.shape[1], device=examples.device).expand(len(examples), -1)
     while True:
-        best.history.append((step, best.lower.clone(), best.upper.clone()))
+        best.history[best.step] = best.lower.clone(), best.upper.clone()
         closed = best.upper - best.lower <= settings.tolerance * (1 + best.lower.abs())
-        hopeless = best.lower.isinf()  # an overflow
-        running = ~(closed | hopeless | finished(best))[examples[:, None], rows]
-        out_of_budget = step >= settings.steps or time.monotonic() >= deadline
-        if out_of_budget or lp.neurons == 0 or not running.any():
-            return best
+        finished = closed | best.stalled | best.lower.isinf() | enough(best)
+        running = ~finished[examples[:, None], rows]
+        if best.step >= settings.steps or time.monotonic() >= deadline or not running.any():
+            return
         if (kept := _repacked(running)) is not None:
-            chosen, columns = kept
-            lp, c = lp if len(chosen) == len(examples) else lp[chosen], c.pick(*kept)
-            examples, rows = examples[chosen], rows[chosen[:, None], columns]
-            point = tuple(part[chosen[:, None], columns] for part in point)
-            if method is not None:
-                method.keep(*kept)
-        where = (examples[:, None], rows)
-        if method is None:
-            method = Ascent(lp, c, best.nu[where])
-        elif step == ASCENT_STEPS:
-            dtype = torch.float32 if settings.tolerance >= FLOAT32_REACH else nu.dtype
-            method = Splitting(lp, c, best.nu[where], point, dtype)
-        # Later on, evaluating this often would cost more than the steps that it can save.
-        interval = EVALUATE_EVERY * (1 + min(step // 100, 3))
-        for _ in range(min(interval, settings.steps - step)):
-            method.step()
-            step += 1
-        hint, t, y = (part.to(nu.dtype) for part in method.hints())
-        _offer_dual(best, where, lp, c, hint)
-        if isinstance(method, Splitting):
-            # Far from the optimum, the dual network at the hint's α is usually better.
-            _offer_dual(best, where, lp, c, lp.backward_pass(c, lp.parameters(c, hint)[0])[0])
-        t = lp.region.project_(t.clone())
-        point = (t, *_offer_primal(best, where, lp, c, t, y))
-
-
-def _offer_dual(
-    best: Progress, where: tuple[Tensor, Tensor], lp: CondensedLP, c: Rows, nu: Tensor
-) -> None:
-    value, old = lp.dual_value(c, nu), best.lower[where]
-    better = (value > old) & value.isfinite()
-    best.lower[where] = value.where(better, old)
-    best.nu[where] = nu.where(better[..., None], best.nu[where])
-
-
-def _offer_primal(
-    best: Progress,
-    where: tuple[Tensor, Tensor],
-    lp: CondensedLP,
-    c: Rows,
-    t: Tensor,
-    wanted: Tensor,
-) -> tuple[Tensor, Tensor]:
-    z, y, inside = lp.feasible(t, wanted)
-    offers = [(best.upper, c.at(t, y).where(inside, math.inf))]
-    if lp.inner is not None:
-        offers.append((best.inner, c.at(t, lp.inner_point(t, wanted))))
-    for record, value in offers:
-        record[where] = record[where].minimum(value.nan_to_num(math.inf, math.inf, math.inf))
-    return z, y
+            method.keep(*kept)
+            examples, rows = examples[kept[0]], rows[kept[0][:, None], kept[1]]
+        # Later on, looking this often would cost more than the steps that it can save.
+        steps = min(ROUND * (1 + min(best.step // 100, 3)), settings.steps - best.step)
+        method.advance(steps, (examples[:, None], rows))
+        best.step += steps
 
 
 def _repacked(running: Tensor) -> tuple[Tensor, Tensor] | None:
@@ -125,3 +98,14 @@ def _repacked(running: Tensor) -> tuple[Tensor, Tensor] | None:
     if work > REPACK_BELOW * len(running) * (running.shape[1] + EXAMPLE_OVERHEAD):
         return None
     return examples, true_first(running[examples])[:, :most]
+
+
+def true_first(chosen: Tensor) -> Tensor:
+    """For each row of booleans, the places that are true and then the others, both ascending."""
+    # As bytes, since not every torch sorts booleans on CUDA.
+    return chosen.byte().argsort(dim=1, descending=True, stable=True)
+
+
+def per_entry(rows: Tensor, like: Tensor) -> Tensor:
+    """(examples, rows) with axes added, so that it broadcasts against `like`."""
+    return rows.reshape(*rows.shape, *[1] * (like.dim() - 2))

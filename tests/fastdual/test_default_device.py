@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from fastdual.optimize.solve import ASCENT_STEPS
+from fastdual.optimize import adam
 from tests.fastdual.device_jobs import (
     BY_LOSS,
     BY_OP,
@@ -26,7 +26,7 @@ JOBS = {
     **BY_LOSS,
     **SCREENED,
     **{
-        name: partial(job, steps=ASCENT_STEPS + 1, tolerance=0)
+        name: partial(job, steps=adam.QUICK_STEPS + 1, tolerance=0)
         for name, job in some(SPLITTING.items(), 2)
     },
     **GRADIENT,

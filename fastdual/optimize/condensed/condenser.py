@@ -1,99 +1,105 @@
-"""Builds a network's condensed LP layer by layer, and maps its parameters to and from layers."""
+"""Builds a network's condensed LP layer by layer, and maps its multipliers to and from layers."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from copy import copy
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fastdual.dual.backward import DualNetwork, unit_duals, walk
 from fastdual.dual.budget import Budget, slices
+from fastdual.dual.objective import Parameters
 from fastdual.graph.interval import Interval
 from fastdual.graph.node import Node
 from fastdual.graph.tensors import row_dot
 from fastdual.layers import Affine
-from fastdual.optimize.condensed.lp import CondensedLP, Rows, true_first
+from fastdual.layers.relu import Relu
+from fastdual.optimize.condensed.lp import CondensedLP, Rows
 from fastdual.optimize.inputs import UnitRegion, scale_of
+from fastdual.optimize.neurons import Neurons
+
+THINNEST = 1e-6  # the least radius of a cut's box, as a share of how far its neuron can move
 
 
-@dataclass(frozen=True)
-class Neurons:
-    """Some neurons of one layer in each example, padded with others to an equal number."""
-
-    index: Tensor  # (examples, count), flat and distinct
-    real: Tensor  # False on the padding
-
-    @staticmethod
-    def where(chosen: Tensor) -> Neurons:
-        count = int(chosen.sum(1).max())
-        index = true_first(chosen)[:, :count]
-        return Neurons(index, chosen.gather(1, index))
-
-    def read(self, tensor: Tensor, padding: float = 0.0) -> Tensor:
-        """(examples, rows, *shape) as (examples, rows, count)."""
-        index = self.index[:, None].expand(-1, tensor.shape[1], -1)
-        return tensor.flatten(2).gather(2, index).where(self.real[:, None], padding)
-
-    def write(self, tensor: Tensor, values: Tensor) -> Tensor:
-        """A copy of (examples, 1 or rows, *shape), with (examples, rows, count) put in."""
-        flat = tensor.flatten(2).expand(-1, values.shape[1], -1)
-        index = self.index[:, None].expand_as(values)
-        values = values.where(self.real[:, None], flat.gather(2, index))
-        return flat.scatter(2, index, values).unflatten(2, tensor.shape[2:])
-
-    def read_box(self, box: Interval) -> Interval:
-        return Interval(
-            self.read(box.lower[:, None], -1)[:, 0], self.read(box.upper[:, None], 1)[:, 0]
-        )
-
-
-def unstable(box: Interval) -> Tensor:
-    """As (examples, size). An infinite box has no triangle, and its example no finite bound."""
-    return ((box.lower < 0) & (box.upper > 0) & (box.upper - box.lower).isfinite()).flatten(1)
+def is_condensable(network: DualNetwork) -> bool:
+    return all(isinstance(layer, Relu) for layer in network.nonlinear.values())
 
 
 class Condenser:
+    """The LP has a block for each ReLU's unstable neurons, and after those one for each cut."""
+
     def __init__(self, network: DualNetwork, budget: Budget, with_inner: bool) -> None:
         self.network, self.budget, self.like = network, budget, network.like
         self.lp = CondensedLP.empty(UnitRegion.of(network.supports.values()), self.like, with_inner)
-        self.neurons: dict[str, Neurons] = {}  # the unstable ones, by ReLU
+        self.relus: dict[str, Neurons] = {}  # the unstable neurons, by ReLU
         self._on: dict[str, Tensor] = {}
+        self._blocks: list[tuple[str, Neurons]] = []  # the layer whose box each block has
 
     def add_relu(
         self, relu: Node, box: Interval, candidates: Neurons, rows: Rows, inner: Interval | None
     ) -> None:
         """Add the `candidates` that are unstable in `box`. `rows` and `inner` are theirs."""
-        still = Neurons.where(unstable(box).gather(1, candidates.index) & candidates.real)
+        lower, upper = candidates.read_box(box)
+        still = Neurons.where((lower < 0) & (upper > 0) & candidates.real)
         neurons = Neurons(candidates.index.gather(1, still.index), still.real)
-        t, y, constant = rows.pick(
-            torch.arange(len(self.like), device=self.like.device), still.index
-        )
-        rows = Rows(
-            t.mul_(still.real[..., None]), y.mul_(still.real[..., None]), constant * still.real
-        )
-        self.lp = self.lp.with_block(rows, neurons.read_box(box), inner and still.read_box(inner))
-        self.neurons[relu.name] = neurons
+        rows = rows.pick(torch.arange(len(self.like), device=self.like.device), still.index)
+        inner = inner and still.read_box(inner)
+        self._add_block(relu.inputs[0], neurons, rows, neurons.read_box(box), inner)
+        self.relus[relu.name] = neurons
         self._on[relu.name] = ((box.lower >= 0) & (box.upper > 0)).to(box.lower.dtype)[:, None]
 
-    def rows_of(self, node: Node, neurons: Neurons) -> Rows:
+    def with_cuts(self, boxes: Mapping[str, Interval], cuts: Mapping[str, Tensor]) -> Condenser:
+        """A copy whose LP also keeps these neurons, (examples, size) by layer, in their boxes.
+
+        So it does with any other neuron of these layers that was split at 0. Each becomes an
+        unstable neuron around the middle of its box, whose output nothing reads.
+        """
+        own = copy(self)
+        for name, cut in cuts.items():
+            cut = cut | ((boxes[name].lower == 0) ^ (boxes[name].upper == 0)).flatten(1)
+            for _, held in filter(lambda block: block[0] == name, self._blocks):
+                cut = cut.scatter(1, held.index, cut.gather(1, held.index) & ~held.real)
+            if cut.any():
+                neurons = Neurons.where(cut)
+                rows, box = own.padded(self.rows_of(name, neurons)), neurons.read_box(boxes[name])
+                radius = box.radius.maximum(THINNEST * (1 + rows.t.abs().sum(2)))
+                rows = rows._replace(constant=rows.constant - box.centre)
+                own._add_block(name, neurons, rows, Interval(-radius, radius), None)
+        return own
+
+    def _add_block(
+        self, layer: str, neurons: Neurons, rows: Rows, box: Interval, inner: Interval | None
+    ) -> None:
+        real = neurons.real
+        rows = Rows(rows.t * real[..., None], rows.y * real[..., None], rows.constant * real)
+        self.lp = self.lp.with_block(self.padded(rows), box, inner)
+        self._blocks = [*self._blocks, (layer, neurons)]
+
+    def padded(self, rows: Rows) -> Rows:
+        """With zeros for the blocks that were added after these rows were made."""
+        missing = self.lp.neurons - rows.y.shape[2]
+        return rows._replace(y=F.pad(rows.y, (0, missing))) if missing else rows
+
+    def rows_of(self, name: str, neurons: Neurons) -> Rows:
         """These neurons as functions of t and y. The padding gets its own neurons' rows."""
-        layer = self.network.layers.get(node.name)
+        node, layer = self.network.graph.nodes[name], self.network.layers.get(name)
         if neurons.index.shape[1] == 0:
             return Rows(self.lp.z.t[:, :0], self.lp.z.y[:, :0], self.lp.z.constant[:, :0])
         chunks = (neurons.index[:, rows] for rows in self._chunks(neurons.index.shape[1]))
         rows = _stacked([self._express(unit_duals(node, layer, i, self.like)) for i in chunks])
         if not isinstance(layer, Affine):
             return rows
-        return rows._replace(
-            constant=rows.constant + layer.bias(self.like).flatten()[neurons.index]
-        )
+        bias = layer.bias(self.like).flatten()[neurons.index]
+        return rows._replace(constant=rows.constant + bias)
 
-    def express(self, node: Node, c: Tensor) -> Rows:
-        """c·node as a function of t and y, for c of shape (examples, rows, size)."""
-        seeds = (c[:, rows].unflatten(2, node.shape) for rows in self._chunks(c.shape[1]))
-        return _stacked([self._express({node.name: seed}) for seed in seeds])
+    def express(self, name: str, c: Tensor) -> Rows:
+        """c·layer as a function of t and y, for c of shape (examples, rows, size)."""
+        shape = self.network.graph.nodes[name].shape
+        seeds = (c[:, rows].unflatten(2, shape) for rows in self._chunks(c.shape[1]))
+        return _stacked([self._express({name: seed}) for seed in seeds])
 
     def _chunks(self, rows: int) -> list[slice]:
         widest = max(node.size for node in self.network.graph.nodes.values())
@@ -107,8 +113,8 @@ class Condenser:
             if name in supports:
                 found[name] = (v * scale_of(supports[name])[:, None]).flatten(2)
                 return (), row_dot(v, supports[name].centre[:, None])
-            if name in self.neurons:
-                found[name] = self.neurons[name].read(v)
+            if name in self.relus:
+                found[name] = self.relus[name].read(v)
                 return (v * self._on[name],), None
             return self.network.affine_step(name, v)
 
@@ -120,27 +126,48 @@ class Condenser:
         terms = walk(self.network.graph, duals, step)
         return Rows(
             joined({name: support.centre[0].numel() for name, support in supports.items()}),
-            joined({name: neurons.index.shape[1] for name, neurons in self.neurons.items()}),
+            joined({name: neurons.index.shape[1] for name, neurons in self.relus.items()}),
             sum(terms.values(), self.like.new_zeros(shape)),
         )
 
-    def gather(self, by_relu: Mapping[str, Tensor], rows: int) -> Tensor:
-        """Tensors (examples, 1 or rows, *shape) as one over the unstable neurons; 0 if missing."""
-        joined = self.like.new_zeros(len(self.like), rows, self.lp.neurons)
-        for (name, neurons), block in zip(self.neurons.items(), self.lp.blocks, strict=True):
-            if name in by_relu:
-                joined[..., block] = neurons.read(by_relu[name])
-        return joined
+    def multipliers(self, c: Rows, start: Parameters | None) -> Tensor:
+        """The ν of the dual network with these parameters, or with CROWN's."""
+        lp = self.lp
+        if start is None:
+            return lp.backward_pass(c, (lp.box.upper > -lp.box.lower).to(c.y.dtype))[0]
+        alpha, beta, unused = torch.zeros_like(c.y), torch.zeros_like(c.y), dict(start.beta)
+        for (name, neurons), block in zip(self.relus.items(), lp.blocks, strict=False):
+            if name in start.alpha:
+                alpha[..., block] = neurons.read(start.alpha[name])
+        for (name, neurons), block in zip(self._blocks, lp.blocks, strict=True):
+            if name in unused:
+                beta[..., block] = read = neurons.read(unused[name])
+                # Where two blocks hold one neuron, its β goes to the first.
+                unused[name] = neurons.write(unused[name], 0 * read)
+        return lp.backward_pass(c, alpha, beta)[0]
 
-    def scatter(self, values: Tensor) -> dict[str, Tensor]:
-        """The reverse of `gather`, with zeros on the stable neurons."""
-        return {
-            name: neurons.write(torch.zeros_like(self._on[name]), values[..., block])
-            for (name, neurons), block in zip(self.neurons.items(), self.lp.blocks, strict=True)
-        }
+    def parameters(self, c: Rows, nu: Tensor, rows: slice) -> Parameters:
+        """The reverse, for a range of the rows."""
+        # An example that overflowed has neither, and must not spoil a warm start for the others.
+        alpha, beta = (
+            tensor.nan_to_num(0, 0, 0)
+            for tensor in self.lp.parameters(Rows(*(part[:, rows] for part in c)), nu[:, rows])
+        )
+
+        def spread(name: str, neurons: Neurons, values: Tensor) -> Tensor:
+            zeros = values.new_zeros(len(values), 1, *self.network.graph.nodes[name].shape)
+            return neurons.write(zeros, values)
+
+        alphas, betas = {}, {}
+        for (name, neurons), block in zip(self.relus.items(), self.lp.blocks, strict=False):
+            alphas[name] = spread(name, neurons, alpha[..., block])
+        for (name, neurons), block in zip(self._blocks, self.lp.blocks, strict=True):
+            own = spread(name, neurons, beta[..., block])
+            betas[name] = betas[name] + own if name in betas else own
+        return Parameters(alphas, betas)
 
 
 def _stacked(parts: list[Rows]) -> Rows:
-    return (
-        parts[0] if len(parts) == 1 else Rows(*(torch.cat(p, 1) for p in zip(*parts, strict=True)))
-    )
+    if len(parts) == 1:
+        return parts[0]
+    return Rows(*(torch.cat(part, 1) for part in zip(*parts, strict=True)))

@@ -3,8 +3,9 @@
     minimise   c_t·t + c_y·y + c_0
     such that  z = A t + B y + b,   (z_j, y_j) in the triangle over [l_j, u_j],   t in the region
 
-z and y are the inputs and outputs of the unstable ReLUs, one block for each layer. With
-multipliers ν on the equations and a = c_y + Bᵀν, the dual function is concave and unconstrained:
+z and y are the inputs and outputs of the unstable ReLUs, one block for each layer, and the triangle
+is that of Ehlers (2017). With multipliers ν on the equations and a = c_y + Bᵀν, the dual function
+is concave and unconstrained:
 
     G(ν) = c_0 + ν·b + min_t (c_t + Aᵀν)·t + Σ_j min(0, −ν_j l_j, (a_j − ν_j) u_j)
 
@@ -158,12 +159,6 @@ class CondensedLP:
             y[..., block] = wanted[..., block].minimum(chord).maximum(own.relu())
             z[..., later] += y[..., block] @ self.z.y[:, later, block].mT
         return z, y
-
-
-def true_first(chosen: Tensor) -> Tensor:
-    """For each row of booleans, the places that are true and then the others, both ascending."""
-    # As bytes, since not every torch sorts booleans on CUDA.
-    return chosen.byte().argsort(dim=1, descending=True, stable=True)
 
 
 def _handed(a: Tensor, slope: Tensor, alpha: Tensor) -> Tensor:

@@ -1,4 +1,7 @@
-"""The iteration: a primal-dual method with Halpern's anchor, restarts and an adaptive step.
+"""A primal-dual iteration for the condensed LP, with restarts and an adaptive step.
+
+It is the hybrid gradient method of Chambolle and Pock (2011), reflected and drawn to Halpern's
+anchor as in Lu and Yang (2024).
 
 The variables w = (t, z/σ, y/σ) lie in a product of simple sets, and the equations Q w + q = 0 have
 been given orthonormal rows. That preconditioning is shared by all the objectives of an example.
@@ -14,7 +17,6 @@ import torch
 from torch import Tensor
 
 from fastdual.optimize.condensed.lp import CondensedLP, Rows
-from fastdual.optimize.iteration import Iteration
 
 RESTART_EVERY = 40
 # These two were tuned on the MNIST networks. Three times more or less costs up to twice the steps.
@@ -23,7 +25,8 @@ FIRST_STEP = 2.0
 LEAST_SHARE = 0.1  # of the mean, for a neuron's weight in the objectives
 
 
-class Splitting(Iteration):
+class PrimalDual:
+    # The attributes that start with the axis of examples, and with those of examples and rows.
     per_example = ("region", "q_matrix", "q", "to_nu", "sigma", "lower", "upper")
     per_row = ("gamma", "cost", "w", "w_anchor", "w_next", "lam", "lam_anchor", "lam_next")
 
@@ -73,7 +76,15 @@ class Splitting(Iteration):
         self.w = reflected.lerp_(self.w_anchor, pull)
         self.lam = (self.lam_next + residual).lerp_(self.lam_anchor, pull)
 
+    def keep(self, examples: Tensor, rows: Tensor) -> None:
+        if len(examples) < len(self.w):
+            for name in self.per_example:
+                setattr(self, name, getattr(self, name)[examples])
+        for name in self.per_row:
+            setattr(self, name, getattr(self, name)[examples[:, None], rows])
+
     def hints(self) -> tuple[Tensor, Tensor, Tensor]:
+        """ν, t and y."""
         t, _, y = self._parts(self.w_next)
         return self.lam_next @ self.to_nu / self.gamma, t, y * self.sigma
 

@@ -136,14 +136,22 @@ def test_the_optimiser_gains_and_its_result_can_be_passed_back(build):
     options = {"beta": best.beta, "gamma": best.gamma, "intermediate": best.intermediate}
     again = fastdual.bound(model, ball, alpha=best.alpha, **options)
     torch.testing.assert_close(again.lower, best.lower)
-    resumed = fastdual.bound(model, ball, alpha=fastdual.Optimizer(steps=0, start=best))
+    warm = fastdual.Optimizer(steps=0, start=best)
+    resumed = fastdual.bound(model, ball, alpha=warm, intermediate=best.intermediate)
     torch.testing.assert_close(resumed.lower, best.lower)
 
 
-def test_boxes_are_not_optimised_beyond_relu():
-    model, ball = graph((3, 3), block), fastdual.Ball(torch.randn(1, 3, 3), 0.1)
-    with pytest.raises(fastdual.UnsupportedError, match="every nonlinearity is a ReLU"):
-        fastdual.bound(model, ball, alpha="crown", intermediate="optimized")
+@every_model
+def test_optimised_boxes_hold_the_activations_and_tighten_the_bound(build):
+    model, x = graph((3, 3), build), torch.randn(2, 3, 3)
+    ball, quick = fastdual.Ball(x, 0.2), fastdual.Optimizer(steps=5)
+    plain = fastdual.bound(model, ball, alpha=quick, intermediate="crown", upper=False)
+    tight = fastdual.bound(model, ball, alpha=quick, intermediate=quick, upper=False)
+    assert tight.lower.sum() > plain.lower.sum()
+    values = model.activations(inside(x, 0.2))
+    for name, (lower, upper) in tight.intermediate.items():
+        own = values[name].unflatten(0, (-1, 2))
+        assert ((lower - 1e-12 <= own) & (own <= upper + 1e-12)).all()
 
 
 def test_gamma_makes_the_sum_of_a_softmax_exact():

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -18,10 +19,9 @@ from crosscheck.bridge.network import to_boxes, to_network, to_region
 from exact.lp.reduced import minimiser
 from fastdual import Optimizer
 from fastdual.importers.model import graph_of
-from fastdual.optimize import domains as run
-from fastdual.optimize.condensed import ascent
-from fastdual.optimize.condensed import primal_dual as splitting
-from tests.networks import FAMILIES, Lambda, ends, interval, linear, random_network, random_region
+from fastdual.optimize import adam, domains
+from fastdual.optimize.condensed import primal_dual
+from tests.networks import FAMILIES, ends, interval, linear, random_network, random_region
 from tests.sweep import some
 
 KINDS = ("inf", "box", "clipped", "l1", "clipped l1", "l2", "clipped l2")
@@ -105,9 +105,9 @@ def test_it_escapes_a_local_maximum():
 def test_a_wild_step_never_ends_below_the_start(rate, monkeypatch):
     model = nn.Sequential(linear([[1], [1]], [0, 2]), nn.ReLU(), linear([[1, -0.5]], [1]))
     assert fastdual.bound(model, interval(-1, 2), alpha="optimized").lower > -1e-4
-    monkeypatch.setattr(splitting, "FIRST_STEP", rate)
-    monkeypatch.setattr(splitting, "NEURON_SCALE", rate)
-    monkeypatch.setattr(ascent, "FIRST_RATE", rate)
+    monkeypatch.setattr(primal_dual, "FIRST_STEP", rate)
+    monkeypatch.setattr(primal_dual, "NEURON_SCALE", rate)
+    monkeypatch.setattr(adam, "QUICK", replace(adam.QUICK, first_rate=rate))
     for steps in (1, 60):
         b = fastdual.bound(model, interval(-1, 2), alpha=Optimizer(steps, start="wong-kolter"))
         assert -1 / 6 - 1e-12 <= b.lower.item() <= 1e-12
@@ -153,9 +153,9 @@ def test_budgets(case, monkeypatch):
 
 def test_layers_that_need_no_steps_leave_their_time_to_the_rest(monkeypatch):
     model, shape = random_network("dense", 1, seed=1)
-    deadlines, solve = [], run.solve
+    deadlines, solve = [], domains.solve
     monkeypatch.setattr("time.monotonic", lambda: 0)
-    monkeypatch.setattr(run, "solve", lambda *a: deadlines.append(a[4]) or solve(*a))
+    monkeypatch.setattr(domains, "solve", lambda *a: deadlines.append(a[2]) or solve(*a))
     fastdual.bound(model, random_region(shape, 0), alpha=Optimizer(seconds=8), upper=False)
     assert deadlines == [8]
 
@@ -234,12 +234,6 @@ def test_float32_and_gradients():
     assert model[0].weight.grad.abs().sum() > 0
 
 
-def test_too_many_unstable_neurons_are_refused():
-    ball = fastdual.Ball(torch.zeros(1, run.MAX_UNSTABLE + 1), 1.0)
-    with pytest.raises(ValueError, match="5,001 unstable neurons"):
-        fastdual.bound(Lambda(lambda x: x.relu().sum(1)), ball, alpha="optimized")
-
-
 @pytest.mark.parametrize(
     "settings", [{"steps": -1}, {"tolerance": math.nan}, {"start": "interval"}]
 )
@@ -252,7 +246,7 @@ def test_bad_settings_are_refused(settings):
 def test_the_projection_is_the_nearest_point_of_the_triangle(z, y, below, above):
     given_point = torch.tensor([z, y], dtype=torch.float64)
     corners = torch.tensor([[-below, 0], [0, 0], [above, above]], dtype=torch.float64)
-    nearest = torch.stack(splitting.onto_triangle(*given_point, corners[0, 0], corners[2, 0]))
+    nearest = torch.stack(primal_dual.onto_triangle(*given_point, corners[0, 0], corners[2, 0]))
     assert (
         nearest[0].relu() - 1e-12
         <= nearest[1]
