@@ -24,7 +24,7 @@ from fastdual.dual.results import Convergence, join
 from fastdual.dual.rounding import Outward, Rounding
 from fastdual.graph.interval import Interval, room_near_zero
 from fastdual.graph.tensors import one_hot
-from fastdual.layers import Curve, Elementwise
+from fastdual.layers import Entrywise
 from fastdual.optimize import adam
 from fastdual.optimize.ascent import Ascent
 from fastdual.optimize.condensed.condenser import Condenser, is_condensable
@@ -178,7 +178,7 @@ class Domains:
 
     def _cutting(self, network: DualNetwork) -> Collection[str]:
         """The boxes that the layers before them may not imply, and which so need a β."""
-        if all(isinstance(layer, Elementwise | Curve) for layer in network.nonlinear.values()):
+        if all(isinstance(layer, Entrywise) for layer in network.nonlinear.values()):
             return self.supplied
         return network.boxes
 

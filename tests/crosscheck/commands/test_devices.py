@@ -72,7 +72,7 @@ def result_of(files, monkeypatch):
 
     def result_of(line, *options):
         if "lp-all" in line:
-            monkeypatch.setattr("fastdual.optimize.domains.MAX_UNSTABLE", 0)
+            monkeypatch.setattr("fastdual.optimize.groups.MOST_CONDENSED", 0)
         result = run(*line.split(), "--json", *options)
         assert result.exit_code == 0, result.output
         return json.loads(result.stdout)

@@ -82,7 +82,7 @@ def test_highs_settles_what_the_optimiser_leaves(task, least_lp, method, monkeyp
 
 
 def test_examples_past_the_optimisers_limit_go_on_to_highs(task, least_lp, monkeypatch):
-    monkeypatch.setattr("fastdual.optimize.domains.MAX_UNSTABLE", 0)
+    monkeypatch.setattr("fastdual.optimize.groups.MOST_CONDENSED", 0)
     decisions = decide(*task, "lp-last")
     assert certified(decisions) == (least_lp["lp-last"] > 0).tolist()
     assert "highs" in {d.stage for d in decisions}
