@@ -91,9 +91,9 @@ def bound(
         problem, start_beta if beta is None else beta, start_gamma if gamma is None else gamma
     )
     budget = Budget.of(memory, problem.like)
-    optimization = Optimization(*efforts, intermediate is not None, given.keys(), budget)
-    parts = []
     plan = BoxPlan.of(problem, method)
+    optimization = Optimization(*efforts, intermediate is not None, given.keys(), plan, budget)
+    parts = []
     screen = screen_workspace(problem.graph, plan.dense_chain)
     most = budget.examples(problem.graph, problem.layers, screen)
     with direct_convolutions(outward):

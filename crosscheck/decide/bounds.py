@@ -9,9 +9,9 @@ from torch import Tensor
 import fastdual
 from crosscheck.decide.goal import Batch
 from crosscheck.decide.search import Search
-from fastdual.boxes import only_relus
-from fastdual.graph import TooManyUnstableError, enclosing
+from fastdual.graph import enclosing
 from fastdual.layers import LAYERS, Layer, Nonlinear, Product, Softmax
+from fastdual.optimize import AFFORDABLE_WORK
 
 # float64 gains up to about this many times a float32 bound's `rounding`. Widened boxes compound,
 # which may double that for each nonlinear layer, up to this share of the gap to a real value.
@@ -64,31 +64,18 @@ def optimize(
     """
     graph = search.goal.graph
     seconds = share * search.clock.left / len(search.goal.owner[search.open].unique())
-    # Only the boxes of a ReLU network can be optimised, and only there is the gap known.
-    tightens = isinstance(boxes, fastdual.Optimizer) and only_relus(graph.bind(search.lower))
-    waiting = [*search.batches()]
-    while waiting and search.clock.left:
-        batch = waiting.pop()
-        alpha, intermediate = rows, boxes if tightens or isinstance(boxes, str) else None
-        if math.isfinite(limit := seconds * len(batch.regions)):
-            alpha = replace(rows, seconds=limit / 3 if tightens else limit)
-            if isinstance(intermediate, fastdual.Optimizer):
-                intermediate = replace(intermediate, seconds=2 * limit / 3)
+    for batch in [*search.batches()]:
+        if not search.clock.left:
+            return
+        limit = seconds * len(batch.regions)
+        alpha, intermediate = replace(rows, seconds=limit), boxes
+        if isinstance(boxes, fastdual.Optimizer):
+            alpha = replace(rows, seconds=limit / 3)
+            intermediate = replace(boxes, seconds=2 * limit / 3, max_work=AFFORDABLE_WORK)
         region = search.goal.region[batch.regions]
-        try:
-            found = fastdual.bound(
-                graph,
-                region,
-                batch.rows,
-                alpha,
-                intermediate=intermediate,
-                upper=False,
-                outward=True,
-            )
-        except TooManyUnstableError:
-            if half := len(batch.regions) // 2:
-                waiting += batch.pick(slice(half)), batch.pick(slice(half, None))
-            continue
+        found = fastdual.bound(
+            graph, region, batch.rows, alpha, intermediate=intermediate, upper=False, outward=True
+        )
         search.prove(batch.cases, batch.by_case(found.lower))
         search.boxes.append((batch.regions, dict(found.intermediate)))
         if give_up and (history := found.convergence) is not None:

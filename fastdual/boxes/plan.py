@@ -81,7 +81,8 @@ class BoxPlan:
     @staticmethod
     def of(problem: Problem, method: BoxMethod) -> BoxPlan:
         graph, layers, given = problem.graph, problem.layers, method.given
-        curved = not only_relus(layers)
+        # Among the built-in ops, only the ReLU needs no intervals.
+        curved = any(isinstance(j, Nonlinear) and j.needs_intervals for j in layers.values())
         intervals = curved or method.with_intervals or method.policy is None
         until_stable = not (intervals or method.all_boxes) and all(
             layer.bends_only_at_zero for layer in layers.values() if isinstance(layer, Entrywise)
@@ -145,14 +146,15 @@ class BoxPlan:
             return torch.full_like(box.lower, plan.rows is Rows.ALL, dtype=torch.bool)
         if plan.rows is Rows.VARYING:
             return box.lower != box.upper
-        readers = (layers[j] for j in plan.readers)
-        masks = (layer.is_relaxed(*box) for layer in readers if isinstance(layer, Entrywise))
+        return self.relaxed(name, box, layers)
+
+    def relaxed(self, name: str, box: Interval, layers: Mapping[str, Layer]) -> Tensor:
+        """The neurons on whose box some reader is not affine."""
+        masks = (
+            layer.is_relaxed(*box) if isinstance(layer, Entrywise) else box.lower != box.upper
+            for layer in (layers[j] for j in self.nodes[name].readers)
+        )
         return reduce(torch.logical_or, masks)
-
-
-def only_relus(layers: Mapping[str, Layer]) -> bool:
-    """Whether no layer needs intervals, which among the built-in ops holds for ReLU networks."""
-    return not any(isinstance(j, Nonlinear) and j.needs_intervals for j in layers.values())
 
 
 def _needed_boxes(

@@ -19,6 +19,11 @@ DIRECTION_ENTRIES = 1 << 18  # of one block of the second screen, on a CPU
 # Tensors alive at once: for each node while the boxes are found, and for each backward row.
 COPIES_PER_NODE = 8
 COPIES_PER_ROW = 8
+# On a CPU, the bytes of the matrices and iterates that one step of the optimiser passes over.
+STEP_BYTES = 24 << 20
+ITERATES_PER_ROW = 6
+# Setting up a step, and evaluating it, hold this many times more, much of it in float64.
+PEAK_FACTOR = 8
 
 
 @dataclass(frozen=True)
@@ -49,6 +54,13 @@ class Budget:
         if self.like.device.type == "cpu":
             room = min(room, CACHE_BYTES)
         return max(1, room // (width * self.like.element_size()))
+
+    def iterated_rows(self, width: int) -> float:
+        """How many rows of this many entries the optimiser steps together."""
+        room = int(self.memory) / PEAK_FACTOR
+        return (min(room, STEP_BYTES) if self.like.is_cpu else room) / (
+            4 * ITERATES_PER_ROW * width
+        )
 
     def directions(self, width: int) -> int:
         """How many of the second screen's directions, of this many entries, go together."""

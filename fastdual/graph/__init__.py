@@ -2,7 +2,6 @@
 
 from fastdual.graph.constants import Constant, Evaluator, literal
 from fastdual.graph.dag import Graph
-from fastdual.graph.errors import TooManyUnstableError
 from fastdual.graph.interval import Interval, enclosing
 from fastdual.graph.node import INPUT, Node
 from fastdual.graph.precision import full_precision
@@ -16,7 +15,6 @@ __all__ = [
     "Interval",
     "Node",
     "Shape",
-    "TooManyUnstableError",
     "enclosing",
     "full_precision",
     "literal",

@@ -92,10 +92,7 @@ class Graph:
     def activations(self, *inputs: Tensor) -> dict[str, Tensor]:
         """The value of every node, each (batch, *node.shape)."""
         self.check_inputs(*inputs)
-        values = dict(zip(self.inputs, inputs, strict=True))
-        for name, layer in self.bind(inputs[0]).items():
-            values[name] = layer.forward(*(values[source] for source in layer.node.inputs))
-        return values
+        return values_at(dict(zip(self.inputs, inputs, strict=True)), self.bind(inputs[0]))
 
     def __call__(self, *inputs: Tensor) -> Tensor:
         return self.activations(*inputs)[self.output]
@@ -106,3 +103,10 @@ class Graph:
             for node in self.nodes.values()
         )
         return f"Graph(\n{''.join(lines)})"
+
+
+def values_at(inputs: Mapping[str, Tensor], layers: Mapping[str, Layer]) -> dict[str, Tensor]:
+    values = dict(inputs)
+    for name, layer in layers.items():
+        values[name] = layer.forward(*(values[source] for source in layer.node.inputs))
+    return values

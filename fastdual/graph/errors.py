@@ -5,10 +5,6 @@ class UnsupportedError(ValueError):
     """The model does something that no dual layer covers. The message names it."""
 
 
-class TooManyUnstableError(ValueError):
-    """An example is past the optimiser's limit."""
-
-
 class CrossedBoundsError(ArithmeticError):
     """A lower bound exceeds its upper bound beyond rounding: a layer or a given box is wrong."""
 

@@ -7,9 +7,10 @@ bounding an objective are the same task, a row to minimise, and `_minimise` does
 from __future__ import annotations
 
 import math
+import time
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
@@ -22,16 +23,17 @@ from fastdual.dual.policies import DEFAULT_POLICY, Policy
 from fastdual.dual.problem import Problem
 from fastdual.dual.results import Convergence, join
 from fastdual.dual.rounding import Outward, Rounding
+from fastdual.graph.dag import values_at
 from fastdual.graph.interval import Interval, room_near_zero
 from fastdual.graph.tensors import one_hot
-from fastdual.layers import Entrywise
+from fastdual.layers import Affine, Entrywise
 from fastdual.optimize import adam
 from fastdual.optimize.ascent import Ascent
 from fastdual.optimize.condensed.condenser import Condenser, is_condensable
 from fastdual.optimize.condensed.finisher import Finisher
 from fastdual.optimize.condensed.lp import Rows
 from fastdual.optimize.effort import Effort
-from fastdual.optimize.groups import condensed_rows, network_rows, worth_rows
+from fastdual.optimize.groups import ascent_width, condensed_width, worth_rows
 from fastdual.optimize.neurons import Neurons
 from fastdual.optimize.settings import Optimizer
 from fastdual.optimize.solve import Enough, Progress, solve
@@ -51,27 +53,28 @@ class _Task:
 
 class Domains:
     def __init__(
-        self, network: DualNetwork, budget: Budget, supplied: Collection[str], condense: bool
+        self, network: DualNetwork, plan: BoxPlan, budget: Budget, supplied: Collection[str]
     ) -> None:
-        self.network, self.budget, self.supplied = network, budget, supplied
-        self.condense, self.plan = condense, BoxPlan.of(network.layers)
+        self.network, self.plan, self.budget, self.supplied = network, plan, budget, supplied
         self.condenser: Condenser | None = None
 
-    def prepare(self, effort: Effort | None) -> None:
-        """Walk the layers, condensing them. Given an effort, tighten each box on the way."""
-        if self.condense:
+    def prepare(self, condense: bool, effort: Effort | None) -> None:
+        """Walk the layers, and perhaps condense them. Given an effort, tighten each box first."""
+        if condense:
             # A supplied box may cut off the points that would show how tight boxes can get.
             with_inner = effort is not None and not self.supplied
             self.condenser = Condenser(self.network, self.budget, with_inner)
-        names = [name for name in self.network.graph.nodes if name in self.plan.readers]
+        names = [name for name, node in self.plan.nodes.items() if node.readers]
         for name in names:
-            neurons = Neurons.where(worth_rows(self.plan, name, self.network.boxes[name]))
-            rows = self.condenser and self.condenser.rows_of(name, neurons)
-            inner = effort and self._tighten(name, neurons, rows, effort.times(1 / len(names)))
+            neurons = Neurons.where(worth_rows(self.network, self.plan, name))
+            rows = self.condenser.rows_of(name, neurons) if self.condenser else None
+            inner = None
+            if effort is not None:
+                inner = self._tighten(name, neurons, rows, effort.times(1 / len(names)))
             if self.condenser and rows:
-                for relu in self.plan.readers[name]:
-                    box = self.network.boxes[name]
-                    self.condenser.add_relu(relu.node, box, neurons, rows, inner)
+                for relu in self.plan.nodes[name].readers:
+                    node, box = self.network.graph.nodes[relu], self.network.boxes[name]
+                    self.condenser.add_relu(node, box, neurons, rows, inner)
 
     def _tighten(self, name: str, neurons: Neurons, rows: Rows | None, effort: Effort) -> Interval:
         """Improve a box. Returns values that the neurons attain in the LP, where any are known."""
@@ -81,12 +84,17 @@ class Domains:
         if not (neurons.real.any() and (network.nonlinear or self.supplied)):
             effort.forgo(examples)
             return known
-        parts = []
+        parts, settings = [], effort.settings
         for chunk, deadline in effort.deadlines(examples, self._chunks(network, count, 2)):
+            # The ascent would start from the box that is known already.
+            if self.condenser is None and (time.monotonic() >= deadline or not settings.steps):
+                ends = torch.stack([known.lower, -known.upper])[..., chunk]
+                parts.append(torch.cat([ends, ends + math.inf]))
+                continue
             signed = partial(_both_signs, network, neurons.index[:, chunk])
             enough = _stable if is_condensable(self.network) else _never
             task = _Task(network, signed, partial(_box_rows, rows, chunk), None, adam.QUICK, enough)
-            best, parameters = self._minimise(task, effort.settings, deadline)
+            best, parameters = self._minimise(task, settings, deadline)
             if isinstance(network.rounding, Outward):
                 proved = self._proved(network, neurons.index[:, chunk], parameters)
             else:
@@ -94,9 +102,17 @@ class Domains:
                 proved = best.lower - room_near_zero(best.lower, radius)
             parts.append(torch.stack([*proved.chunk(2, 1), *best.ceiling.chunk(2, 1)]))
         lower, negated_upper, least, negated_most = torch.cat(parts, 2)
-        box = neurons.write_box(old, known.intersect(Interval(lower, -negated_upper)))
+        box = neurons.write_box(old, Interval(lower, -negated_upper))
+        if isinstance(layer := network.layers.get(name), Affine) and self.condenser is None:
+            box = layer.with_rounding(box, *(self._centres[j] for j in layer.node.inputs))
+        box = box.intersect(old)
         self.network = self.network.with_box(name, box)
         return Interval(least, -negated_most)
+
+    @cached_property
+    def _centres(self) -> dict[str, Tensor]:
+        centres = {name: support.centre for name, support in self.network.supports.items()}
+        return values_at(centres, self.network.layers)
 
     def _proved(
         self, network: DualNetwork, neurons: Tensor, parameters: Callable[[slice], Parameters]
@@ -132,7 +148,7 @@ class Domains:
         zeros = {
             name: c.new_zeros(()).expand(*c.shape[:2], *box.lower.shape[1:])
             for name, box in self.network.boxes.items()
-            if name in self.plan.readers or name in self.supplied or name in start.beta
+            if self.plan.nodes[name].readers or name in self.supplied or name in start.beta
         }
         return replace(found, beta={**zeros, **found.beta})
 
@@ -156,7 +172,7 @@ class Domains:
         The ascent runs on the dual network, unless the condensed LP can do the same more cheaply.
         That LP has no β of its own, but takes over the ones that the ascent has found a use for.
         """
-        start, ascent = task.start, None
+        start, progress, cut = task.start, None, {}
         if self.condenser is None or self.supplied:
             network = replace(task.network, rounding=Rounding.plain(task.network.like))
             start = start or Parameters({}).with_alpha(network, Policy(DEFAULT_POLICY))
@@ -166,13 +182,13 @@ class Domains:
             cutting = self._cutting(network)
             ascent = Ascent(network, task.c(), start, cutting, schedule, settings.tolerance)
             solve(ascent, replace(settings, steps=steps), deadline, task.enough)
-            start = ascent.parameters()
+            start, progress, cut = ascent.parameters(), ascent.best, ascent.cut
             if self.condenser is None:
-                return ascent.best, partial(start.pick, slice(None))
-        condenser = self.condenser.with_cuts(task.network.boxes, ascent.cut if ascent else {})
+                return progress, partial(start.pick, slice(None))
+        condenser = self.condenser.with_cuts(task.network.boxes, cut)
         rows = condenser.padded(task.condensed())
         nu = condenser.multipliers(rows, start)
-        finisher = Finisher(condenser.lp, rows, nu, settings.tolerance, ascent and ascent.best)
+        finisher = Finisher(condenser.lp, rows, nu, settings.tolerance, progress)
         solve(finisher, settings, deadline, task.enough)
         return finisher.best, partial(condenser.parameters, rows, finisher.best.multipliers["nu"])
 
@@ -184,11 +200,10 @@ class Domains:
 
     def _chunks(self, network: DualNetwork, count: int, rows_each: int) -> list[slice]:
         """Groups of examples are sized to fit, so this splits only a very large example's rows."""
-        most = math.inf
         if self.condenser is None or self.supplied:
-            most = network_rows(network, self.budget) / len(network.like)
-        if self.condenser is not None:
-            most = min(most, float(condensed_rows(network, self.condenser.lp.neurons, self.budget)))
+            most = self.budget.iterated_rows(len(network.like) * ascent_width(network))
+        else:
+            most = self.budget.iterated_rows(condensed_width(network, self.condenser.lp.neurons))
         return slices(count, max(1, int(most / rows_each)))
 
 

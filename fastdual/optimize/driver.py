@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from fastdual.boxes.plan import BoxPlan
 from fastdual.dual.backward import DualNetwork
 from fastdual.dual.budget import Budget
 from fastdual.dual.objective import Parameters, evaluate
@@ -19,7 +20,7 @@ from fastdual.optimize.condensed.condenser import is_condensable
 from fastdual.optimize.domains import Domains
 from fastdual.optimize.effort import Clock, Effort
 from fastdual.optimize.groups import Group, groups_of
-from fastdual.optimize.settings import Optimizer
+from fastdual.optimize.settings import AFFORDABLE_WORK, Optimizer
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Optimization:
     boxes: Effort | None
     boxes_asked_for: bool  # rather than implied by `alpha`
     supplied: Collection[str]  # the layers whose boxes the caller has narrowed
+    plan: BoxPlan
     budget: Budget
 
     @staticmethod
@@ -40,7 +42,7 @@ class Optimization:
         if objectives is not None and objectives is boxes:
             shared = Effort(objectives, Clock(objectives.seconds, 2 * examples))
             return shared, shared
-        own = [s and Effort(s, Clock(s.seconds, examples)) for s in (objectives, boxes)]
+        own = [Effort(s, Clock(s.seconds, examples)) if s else None for s in (objectives, boxes)]
         return own[0], own[1]
 
     def run(
@@ -53,9 +55,10 @@ class Optimization:
         unknown = torch.full_like(first.lower, math.inf)
         known = Interval(first.lower, unknown if first.upper is None else first.upper)
         network = replace(network, empty=first.empty)
-        groups = groups_of(
-            network, problem.objectives, self.budget, self.boxes is not None, self.boxes_asked_for
-        )
+        max_work = self.boxes.settings.max_work if self.boxes else None
+        if self.boxes and max_work is None:
+            max_work = math.inf if self.boxes_asked_for else AFFORDABLE_WORK
+        groups = groups_of(network, self.plan, problem.objectives, self.budget, max_work)
         parts = []
         for group in groups:
             own = group.examples
@@ -81,8 +84,8 @@ class Optimization:
             self.boxes.forgo(len(group.examples))
         with torch.no_grad():
             # A copy, so that nothing which autograd did not record is kept for the last pass.
-            domains = Domains(network.copy(), self.budget, self.supplied, group.condensed)
-            domains.prepare(self.boxes if group.tightened else None)
+            domains = Domains(network.copy(), self.plan, self.budget, self.supplied)
+            domains.prepare(group.condensed, self.boxes if group.tightened else None)
         network = replace(network, boxes=domains.network.boxes, empty=domains.network.empty)
         for_lower = start.with_alpha(network, policy)
         for_upper = Parameters(for_lower.alpha) if upper else None

@@ -9,6 +9,9 @@ from fastdual.dual.policies import DEFAULT_POLICY, POLICIES, Alpha, describe, is
 from fastdual.dual.problem import Boxes
 from fastdual.dual.results import Bounds
 
+# About a second for each step on one core.
+AFFORDABLE_WORK = 1 << 25
+
 
 @dataclass(frozen=True)
 class Optimizer:
@@ -20,6 +23,8 @@ class Optimizer:
     start: a policy, or an earlier result whose α, β and γ to go on from.
     decide: stop an example once the sign of its least objective is known.
     boxes: (lower, upper) by layer name, from which the optimised boxes start. They are trusted.
+    max_work: an ascent on an example's boxes is skipped if one step of it would pass over more
+        entries. The default is no limit as `intermediate`, and 2²⁵ as `alpha`.
     """
 
     steps: int = 3000
@@ -28,6 +33,7 @@ class Optimizer:
     start: Alpha | Bounds = DEFAULT_POLICY
     decide: bool = False
     boxes: Boxes | None = None
+    max_work: float | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.steps, int) or self.steps < 0:
@@ -38,8 +44,9 @@ class Optimizer:
                 f"start is {describe(start)}; give one of {', '.join(POLICIES)}, "
                 "an α rule, or an earlier result"
             )
-        if not (self.tolerance >= 0 and (self.seconds is None or self.seconds >= 0)):
-            raise ValueError("tolerance or seconds is negative or NaN; give a number, at least 0")
+        for name in "tolerance", "seconds", "max_work":
+            if (value := getattr(self, name)) is not None and not value >= 0:
+                raise ValueError(f"{name} is {value}; give a number, at least 0")
 
 
 def as_optimizer(argument: object) -> Optimizer | None:

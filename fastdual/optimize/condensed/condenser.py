@@ -158,7 +158,8 @@ class Condenser:
             zeros = values.new_zeros(len(values), 1, *self.network.graph.nodes[name].shape)
             return neurons.write(zeros, values)
 
-        alphas, betas = {}, {}
+        alphas: dict[str, Tensor] = {}
+        betas: dict[str, Tensor] = {}
         for (name, neurons), block in zip(self.relus.items(), self.lp.blocks, strict=False):
             alphas[name] = spread(name, neurons, alpha[..., block])
         for (name, neurons), block in zip(self._blocks, self.lp.blocks, strict=True):

@@ -13,7 +13,7 @@ import fastdual
 from crosscheck.bridge.network import to_boxes, to_network, to_region
 from fastdual import Interval, Optimizer
 from fastdual.importers.model import graph_of
-from fastdual.optimize import groups
+from fastdual.optimize import driver, groups
 from tests.networks import FAMILIES, Lambda, interval, linear, random_network, random_region
 from tests.sweep import some
 
@@ -126,5 +126,6 @@ def test_boxes_that_nobody_asked_for_are_left_alone_when_they_cost_too_much(monk
         return fastdual.bound(model, ball, **options).intermediate["2"].radius.sum()
 
     assert width(alpha=quick) < width()
-    monkeypatch.setattr(groups, "AFFORDABLE", 10)
+    monkeypatch.setattr(driver, "AFFORDABLE_WORK", 10)
     assert width(alpha=quick, intermediate=quick) < width(alpha=quick) == width()
+    assert width(alpha=quick, intermediate=Optimizer(5, max_work=10)) == width()
