@@ -258,6 +258,12 @@ def test_the_stated_error_of_weights_is_allowed_for(error, least):
     assert all(0.8 < bound <= least for bound in lower_bounds(network, Box([1], [2])))
 
 
+def test_the_stated_error_before_an_unstable_neuron_is_allowed_for():
+    hidden = Affine({"x": [[2.0]]}, [-3.0], relative_error=0.01)
+    layers = {"x": Input(1), "h": hidden, "r": Relu("h"), "y": Affine({"r": [[-1.0]]}, [0.0])}
+    assert all(-1.2 < bound <= -1.07 for bound in lower_bounds(Network(layers, "y"), Box([1], [2])))
+
+
 def test_the_stated_error_of_a_function_is_allowed_for():
     layer, _ = piecewise("x", 1, lambda z, _: abs(z), [0.0])
     layer = replace(layer, absolute_error=lambda lower, upper: upper / 200)

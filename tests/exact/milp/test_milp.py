@@ -124,3 +124,19 @@ def test_an_invalid_box_and_an_l2_ball_are_refused():
         exact.MILP(shifted, region, {"affine1": exact.Box([-1], [1])}).minimise([1])
     with pytest.raises(ValueError, match="not an ℓ2 ball"):
         exact.MILP(network, exact.Ball([0], 1, 2), exact.interval_boxes(network, region))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_wide_maximum_equals_the_best_of_its_entries(seed):
+    """Entry 0 is never the largest. The layers have the names that the MILP's own would take."""
+    rng, region = np.random.default_rng(seed), exact.Box([-1, -1], [1, 1])
+    weight, bias = rng.normal(size=(5, 2)), 0.3 * rng.normal(size=5) - [50, 0, 0, 0, 0]
+    largest = exact.Function("hidden 2", 1, lambda z: z.max(-1), None, width=5, is_max=True)
+    layers = {"x": exact.Input(2), "hidden 2": exact.Affine({"x": weight}, bias), "y": largest}
+    radius = np.abs(weight).sum(1)
+    boxes = {"hidden 2": exact.Box(bias - radius - 1e-9, bias + radius + 1e-9)}
+    milp = exact.MILP(exact.Network(layers, "y"), region, boxes)
+    rows = np.hstack([weight, -np.ones((5, 1))])
+    least = linprog([0, 0, 1], rows, -bias, bounds=[(-1, 1), (-1, 1), (None, None)]).fun
+    assert milp.minimise([1]).lower == pytest.approx(least, abs=1e-6)
+    assert milp.minimise([-1]).lower == pytest.approx(-(bias + radius).max(), abs=1e-6)
