@@ -94,13 +94,7 @@ class _Run:
             if self.job.recipe.start_from is not None:
                 self._start_from(Path(self.job.recipe.start_from) / CHECKPOINT)
             return
-        try:
-            self.trainer.restore(checkpoint.tensors)
-        except RuntimeError:
-            raise ValueError(
-                f"the weights in {path} do not fit the architecture as it is now; "
-                "undo the change to it, or give another --out"
-            ) from None
+        self._restore(path, checkpoint.tensors, "undo the change to it, or give another --out")
         self.log = checkpoint.log
         self.notes.append(f"resuming after epoch {len(self.log)}, from {path}")
 
@@ -112,12 +106,14 @@ class _Run:
         kept = {name: t for name, t in earlier.tensors.items() if not name.startswith("optimizer.")}
         if earlier.settings["data"] != self.settings["data"]:
             kept["difficulty"] = self.trainer.difficulty
+        self._restore(path, kept, "give that run's own, and --batch-norm if it had that")
+
+    def _restore(self, path: Path, tensors: dict[str, torch.Tensor], remedy: str) -> None:
         try:
-            self.trainer.restore(kept)
+            self.trainer.restore(tensors)
         except RuntimeError:
             raise ValueError(
-                f"the weights in {path} do not fit this architecture; give that run's own, "
-                "and --batch-norm if it had that"
+                f"the weights in {path} do not fit the architecture; {remedy}"
             ) from None
 
     def train(self) -> None:

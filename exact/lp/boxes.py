@@ -4,7 +4,7 @@ Each is rounded outward as it is made, so it holds over the reals.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from fractions import Fraction
 
 import numpy as np
@@ -33,14 +33,7 @@ def interval_boxes(network: Network, region: Regions) -> dict[str, Box]:
     """
     regions = checked_regions(network, region)
     has_ball = any(isinstance(one, Ball) for one in regions.values())
-    images = _affine_images(network) if has_ball else set()
-    boxes: dict[str, Box] = {}
-    for name in network.layers:
-        boxes[name] = interval_step(network, regions, name, boxes, outward=True)
-        if name in images:
-            sides = Prover(relax_up_to(network, regions, {}, name)).sides()
-            boxes[name] = box_from_sides(np.minimum(sides, sides_of(boxes[name])))
-    return {name: boxes[name] for name in network.relaxed_sources}
+    return _boxes(network, regions, _affine_images(network) if has_ball else ())
 
 
 def lp_boxes(network: Network, region: Regions) -> dict[str, Box]:
@@ -48,18 +41,23 @@ def lp_boxes(network: Network, region: Regions) -> dict[str, Box]:
 
     These are the boxes of LP-ALL (Salman et al. 2019).
     """
-    regions, sources = checked_regions(network, region), network.relaxed_sources
+    return _boxes(network, checked_regions(network, region), network.relaxed_sources)
+
+
+def _boxes(
+    network: Network, regions: Mapping[str, Region], by_lp: Container[str]
+) -> dict[str, Box]:
     boxes: dict[str, Box] = {}
     hulls: dict[str, Hull] = {}
     for name in network.layers:
         if name in network.planars:
             hulls[name] = hull_of(network, name, boxes)
         boxes[name] = interval_step(network, regions, name, boxes, hulls.get(name), outward=True)
-        if name in sources:
+        if name in by_lp:
             sides = _lp_sides(relax_up_to(network, regions, boxes, name, hulls))
             # Intervals are never tighter than the LP, but they get a bound like 0 exactly.
             boxes[name] = box_from_sides(np.minimum(sides, sides_of(boxes[name])))
-    return {name: boxes[name] for name in sources}
+    return {name: boxes[name] for name in network.relaxed_sources}
 
 
 def interval_step(
