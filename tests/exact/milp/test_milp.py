@@ -10,6 +10,7 @@ from scipy.optimize import linprog
 
 import exact
 from tests.exact.cases import mlp, random_problem, sample
+from tests.sweep import SWEEP
 
 
 def enumerated(layers, ball, rows, offsets):
@@ -48,8 +49,8 @@ def tiny(seed):
 
 
 def test_it_equals_the_enumeration_of_patterns():
-    branched = 0
-    for seed in range(24):
+    seeds, branched = range(24 if SWEEP else 12), 0
+    for seed in seeds:
         layers, ball, rows, offsets = tiny(seed)
         network, truth = mlp(*layers), enumerated(layers, ball, rows, offsets)
         boxes = exact.interval_boxes(network, ball) if seed % 7 < 4 else None
@@ -62,7 +63,7 @@ def test_it_equals_the_enumeration_of_patterns():
         assert milp.minimise(rows, offsets - truth + 1e-4, sign_only=True).lower > 0
         assert milp.minimise(rows, offsets - truth - 1e-4, sign_only=True).upper < 0
         branched += found.nodes > 1
-    assert branched >= 10
+    assert branched >= 0.4 * len(seeds)
 
 
 @pytest.mark.parametrize("p", [math.inf, 1])
