@@ -36,7 +36,8 @@ activations.
 
 A module is supported if the functions that it calls are, so `nn.MultiheadAttention`, `nn.GroupNorm`
 and the `nn.Transformer` layers and stacks are. The names are aten's. Functions that torch itself
-rewrites into these, such as `flatten` and `chunk`, work too, and so do in-place forms.
+rewrites into these, such as `flatten`, `lerp`, `diff` and linear `interpolate`, work too, and so do
+in-place forms.
 
 | Functions | Names |
 |---|---|
@@ -49,6 +50,8 @@ An `nn.Sequential` of these modules is read directly, without `torch.export`:
 ## ONNX
 
 {onnx}.
+
+Ops that the standard defines by these, such as `Softsign` and `ReduceL2`, work too.
 
 Where all their inputs are [constants](onnx.md#constants), these too:
 

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 import fastdual
-from fastdual.graph import Constant, Evaluator
-from fastdual.layers import REGISTERED, Affine, Layer, Product
+from fastdual.graph import Constant, Evaluator, Interval
+from fastdual.layers import Affine, Layer, Nonlinear
 
 ROUNDINGS_PER_SUM = 8
 NOISY_RUNS = 12
@@ -38,16 +38,16 @@ class Sizes(NamedTuple):
     def of(cls, layer: Layer | None, values: Mapping[str, Tensor], y: Tensor) -> "Sizes":
         """An input has no layer."""
         size = y.abs()
-        inputs = [values[source].abs() for source in layer.node.inputs] if layer else []
+        inputs = [values[source] for source in layer.node.inputs] if layer else []
         if isinstance(layer, Affine):
-            return cls(size + layer.bias(y).abs(), layer.magnitude(*inputs))
-        if isinstance(layer, Product):
-            return cls(size, layer.forward(*inputs))
-        if layer and layer.node.op == "gelu":
-            return cls(size, inputs[0])  # 1 + erf(x) cancels.
-        if layer and layer.node.op in REGISTERED:
-            return cls(size, size + 1)  # So may its formula, as exp(x) − 1 does.
-        return cls(size, size)
+            return cls(size + layer.bias(y).abs(), layer.terms(*(x.abs() for x in inputs)))
+        if not isinstance(layer, Nonlinear):
+            return cls(size, size)
+        if not layer.is_built_in:
+            # Its formula may cancel, as exp(x) − 1 does. `hidden_size` allows for the worst, which
+            # would let a wrong layer pass.
+            return cls(size, size + 1)
+        return cls(size, size + layer.hidden_size(*(Interval(x, x) for x in (y, *inputs))))
 
 
 class Limits(NamedTuple):

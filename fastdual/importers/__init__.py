@@ -1,4 +1,8 @@
-"""Turn modules and ONNX files into graphs."""
+"""Turns modules and ONNX files into graphs.
+
+`torch/` and `onnx/` each translate one op at a time into the operations of `lower/`, which write
+the nodes. `passes/` then fuses and simplifies those nodes, wherever they came from.
+"""
 
 from fastdual.importers.lower import lowering
 from fastdual.importers.lower.builder import Builder, Value

@@ -7,7 +7,8 @@ size 1, whichever axis that 1 is on. Its node drops a leading 1 and gains the re
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from types import MappingProxyType
 from typing import Any
@@ -51,6 +52,8 @@ def per_example(shape: Shape) -> Shape:
 
 @dataclass(frozen=True)
 class _Draft:
+    """A node before it has its final name. `step` numbers the op of the model that made it."""
+
     node: Node
     inputs: tuple[int, ...]
     step: int
@@ -62,10 +65,21 @@ class Builder:
         self._reshaped: dict[tuple[int, Shape], int] = {}
         self._renamed: dict[int, str] = {}
         self._label, self._source, self._step = "", "", 0
+        self._within_step = False
 
     def begin(self, label: str, source: str) -> None:
         """Start one step of the model. Its last node will be named `label`."""
-        self._label, self._source, self._step = label, source, self._step + 1
+        if not self._within_step:
+            self._label, self._source, self._step = label, source, self._step + 1
+
+    @contextmanager
+    def one_step(self) -> Iterator[None]:
+        """The steps begun within this are parts of the current one, and go by its name."""
+        before, self._within_step = self._within_step, True
+        try:
+            yield
+        finally:
+            self._within_step = before
 
     def begin_again(self) -> None:
         """Start another result of the current step, such as the next part of a split."""

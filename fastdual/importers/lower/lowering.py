@@ -243,7 +243,7 @@ def broadcast(*shapes: Shape) -> Shape:
 
 
 def _blank(shape: Shape) -> Tensor:
-    """Only a shape. The meta device and `torch.broadcast_shapes` take seconds on first use."""
+    """A tensor of this shape that takes no memory. The meta device takes seconds on first use."""
     return torch.empty((), dtype=torch.bool, device="cpu").expand(shape)
 
 

@@ -25,7 +25,7 @@ def unmasked(x: Value, axes: list[int]) -> tuple[Value, Constant | None]:
     """A softmax's scores with 0 for the hidden ones, and booleans for those that count."""
     # Any tensor of the module may be a mask that hides nothing yet.
     z, shift = _split(x, lambda part: part.parameter is not None or _is_mask(part), axes)
-    return z, shift and derive(lambda s: _counts(s, axes), shift)
+    return z, shift and derive(lambda s: _visible(s, axes), shift)
 
 
 def without_hidden(x: Value, axes: list[int]) -> Value:
@@ -78,7 +78,10 @@ def _split(
 
 
 def _without_common_fill(scale: Tensor, shift: Tensor, axes: list[int]) -> Tensor:
-    """A row that is all fill moves up to 0. Its dual sums to 0, but times −10⁹ only in theory."""
+    """Shift a row that is all fill so that its largest entry is 0, which a softmax ignores.
+
+    The row's dual sums to 0, but a fill such as −10⁹ would magnify the rounding of that sum.
+    """
     top = shift.detach().amax(axes, keepdim=True)
     filled = ((scale == 0) | (shift <= HIDDEN)).all(axes, keepdim=True)
     return shift - top.where(filled & (top > HIDDEN), 0.0)
@@ -92,17 +95,18 @@ def _is_mask(constant: Constant) -> bool:
 
 
 def _spread(step: Node, key: str, x: Value) -> Constant:
+    """A weight of `step`, with one entry for each entry of x."""
     own, shape = step.shape, x.shape
     return derive(lambda w: w.expand(own).reshape(shape), step.weights[key])
 
 
 def _scaled(shift: Tensor, factor: Tensor) -> Tensor:
-    """A factor of 0 comes from a fill, which replaces even an infinity."""
+    """shift × factor. A factor of 0 comes from a fill, which replaces even an infinity."""
     hidden = shift <= HIDDEN
     finite = shift.where(~hidden, 0.0) * factor
     return torch.where(hidden & (factor != 0), shift.detach() * factor.detach(), finite)
 
 
-def _counts(shift: Tensor, axes: list[int]) -> Tensor:
-    """Where all entries are `finfo.min` they tie, as they do in the model."""
+def _visible(shift: Tensor, axes: list[int]) -> Tensor:
+    """The keys that count. If all of a row are `finfo.min` they tie, as they do in the model."""
     return (~(shift <= HIDDEN) | (shift == shift.amax(axes, keepdim=True))) & (shift != -math.inf)

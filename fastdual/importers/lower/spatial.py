@@ -56,7 +56,7 @@ def convolve(
     groups: int,
     transposed: bool = False,
 ) -> Value:
-    """Transposed, `padding` is cropped from the output: take any output padding off its end."""
+    """If `transposed`, `padding` is what is cropped from the output, less any output padding."""
     rank = len(weight.shape) - 2
     channels = (weight.shape[0], weight.shape[1] * groups)
     outputs, inputs = channels[::-1] if transposed else channels
@@ -95,13 +95,7 @@ def average_pool(
     """A sum over each window, as a convolution of each channel with ones, and then a scale."""
     rank = len(kernel)
     dilation = dilation or [1] * rank
-    overhang = []
-    axes = zip(x.shape[-rank:], kernel, stride, padding, dilation, strict=True)
-    for length, size, step, (before, after), gap in axes:
-        room = length + before + after - gap * (size - 1) - 1
-        extra = -room % step if ceil_mode else 0
-        # A last window that would start beyond the input is dropped.
-        overhang.append((0, extra if room + extra < length + before else 0))
+    overhang = _overhang(x, kernel, stride, padding, dilation) if ceil_mode else [(0, 0)] * rank
     ones = torch.ones(x.shape[-rank - 1], 1, *kernel, dtype=torch.float64, device="cpu")
     full = [(b, a + extra) for (b, a), (_, extra) in zip(padding, overhang, strict=True)]
     total = convolve(x, literal(ones), None, stride, full, dilation, groups=len(ones))
@@ -137,15 +131,28 @@ def max_pool(
 ) -> Value:
     """The maximum of each window. Padding never counts."""
     rank, windows = len(kernel), []
-    axes = zip(x.shape[-rank:], kernel, stride, padding, dilation or [1] * rank, strict=True)
-    for length, size, step, (before, after), gap in axes:
-        room = length + before + after - gap * (size - 1) - 1
-        if ceil_mode and room + -room % step < length + before:
-            room += -room % step
-        starts = range(-before, room - before + 1, step)
+    dilation = dilation or [1] * rank
+    overhang = _overhang(x, kernel, stride, padding, dilation) if ceil_mode else [(0, 0)] * rank
+    axes = zip(x.shape[-rank:], kernel, stride, padding, dilation, overhang, strict=True)
+    for length, size, step, (before, after), gap, (_, extra) in axes:
+        starts = range(-before, length + after + extra - gap * (size - 1), step)
         reaches = (range(start, start + gap * size, gap) for start in starts)
         windows.append([[i for i in reach if 0 <= i < length] for reach in reaches])
     return _max_of_windows(x, windows)
+
+
+def _overhang(
+    x: Value, kernel: Sequence[int], stride: Sequence[int], padding: Padding, gaps: Sequence[int]
+) -> Padding:
+    """The further padding that the last window of each axis needs in `ceil_mode`."""
+    overhang = []
+    axes = zip(x.shape[-len(kernel) :], kernel, stride, padding, gaps, strict=True)
+    for length, size, step, (before, after), gap in axes:
+        room = length + before + after - gap * (size - 1) - 1
+        extra = -room % step
+        # A last window that would start beyond the input is dropped.
+        overhang.append((0, extra if room + extra < length + before else 0))
+    return overhang
 
 
 def adaptive_max_pool(x: Value, lengths: Sequence[int]) -> Value:

@@ -25,7 +25,9 @@ _ALIGNED = {
 
 
 @dataclass(frozen=True)
-class Splitter:
+class BatchSplitter:
+    """Follows the batch through a file that takes `rows` examples at once."""
+
     whole: Mapping[str, Operand]  # every tensor of the file, at its own batch size
     rows: int
     # For each tensor, the step from one example to the next along the axis that holds the batch.

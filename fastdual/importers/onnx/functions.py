@@ -1,6 +1,7 @@
 """The standard defines many ops by simpler ones, so those need no lowering of their own."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import onnx
@@ -12,7 +13,7 @@ from fastdual.graph.tensors import Shape
 def has_definition(op: str, opset: int) -> bool:
     if not onnx.defs.has(op, opset):
         return False
-    newest = onnx.defs.get_schema(op)
+    newest: Any = onnx.defs.get_schema(op)
     return bool(newest.has_function or newest.has_context_dependent_function)
 
 

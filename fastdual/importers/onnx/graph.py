@@ -14,7 +14,7 @@ from fastdual.importers.lower.builder import Builder, per_example
 from fastdual.importers.lower.lowering import Operand
 from fastdual.importers.lower.messages import ran_out_of_memory
 from fastdual.importers.lower.nonlinear import LONE_ERF
-from fastdual.importers.onnx.batch import Splitter
+from fastdual.importers.onnx.batch import BatchSplitter
 from fastdual.importers.onnx.call import no_parameter
 from fastdual.importers.onnx.inputs import Input, declared_inputs
 from fastdual.importers.onnx.model import opset
@@ -41,7 +41,7 @@ def to_graph(model: onnx.ModelProto) -> Graph:
     leading = {shape[:1] for shape in (*whole.input_shapes, whole.nodes[whole.output].shape)}
     if len(leading) > 1 or any(spec.batched or len(spec.shape) < 2 for spec in inputs):
         return whole
-    return _with_fixed_batch(model, inputs, whole, Splitter(tensors, inputs[0].shape[0]))
+    return _with_fixed_batch(model, inputs, whole, BatchSplitter(tensors, inputs[0].shape[0]))
 
 
 def to_whole_graph(model: onnx.ModelProto) -> Graph:
@@ -73,7 +73,7 @@ def _with_dynamic_batch(model: onnx.ModelProto, inputs: Sequence[Input]) -> Grap
 
 
 def _with_fixed_batch(
-    model: onnx.ModelProto, inputs: Sequence[Input], whole: Graph, splitter: Splitter
+    model: onnx.ModelProto, inputs: Sequence[Input], whole: Graph, splitter: BatchSplitter
 ) -> Graph:
     rows = splitter.rows
     refusal = UnsupportedError(
@@ -94,7 +94,7 @@ def _lower(
     model: onnx.ModelProto,
     inputs: Sequence[Input],
     tensors: dict[str, Operand],
-    splitter: Splitter | None = None,
+    splitter: BatchSplitter | None = None,
 ) -> Graph:
     """Fills `tensors` with what each name of the file stands for."""
     builder = Builder()

@@ -3,6 +3,7 @@
 import gzip
 import re
 import zlib
+from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 
 import onnx
@@ -28,7 +29,7 @@ _OTHER_FORMATS = {
 
 
 def read_model(path: Path) -> onnx.ModelProto:
-    """The whole model, with the weights of its side files and with its functions inlined.
+    """The whole model, with the weights of its side files, sorted and with its functions inlined.
 
     A function that a registered layer stands for stays one node.
     """
@@ -59,6 +60,7 @@ def read_model(path: Path) -> onnx.ModelProto:
             f"{path} keeps its weights in a side file {name}that is missing or cut short "
             f"({first_line(error)}); copy that whole file into the model's folder"
         ) from None
+    _sort(model.graph, path)
     if not model.functions:
         return model
     kept = [(f.domain, f.name) for f in model.functions if registered_op(f"{f.domain}.{f.name}")]
@@ -72,6 +74,27 @@ def node_type(domain: str, name: str) -> str:
 def opset(model: onnx.ModelProto) -> int:
     """The version of the standard ops, or 0 if the model names none."""
     return max((o.version for o in model.opset_import if o.domain in STANDARD_DOMAINS), default=0)
+
+
+def _sort(graph: onnx.GraphProto, path: Path) -> None:
+    """The standard puts each node after those that it reads, but not every exporter does."""
+    makers = {name: i for i, node in enumerate(graph.node) for name in node.output if name}
+    earlier = {i: [makers[x] for x in _reads(n) if x in makers] for i, n in enumerate(graph.node)}
+    if all(j < i for i in earlier for j in earlier[i]):
+        return  # The graph's layers then keep the order of the file.
+    try:
+        nodes = [graph.node[i] for i in TopologicalSorter(earlier).static_order()]
+    except CycleError:
+        raise ValueError(f"{path} has nodes that form a cycle; export the model again") from None
+    graph.ClearField("node")
+    graph.node.extend(nodes)
+
+
+def _reads(node: onnx.NodeProto) -> list[str]:
+    """A branch may read any tensor of the graph around it."""
+    inner = [part for attribute in node.attribute for part in attribute.g.node]
+    own = {name for part in inner for name in part.output}
+    return [*node.input, *(name for part in inner for name in _reads(part) if name not in own)]
 
 
 def _read_bytes(path: Path) -> bytes:

@@ -133,7 +133,7 @@ LOWERINGS: dict[str, Lowering] = {
     "Gemm": _gemm,
     "GlobalAveragePool": spatial.global_average_pool,
     "GlobalMaxPool": spatial.global_max_pool,
-    "GroupNormalization": nonlinear.grouped_norm,
+    "GroupNormalization": nonlinear.group_norm,
     "HardSigmoid": nonlinear.hard_sigmoid,
     "HardSwish": nonlinear.hard_swish,
     "Identity": lambda call: call.x,

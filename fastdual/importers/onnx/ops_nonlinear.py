@@ -6,10 +6,9 @@ import torch
 
 from fastdual.graph.constants import derive, literal
 from fastdual.graph.errors import UnsupportedError
-from fastdual.importers.lower import lowering, nonlinear
+from fastdual.importers.lower import lowering, nonlinear, spatial
 from fastdual.importers.lower.builder import Value
 from fastdual.importers.lower.nonlinear import elementwise
-from fastdual.importers.lower.spatial import group_norm, per_channel
 from fastdual.importers.onnx.call import Call, Lowering
 from fastdual.importers.onnx.ops_layout import axis_of
 
@@ -78,12 +77,12 @@ def layer_norm(call: Call, centred: bool) -> Value:
 
 def instance_norm(call: Call) -> Value:
     axes, eps = len(call.x.shape) - 2, call.attributes["epsilon"]
-    weight, bias = (per_channel(call.constant(i), call.x) for i in (1, 2))
+    weight, bias = (spatial.per_channel(call.constant(i), call.x) for i in (1, 2))
     return nonlinear.layer_norm(call.x, axes, weight, bias, eps)
 
 
-def grouped_norm(call: Call) -> Value:
+def group_norm(call: Call) -> Value:
     if call.opset < 21:
         raise UnsupportedError("this op before opset 21, where its weights go by group")
     groups, eps = call.attributes["num_groups"], call.attributes["epsilon"]
-    return group_norm(call.x, groups, call.constant(1), call.constant(2), eps)
+    return spatial.group_norm(call.x, groups, call.constant(1), call.constant(2), eps)

@@ -16,7 +16,7 @@ from fastdual.graph.tensors import Shape
 from fastdual.importers.lower.messages import first_line
 from fastdual.importers.onnx.inputs import Input
 from fastdual.importers.onnx.model import STANDARD_DOMAINS
-from fastdual.importers.onnx.registered import Custom
+from fastdual.importers.onnx.registered import RegisteredNode
 
 ROWS_AT_ONCE = 256
 
@@ -50,7 +50,7 @@ def run_node(node: onnx.NodeProto, arrays: dict[str, np.ndarray], opset: int) ->
     return [np.asarray(found.get(name, ())) for name in node.output]
 
 
-def _custom_ops(model: onnx.ModelProto, custom: Mapping[str, Custom]) -> list[type]:
+def _custom_ops(model: onnx.ModelProto, custom: Mapping[str, RegisteredNode]) -> list[type]:
     """An op outside the standard has no meaning but the one that its registered layer gives it."""
     from onnx.reference.op_run import OpRun
 
@@ -76,7 +76,7 @@ class Original:
     inputs: Sequence[Input]
     output_shape: Shape
     rows: int | None  # how many examples one run takes; None for any number
-    custom: Mapping[str, Custom]  # by the name of the node's output
+    custom: Mapping[str, RegisteredNode]  # by the name of the node's output
 
     @cached_property
     def _evaluator(self) -> Any:

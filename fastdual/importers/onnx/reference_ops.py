@@ -79,7 +79,7 @@ class Squeeze(OpRun):
 
 
 class Unsqueeze(OpRun):
-    """It has the fault of Squeeze."""
+    """Before opset 13, onnx.reference inserts the axes one by one, which shifts the later ones."""
 
     def _run(self, x: ndarray, axes: Any) -> tuple[ndarray]:
         return (np.expand_dims(x, tuple(np.ravel(axes))),)
@@ -190,7 +190,7 @@ class ReduceLogSumExp(ReduceSum):
 
 
 class LayerNormalization(OpRun):
-    """It has the fault of Erf."""
+    """onnx.reference rounds a float64 to float32 here."""
 
     def _run(
         self, x: ndarray, scale: ndarray, bias: ndarray | int = 0, **attributes: Any
@@ -201,7 +201,7 @@ class LayerNormalization(OpRun):
 
 
 class RMSNormalization(OpRun):
-    """It has the fault of Erf."""
+    """onnx.reference rounds a float64 to float32 here."""
 
     def _run(self, x: ndarray, scale: ndarray, **attributes: Any) -> tuple[ndarray]:
         return ((x * _inverse_root_mean_square(x, attributes) * scale).astype(scale.dtype),)

@@ -68,7 +68,7 @@ class AveragePool(OpRun):
 
 
 class MaxPool(OpRun):
-    """It has the faults of AveragePool."""
+    """onnx.reference disagrees with onnxruntime on some paddings, and loops over entries."""
 
     def _run(self, x: ndarray, **attributes: Any) -> tuple[ndarray]:
         if any(self.onnx_node.output[1:]):

@@ -25,7 +25,7 @@ def registered_op(node_type: str) -> str | None:
 
 
 @dataclass(frozen=True)
-class Custom:
+class RegisteredNode:
     """A registered layer as a function of its ONNX node's inputs, for one example."""
 
     op: str

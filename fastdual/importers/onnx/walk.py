@@ -13,14 +13,16 @@ from fastdual.graph.errors import UnsupportedError
 from fastdual.importers.lower.builder import Builder, Value
 from fastdual.importers.lower.lowering import Operand
 from fastdual.importers.lower.messages import first_line
-from fastdual.importers.onnx.batch import Splitter
+from fastdual.importers.onnx.batch import BatchSplitter
 from fastdual.importers.onnx.call import Call, attribute_values
 from fastdual.importers.onnx.folding import FOLDED, as_run, fold, stored
+from fastdual.importers.onnx.functions import definition, has_definition
 from fastdual.importers.onnx.jumps import Jumps, RuntimeDependent
 from fastdual.importers.onnx.model import STANDARD_DOMAINS, node_type
+from fastdual.importers.onnx.model import opset as opset_of
 from fastdual.importers.onnx.ops import LOWERINGS
 from fastdual.importers.onnx.reference import is_floating
-from fastdual.importers.onnx.registered import Custom, registered_op
+from fastdual.importers.onnx.registered import RegisteredNode, registered_op
 
 _MALFORMED = (
     ArithmeticError,
@@ -34,13 +36,15 @@ _MALFORMED = (
 
 @dataclass(frozen=True)
 class Walk:
+    """One pass over the nodes of a model, and what it has found so far."""
+
     builder: Builder
     tensors: dict[str, Operand]  # starts with the model's inputs
     types: dict[str, np.dtype]  # of the activations, in the file
     opset: int
-    splitter: Splitter | None = None  # for a file with a fixed batch size
+    splitter: BatchSplitter | None = None  # for a file with a fixed batch size
     made_by: dict[Value, Call] = field(default_factory=dict)
-    custom: dict[str, Custom] = field(default_factory=dict)
+    custom: dict[str, RegisteredNode] = field(default_factory=dict)
     jumps: Jumps = field(default_factory=Jumps)
 
     def outputs(self, graph: onnx.GraphProto) -> list[Operand]:
@@ -63,6 +67,7 @@ class Walk:
             return [self._tensor(output.name) for output in graph.output]
 
     def _results(self, op: str, node: onnx.NodeProto, source: str) -> Sequence[Operand]:
+        """A node is folded, or else read by a user's layer, by our table, or by its definition."""
         if self.splitter and (known := self.splitter.constants(node)):
             return known
         operands = {i: self._tensor(name) for i, name in enumerate(node.input) if name}
@@ -86,21 +91,38 @@ class Walk:
             self.jumps.require_fixed(exponent)
             operands[1] = stored(as_run(exponent))
         own = None if fixed else registered_op(op)
-        if not own and op not in LOWERINGS:
+        if not (own or op in LOWERINGS or (has_definition(op, self.opset) and not fixed)):
             raise UnsupportedError("this op")
         if node.domain in STANDARD_DOMAINS and onnx.defs.has(op):
             self._check(node)
         if self.splitter:
             operands = self.splitter.operands(node, operands)
+        if not own and op not in LOWERINGS:
+            return self._by_definition(node, {node.input[i]: x for i, x in operands.items()})
         outputs = sum(map(bool, node.output))
         call = Call(op, operands, attributes, outputs, self.opset, self.builder, self.made_by)
         if own:
-            self.custom[node.output[0]] = Custom(own, call)
+            self.custom[node.output[0]] = RegisteredNode(own, call)
             return [self.custom[node.output[0]].lower()]
         result = LOWERINGS[op](call)
         if isinstance(result, Value) and result not in operands.values():
             self.made_by.setdefault(result, call)
         return result if isinstance(result, Sequence) else [result]
+
+    def _by_definition(self, node: onnx.NodeProto, operands: dict[str, Operand]) -> list[Operand]:
+        """Walk the nodes by which the standard defines the op, as parts of this one."""
+        inputs = {name: (self._type(name), x.shape) for name, x in operands.items()}
+        types = {name: self.types[name] for name in operands if name in self.types}
+        try:
+            model = definition(node, inputs, self.opset)
+            if any(part.op_type == node.op_type for part in model.graph.node):
+                raise UnsupportedError
+            inner = Walk(self.builder, operands, types, opset_of(model), jumps=self.jumps)
+            with self.builder.one_step():
+                results = iter(inner.outputs(model.graph))
+        except (UnsupportedError, RuntimeError) as error:
+            raise UnsupportedError("this op") from error  # The file has none of those nodes.
+        return [next(results) if name else stored(np.zeros(0)) for name in node.output]
 
     def _tensor(self, name: str) -> Operand:
         if name not in self.tensors:

@@ -4,7 +4,7 @@ from functools import partial
 
 import torch
 
-from fastdual.importers.lower.builder import Value
+from fastdual.importers.lower.builder import Rule, Value
 from fastdual.importers.passes import fusion, shortcuts
 
 
@@ -12,7 +12,7 @@ def simplified(output: Value, precision: torch.dtype) -> Value:
     """`output` in a new builder. The constants of a formula must be right in `precision`."""
     tolerance = 2 * torch.finfo(precision).eps
     # For each op, the rules that may replace a node of it. The first that gives a value wins.
-    rules = {
+    rules: dict[str, list[Rule]] = {
         "add": [fusion.centre],
         "clamp": [fusion.fewer_limits],
         "matmul": [shortcuts.direct_factors],

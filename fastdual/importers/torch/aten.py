@@ -50,21 +50,25 @@ CONTINUOUS_ON_CONSTANTS = (
 )
 
 
+def has_lowering(op: str) -> bool:
+    return op in ON_ARGUMENTS or op in MOVES or bool(module_registered.op_of_function(op))
+
+
 def lower(op: str, node: fx.Node, args: Any, kwargs: Any) -> Any:
     """Lower a call with at least one `Value` among its arguments."""
-    if is_complex(node, args):
-        return fourier.lower(op, *args, **kwargs)
     if registered := module_registered.op_of_function(op):
         return module_registered.lower_function(registered, node, args, kwargs)
     if op in MOVES:
         return MOVES[op](node, *args, **kwargs)
-    if op not in ON_ARGUMENTS:
-        raise UnsupportedError
     if op in FIRST_ONLY and (not isinstance(args[0], Value) or leaves(args[1:], Value)):
         raise UnsupportedError("its weights depend on the input")
     if op == "rms_norm":
         args = (*dtypes(node), *args)
     return ON_ARGUMENTS[op](*args, **kwargs)
+
+
+def public_name(op: str) -> str:
+    return PUBLIC_NAMES.get(op, op.lstrip("_"))
 
 
 def refusal(name: str, place: str, cause: str, remedy: str | None = None) -> UnsupportedError:

@@ -23,7 +23,8 @@ def decomposition(node: fx.Node) -> fx.Graph:
     def call(*tensors: Tensor) -> Any:
         remaining = iter(tensors)
         args, kwargs = substitute(arguments, fx.Node, lambda _: next(remaining))
-        return table()[node.target](*args, **kwargs)
+        result = table()[node.target](*args, **kwargs)
+        return result if isinstance(result, Tensor) else tuple(result)
 
     examples = [source.meta["val"] for source in leaves(arguments, fx.Node)]
     try:

@@ -7,7 +7,7 @@ import operator
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stderr
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,18 +16,20 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.overrides import TorchFunctionMode
 
-from fastdual.graph.constants import Constant, literal, parameter
+from fastdual.graph.constants import Constant, parameter
 from fastdual.graph.errors import UnsupportedError
 from fastdual.importers.lower import lowering
 from fastdual.importers.lower.builder import Builder, Value
 from fastdual.importers.lower.messages import first_line
 from fastdual.importers.torch import aten, folding, fourier, registered, state
 from fastdual.importers.torch.checks import culprit, mutation_error
+from fastdual.importers.torch.decomposition import decomposition, table
 from fastdual.importers.torch.moves import RESHAPES
 from fastdual.importers.torch.run import only_output
 from fastdual.importers.torch.state import PRECISIONS, describe, qualify
 
-# torch rewrites these as permutations and matrix products.
+# torch rewrites these as it exports, so their layers go by their steps, such as `bmm`. Any other op
+# that has no lowering is decomposed when its turn comes, and keeps its own name.
 DECOMPOSED = ("einsum", "tensordot", "inner", "outer")
 CONTROL_FLOW = ("cond", "while_loop")
 DATA_DEPENDENT = (
@@ -87,8 +89,8 @@ def lower(
     builder = lowering.builder_of(*inputs)
     marked = registered.marked(module, examples)
     with marked as calls, state.on_copies(module) as originals:
-        program = _capture(module, examples)
-    values = _placeholders(program, inputs, originals)
+        program, made = _capture(module, examples)
+    values = _placeholders(program, inputs, originals, made)
     output, labels = _outputs(program)
     needed, owners = _ancestors(output), _owners(module, program)
     _check_program(module, program, owners)
@@ -110,12 +112,17 @@ def lower(
     return lowering.as_value(builder, values[output]), precision
 
 
-def _capture(module: nn.Module, examples: tuple[Tensor, ...]) -> ExportedProgram:
+def _capture(
+    module: nn.Module, examples: tuple[Tensor, ...]
+) -> tuple[ExportedProgram, set[Tensor]]:
+    """The program, and those of its tensors that `forward` makes itself, as by `torch.tensor`."""
+    ops = [getattr(torch.ops.aten, name).default for name in DECOMPOSED]
     try:
         with _quiet(), torch.enable_grad():
             program = torch.export.export(_Observed(module), examples, strict=False)
+            made = _made_in_forward(program)
             # This also turns in-place writes, through views too, into pure operations.
-            return registered.decomposed(program, dict(_decompositions()))
+            return registered.decomposed(program, {op: table()[op] for op in ops}), made
     except Exception as error:
         if "DataDependent" in type(error).__name__:
             raise UnsupportedError(f"{culprit(module, error)} {DATA_DEPENDENT}") from error
@@ -125,11 +132,13 @@ def _capture(module: nn.Module, examples: tuple[Tensor, ...]) -> ExportedProgram
         ) from error
 
 
-@cache
-def _decompositions() -> dict[Any, Any]:
-    table = torch.export.default_decompositions()
-    ops = [getattr(torch.ops.aten, name).default for name in DECOMPOSED]
-    return {op: table[op] for op in ops}
+def _made_in_forward(program: ExportedProgram) -> set[Any]:
+    names = program.graph_signature.inputs_to_lifted_tensor_constants
+    return {
+        program.constants[names[node.name]]
+        for node in program.graph.nodes
+        if node.name in names and all(folding.op_name(u.target) == "lift_fresh" for u in node.users)
+    }
 
 
 @contextmanager
@@ -156,7 +165,10 @@ def _check_program(
 
 
 def _placeholders(
-    program: ExportedProgram, inputs: Sequence[Value | Constant], tensors: dict[str, Tensor]
+    program: ExportedProgram,
+    inputs: Sequence[Value | Constant],
+    tensors: dict[str, Tensor],
+    made: set[Tensor],
 ) -> dict[Any, Any]:
     remaining = iter(inputs)
     values: dict[fx.Node, Value | Constant] = {}
@@ -168,10 +180,9 @@ def _placeholders(
         elif (name := target.removeprefix("model.")) in tensors:
             values[node] = parameter(name, tensors[name])
         elif isinstance(unnamed := program.constants.get(target), Tensor):
-            # One that `forward` makes is fixed. A global, or one in a list, may yet be edited.
-            made = all(folding.op_name(user.target) == "lift_fresh" for user in node.users)
+            # A global, or a tensor in a list, may yet be edited, and so must not pass for fixed.
             example = unnamed.detach()
-            values[node] = literal(example) if made else Constant(example, function=example.detach)
+            values[node] = Constant(example, function=None if unnamed in made else example.detach)
     return values
 
 
@@ -214,33 +225,59 @@ def _lower_node(
             "use only its values"
         )
     op = folding.op_name(node.target)
-    name = aten.PUBLIC_NAMES.get(op, op.lstrip("_"))
+    name = aten.public_name(op)
     step = "fourier" if op == "select" and aten.is_complex(node, args) else name
     builder.begin(qualify(path, step), describe(path, owner))
     try:
-        if _is_random(node) and "attention" not in op:
-            raise UnsupportedError("it is random")
-        if not folding.leaves((args, kwargs), Value | fourier.Complex):
-            continuous = aten.is_continuous(op, args, kwargs)
-            return folding.fold(node, args, kwargs, continuous)
-        result = aten.lower(op, node, args, kwargs)
-        for dtype in folding.dtypes(node) if isinstance(result, Value) else ():
-            if dtype not in PRECISIONS:
-                raise UnsupportedError(f"a cast to {dtype}")
-        return result
+        return _result(node, args, kwargs)
     except (ValueError, TypeError, RuntimeError) as error:
         cause = first_line(error) if str(error) else ""
         remedy = fourier.REMEDY if aten.is_complex(node, args) else None
         raise aten.refusal(name, describe(path, owner), cause, remedy) from error
 
 
+def _result(node: fx.Node, args: Any, kwargs: Any) -> Any:
+    """Fold a call on constants. Lower any other by our table, or else by torch's decomposition."""
+    op = folding.op_name(node.target)
+    if _is_random(node) and "attention" not in op:
+        raise UnsupportedError("it is random")
+    if not folding.leaves((args, kwargs), Value | fourier.Complex):
+        return folding.fold(node, args, kwargs, aten.is_continuous(op, args, kwargs))
+    if aten.is_complex(node, args):
+        result = fourier.lower(op, *args, **kwargs)
+    elif aten.has_lowering(op):
+        result = aten.lower(op, node, args, kwargs)
+    elif aten.public_name(op) in aten.REMEDIES:
+        raise UnsupportedError
+    else:
+        result = _by_decomposition(node, folding.leaves((args, kwargs), Value | Constant))
+    for dtype in folding.dtypes(node) if isinstance(result, Value) else ():
+        if dtype not in PRECISIONS:
+            raise UnsupportedError(f"a cast to {dtype}")
+    return result
+
+
+def _by_decomposition(node: fx.Node, operands: list[Value | Constant]) -> Any:
+    steps = decomposition(node)
+    values: dict[Any, Any] = dict(zip(steps.find_nodes(op="placeholder"), operands, strict=True))
+    try:
+        with lowering.builder_of(*operands).one_step():
+            for step in steps.nodes:
+                args, kwargs = fx.node.map_arg((step.args, step.kwargs), values.__getitem__)
+                if step.target is operator.getitem:
+                    values[step] = args[0][args[1]]
+                elif step.op == "call_function" and step.target is not node.target:
+                    values[step] = _result(step, args, kwargs)
+        return fx.node.map_arg(steps.output_node().args[0], values.__getitem__)
+    except (LookupError, UnsupportedError) as error:
+        raise UnsupportedError from error  # The user wrote the op itself, and not its steps.
+
+
 def _is_random(node: fx.Node) -> bool:
     """torch also tags the ops that are random only in training mode, or only with dropout."""
-    target: Any = node.target
-    if torch.Tag.nondeterministic_seeded not in getattr(target, "tags", ()):
+    if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
         return False
-    given = {entry.name: entry.default_value for entry in target._schema.arguments}
-    given |= dict(zip(given, node.args, strict=False)) | node.kwargs
+    given = folding.named_arguments(node, node.args, node.kwargs)
     return not any(given.get(name) == 0 for name in ("train", "training", "dropout"))
 
 

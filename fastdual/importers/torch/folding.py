@@ -33,6 +33,13 @@ def dtypes(node: fx.Node) -> list[torch.dtype]:
     return [result.dtype for result in results if isinstance(result, Tensor)]
 
 
+def named_arguments(node: fx.Node, args: Any, kwargs: Any) -> dict[str, Any]:
+    """The arguments of a call by their names in aten, with the defaults."""
+    target: Any = node.target
+    defaults = {entry.name: entry.default_value for entry in target._schema.arguments}
+    return defaults | dict(zip(defaults, args, strict=False)) | kwargs
+
+
 def leaves(arguments: Any, kind: Any) -> list[Any]:
     """The instances of `kind` among nested arguments, in order."""
     found: list[Any] = []
@@ -105,7 +112,7 @@ def fold(
 
 
 def _as_run(constant: Constant) -> Constant:
-    """One that no fold made is a stored tensor, or a copy of one."""
+    """The recipe in the module's dtypes. One that no fold made is a stored tensor, or a copy."""
     if constant.as_run is not None:
         return constant.as_run
     return replace(constant, arguments=tuple(map(_as_run, constant.arguments)), own_dtype=True)

@@ -44,6 +44,7 @@ def hardswish(x: Value) -> Value:
 
 
 def silu(x: Value) -> Value:
+    """SiLU (Elfwing, Uchibe and Doya, 2018)."""
     return lowering.multiply(x, elementwise("sigmoid", x))
 
 
@@ -52,6 +53,7 @@ def gelu(x: Value, approximate: str = "none") -> Value:
 
 
 def glu(x: Value, axis: int = -1) -> Value:
+    """The gated linear unit (Dauphin et al., 2017)."""
     first = lowering.rearrange(x, lambda z: z.chunk(2, axis)[0])
     second = lowering.rearrange(x, lambda z: z.chunk(2, axis)[1])
     return lowering.multiply(first, elementwise("sigmoid", second))

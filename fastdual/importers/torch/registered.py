@@ -16,7 +16,7 @@ from fastdual.graph.tensors import Shape
 from fastdual.importers.lower import lowering
 from fastdual.importers.lower.builder import Builder, Value
 from fastdual.importers.torch import state
-from fastdual.importers.torch.folding import dtypes, leaves, op_name, substitute
+from fastdual.importers.torch.folding import dtypes, leaves, named_arguments, op_name, substitute
 from fastdual.layers.registry import newest_op
 
 MARKER = "registered_call"
@@ -78,10 +78,7 @@ class Call:
 
 def lower_function(op: str, node: fx.Node, args: Any, kwargs: Any) -> Value:
     """Activations become the inputs, other tensors the weights, and the rest the options."""
-    target: Any = node.target
-    schema = target._schema.arguments
-    given = {entry.name: entry.default_value for entry in schema}
-    given |= dict(zip(given, args, strict=False)) | kwargs
+    given = named_arguments(node, args, kwargs)
     inputs = [x for x in given.values() if isinstance(x, Value)]
     weights = {name: x for name, x in given.items() if isinstance(x, Constant)}
     options = {name: x for name, x in given.items() if not isinstance(x, Value | Constant)}

@@ -113,6 +113,14 @@ def test_nodes_are_named_after_the_node_or_else_its_output(tmp_path):
     assert list(load_onnx(save(tmp_path, model)).nodes) == ["x", "fc", "y"]
 
 
+def test_nodes_may_come_in_any_order(tmp_path):
+    ordered, model = load_onnx(save(tmp_path, dense())), dense()
+    model.graph.node.reverse()
+    graph, x = load_onnx(save(tmp_path, model)), torch.from_numpy(weights(3, 4))
+    assert repr(graph) == repr(ordered)
+    torch.testing.assert_close(graph.original(x), ordered(x))
+
+
 def test_local_functions_are_inlined(tmp_path):
     model = make_model(ROW, op("Block", "x", domain="local"))
     body = [helper.make_node("Relu", ["a"], ["b"])]
@@ -127,6 +135,7 @@ def test_local_functions_are_inlined(tmp_path):
 SAME = {"auto_pad": "SAME_UPPER"}
 UNSUPPORTED = {
     "Sin node 'y'": make_model(ROW, op("Sin", "x")),
+    "Shrink node 'y': no dual layer covers this op;": make_model(ROW, op("Shrink", "x")),
     "LogSoftmax node 'p'": make_model(ROW, op("LogSoftmax", "x", name="p")),
     "Erf node 'y'.*part of GELU": make_model(ROW, op("Erf", "x")),
     "Erf node 'e'": make_model(ROW, *erf_gelu(root=1.414), op("Mul", "x", "gate")),
@@ -179,6 +188,7 @@ BROKEN = {
     "Einsum node 'y' is malformed": make_model(ROW, op("Einsum", "x", equation="ijk->i")),
     "DFT node 'y' is malformed": make_model(SERIES, op("DFT", "x")),
     "no earlier node gives 'h'": make_model(ROW, op("Relu", "h")),
+    "form a cycle": make_model(ROW, op("Relu", "y", out="h"), op("Relu", "h")),
     "no earlier node gives 'y'": make_model(ROW, op("Relu", "x", out="h")),
     "Gemm node 'y' is malformed": make_model(ROW, op("Gemm", "x")),
     "Gemm node 'y'.*shapes": make_model(ROW, op("Gemm", "x", weights(5, 3))),

@@ -34,6 +34,8 @@ REFUSED = {
     r"'mish' in submodule '1' \(Mish\).*fastdual.register": lambda: nn.Sequential(
         nn.ReLU(), nn.Mish()
     ),
+    "'erf' in submodule 'block'.*GELU": lambda: inside(lambda m, x: x.erf()),
+    "'frac' in submodule 'block'": lambda: inside(lambda m, x: x.frac()),
     "'pow' in submodule 'block'.*exponent 1.5": lambda: inside(lambda m, x: x.abs() ** 1.5),
     "indices of 'max' in submodule 'block'": lambda: inside(lambda m, x: x.max(1)[1] * 1.0),
     "'abs'.*complex values.*take .real": lambda: inside(lambda m, x: torch.fft.fft(x).abs()),
