@@ -4,9 +4,7 @@
 the nodes. `passes/` then fuses and simplifies those nodes, wherever they came from.
 """
 
-from fastdual.importers.lower import lowering
-from fastdual.importers.lower.builder import Builder, Value
-from fastdual.importers.lower.nonlinear import elementwise
+from fastdual.importers.lower import Builder, Value, elementwise, lowering
 from fastdual.importers.model import Model, graph_of
 from fastdual.importers.onnx_file import load_with
 from fastdual.importers.torch.checks import BATCH_NORMS

@@ -13,8 +13,7 @@ import torch
 
 from fastdual.graph.constants import Constant, literal
 from fastdual.graph.tensors import Shape
-from fastdual.importers.lower.builder import Value
-from fastdual.importers.lower.lowering import Operand
+from fastdual.importers.lower import Operand, Value
 
 # Ops whose operands line up from the last axis, and how many last axes mean something else.
 _ALIGNED = {

@@ -9,15 +9,14 @@ from torch import Tensor
 
 from fastdual.graph.constants import Constant
 from fastdual.graph.errors import UnsupportedError
-from fastdual.importers.lower.builder import Builder, Value
-from fastdual.importers.lower.lowering import Operand
+from fastdual.importers.lower import Builder, Operand, Value
 
 
 @dataclass(frozen=True)
 class Call:
     op: str
     operands: Mapping[int, Operand]  # by position; an optional input that is left out is absent
-    attributes: Mapping[str, Any]
+    attributes: Mapping[str, Any]  # with the defaults of the file's opset
     outputs: int
     opset: int
     builder: Builder
@@ -58,6 +57,12 @@ Lowering = Callable[[Call], Operand | Sequence[Operand]]
 def attribute_values(attributes: Iterable[onnx.AttributeProto]) -> dict[str, Any]:
     values = {each.name: onnx.helper.get_attribute_value(each) for each in attributes}
     return {name: v.decode() if isinstance(v, bytes) else v for name, v in values.items()}
+
+
+def default_attributes(op: str, opset: int) -> dict[str, Any]:
+    """Those of the standard. One such as 0.01 stands for the nearest float32."""
+    formals = onnx.defs.get_schema(op, opset).attributes if onnx.defs.has(op, opset) else {}
+    return attribute_values(a.default_value for a in formals.values() if a.default_value.type)
 
 
 def no_parameter(name: str) -> Tensor:

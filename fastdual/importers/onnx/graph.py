@@ -9,11 +9,8 @@ import torch
 
 from fastdual.graph.dag import Graph
 from fastdual.graph.errors import UnsupportedError
-from fastdual.importers.lower import lowering
-from fastdual.importers.lower.builder import Builder, per_example
-from fastdual.importers.lower.lowering import Operand
+from fastdual.importers.lower import LONE_ERF, Builder, Operand, lowering, per_example
 from fastdual.importers.lower.messages import ran_out_of_memory
-from fastdual.importers.lower.nonlinear import LONE_ERF
 from fastdual.importers.onnx.batch import BatchSplitter
 from fastdual.importers.onnx.call import no_parameter
 from fastdual.importers.onnx.inputs import Input, declared_inputs

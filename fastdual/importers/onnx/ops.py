@@ -10,11 +10,9 @@ from onnx.helper import tensor_dtype_to_np_dtype as np_type
 
 from fastdual.graph.constants import Constant, derive, literal
 from fastdual.graph.errors import UnsupportedError
-from fastdual.importers.lower import lowering, operands
+from fastdual.importers.lower import Operand, Value, lowering, operands
 from fastdual.importers.lower import nonlinear as lowering_nonlinear
 from fastdual.importers.lower import spatial as lowering_spatial
-from fastdual.importers.lower.builder import Value
-from fastdual.importers.lower.lowering import Operand
 from fastdual.importers.onnx import ops_attention as attention
 from fastdual.importers.onnx import ops_fourier as fourier
 from fastdual.importers.onnx import ops_layout as layout
@@ -40,24 +38,21 @@ def _mean(call: Call) -> Operand:
     return operands.scale(_variadic(lowering.add, call), 1 / len(call.operands))
 
 
-def _transposed(matrix: Operand) -> Operand:
-    return operands.permute(matrix, (1, 0))
-
-
 def _gemm(call: Call) -> Operand:
     """alpha·A B + beta·C, where A and B may be stored transposed."""
     a, b, c = call.operands[0], call.operands[1], call.operands.get(2)
     alpha, beta = call.attributes["alpha"], call.attributes["beta"]
-    a = _transposed(a) if call.attributes.get("transA") else a
+    a = operands.permute(a, (1, 0)) if call.attributes.get("transA") else a
     c = operands.scale(c, beta) if c and beta else None
     if isinstance(a, Value) and isinstance(b, Constant):
-        weight = operands.scale(b if call.attributes.get("transB") else _transposed(b), alpha)
+        rows = b if call.attributes["transB"] else operands.permute(b, (1, 0))
+        weight = operands.scale(rows, alpha)
         assert isinstance(weight, Constant)
         if isinstance(c, Constant) and c.shape in (weight.shape[:1], (1, weight.shape[0])):
             return lowering.linear(a, weight, derive(torch.flatten, c))
         product: Operand = lowering.linear(a, weight)
     else:
-        b = _transposed(b) if call.attributes.get("transB") else b
+        b = operands.permute(b, (1, 0)) if call.attributes.get("transB") else b
         product = operands.scale(operands.matmul(a, b), alpha)
     return lowering.add(product, c) if c else product
 
@@ -78,7 +73,7 @@ def _reduce(over: Callable[..., Value], call: Call) -> Value:
         return call.x
     rank = len(call.x.shape)
     axes = [layout.axis_of(axis, rank) for axis in axes or range(rank)]
-    return over(call.x, axes, bool(call.attributes.get("keepdims", 1)))
+    return over(call.x, axes, bool(call.attributes["keepdims"]))
 
 
 def _dropout(call: Call) -> list[Operand]:
@@ -131,8 +126,8 @@ LOWERINGS: dict[str, Lowering] = {
     "GatherND": layout.gather_nd,
     "Gelu": nonlinear.gelu,
     "Gemm": _gemm,
-    "GlobalAveragePool": spatial.global_average_pool,
-    "GlobalMaxPool": spatial.global_max_pool,
+    "GlobalAveragePool": partial(spatial.global_pool, lowering.mean_over),
+    "GlobalMaxPool": partial(spatial.global_pool, lowering_nonlinear.max_over),
     "GroupNormalization": nonlinear.group_norm,
     "HardSigmoid": nonlinear.hard_sigmoid,
     "HardSwish": nonlinear.hard_swish,
@@ -150,7 +145,7 @@ LOWERINGS: dict[str, Lowering] = {
     "Neg": lambda call: operands.scale(call.x, -1.0),
     "Pad": spatial.pad,
     "Pow": nonlinear.power,
-    "PRelu": nonlinear.prelu,
+    "PRelu": nonlinear.leaky_relu,
     "Reciprocal": nonlinear.entrywise("reciprocal"),
     "ReduceMax": partial(_reduce, lowering_nonlinear.max_over),
     "ReduceMean": partial(_reduce, lowering.mean_over),

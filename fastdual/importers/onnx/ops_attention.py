@@ -4,10 +4,8 @@ from torch import Tensor
 
 from fastdual.graph.constants import Constant, literal
 from fastdual.graph.errors import UnsupportedError
+from fastdual.importers.lower import Operand, Value, lowering, nonlinear, operands
 from fastdual.importers.lower import attention as shared
-from fastdual.importers.lower import lowering, nonlinear, operands
-from fastdual.importers.lower.builder import Value
-from fastdual.importers.lower.lowering import Operand
 from fastdual.importers.onnx.call import Call
 from fastdual.importers.onnx.ops_layout import axis_of
 
@@ -18,12 +16,9 @@ def softmax(call: Call) -> Value:
 
 def _scores(call: Call) -> tuple[Value, int]:
     """What a Softmax node reads, and the one axis that it runs along."""
-    x = call.x
-    if call.opset >= 13:
-        return x, axis_of(call.attributes.get("axis", -1), len(x.shape))
+    x, axis = call.x, axis_of(call.attributes["axis"], len(call.x.shape))
     # Before opset 13 it runs over `axis` and all the later axes together.
-    axis = axis_of(call.attributes.get("axis", 1), len(x.shape))
-    return lowering.reshape(x, (*x.shape[:axis], -1)), axis
+    return x if call.opset >= 13 else lowering.reshape(x, (*x.shape[:axis], -1)), axis
 
 
 def is_nan(call: Call) -> Constant:
@@ -65,7 +60,7 @@ def attention(call: Call) -> Value:
     if mask and mask.shape[-1:] != k.shape[2:3]:
         raise UnsupportedError("a mask that is shorter than the keys")
     causal, scale = bool(attributes.get("is_causal")), attributes.get("scale")
-    y = shared.attention(q, k, v, mask, causal, scale, True, attributes.get("softcap", 0))
+    y = shared.attention(q, k, v, mask, causal, scale, True, attributes["softcap"])
     if len(call.operands[0].shape) == 4:
         return y
     return lowering.reshape(lowering.permute(y, (0, 2, 1, 3)), (q.shape[0], q.shape[2], -1))

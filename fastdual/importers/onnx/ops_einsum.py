@@ -9,9 +9,7 @@ import torch
 from torch import Tensor
 
 from fastdual.graph.constants import Constant, derive
-from fastdual.importers.lower import lowering, operands
-from fastdual.importers.lower.builder import Value
-from fastdual.importers.lower.lowering import Operand
+from fastdual.importers.lower import Operand, Value, lowering, operands
 from fastdual.importers.onnx.call import Call
 
 

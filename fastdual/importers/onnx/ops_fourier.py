@@ -8,8 +8,7 @@ from dataclasses import replace
 import torch
 
 from fastdual.graph.constants import Constant, literal
-from fastdual.importers.lower import lowering
-from fastdual.importers.lower.builder import Value
+from fastdual.importers.lower import Value, lowering
 from fastdual.importers.lower.fourier import Spectrum, resized
 from fastdual.importers.onnx import ops_layout as layout
 from fastdual.importers.onnx.call import Call
@@ -31,7 +30,7 @@ def dft(call: Call) -> Value:
 def gather(call: Call) -> Value:
     """Exporters write `.real` and `.imag` as a Gather."""
     x, indices = call.x, call.constant(1)
-    on_last_axis = call.attributes.get("axis", 0) in (-1, len(x.shape) - 1)
+    on_last_axis = call.attributes["axis"] in (-1, len(x.shape) - 1)
     if on_last_axis and x.shape[-1] == 2 and not indices.shape:
         spectrum = _spectrum(call, x)
         if spectrum and spectrum.axes:
@@ -41,9 +40,7 @@ def gather(call: Call) -> Value:
 
 def _axis_and_length(call: Call) -> tuple[int, int]:
     shape = call.x.shape
-    axis = call.attributes.get("axis", 1) if call.opset < 20 else -2
-    if 2 in call.operands:
-        axis = int(call.constant(2).example)
+    axis = int(call.constant(2).example) if 2 in call.operands else call.attributes.get("axis", -2)
     axis = layout.axis_of(axis, len(shape))
     if shape[-1] > 2 or axis == len(shape) - 1:
         raise ValueError("its last axis must hold the real part, or the real and imaginary parts")

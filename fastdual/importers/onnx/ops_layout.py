@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from fastdual.graph.errors import UnsupportedError
-from fastdual.importers.lower import lowering
-from fastdual.importers.lower.builder import Value
+from fastdual.importers.lower import Value, lowering
 from fastdual.importers.onnx.call import Call
 
 
@@ -28,7 +27,7 @@ def reshape(call: Call) -> Value:
 
 
 def flatten(call: Call) -> Value:
-    leading = call.x.shape[: call.attributes.get("axis", 1)]
+    leading = call.x.shape[: call.attributes["axis"]]
     return lowering.reshape(call.x, (math.prod(leading), -1))
 
 
@@ -59,7 +58,7 @@ def concat(call: Call) -> Value:
 
 
 def split(call: Call) -> list[Value]:
-    axis = call.attributes.get("axis", 0)
+    axis = call.attributes["axis"]
     length = call.x.shape[axis]
     sizes = call.integers("split", 1) or [math.ceil(length / call.outputs)] * call.outputs
     if sum(sizes) < length:
@@ -86,7 +85,7 @@ def take_slice(call: Call) -> Value:
 
 def gather(call: Call) -> Value:
     x, indices = call.x, call.constant(1).example.long()
-    axis = axis_of(call.attributes.get("axis", 0), len(x.shape))
+    axis = axis_of(call.attributes["axis"], len(x.shape))
     places = torch.arange(x.shape[axis])[indices.flatten()]
     shape = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
     return lowering.reshape(_take(x, {axis: places}), shape)

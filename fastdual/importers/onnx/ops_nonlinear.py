@@ -6,9 +6,7 @@ import torch
 
 from fastdual.graph.constants import derive, literal
 from fastdual.graph.errors import UnsupportedError
-from fastdual.importers.lower import lowering, nonlinear, spatial
-from fastdual.importers.lower.builder import Value
-from fastdual.importers.lower.nonlinear import elementwise
+from fastdual.importers.lower import Value, elementwise, lowering, nonlinear, spatial
 from fastdual.importers.onnx.call import Call, Lowering
 from fastdual.importers.onnx.ops_layout import axis_of
 
@@ -18,15 +16,13 @@ def entrywise(op: str) -> Lowering:
 
 
 def leaky_relu(call: Call) -> Value:
-    return elementwise("leaky_relu", call.x, {"slope": literal(call.attributes["alpha"])})
-
-
-def prelu(call: Call) -> Value:
-    return elementwise("leaky_relu", call.x, {"slope": call.constant(1)})
+    """LeakyRelu has its slope as an attribute, and PRelu as an input."""
+    slope = call.optional(1) or literal(call.attributes["alpha"])
+    return elementwise("leaky_relu", call.x, {"slope": slope})
 
 
 def gelu(call: Call) -> Value:
-    form = call.attributes.get("approximate", "none")
+    form = call.attributes["approximate"]
     if form not in ("none", "tanh"):
         raise ValueError(f"approximate is '{form}'")
     return elementwise("gelu", call.x, approximate=form)
@@ -70,7 +66,7 @@ def layer_norm(call: Call, centred: bool) -> Value:
     if call.outputs > 1:
         raise UnsupportedError("the outputs Mean and InvStdDev")
     rank, eps = len(call.x.shape), call.attributes["epsilon"]
-    axes = rank - axis_of(call.attributes.get("axis", -1), rank)
+    axes = rank - axis_of(call.attributes["axis"], rank)
     weight, bias = call.constant(1), call.optional(2)
     return nonlinear.layer_norm(call.x, axes, weight, bias, eps, centred)
 

@@ -9,8 +9,7 @@ import torch
 
 from fastdual.graph.constants import literal
 from fastdual.graph.errors import UnsupportedError
-from fastdual.importers.lower import lowering, nonlinear, spatial
-from fastdual.importers.lower.builder import Value
+from fastdual.importers.lower import Value, lowering, spatial
 from fastdual.importers.lower.spatial import Padding
 from fastdual.importers.onnx.call import Call
 
@@ -78,7 +77,7 @@ def _convolve(call: Call, window: _Window, padding: Padding, transposed: bool) -
         window.stride.tolist(),
         padding,
         window.dilation.tolist(),
-        call.attributes.get("group", 1),
+        call.attributes["group"],
         transposed,
     )
 
@@ -123,12 +122,8 @@ def average_pool(call: Call) -> Value:
     return _pool(call, partial(spatial.average_pool, count_padding=counted))
 
 
-def global_max_pool(call: Call) -> Value:
-    return nonlinear.max_over(call.x, range(2, len(call.x.shape)), keepdim=True)
-
-
-def global_average_pool(call: Call) -> Value:
-    return lowering.mean_over(call.x, range(2, len(call.x.shape)), keepdim=True)
+def global_pool(over: Callable[..., Value], call: Call) -> Value:
+    return over(call.x, range(2, len(call.x.shape)), keepdim=True)
 
 
 def pad(call: Call) -> Value:
@@ -137,7 +132,7 @@ def pad(call: Call) -> Value:
     axes = call.integers("axes", 3) or range(len(x.shape))
     for axis, amounts in zip(axes, _pairs(call.integers("pads", 1)), strict=True):
         padding[axis] = amounts
-    mode = call.attributes.get("mode", "constant")
+    mode = call.attributes["mode"]
     if mode == "constant":
         fill = call.optional(2) or literal(call.attributes.get("value", 0.0))
         return spatial.pad(x, padding, fill=fill if fill.example.any() else None)

@@ -1,9 +1,7 @@
 """ONNX nodes that a layer of the user's stands for: `register(op, onnx=...)`."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import onnx
@@ -13,8 +11,8 @@ from torch import Tensor
 from fastdual.graph.constants import Constant, Evaluator
 from fastdual.graph.errors import UnsupportedError
 from fastdual.graph.node import Node
-from fastdual.importers.lower.builder import Value, per_example
-from fastdual.importers.onnx.call import Call, attribute_values, no_parameter
+from fastdual.importers.lower import Value, per_example
+from fastdual.importers.onnx.call import Call, no_parameter
 from fastdual.layers.registry import LAYERS, newest_op
 
 
@@ -32,11 +30,10 @@ class RegisteredNode:
     call: Call
 
     @cached_property
-    def _settings(self) -> tuple[dict[str, Constant], dict[str, Any]]:
-        names, defaults = _standard(self.call)
+    def _weights(self) -> dict[str, Constant]:
+        names = _input_names(self.call)
         constants = {i: x for i, x in self.call.operands.items() if isinstance(x, Constant)}
-        weights = {names.get(position, str(position)): x for position, x in constants.items()}
-        return weights, {**defaults, **self.call.attributes}
+        return {names.get(position, str(position)): x for position, x in constants.items()}
 
     @property
     def _inputs(self) -> dict[int, Value]:
@@ -45,9 +42,9 @@ class RegisteredNode:
     def lower(self) -> Value:
         if self.call.outputs > 1:
             raise UnsupportedError(f"several outputs, as the layer '{self.op}' gives one")
-        inputs, (weights, options) = [*self._inputs.values()], self._settings
+        inputs, options = [*self._inputs.values()], self.call.attributes
         shape = self._forward([torch.zeros(x.shape, dtype=torch.float64) for x in inputs]).shape
-        return self.call.builder.add_node(self.op, inputs, shape, weights, options)
+        return self.call.builder.add_node(self.op, inputs, shape, self._weights, options)
 
     def __call__(self, *arrays: np.ndarray) -> np.ndarray:
         inputs = [arrays[position] for position in self._inputs]
@@ -55,7 +52,7 @@ class RegisteredNode:
         return y.numpy().astype(inputs[0].dtype)
 
     def _forward(self, inputs: list[Tensor]) -> Tensor:
-        weights, options = self._settings
+        weights, options = self._weights, self.call.attributes
         shapes = tuple(per_example(x.shape) for x in self._inputs.values())
         node = Node(self.op, self.op, shapes[0], (), shapes, options, weights)
         evaluate = Evaluator(no_parameter, torch.float64, torch.device("cpu"))
@@ -66,12 +63,10 @@ class RegisteredNode:
         return y[0] if inputs[0].shape == shapes[0] else y
 
 
-def _standard(call: Call) -> tuple[Mapping[int, str], Mapping[str, Any]]:
-    """The names of the inputs and the default attributes, for an op of the standard."""
+def _input_names(call: Call) -> dict[int, str]:
+    """By position, for an op of the standard."""
     if not onnx.defs.has(call.op, call.opset):
-        return {}, {}
-    schema = onnx.defs.get_schema(call.op, call.opset)
+        return {}
+    formals = onnx.defs.get_schema(call.op, call.opset).inputs
     variadic = onnx.defs.OpSchema.FormalParameterOption.Variadic
-    names = {i: formal.name for i, formal in enumerate(schema.inputs) if formal.option != variadic}
-    defaults = (formal.default_value for formal in schema.attributes.values())
-    return names, attribute_values(default for default in defaults if default.type)
+    return {i: formal.name for i, formal in enumerate(formals) if formal.option != variadic}

@@ -10,11 +10,10 @@ from onnx import numpy_helper
 
 from fastdual.graph.constants import Constant
 from fastdual.graph.errors import UnsupportedError
-from fastdual.importers.lower.builder import Builder, Value
-from fastdual.importers.lower.lowering import Operand
+from fastdual.importers.lower import Builder, Operand, Value
 from fastdual.importers.lower.messages import first_line
 from fastdual.importers.onnx.batch import BatchSplitter
-from fastdual.importers.onnx.call import Call, attribute_values
+from fastdual.importers.onnx.call import Call, attribute_values, default_attributes
 from fastdual.importers.onnx.folding import FOLDED, as_run, fold, stored
 from fastdual.importers.onnx.functions import definition, has_definition
 from fastdual.importers.onnx.jumps import Jumps, RuntimeDependent
@@ -72,7 +71,7 @@ class Walk:
             return known
         operands = {i: self._tensor(name) for i, name in enumerate(node.input) if name}
         constants = {node.input[i]: x for i, x in operands.items() if isinstance(x, Constant)}
-        attributes = attribute_values([*self._float_defaults(op), *node.attribute])
+        attributes = attribute_values(node.attribute)
         if op == "Constant" and "value" in attributes:
             return [stored(numpy_helper.to_array(attributes["value"]))]
         if op == "Constant" and "sparse_value" in attributes:
@@ -100,6 +99,8 @@ class Walk:
         if not own and op not in LOWERINGS:
             return self._by_definition(node, {node.input[i]: x for i, x in operands.items()})
         outputs = sum(map(bool, node.output))
+        if own or op != "Clip":  # The default limits of Clip stand for ±∞.
+            attributes = default_attributes(op, self.opset) | attributes
         call = Call(op, operands, attributes, outputs, self.opset, self.builder, self.made_by)
         if own:
             self.custom[node.output[0]] = RegisteredNode(own, call)
@@ -128,15 +129,6 @@ class Walk:
         if name not in self.tensors:
             raise ValueError(f"no earlier node gives '{name}'")
         return self.tensors[name]
-
-    def _float_defaults(self, op: str) -> list[onnx.AttributeProto]:
-        """A default such as 0.01 stands for the nearest float32. Those of Clip stand for ±∞."""
-        if op == "Clip" or not onnx.defs.has(op, self.opset):
-            return []
-        formals = onnx.defs.get_schema(op, self.opset).attributes.values()
-        return [
-            a.default_value for a in formals if a.default_value.type == onnx.AttributeProto.FLOAT
-        ]
 
     def _type(self, name: str) -> np.dtype:
         x = self._tensor(name)

@@ -9,9 +9,7 @@ import math
 import torch
 
 from fastdual.graph.constants import literal
-from fastdual.importers.lower import lowering, nonlinear
-from fastdual.importers.lower.builder import Value
-from fastdual.importers.lower.nonlinear import LONE_ERF, elementwise
+from fastdual.importers.lower import LONE_ERF, Value, elementwise, lowering, nonlinear
 from fastdual.importers.lower.recipes import is_always
 from fastdual.importers.passes.matching import before_reshapes, lines, polynomial
 from fastdual.importers.passes.shortcuts import places_read

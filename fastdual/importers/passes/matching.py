@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from numpy.polynomial import Polynomial
 
-from fastdual.importers.lower.builder import Value
+from fastdual.importers.lower import Value
 from fastdual.importers.lower.recipes import is_fixed
 
 LONGEST_FORMULA = 8

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fastdual.graph.constants import Constant, derive, literal
 from fastdual.graph.node import Node
-from fastdual.importers.lower.builder import Value
+from fastdual.importers.lower import Value
 from fastdual.importers.passes.matching import before_reshapes
 
 

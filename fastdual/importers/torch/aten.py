@@ -1,4 +1,7 @@
-"""The table from aten operations to their lowerings. Each takes the op's own arguments."""
+"""The table from aten operations to their lowerings.
+
+A lowering takes the op's arguments in the order of its schema, with torch's defaults filled in.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -9,13 +12,11 @@ from torch import fx
 
 from fastdual.graph.constants import Constant, derive, literal
 from fastdual.graph.errors import UnsupportedError
-from fastdual.importers.lower import attention, lowering, operands, spatial
-from fastdual.importers.lower.builder import Value
-from fastdual.importers.lower.lowering import Operand
+from fastdual.importers.lower import Operand, Value, attention, lowering, operands, spatial
 from fastdual.importers.torch import fourier, nonlinear
 from fastdual.importers.torch import registered as module_registered
 from fastdual.importers.torch import spatial as module_spatial
-from fastdual.importers.torch.folding import NUMBERS, dtypes, leaves
+from fastdual.importers.torch.folding import NUMBERS, dtypes, leaves, named_arguments
 from fastdual.importers.torch.moves import MOVES, each
 from fastdual.importers.torch.nonlinear import Number, operand
 
@@ -30,6 +31,11 @@ REMEDIES = {
         "no layer covers a whole recurrence, so write it out step by step with nn.Linear",
     ),
 }
+# Arguments that say how a result is stored or computed. Its dtype is checked afterwards.
+IGNORED = (
+    *("dtype", "half_to_float", "device", "layout", "memory_format"),
+    *("non_blocking", "pin_memory", "cudnn_enable", "cudnn_enabled"),
+)
 # For node names and messages, where export has renamed what the user wrote.
 PUBLIC_NAMES = {
     "_to_copy": "to",
@@ -60,11 +66,13 @@ def lower(op: str, node: fx.Node, args: Any, kwargs: Any) -> Any:
         return module_registered.lower_function(registered, node, args, kwargs)
     if op in MOVES:
         return MOVES[op](node, *args, **kwargs)
-    if op in FIRST_ONLY and (not isinstance(args[0], Value) or leaves(args[1:], Value)):
+    named = named_arguments(node, args, kwargs)
+    if op == "rms_norm" and named["eps"] is None:
+        named["eps"] = torch.finfo(dtypes(node)[0]).eps
+    x, *others = (value for name, value in named.items() if name not in IGNORED)
+    if op in FIRST_ONLY and (not isinstance(x, Value) or leaves(others, Value)):
         raise UnsupportedError("its weights depend on the input")
-    if op == "rms_norm":
-        args = (*dtypes(node), *args)
-    return ON_ARGUMENTS[op](*args, **kwargs)
+    return ON_ARGUMENTS[op](x, *others)
 
 
 def public_name(op: str) -> str:
@@ -93,11 +101,11 @@ def is_complex(node: fx.Node, args: Any) -> bool:
     return any(d.is_complex for d in dtypes(node)) or bool(leaves(args, fourier.Complex))
 
 
-def _add(a: Number, b: Number, alpha: float = 1) -> Value:
+def _add(a: Number, b: Number, alpha: float) -> Value:
     return lowering.add(operand(a), operands.scale(operand(b), alpha))
 
 
-def _subtract(a: Number, b: Number, alpha: float = 1) -> Value:
+def _subtract(a: Number, b: Number, alpha: float) -> Value:
     return lowering.subtract(operand(a), operands.scale(operand(b), alpha))
 
 
@@ -112,7 +120,7 @@ def _addmm(bias: Operand, a: Operand, b: Operand, beta: float = 1, alpha: float 
     return product if beta == 0 else _add(product, bias, beta)
 
 
-def _linear(x: Operand, weight: Operand, bias: Operand | None = None) -> Operand:
+def _linear(x: Operand, weight: Operand, bias: Operand | None) -> Operand:
     plain_bias = bias is None or (isinstance(bias, Constant) and bias.shape == weight.shape[:1])
     if isinstance(weight, Value):
         weight = lowering.permute(weight, range(len(weight.shape))[::-1])
@@ -123,65 +131,33 @@ def _linear(x: Operand, weight: Operand, bias: Operand | None = None) -> Operand
     return operands.matmul(x, weight) if bias is None else _addmm(bias, x, weight)
 
 
-def _convolution(x: Value, weight: Constant, bias: Constant | None, *geometry: Any) -> Value:
-    stride, padding, dilation, transposed, extra, groups = geometry
-    if transposed:
-        return module_spatial.conv_transpose(
-            x, weight, bias, stride, padding, extra, groups, dilation
-        )
-    return module_spatial.conv(x, weight, bias, stride, padding, dilation, groups)
-
-
 def _batch_norm(x: Value, weight: Any, bias: Any, mean: Any, variance: Any, *rest: float) -> Any:
     return (spatial.batch_norm(x, mean, variance, weight, bias, eps=rest[-1]),)
 
 
-def _reduce(
-    reduction: Callable[..., Value],
-    x: Value,
-    axes: Sequence[int] | None = None,
-    keepdim: bool = False,
-    dtype: torch.dtype | None = None,
-) -> Value:
-    return reduction(x, axes or range(len(x.shape)), keepdim)
-
-
-def _pad(x: Value, amounts: Sequence[int], mode: str = "constant", fill: Any = None) -> Value:
+def _pad(x: Value, amounts: Sequence[int], mode: str, fill: Any) -> Value:
     sides = list(zip(amounts[::2], amounts[1::2], strict=True))[::-1]
     shift = fill if isinstance(fill, Constant) else literal(fill) if fill else None
     return spatial.pad(x, sides, mode, shift)
 
 
-def _stack(parts: Sequence[Operand], axis: int = 0) -> Value:
+def _stack(parts: Sequence[Operand], axis: int) -> Value:
     shape = list(parts[0].shape)
     shape.insert(axis % (len(shape) + 1), 1)
     return lowering.concat([operands.reshape(x, shape) for x in parts], axis)
 
 
-def _copy(destination: Operand, source: Operand, non_blocking: bool = False) -> Operand:
+def _copy(destination: Operand, source: Operand) -> Operand:
     shape = destination.shape
     if isinstance(source, Value):
         return lowering.expand(source, shape)
     return derive(lambda w: w.expand(shape), lowering.floating(source))
 
 
-def _without_indices(pool: Callable[..., Value], *args: Any) -> tuple[Value]:
-    return (pool(*args),)
-
-
-def _attention(
-    query: Operand,
-    key: Operand,
-    value: Operand,
-    attn_mask: Operand | None = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    scale: float | None = None,
-    enable_gqa: bool = False,
-) -> Value:
-    if dropout_p > 0:
+def _attention(q: Operand, k: Operand, v: Operand, mask: Any, dropout: float, *rest: Any) -> Value:
+    if dropout > 0:
         raise UnsupportedError("it has dropout, which model.eval() turns off")
-    return attention.attention(query, key, value, attn_mask, is_causal, scale, enable_gqa)
+    return attention.attention(q, k, v, mask, *rest)
 
 
 def _where(mask: Constant, a: Number, b: Number) -> Value:
@@ -191,34 +167,16 @@ def _where(mask: Constant, a: Number, b: Number) -> Value:
 # These take an activation as their first argument, and only there.
 FIRST_ONLY: dict[str, Callable[..., Any]] = {
     **nonlinear.FIRST_ONLY,
-    "rms_norm": nonlinear.rms_norm,
-    **{f"max_pool{n}d": partial(module_spatial.max_pool, n) for n in (1, 2, 3)},
-    **{
-        f"max_pool{n}d_with_indices": partial(_without_indices, module_spatial.max_pool, n)
-        for n in (1, 2, 3)
-    },
-    **{
-        f"adaptive_max_pool{n}d": partial(_without_indices, module_spatial.adaptive_max_pool, n)
-        for n in (1, 2, 3)
-    },
-    **each("conv1d conv2d conv3d", module_spatial.conv),
-    **each("conv_transpose1d conv_transpose2d conv_transpose3d", module_spatial.conv_transpose),
-    "convolution": _convolution,
+    **{op: f for rank in (1, 2, 3) for op, f in module_spatial.lowerings(rank).items()},
     "_native_batch_norm_legit_no_training": _batch_norm,
-    **{f"avg_pool{n}d": partial(module_spatial.average_pool, n) for n in (1, 2, 3)},
-    **{
-        f"{prefix}adaptive_avg_pool{n}d": partial(module_spatial.adaptive_average_pool, n)
-        for n in (1, 2, 3)
-        for prefix in ("", "_")
-    },
     "pad": _pad,
-    "constant_pad_nd": lambda x, amounts, fill=0: _pad(x, amounts, "constant", fill),
-    "sum": partial(_reduce, lowering.sum_over),
-    "mean": partial(_reduce, lowering.mean_over),
+    "constant_pad_nd": lambda x, amounts, fill: _pad(x, amounts, "constant", fill),
+    "sum": partial(nonlinear.reduction, lowering.sum_over),
+    "mean": partial(nonlinear.reduction, lowering.mean_over),
     "permute": lowering.permute,
     "transpose": lowering.transpose,
     "t": lambda x: lowering.transpose(x, 0),
-    **each("alias clone detach resolve_neg _to_copy", lambda x, **_: x),
+    **each("alias clone detach resolve_neg _to_copy", lambda x: x),
 }
 ON_ARGUMENTS: dict[str, Callable[..., Any]] = {
     **FIRST_ONLY,
@@ -226,14 +184,14 @@ ON_ARGUMENTS: dict[str, Callable[..., Any]] = {
     "scaled_dot_product_attention": _attention,
     "add": _add,
     **each("sub subtract", _subtract),
-    "rsub": lambda a, b, alpha=1: _subtract(b, a, alpha),
+    "rsub": lambda a, b, alpha: _subtract(b, a, alpha),
     **each("mul multiply", lambda a, b: lowering.multiply(operand(a), operand(b))),
     **each("div divide true_divide", _divide),
     **each("neg negative _neg_view", lambda x: operands.scale(x, -1)),
     "linear": _linear,
     **each("matmul linalg_matmul mm bmm mv dot", lowering.matmul),
     **each("addmm addmv baddbmm", _addmm),
-    **each("cat concat concatenate", lambda parts, axis=0: lowering.concat(parts, axis)),
+    **each("cat concat concatenate", lowering.concat),
     "stack": _stack,
     "copy": _copy,
     "type_as": lambda x, other: x if isinstance(x, Value) else lowering.floating(x),

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from fastdual.graph.dag import Graph
 from fastdual.graph.tensors import Shape
-from fastdual.importers.lower.builder import Value
+from fastdual.importers.lower import Value
 from fastdual.importers.passes import simplified
 from fastdual.importers.torch import state
 from fastdual.importers.torch.run import Held, Runner

@@ -18,8 +18,7 @@ from torch.overrides import TorchFunctionMode
 
 from fastdual.graph.constants import Constant, parameter
 from fastdual.graph.errors import UnsupportedError
-from fastdual.importers.lower import lowering
-from fastdual.importers.lower.builder import Builder, Value
+from fastdual.importers.lower import Builder, Value, lowering
 from fastdual.importers.lower.messages import first_line
 from fastdual.importers.torch import aten, folding, fourier, registered, state
 from fastdual.importers.torch.checks import culprit, mutation_error

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from fastdual.graph.errors import UnsupportedError
-from fastdual.importers.lower.builder import Value
+from fastdual.importers.lower import Value
 from fastdual.importers.lower.fourier import Spectrum, resized
 
 # The default axes of each transform. None stands for all.

@@ -9,9 +9,7 @@ from torch import Tensor, fx
 
 from fastdual.graph.constants import Constant, literal
 from fastdual.graph.errors import UnsupportedError
-from fastdual.importers.lower import lowering
-from fastdual.importers.lower.builder import Value
-from fastdual.importers.lower.lowering import Operand
+from fastdual.importers.lower import Operand, Value, lowering
 from fastdual.importers.torch import folding
 from fastdual.importers.torch.folding import leaves, substitute
 

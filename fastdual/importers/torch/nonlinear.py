@@ -5,14 +5,9 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-import torch
-
 from fastdual.graph.constants import Constant, literal
 from fastdual.graph.errors import UnsupportedError
-from fastdual.importers.lower import lowering, nonlinear, spatial
-from fastdual.importers.lower.builder import Value
-from fastdual.importers.lower.lowering import Operand
-from fastdual.importers.lower.nonlinear import elementwise
+from fastdual.importers.lower import Operand, Value, elementwise, lowering, nonlinear, spatial
 
 Number = Operand | float
 Axes = int | Sequence[int] | None
@@ -20,14 +15,6 @@ Axes = int | Sequence[int] | None
 
 def operand(x: Number) -> Operand:
     return x if isinstance(x, Value | Constant) else literal(float(x))
-
-
-def leaky_relu(x: Value, negative_slope: float = 0.01) -> Value:
-    return elementwise("leaky_relu", x, {"slope": literal(float(negative_slope))})
-
-
-def prelu(x: Value, slope: Constant) -> Value:
-    return elementwise("leaky_relu", x, {"slope": spatial.per_channel(slope, x)})
 
 
 def clamp(x: Number, low: Number | None = None, high: Number | None = None) -> Value:
@@ -39,20 +26,7 @@ def hardsigmoid(x: Value) -> Value:
     return lowering.scale_shift(clamp(x, -3.0, 3.0), literal(1 / 6), literal(0.5))
 
 
-def hardswish(x: Value) -> Value:
-    return lowering.multiply(x, hardsigmoid(x))
-
-
-def silu(x: Value) -> Value:
-    """SiLU (Elfwing, Uchibe and Doya, 2018)."""
-    return lowering.multiply(x, elementwise("sigmoid", x))
-
-
-def gelu(x: Value, approximate: str = "none") -> Value:
-    return elementwise("gelu", x, approximate=approximate)
-
-
-def glu(x: Value, axis: int = -1) -> Value:
+def glu(x: Value, axis: int) -> Value:
     """The gated linear unit (Dauphin et al., 2017)."""
     first = lowering.rearrange(x, lambda z: z.chunk(2, axis)[0])
     second = lowering.rearrange(x, lambda z: z.chunk(2, axis)[1])
@@ -65,83 +39,45 @@ def power(x: Value, exponent: float | Constant) -> Value:
     return nonlinear.power(x, exponent)
 
 
-def softmax(x: Value, axis: int, dtype: Any = None) -> Value:
-    return nonlinear.softmax(x, axis)
-
-
-def layer_norm(
-    x: Value,
-    shape: Sequence[int],
-    weight: Constant | None = None,
-    bias: Constant | None = None,
-    eps: float = 1e-5,
-    cudnn: bool = True,
-) -> Value:
+def layer_norm(x: Value, shape: Sequence[int], weight: Any, bias: Any, eps: float) -> Value:
     return nonlinear.layer_norm(x, len(shape), weight, bias, eps)
 
 
-def rms_norm(
-    dtype: torch.dtype,
-    x: Value,
-    shape: Sequence[int],
-    weight: Constant | None = None,
-    eps: float | None = None,
-) -> Value:
-    """Without `eps`, torch takes that of the dtype in which the model runs."""
-    eps = torch.finfo(dtype).eps if eps is None else eps
+def rms_norm(x: Value, shape: Sequence[int], weight: Constant | None, eps: float) -> Value:
     return nonlinear.layer_norm(x, len(shape), weight, None, eps, centred=False)
 
 
-def group_norm(
-    x: Value,
-    groups: int,
-    weight: Constant | None = None,
-    bias: Constant | None = None,
-    eps: float = 1e-5,
-    cudnn: bool = True,
-) -> Value:
-    return spatial.group_norm(x, groups, weight, bias, eps)
+def reduction(over: Callable[..., Value], x: Value, axes: Axes = None, keep: bool = False) -> Value:
+    """Without `axes`, over all of them."""
+    return over(x, [axes] if isinstance(axes, int) else axes or range(len(x.shape)), keep)
 
 
-def _all_or(axes: Axes, x: Value) -> Sequence[int]:
-    return [axes] if isinstance(axes, int) else axes or range(len(x.shape))
-
-
-def _extreme(
-    pair: Callable[..., Value],
-    over: Callable[..., Value],
-    x: Any,
-    other: Any = None,
-    keepdim: bool = False,
-) -> Value | tuple[Value]:
+def _extreme(pair: Callable[..., Value], over: Any, x: Any, other: Any = None, *keep: bool) -> Any:
     """`torch.max` of two tensors, of all entries, or along an axis (without the indices)."""
     if isinstance(other, Value | Constant):
         return pair(x, other)
-    result = over(x, _all_or(other, x), keepdim)
+    result = reduction(over, x, other, *keep)
     return result if other is None else (result,)
 
 
-def _variance(x: Value, axes: Any = None, *flags: bool, **named: Any) -> Value:
-    """Takes (unbiased), (axes, unbiased, keepdim) or (axes, correction=, keepdim=)."""
-    axes, flags = (None, (axes,)) if isinstance(axes, bool) else (axes, flags)
-    correction = flags[0] if flags else named.get("correction")
-    keepdim = flags[1] if len(flags) > 1 else named.get("keepdim", False)
-    centred = lowering.subtract(x, lowering.mean_over(x, _all_or(axes, x), keepdim=True))
-    total = lowering.sum_over(elementwise("square", centred), _all_or(axes, x), keepdim)
+def _variance(x: Value, axes: Axes, correction: float | None = None, keep: bool = False) -> Value:
+    """The correction may come as `unbiased`, which without axes stands in their place."""
+    if isinstance(axes, bool):
+        axes, correction = None, axes
+    centred = lowering.subtract(x, reduction(lowering.mean_over, x, axes, keep=True))
+    total = reduction(lowering.sum_over, elementwise("square", centred), axes, keep)
     count = math.prod(x.shape) // math.prod(total.shape) - (1 if correction is None else correction)
     if count <= 0:
         raise UnsupportedError("a variance with no degree of freedom")
     return lowering.scale_shift(total, literal(1 / count))
 
 
-def _norm(
-    x: Value, order: float = 2, axes: Axes = None, keepdim: bool = False, dtype: Any = None
-) -> Value:
+def _norm(x: Value, order: float, axes: Axes, keep: bool) -> Value:
     if order not in (1, 2, math.inf):
         raise UnsupportedError(f"a norm of order {order}")
     sizes = elementwise("square" if order == 2 else "abs", x)
     over = nonlinear.max_over if order == math.inf else lowering.sum_over
-    total = over(sizes, _all_or(axes, x), keepdim)
+    total = reduction(over, sizes, axes, keep)
     return elementwise("sqrt", total) if order == 2 else total
 
 
@@ -152,22 +88,23 @@ FIRST_ONLY: dict[str, Callable[..., Any]] = {
     "absolute": partial(elementwise, "abs"),
     "erf": partial(elementwise, nonlinear.LONE_ERF),
     "relu6": lambda x: clamp(x, 0.0, 6.0),
-    "hardtanh": lambda x, low=-1.0, high=1.0: clamp(x, low, high),
+    "hardtanh": clamp,
     "hardsigmoid": hardsigmoid,
-    "hardswish": hardswish,
-    "leaky_relu": leaky_relu,
-    "prelu": prelu,
-    "silu": silu,
-    "gelu": gelu,
+    "hardswish": lambda x: lowering.multiply(x, hardsigmoid(x)),
+    "leaky_relu": lambda x, slope: elementwise("leaky_relu", x, {"slope": literal(float(slope))}),
+    "prelu": lambda x, w: elementwise("leaky_relu", x, {"slope": spatial.per_channel(w, x)}),
+    "silu": lambda x: lowering.multiply(x, elementwise("sigmoid", x)),
+    "gelu": lambda x, form: elementwise("gelu", x, approximate=form),
     "glu": glu,
     "pow": power,
-    **dict.fromkeys(("softmax", "_softmax", "special_softmax"), softmax),
+    **dict.fromkeys(("softmax", "_softmax", "special_softmax"), nonlinear.softmax),
     "layer_norm": layer_norm,
-    "group_norm": group_norm,
-    "amax": lambda x, axes=(), keep=False: nonlinear.max_over(x, _all_or(axes, x), keep),
-    "amin": lambda x, axes=(), keep=False: nonlinear.min_over(x, _all_or(axes, x), keep),
+    "rms_norm": rms_norm,
+    "group_norm": spatial.group_norm,
+    "amax": partial(reduction, nonlinear.max_over),
+    "amin": partial(reduction, nonlinear.min_over),
     "var": _variance,
-    "std": lambda *args, **named: elementwise("sqrt", _variance(*args, **named)),
+    "std": lambda *args: elementwise("sqrt", _variance(*args)),
     "linalg_vector_norm": _norm,
 }
 ANY_OPERAND: dict[str, Callable[..., Any]] = {

@@ -13,8 +13,7 @@ from torch import Tensor, fx, nn
 from fastdual.graph.constants import Constant, parameter
 from fastdual.graph.errors import UnsupportedError
 from fastdual.graph.tensors import Shape
-from fastdual.importers.lower import lowering
-from fastdual.importers.lower.builder import Builder, Value
+from fastdual.importers.lower import Builder, Value, lowering
 from fastdual.importers.torch import state
 from fastdual.importers.torch.folding import dtypes, leaves, named_arguments, op_name, substitute
 from fastdual.layers.registry import newest_op

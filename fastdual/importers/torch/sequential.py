@@ -1,21 +1,18 @@
 """Walks a plain `nn.Sequential` directly, which spares it the seconds that export takes to load."""
 
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from fastdual.graph.constants import parameter
-from fastdual.importers.lower import lowering, spatial
-from fastdual.importers.lower.builder import Value
+from fastdual.importers.lower import Value, lowering, spatial
 from fastdual.importers.torch import aten, registered, state
-from fastdual.importers.torch import spatial as module_spatial
 from fastdual.importers.torch.checks import DROPOUTS
+from fastdual.importers.torch.folding import op_name
+from fastdual.importers.torch.spatial import edges
 from fastdual.layers.registry import REGISTERED
-
-_ATEN = aten.FIRST_ONLY
 
 
 def is_plain(module: nn.Module) -> bool:
@@ -51,7 +48,7 @@ def lower(module: nn.Module, x: Value, example: Tensor) -> Value:
         if registered.op_of_module(layer):
             x = _registered(x, layer, path, example)
         else:
-            x = STOCK_MODULES[type(layer)](x, layer, path)
+            x = _stock(x, layer, path)
         x.builder.name_result(x, path or str(registered.op_of_module(layer)))
     return x
 
@@ -71,68 +68,55 @@ def _chain(module: nn.Module) -> Iterator[nn.Module]:
         yield module
 
 
-def _stock(function: Callable[..., Value], attributes: str = "") -> Callable[..., Value]:
-    """Lowers a layer by calling `function` on its input and on these attributes of it."""
-    return lambda x, layer, path: function(x, *_attributes(layer, path, attributes))
-
-
-def _attributes(layer: nn.Module, path: str, names: str) -> list[Any]:
-    values = [(f"{path}.{name}", getattr(layer, name)) for name in names.split()]
-    return [parameter(name, x) if isinstance(x, Tensor) else x for name, x in values]
-
-
-def _conv(x: Value, layer: Any, path: str) -> Value:
-    weight, bias = _attributes(layer, path, "weight bias")
-    padding = layer.padding
-    if layer.padding_mode != "zeros":
+def _stock(x: Value, layer: Any, path: str) -> Value:
+    """Lower the layer's op. The layer holds that op's arguments, under the same names."""
+    op = STOCK_MODULES[type(layer)]
+    if op is _ATEN.view.default:
+        return lowering.reshape(x, layer(torch.empty(x.shape, device="cpu")).shape)
+    names = [entry.name for entry in op._schema.arguments[1:] if entry.name not in aten.IGNORED]
+    arguments = {name: getattr(layer, name) for name in names}
+    if getattr(layer, "padding_mode", "zeros") != "zeros":
         source = state.describe(path, layer)
         x.builder.begin(f"{path}.pad", source)
-        sides = module_spatial.edges(padding, layer.kernel_size, layer.dilation)
-        x, padding = spatial.pad(x, sides, layer.padding_mode), 0
+        sides = edges(layer.padding, layer.kernel_size, layer.dilation)
+        x, arguments["padding"] = spatial.pad(x, sides, layer.padding_mode), 0
         x.builder.begin(path, source)
-    return module_spatial.conv(x, weight, bias, layer.stride, padding, layer.dilation, layer.groups)
+    for name, value in arguments.items():
+        if isinstance(value, Tensor):
+            arguments[name] = parameter(f"{path}.{name}", value)
+    result = aten.ON_ARGUMENTS[op_name(op)](x, *arguments.values())
+    return result[0] if isinstance(result, tuple) else result
 
 
-def _reshape(x: Value, layer: nn.Module, path: str) -> Value:
-    return lowering.reshape(x, layer(torch.empty(x.shape, device="cpu")).shape)
-
-
-def _spatial_modules(rank: int) -> dict[type[nn.Module], Callable[..., Value]]:
-    window = "kernel_size stride padding"
-    divisor = "divisor_override" if rank > 1 else ""
-    lowerings = {
-        "Conv": _conv,
-        "ConvTranspose": _stock(
-            module_spatial.conv_transpose,
-            "weight bias stride padding output_padding groups dilation",
-        ),
-        "BatchNorm": _stock(spatial.batch_norm, "running_mean running_var weight bias eps"),
-        "MaxPool": _stock(partial(module_spatial.max_pool, rank), f"{window} dilation ceil_mode"),
-        "AvgPool": _stock(
-            partial(module_spatial.average_pool, rank),
-            f"{window} ceil_mode count_include_pad {divisor}",
-        ),
-        "AdaptiveMaxPool": _stock(partial(module_spatial.adaptive_max_pool, rank), "output_size"),
-        "AdaptiveAvgPool": _stock(_ATEN[f"adaptive_avg_pool{rank}d"], "output_size"),
-    }
-    return {getattr(nn, f"{name}{rank}d"): function for name, function in lowerings.items()}
-
-
-STOCK_MODULES: dict[type[nn.Module], Callable[..., Value]] = {
-    nn.Linear: _stock(lowering.linear, "weight bias"),
-    nn.ReLU: _stock(_ATEN["relu"]),
-    nn.LeakyReLU: _stock(_ATEN["leaky_relu"], "negative_slope"),
-    nn.PReLU: _stock(_ATEN["prelu"], "weight"),
-    **dict.fromkeys((nn.Hardtanh, nn.ReLU6), _stock(_ATEN["hardtanh"], "min_val max_val")),
-    nn.Hardsigmoid: _stock(_ATEN["hardsigmoid"]),
-    nn.Hardswish: _stock(_ATEN["hardswish"]),
-    nn.Tanh: _stock(_ATEN["tanh"]),
-    nn.Sigmoid: _stock(_ATEN["sigmoid"]),
-    nn.SiLU: _stock(_ATEN["silu"]),
-    nn.GELU: _stock(_ATEN["gelu"], "approximate"),
-    nn.Softmax: _stock(_ATEN["softmax"], "dim"),
-    nn.LayerNorm: _stock(_ATEN["layer_norm"], "normalized_shape weight bias eps"),
-    **{kind: function for rank in (1, 2, 3) for kind, function in _spatial_modules(rank).items()},
-    **dict.fromkeys((nn.Flatten, nn.Unflatten), _reshape),
-    **dict.fromkeys((nn.Identity, *DROPOUTS), lambda x, *_: x),
+_ATEN = torch.ops.aten
+# The op that each stock layer calls.
+STOCK_MODULES: dict[type[nn.Module], Any] = {
+    nn.Linear: _ATEN.linear.default,
+    nn.ReLU: _ATEN.relu.default,
+    nn.LeakyReLU: _ATEN.leaky_relu.default,
+    nn.PReLU: _ATEN.prelu.default,
+    nn.Hardtanh: _ATEN.hardtanh.default,
+    nn.ReLU6: _ATEN.hardtanh.default,
+    nn.Hardsigmoid: _ATEN.hardsigmoid.default,
+    nn.Hardswish: _ATEN.hardswish.default,
+    nn.Tanh: _ATEN.tanh.default,
+    nn.Sigmoid: _ATEN.sigmoid.default,
+    nn.SiLU: _ATEN.silu.default,
+    nn.GELU: _ATEN.gelu.default,
+    nn.Softmax: _ATEN.softmax.int,
+    nn.LayerNorm: _ATEN.layer_norm.default,
+    nn.ConvTranspose1d: _ATEN.conv_transpose1d.default,
+    nn.ConvTranspose2d: _ATEN.conv_transpose2d.input,
+    nn.ConvTranspose3d: _ATEN.conv_transpose3d.input,
+    **dict.fromkeys((nn.Flatten, nn.Unflatten), _ATEN.view.default),
+    **dict.fromkeys((nn.Identity, *DROPOUTS), _ATEN.alias.default),
 }
+for n in (1, 2, 3):
+    STOCK_MODULES |= {
+        getattr(nn, f"Conv{n}d"): getattr(_ATEN, f"conv{n}d").default,
+        getattr(nn, f"BatchNorm{n}d"): _ATEN._native_batch_norm_legit_no_training.default,
+        getattr(nn, f"MaxPool{n}d"): getattr(_ATEN, f"max_pool{n}d").default,
+        getattr(nn, f"AvgPool{n}d"): getattr(_ATEN, f"avg_pool{n}d").default,
+        getattr(nn, f"AdaptiveMaxPool{n}d"): getattr(_ATEN, f"adaptive_max_pool{n}d").default,
+        getattr(nn, f"AdaptiveAvgPool{n}d"): getattr(_ATEN, f"adaptive_avg_pool{n}d").default,
+    }

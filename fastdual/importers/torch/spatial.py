@@ -1,10 +1,11 @@
 """torch's conventions for convolution and pooling, for both the direct walk and the export."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
 
 from fastdual.graph.constants import Constant
-from fastdual.importers.lower import spatial
-from fastdual.importers.lower.builder import Value
+from fastdual.importers.lower import Value, spatial
 
 Sizes = int | Sequence[int]
 
@@ -23,76 +24,56 @@ def edges(padding: Sizes | str, kernel: Sequence[int], dilation: Sizes) -> list[
     return [(p, p) for p in per_axis(0 if isinstance(padding, str) else padding, len(kernel))]
 
 
-def conv(
-    x: Value,
-    weight: Constant,
-    bias: Constant | None = None,
-    stride: Sizes = 1,
-    padding: Sizes | str = 0,
-    dilation: Sizes = 1,
-    groups: int = 1,
-) -> Value:
-    kernel = weight.shape[2:]
-    steps, gaps = per_axis(stride, len(kernel)), per_axis(dilation, len(kernel))
-    sides = edges(padding, kernel, gaps)
-    return spatial.convolve(x, weight, bias, steps, sides, gaps, groups)
+def _conv(x: Value, weight: Constant, bias: Constant | None, *geometry: Any) -> Value:
+    stride, padding, dilation, groups = geometry
+    return _convolution(x, weight, bias, stride, padding, dilation, False, 0, groups)
 
 
-def conv_transpose(
-    x: Value,
-    weight: Constant,
-    bias: Constant | None = None,
-    stride: Sizes = 1,
-    padding: Sizes = 0,
-    output_padding: Sizes = 0,
-    groups: int = 1,
-    dilation: Sizes = 1,
-) -> Value:
-    rank = len(weight.shape) - 2
-    pairs = zip(per_axis(padding, rank), per_axis(output_padding, rank), strict=True)
-    crops = [(crop, crop - extra) for crop, extra in pairs]
+def _conv_transpose(x: Value, weight: Constant, bias: Constant | None, *geometry: Any) -> Value:
+    stride, padding, extra, groups, dilation = geometry
+    return _convolution(x, weight, bias, stride, padding, dilation, True, extra, groups)
+
+
+def _convolution(x: Value, weight: Constant, bias: Constant | None, *geometry: Any) -> Value:
+    stride, padding, dilation, transposed, extra, groups = geometry
+    rank, sides = len(weight.shape) - 2, edges(padding, weight.shape[2:], dilation)
+    if transposed:
+        pairs = zip(sides, per_axis(extra, rank), strict=True)
+        sides = [(before, after - more) for (before, after), more in pairs]
     steps, gaps = per_axis(stride, rank), per_axis(dilation, rank)
-    return spatial.convolve(x, weight, bias, steps, crops, gaps, groups, transposed=True)
+    return spatial.convolve(x, weight, bias, steps, sides, gaps, groups, transposed)
 
 
-def average_pool(
-    rank: int,
-    x: Value,
-    kernel: Sizes,
-    stride: Sizes = (),
-    padding: Sizes = 0,
-    ceil_mode: bool = False,
-    count_include_pad: bool = True,
-    divisor: int | None = None,
-) -> Value:
-    window, steps = per_axis(kernel, rank), per_axis(stride or kernel, rank)
-    sides = edges(padding, window, 1)
-    return spatial.average_pool(x, window, steps, sides, ceil_mode, count_include_pad, divisor)
+def lowerings(rank: int) -> dict[str, Callable[..., Any]]:
+    """Those of the ops over `rank` spatial axes. One that also gives indices gives a tuple."""
 
+    def window(kernel: Sizes, stride: Sizes, padding: Sizes) -> tuple[Any, Any, Any]:
+        sizes = per_axis(kernel, rank)
+        return sizes, per_axis(stride or kernel, rank), edges(padding, sizes, 1)
 
-def max_pool(
-    rank: int,
-    x: Value,
-    kernel: Sizes,
-    stride: Sizes = (),
-    padding: Sizes = 0,
-    dilation: Sizes = 1,
-    ceil_mode: bool = False,
-) -> Value:
-    window, steps = per_axis(kernel, rank), per_axis(stride or kernel, rank)
-    sides, gaps = edges(padding, window, 1), per_axis(dilation, rank)
-    return spatial.max_pool(x, window, steps, sides, ceil_mode, gaps)
+    def average_pool(x: Value, kernel: Sizes, stride: Sizes, padding: Sizes, *rest: Any) -> Value:
+        return spatial.average_pool(x, *window(kernel, stride, padding), *rest)
 
+    def max_pool(x: Value, kernel: Sizes, stride: Sizes, padding: Sizes, *rest: Any) -> Value:
+        dilation, ceil_mode = rest
+        gaps = per_axis(dilation, rank)
+        return spatial.max_pool(x, *window(kernel, stride, padding), ceil_mode, gaps)
 
-def adaptive_average_pool(rank: int, x: Value, size: int | Sequence[int | None]) -> Value:
-    return spatial.adaptive_average_pool(x, _lengths(rank, x, size))
+    def adaptive(pool: Callable[..., Value], x: Value, size: Sizes) -> Value:
+        """A length of None keeps that axis as it is."""
+        pairs = zip(per_axis(size, rank), x.shape[-rank:], strict=True)
+        return pool(x, [new or old for new, old in pairs])
 
-
-def adaptive_max_pool(rank: int, x: Value, size: int | Sequence[int | None]) -> Value:
-    return spatial.adaptive_max_pool(x, _lengths(rank, x, size))
-
-
-def _lengths(rank: int, x: Value, size: int | Sequence[int | None]) -> list[int]:
-    """A length of None keeps that axis as it is."""
-    lengths = [size] * rank if isinstance(size, int) else size
-    return [new or old for new, old in zip(lengths, x.shape[-rank:], strict=True)]
+    return {
+        "convolution": _convolution,
+        f"conv{rank}d": _conv,
+        f"conv_transpose{rank}d": _conv_transpose,
+        f"avg_pool{rank}d": average_pool,
+        f"max_pool{rank}d": max_pool,
+        f"max_pool{rank}d_with_indices": lambda *args: (max_pool(*args),),
+        f"adaptive_avg_pool{rank}d": partial(adaptive, spatial.adaptive_average_pool),
+        f"_adaptive_avg_pool{rank}d": partial(adaptive, spatial.adaptive_average_pool),
+        f"adaptive_max_pool{rank}d": lambda x, size: (
+            adaptive(spatial.adaptive_max_pool, x, size),
+        ),
+    }

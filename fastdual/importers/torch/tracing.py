@@ -8,8 +8,7 @@ from torch import Tensor, nn
 
 from fastdual.graph.constants import Constant, parameter
 from fastdual.graph.dag import Graph
-from fastdual.importers.lower.builder import Builder, Value
-from fastdual.importers.lower.nonlinear import LONE_ERF
+from fastdual.importers.lower import LONE_ERF, Builder, Value
 from fastdual.importers.torch import aten, cache, checks, sequential, state
 from fastdual.importers.torch.cache import Trace
 from fastdual.importers.torch.run import Held, Runner, held_name, interleave
