@@ -52,7 +52,7 @@ def climb(
     # The attack goes first, so that no bound under test decides where it looks.
     search = Search(subject.goal, minimum=True).run([*ATTACKS, ("attack", ATTACK)])
     attacked = search.by_region(search.upper, "amin")
-    by_row = np.broadcast_to(report.proved, report.lp.shape)
+    by_row = np.fmax(np.broadcast_to(report.proved, report.lp.shape), -math.inf)
     proved = np.concatenate([subject.by_case(*entry) for entry in enumerate(by_row)])
     search.prove(torch.arange(len(proved), device=subject.c.device), subject.c.new_tensor(proved))
     for example in range(len(attacked)):

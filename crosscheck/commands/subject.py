@@ -1,8 +1,6 @@
 """What `check` and `alpha` work on: the margins of a data set, or the conditions of a query."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 import torch
@@ -28,7 +26,6 @@ class Subject:
     goal: Goal
     graph: fastdual.Graph  # the goal's, which for a query is followed by its conditions
     c: Tensor
-    cases: Sequence[tuple[tuple[int, ...], ...]]  # by example, in the order of the goal's
     indices: list[int]
     notes: tuple[str, ...]
     what: str
@@ -39,9 +36,11 @@ class Subject:
     def region(self) -> fastdual.Ball | fastdual.Box:
         return self.goal.region
 
-    def by_case(self, example: int, rows: Any) -> NDArray:
+    def by_case(self, example: int, rows: NDArray) -> NDArray:
         """From a value for each row of c, that of each case."""
-        return np.array([np.max(rows[list(case)]) for case in self.cases[example]])
+        if not self.boxes:
+            return rows
+        return np.array([np.max(rows[list(case)]) for case in self.boxes[example].cases])
 
 
 def load_subject(request: Request | QueryRequest, most: int | None = None) -> Subject:
@@ -53,10 +52,9 @@ def load_subject(request: Request | QueryRequest, most: int | None = None) -> Su
     graph, labels = graph_on(task.graph, device), task.labels.to(device)
     ball = replace(task.ball, x=task.ball.x.to(device))
     c = fastdual.margins(labels, graph.output_size).double()
-    cases = [tuple((row,) for row in range(c.shape[1]))] * len(c)
     what = f"{request.network.name}: the margins of {len(c)} example(s)"
     goal = Goal.of_rows(graph, ball, c)
-    return Subject(goal, graph, c, cases, task.indices, task.notes, what, labels)
+    return Subject(goal, graph, c, task.indices, task.notes, what, labels)
 
 
 def _of_query(request: QueryRequest, device: torch.device) -> Subject:
@@ -78,7 +76,7 @@ def _of_query(request: QueryRequest, device: torch.device) -> Subject:
     conditions = c.new_tensor(distinct)
     graph = _with_conditions(network, conditions[:, :-1], conditions[:, -1])
     what = f"{request.network.name}: the conditions of {request.query.name}, in {len(c)} box(es)"
-    return Subject(goal, graph, c, [box.cases for box in boxes], indices, (), what, boxes=boxes)
+    return Subject(goal, graph, c, indices, (), what, boxes=boxes)
 
 
 def _with_conditions(graph: fastdual.Graph, rows: Tensor, offsets: Tensor) -> fastdual.Graph:

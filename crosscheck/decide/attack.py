@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 import fastdual
-from crosscheck.decide.goal import Batch
+from crosscheck.decide.goal import Batch, Goal
 from crosscheck.decide.search import Search, ranks
 from fastdual.optimize import UnitRegion, scale_of
 from fastdual.regions import support_of
@@ -27,7 +27,8 @@ class Attack:
     aim: a descent lowers the "nearest" case of its region; or "all" of them, the nearer the more,
         as the cross-entropy does; or "each" case has descents of its own.
     starts: how many random points to descend from. Without any, the start is the centre.
-    samples: the starts are the best of so many random points.
+    samples: each case's starts are the best of so many random points.
+    last_step: as a share of the region's radius.
     """
 
     aim: Literal["nearest", "all", "each"]
@@ -37,29 +38,20 @@ class Attack:
     last_step: float = 0.004
 
     def __call__(self, search: Search) -> None:
-        if self.aim == "each":
-            cases = search.open.nonzero()[:, 0]
-            cases = cases[ranks(search.group[cases], search.upper[cases]) < MOST_TARGETS]
-            for part in cases.split(search.goal.lines_at_once(1)):
-                self._attack(search, search.goal.batch(part[:, None]))
-        else:
-            for batch in search.batches():
-                self._attack(search, batch)
-
-    def _attack(self, search: Search, batch: Batch) -> None:
-        goal, count = search.goal, len(batch.cases)
-        most = goal.lines_at_once(batch.cases.shape[1])
-        pool = self._pool(goal.inner.lower, most)
-        chosen = torch.arange(len(pool), device=pool.device).expand(count, -1)
-        if len(pool) > self.starts > 0:
-            chosen = _best_samples(search, batch, pool, self.starts)
-        for descents in torch.arange(chosen.numel(), device=pool.device).split(most):
-            turns, lines = descents // count, descents % count
-            own = batch.pick(lines)
-            if not search.clock.left or not search.open.any():
-                return
-            region, start = goal.region[own.regions], pool[chosen[lines, turns]]
-            self.descend(search, own, region, start, turns)
+        goal, each = search.goal, self.aim == "each"
+        nearest = ranks(search.group, search.upper.nan_to_num().where(search.open, torch.inf))
+        for batch in search.batches(nearest < MOST_TARGETS if each else True):
+            targets = batch.cases.view(-1, 1) if each else batch.cases
+            pool = self._pool(goal.inner.lower, goal.lines_at_once(batch.cases.shape[1]))
+            chosen = torch.arange(len(pool), device=pool.device).expand(len(targets), -1)
+            if each and len(pool) > self.starts > 0:
+                chosen = _best_samples(goal, batch, pool, self.starts)
+            descents = torch.arange(chosen.numel(), device=pool.device)
+            for part in descents.split(goal.lines_at_once(targets.shape[1])):
+                turns, lines = part // len(targets), part % len(targets)
+                if search.clock.left and search.open[targets[lines]].any():
+                    own, start = goal.batch(targets[lines]), pool[chosen[lines, turns]]
+                    self.descend(search, own, goal.region[own.regions], start, turns)
 
     def _pool(self, like: Tensor, most: int) -> Tensor:
         """Points of the unit box, drawn on the CPU so that every device gets the same."""
@@ -107,14 +99,13 @@ class Attack:
         search.try_points(batch, centre + scale * unit.project_(best.double()).view(centre.shape))
 
 
-def _best_samples(search: Search, batch: Batch, pool: Tensor, count: int) -> Tensor:
-    """For each line, the positions of the pool's best points."""
-    goal, best = search.goal, []
-    most = max(1, goal.lines_at_once(batch.cases.shape[1]) // len(pool))
+def _best_samples(goal: Goal, batch: Batch, pool: Tensor, count: int) -> Tensor:
+    """For each case of the batch, the positions of the pool's best points."""
+    most, best = max(1, goal.lines_at_once(batch.cases.shape[1]) // len(pool)), []
     for lines in torch.arange(len(batch.cases), device=pool.device).split(most):
         own = batch.pick(lines.repeat_interleave(len(pool)))
         lower, upper = (end.float() for end in goal.inner.pick(own.regions))
         points = lower.lerp(upper, (pool.repeat(len(lines), 1).view(lower.shape) + 1) / 2)
-        values = own.values(goal.graph(points)).amin(1).view(len(lines), -1)
-        best.append(values.topk(count, largest=False).indices)
+        values = own.values(goal.graph(points)).view(len(lines), len(pool), -1)
+        best.append(values.mT.topk(count, largest=False).indices.flatten(0, 1))
     return torch.cat(best)

@@ -76,10 +76,8 @@ def decide(
         from crosscheck.decide.solvers import require_piecewise_linear
 
         require_piecewise_linear(graph)
-    device = ball.x.device
-    most = min(
-        batch_factor(device) * EXAMPLES_AT_ONCE, at_once(graph, graph.output_size**2, device)
-    )
+    fitting = at_once(graph, graph.output_size**2, labels.device)
+    most = min(batch_factor(labels.device) * EXAMPLES_AT_ONCE, fitting)
     decisions = []
     for chunk in slices(len(labels), most):
         search = Search(margin_goal(graph, ball[chunk], labels[chunk]))
@@ -121,12 +119,10 @@ def _stages(method: str, attack: bool, time_limit: float) -> Iterator[Stage]:
 
 
 def _decisions(search: Search, wrong: list[bool], method: str, time_limit: float) -> list[Decision]:
-    margins, last = (
-        search.by_region(search.lower, "amin"),
-        search.by_region(search.last_stage, "amax"),
-    )
-    given_up, witnesses = search.by_region(search.given_up, "amax"), search.witness_by_region()
-    proved = search.by_region(search.ruled_out, "amin")
+    margins = search.by_region(search.lower, "amin")
+    last = search.by_region(search.last_stage, "amax")
+    given_up = search.by_region(search.given_up, "amax")
+    proved, witnesses = search.by_region(search.ruled_out, "amin"), search.witness_by_region()
 
     def decision(example: int) -> Decision:
         margin = margins[example]

@@ -126,6 +126,9 @@ class Search:
             self.violated[met] = True
             turns[torch.isin(groups, self.group[met])] = -1
 
+    def note_obstacle(self, cases: Tensor, obstacle: str) -> None:
+        self.obstacles |= dict.fromkeys(self.goal.owner[cases].tolist(), obstacle)
+
     def by_region(self, by_case: Tensor, reduce: Literal["amin", "amax"]) -> list:
         owner = self.goal.owner
         empty = by_case.new_zeros(int(owner[-1]) + 1)

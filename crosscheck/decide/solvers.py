@@ -4,8 +4,9 @@ Few runs get this far, so the module is imported, with its solver, only by those
 """
 
 import math
-from collections.abc import Callable
-from functools import cache, partial
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -24,12 +25,14 @@ from fastdual.layers import Affine, Max, PiecewiseLinear
 
 def solve_lps(search: Search, boxes: str) -> None:
     """Bound each row by its LP over these boxes, and give up the regions where that fails."""
-    _each_region(search, "LP", partial(_solve_lp, search, boxes))
+    _each_region(search, partial(_solve_lp, search, boxes))
 
 
 def solve_milps(search: Search, seconds: float = math.inf) -> None:
     """Find each case's sign, or its minimum if the search asks for that. `seconds` is by region."""
-    _each_region(search, "MILP", partial(_solve_milp, search, seconds))
+    with _noting_failure(search, search.open):
+        require_piecewise_linear(search.goal.graph)
+        _each_region(search, partial(_solve_milp, search, seconds))
 
 
 def require_piecewise_linear(graph: fastdual.Graph) -> None:
@@ -42,18 +45,25 @@ def require_piecewise_linear(graph: fastdual.Graph) -> None:
             )
 
 
-def _each_region(search: Search, what: str, solve: Callable[[Case, Tensor], None]) -> None:
-    """A solver's failure, an overflow or a problem that is too large leaves the bounds so far."""
+def _each_region(search: Search, solve: Callable[[Case, Tensor], None]) -> None:
     goal = search.goal
-    problems = cache(partial(Case.of, goal.graph, goal.region, goal.rows[:1]))
-    for region in goal.owner[search.open].unique().tolist():
-        cases = (search.open & (goal.owner == region)).nonzero()[:, 0]
-        try:
-            if len(cases) and search.clock.left:
-                solve(problems()[region : region + 1], cases)
-        except (fastdual.UnsupportedError, exact.TooLarge, exact.SolverError) as error:
-            cause = str(error).split(";")[0]
-            search.obstacles[region] = f"The {what} stopped ({cause}); try a smaller input region"
+    with _noting_failure(search, search.open):
+        problems = Case.of(goal.graph, goal.region, goal.rows[:1])
+        for region in goal.owner[search.open].unique().tolist():
+            cases = search.open & (goal.owner == region)
+            if cases.any() and search.clock.left:
+                with _noting_failure(search, cases):
+                    solve(problems[region : region + 1], cases.nonzero()[:, 0])
+
+
+@contextmanager
+def _noting_failure(search: Search, cases: Tensor) -> Iterator[None]:
+    """A solver's failure, an overflow or a problem that is too large leaves the bounds so far."""
+    try:
+        yield
+    except (fastdual.UnsupportedError, exact.TooLarge, exact.SolverError) as error:
+        cause = str(error).split(";")[0]
+        search.note_obstacle(cases, f"The solver stopped ({cause}); try a smaller input region")
 
 
 def _solve_lp(search: Search, boxes: str, problem: Case, cases: Tensor) -> None:
@@ -74,7 +84,6 @@ def _solve_lp(search: Search, boxes: str, problem: Case, cases: Tensor) -> None:
 def _solve_milp(search: Search, seconds: float, problem: Case, cases: Tensor) -> None:
     """The case with the lowest bound goes first."""
     goal = search.goal
-    require_piecewise_linear(goal.graph)
     milp = exact.MILP(problem.network, problem.exact_regions(0), _tightest_boxes(search, problem))
     clock = Clock(min(seconds, search.clock.left))
     terms, offsets = goal.terms[cases], goal.offsets[cases]
@@ -83,11 +92,10 @@ def _solve_milp(search: Search, seconds: float, problem: Case, cases: Tensor) ->
         if not search.open[case] or not clock.left:
             continue
         search.report()
-        objective = torch.column_stack([goal.rows[terms[index]], offsets[index]])
-        objective = to_numpy(objective.unique(dim=0))
+        objective = torch.column_stack([goal.rows[terms[index]], offsets[index]]).unique(dim=0)
         optimum = milp.minimise(
-            objective[:, :-1],
-            objective[:, -1],
+            to_numpy(objective[:, :-1]),
+            to_numpy(objective[:, -1]),
             time_limit=clock.left,
             sign_only=not search.minimum,
             cutoff=float(search.cutoff[case]),

@@ -107,7 +107,7 @@ def _take_bounds(search: Search, batch: Batch, waiting: Boxes) -> None:
 
 def _give_up(search: Search, cases: Tensor, obstacle: str) -> None:
     search.given_up[cases] = True
-    search.obstacles |= dict.fromkeys(search.goal.owner[cases].unique().tolist(), obstacle)
+    search.note_obstacle(cases.flatten(), obstacle)
 
 
 def _tried(search: Search, batch: Batch, boxes: Boxes, corners: Tensor, attack: bool) -> Boxes:
