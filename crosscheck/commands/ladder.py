@@ -64,14 +64,14 @@ def climb(
     witnesses, ladder = search.witness_by_region(), []
     for example, attack in enumerate(attacked):
         solved = time_limit is not None and example not in search.obstacles
-        minimum = (lower[example], upper[example]) if solved else (-math.inf, math.inf)
+        low, high = (lower[example], upper[example]) if solved else (-math.inf, math.inf)
         verdict, witness = "certified" if report.ok and lower[example] > 0 else "unknown", None
         if example in witnesses:
             witness = np.reshape(witnesses[example].x, subject.graph.input_shapes[0])
             verdict = "violated"
         dual = float(subject.by_case(example, report.dual["crown"][example]).min())
         lp = float(subject.by_case(example, report.lp[example]).min())
-        ladder.append(Rungs(dual, lp, *minimum, attack, verdict, witness))
+        ladder.append(Rungs(dual, lp, low, high, attack, verdict, witness))
     return ladder
 
 

@@ -15,8 +15,9 @@ from crosscheck.decide.search import Search, ranks
 from fastdual.optimize import UnitRegion, scale_of
 from fastdual.regions import support_of
 
-# As shares of the region's radius. The starts take turns: a long first step leaves a plateau.
-FIRST_STEPS = 2.0, 0.5
+# As shares of the region's radius. The starts take turns: a long first step leaves a plateau,
+# and a short one stays near a good sample.
+FIRST_STEPS = 2.0, 0.5, 0.1
 MOST_TARGETS = 512  # where one witness settles many cases, only the nearest get their own descents
 
 

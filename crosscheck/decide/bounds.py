@@ -44,9 +44,8 @@ def fixed_policy(search: Search, policy: str = "crown", boxes: str | None = None
             if policy in STEADY:
                 hopeless = batch.by_case(_most_in_float64(graph, region, batch, found)) < 0
                 # Unless each case counts by itself, one that fails is enough to fail its region.
-                hopeful[batch.cases[hopeless if search.scope == "case" else hopeless.any(1)]] = (
-                    False
-                )
+                failed = hopeless if search.scope == "case" else hopeless.any(1)
+                hopeful[batch.cases[failed]] = False
     for batch in search.batches(hopeful):
         bound(goal.region[batch.regions], batch)
 

@@ -15,7 +15,6 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 import fastdual
-from crosscheck.common.devices import batch_factor
 from crosscheck.common.limits import TIME_LIMIT
 from crosscheck.decide.attack import Attack
 from crosscheck.decide.bounds import fixed_policy, optimize
@@ -35,7 +34,6 @@ EFFORTS = ((0, 10), (20, 30), (100, 300), (500, 2000))
 EFFORTS_BEFORE_MILP = 2
 MILP_BOXES = fastdual.Optimizer(steps=100)
 TOLERANCE = 1e-5
-EXAMPLES_AT_ONCE = 500
 
 
 @dataclass(frozen=True)
@@ -76,10 +74,8 @@ def decide(
         from crosscheck.decide.solvers import require_piecewise_linear
 
         require_piecewise_linear(graph)
-    fitting = at_once(graph, graph.output_size**2, labels.device)
-    most = min(batch_factor(labels.device) * EXAMPLES_AT_ONCE, fitting)
     decisions = []
-    for chunk in slices(len(labels), most):
+    for chunk in slices(len(labels), at_once(graph, graph.output_size**2, labels.device)):
         search = Search(margin_goal(graph, ball[chunk], labels[chunk]))
         # In float64, so that neither TF32 nor autocast can change a prediction.
         outputs = graph(ball.x[chunk]).flatten(1)

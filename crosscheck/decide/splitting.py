@@ -61,6 +61,7 @@ def split_inputs(search: Search) -> None:
 
 def _split(search: Search, batch: Batch) -> None:
     goal, graph, device = search.goal, search.goal.graph, batch.cases.device
+    assert isinstance(goal.region, fastdual.Box)
     lower, upper = (end.flatten(1) for end in goal.region[batch.regions])
     bounds = search.lower[batch.cases]
     waiting = Boxes(lower, upper, torch.arange(len(lower), device=device), bounds, bounds.amin(1))

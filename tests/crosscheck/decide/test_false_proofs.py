@@ -137,7 +137,7 @@ def outward_flags(monkeypatch):
 
 
 @pytest.mark.parametrize("method", [*METHODS, "milp"])
-def test_every_bound_of_the_cascade_is_outward(method, outward_flags):
+def test_every_bound_of_certify_is_outward(method, outward_flags):
     """r(x) − r(x) + 0.25 is positive, but its LP is not, so no stage settles it early."""
     model = nn.Sequential(linear([[1], [1]]), nn.ReLU(), linear([[1, -1], [0, 0]], [0.25, 0]))
     ball = fastdual.Ball(torch.zeros(1, 1, dtype=torch.float64), 1.0)
