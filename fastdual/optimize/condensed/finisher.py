@@ -30,13 +30,15 @@ class Finisher(Method[str]):
         self.lp, self.c, self.tolerance = lp, c, tolerance
         self.best = Progress.start({"nu": nu}, lp.dual_value(c, nu))
         self.best.stalled |= lp.neurons == 0
-        self.ascends_until = adam.QUICK_STEPS
-        if after is not None:
-            self.best.step, self.best.history, self.ascends_until = after.step, after.history, 0
+        self.ascends_until = adam.QUICK_STEPS if after is None else 0
         self.iteration: _CondensedAscent | PrimalDual | None = None
         of_t, a = lp.costs(c, nu)
         wanted = torch.where(a < 0, math.inf, 0.0).to(a.dtype)
         self._offer_point(slice(None), lp.region.minimiser(of_t), wanted)
+        if after is not None:
+            # The ascent knew no feasible point, so its records take this first one.
+            self.best.step, upper = after.step, self.best.upper.clone()
+            self.best.history = {step: (lower, upper) for step, (lower, _) in after.history.items()}
 
     def advance(self, steps: int, places: Places) -> None:
         lp, c, best = self.lp, self.c, self.best
