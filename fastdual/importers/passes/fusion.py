@@ -1,7 +1,7 @@
 """Finds the layers that models and exporters spell out in several steps.
 
-One relaxation of the whole is tighter than one of each part. Each rule gets the last node of a
-formula, and gives the value that replaces it, or None.
+One relaxation of the whole is usually tighter than one of each part. Each rule gets the last node
+of a formula, and gives the value that replaces it, or None.
 """
 
 import math
