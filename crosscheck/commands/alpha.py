@@ -8,8 +8,8 @@ from pathlib import Path
 from torch import Tensor
 
 from crosscheck.alpha_study import DEFAULT_POLICIES, by_name, run_study
+from crosscheck.commands.objectives import load_subject
 from crosscheck.commands.request import QueryRequest, Request
-from crosscheck.commands.subject import load_subject
 from crosscheck.common.progress import progress
 from crosscheck.common.terminal import OVER_THE_REALS, note, show
 from crosscheck.common.user_code import names_in

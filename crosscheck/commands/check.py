@@ -13,8 +13,8 @@ from crosscheck.checks.run import run_checks
 from crosscheck.commands.certificates import CertificateFolder
 from crosscheck.commands.counterexamples import CounterexampleFolder
 from crosscheck.commands.ladder import Rungs, climb, ladder_table, with_ladder
+from crosscheck.commands.objectives import Subject, load_subject
 from crosscheck.commands.request import QueryRequest, Request
-from crosscheck.commands.subject import Subject, load_subject
 from crosscheck.common.limits import require_milp_norm, require_seconds
 from crosscheck.common.outputs import NO_EVIDENCE, Evidence
 from crosscheck.common.progress import progress

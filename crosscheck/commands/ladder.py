@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from crosscheck.commands.subject import Subject
+from crosscheck.commands.objectives import Subject
 from crosscheck.common.report import Report, plain, table
 from crosscheck.decide.attack import Attack
 from crosscheck.decide.classifier import ATTACKS, milp_stages
