@@ -8,7 +8,7 @@ from pathlib import Path
 from torch import Tensor
 
 from crosscheck.alpha_study import DEFAULT_POLICIES, by_name, run_study
-from crosscheck.commands.objectives import load_subject
+from crosscheck.commands.objectives import load_objectives
 from crosscheck.commands.request import QueryRequest, Request
 from crosscheck.common.progress import progress
 from crosscheck.common.terminal import OVER_THE_REALS, note, show
@@ -33,7 +33,7 @@ def run_alpha(
     # What a user's rule prints must not end up in the JSON.
     with redirect_stdout(sys.stderr):
         rules = load_policies(policies)
-        subject = load_subject(request, DEFAULT_EXAMPLES)
+        subject = load_objectives(request, DEFAULT_EXAMPLES)
         problem = subject.graph, subject.region, subject.c
         total = len(subject.indices) * (len(eps_values) if eps_values else 1)
         with progress("Studying", total, subject.notes) as advance:

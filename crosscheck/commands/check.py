@@ -13,7 +13,7 @@ from crosscheck.checks.run import run_checks
 from crosscheck.commands.certificates import CertificateFolder
 from crosscheck.commands.counterexamples import CounterexampleFolder
 from crosscheck.commands.ladder import Rungs, climb, ladder_table, with_ladder
-from crosscheck.commands.objectives import Subject, load_subject
+from crosscheck.commands.objectives import Objectives, load_objectives
 from crosscheck.commands.request import QueryRequest, Request
 from crosscheck.common.limits import require_milp_norm, require_seconds
 from crosscheck.common.outputs import NO_EVIDENCE, Evidence
@@ -62,8 +62,8 @@ def run_check(
         require_milp_norm(p)
     if html is not None:
         require_writable(html)
-    subject = load_subject(request)
-    graph, count = subject.graph, len(subject.indices)
+    objectives = load_objectives(request)
+    graph, count = objectives.graph, len(objectives.indices)
     count_variables(graph)
     if time_limit is not None:
         require_piecewise_linear(graph)
@@ -72,24 +72,24 @@ def run_check(
     folder = evidence.certificates and CertificateFolder(
         evidence.certificates, request.network, inputs, p
     )
-    with progress("Checking", count, subject.notes) as advance:
+    with progress("Checking", count, objectives.notes) as advance:
         report = run_checks(
             graph,
-            subject.region,
-            subject.c,
+            objectives.region,
+            objectives.c,
             intermediate,
             policies={},
             recovery=cast(Recovery, recovery),
-            examples=subject.indices,
+            examples=objectives.indices,
             advance=advance,
         )
     ladder: list[Rungs] = []
-    if time_limit is not None or subject.boxes or evidence.counterexamples:
+    if time_limit is not None or objectives.boxes or evidence.counterexamples:
         with progress("Climbing", count) as advance:
-            ladder = climb(subject, report, time_limit, advance)
-    if subject.boxes:
+            ladder = climb(objectives, report, time_limit, advance)
+    if objectives.boxes:
         report = QueryReport(**vars(report), ladder=tuple(ladder))
-    title = subject.what
+    title = objectives.what
     if isinstance(request, Request):
         title += f", eps {request.eps:g} {request.ball_words()}"
     if as_json:
@@ -97,33 +97,33 @@ def run_check(
     else:
         show(f"{title}\n\n{report}")
         if ladder:
-            show(f"\n{ladder_table(subject.indices, ladder, time_limit is not None)}")
+            show(f"\n{ladder_table(objectives.indices, ladder, time_limit is not None)}")
     if html is not None:
-        write_html(html, report, graph, subject.region, subject.c, intermediate, title=title)
+        write_html(html, report, graph, objectives.region, objectives.c, intermediate, title=title)
     if witnesses:
         for example, rungs in enumerate(ladder):
             if rungs.witness is not None:
-                label = None if subject.labels is None else int(subject.labels[example])
-                witnesses.write(subject.indices[example], rungs.witness, label)
+                label = None if objectives.labels is None else int(objectives.labels[example])
+                witnesses.write(objectives.indices[example], rungs.witness, label)
         witnesses.note_kept()
     if folder:
-        for example, number in enumerate(subject.indices):
+        for example, number in enumerate(objectives.indices):
             if report.certified[example] or (ladder and ladder[example].certified):
-                folder.write(number, _claim(request, subject, example, report.lp[example]))
+                folder.write(number, _claim(request, objectives, example, report.lp[example]))
         folder.print_notes()
     note(OVER_THE_REALS)
     return report.ok and all(rungs.ordered for rungs in ladder)
 
 
 def _claim(
-    request: Request | QueryRequest, subject: Subject, example: int, lp: NDArray
+    request: Request | QueryRequest, objectives: Objectives, example: int, lp: NDArray
 ) -> dict[str, Any]:
     """For a query: that the best row of each case is positive all over the box."""
     if isinstance(request, Request):
-        assert subject.labels is not None
-        centre = anchor(subject.region)[example]
-        return request.claim(to_numpy(centre), int(subject.labels[example]))
-    box = subject.boxes[example]
+        assert objectives.labels is not None
+        centre = anchor(objectives.region)[example]
+        return request.claim(to_numpy(centre), int(objectives.labels[example]))
+    box = objectives.boxes[example]
     rows = sorted({max(case, key=lambda row: lp[row]) for case in box.cases})
     region = dict(zip(("lower", "upper"), box.outer.tolist(), strict=True))
     return {

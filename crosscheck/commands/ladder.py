@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from crosscheck.commands.objectives import Subject
+from crosscheck.commands.objectives import Objectives
 from crosscheck.common.report import Report, plain, table
 from crosscheck.decide.attack import Attack
 from crosscheck.decide.classifier import ATTACKS, milp_stages
@@ -46,18 +46,20 @@ class Rungs:
 
 
 def climb(
-    subject: Subject, report: Report, time_limit: float | None, advance: Callable[[int], None]
+    objectives: Objectives, report: Report, time_limit: float | None, advance: Callable[[int], None]
 ) -> list[Rungs]:
     """Without a time limit, no MILP is solved."""
     # The attack goes first, so that no bound under test decides where it looks.
-    search = Search(subject.goal, minimum=True).run([*ATTACKS, ("attack", ATTACK)])
+    search = Search(objectives.goal, minimum=True).run([*ATTACKS, ("attack", ATTACK)])
     attacked = search.by_region(search.upper, "amin")
     by_row = np.fmax(np.broadcast_to(report.proved, report.lp.shape), -math.inf)
-    proved = np.concatenate([subject.by_case(*entry) for entry in enumerate(by_row)])
-    search.prove(torch.arange(len(proved), device=subject.c.device), subject.c.new_tensor(proved))
+    proved = np.concatenate([objectives.by_case(*entry) for entry in enumerate(by_row)])
+    search.prove(
+        torch.arange(len(proved), device=objectives.c.device), objectives.c.new_tensor(proved)
+    )
     for example in range(len(attacked)):
         if time_limit is not None:
-            search.given_up = subject.goal.owner != example  # one at a time, to show progress
+            search.given_up = objectives.goal.owner != example  # one at a time, to show progress
             search.run(milp_stages(time_limit))
         advance(1)
     lower, upper = (search.by_region(end, "amin") for end in (search.lower, search.upper))
@@ -67,10 +69,10 @@ def climb(
         low, high = (lower[example], upper[example]) if solved else (-math.inf, math.inf)
         verdict, witness = "certified" if report.ok and lower[example] > 0 else "unknown", None
         if example in witnesses:
-            witness = np.reshape(witnesses[example].x, subject.graph.input_shapes[0])
+            witness = np.reshape(witnesses[example].x, objectives.graph.input_shapes[0])
             verdict = "violated"
-        dual = float(subject.by_case(example, report.dual["crown"][example]).min())
-        lp = float(subject.by_case(example, report.lp[example]).min())
+        dual = float(objectives.by_case(example, report.dual["crown"][example]).min())
+        lp = float(objectives.by_case(example, report.lp[example]).min())
         ladder.append(Rungs(dual, lp, low, high, attack, verdict, witness))
     return ladder
 

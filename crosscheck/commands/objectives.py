@@ -20,7 +20,7 @@ from fastdual.graph import Node, literal, one_hot
 
 
 @dataclass(frozen=True)
-class Subject:
+class Objectives:
     """An example is safe if each of its cases has a positive row of c·graph."""
 
     goal: Goal
@@ -43,7 +43,7 @@ class Subject:
         return np.array([np.max(rows[list(case)]) for case in self.boxes[example].cases])
 
 
-def load_subject(request: Request | QueryRequest, most: int | None = None) -> Subject:
+def load_objectives(request: Request | QueryRequest, most: int | None = None) -> Objectives:
     """On the request's device. `most` limits a data set's examples if none were selected."""
     device = usable_device(request.device)
     if isinstance(request, QueryRequest):
@@ -54,10 +54,10 @@ def load_subject(request: Request | QueryRequest, most: int | None = None) -> Su
     c = fastdual.margins(labels, graph.output_size).double()
     what = f"{request.network.name}: the margins of {len(c)} example(s)"
     goal = Goal.of_rows(graph, ball, c)
-    return Subject(goal, graph, c, task.indices, task.notes, what, labels)
+    return Objectives(goal, graph, c, task.indices, task.notes, what, labels)
 
 
-def _of_query(request: QueryRequest, device: torch.device) -> Subject:
+def _of_query(request: QueryRequest, device: torch.device) -> Objectives:
     """Each box of the query is an example. One with fewer rows than another repeats its last."""
     query = read_query(request.query, request.as_real)
     network = graph_on(load_model(request.network, query), device)
@@ -76,7 +76,7 @@ def _of_query(request: QueryRequest, device: torch.device) -> Subject:
     conditions = c.new_tensor(distinct)
     graph = _with_conditions(network, conditions[:, :-1], conditions[:, -1])
     what = f"{request.network.name}: the conditions of {request.query.name}, in {len(c)} box(es)"
-    return Subject(goal, graph, c, indices, (), what, boxes=boxes)
+    return Objectives(goal, graph, c, indices, (), what, boxes=boxes)
 
 
 def _with_conditions(graph: fastdual.Graph, rows: Tensor, offsets: Tensor) -> fastdual.Graph:

@@ -58,8 +58,8 @@ class Attack:
         """Points of the unit box, drawn on the CPU so that every device gets the same."""
         if not self.starts:
             return torch.zeros_like(like[:1].flatten(1), dtype=torch.float32)
-        count, generator = max(self.starts, min(self.samples, most)), torch.Generator()
-        generator.manual_seed(self.starts)
+        count = max(self.starts, min(self.samples, most))
+        generator = torch.Generator().manual_seed(self.starts)
         draws = torch.rand(count, 1 + like[0].numel(), generator=generator, device="cpu").float()
         # Up to two thirds of the coordinates land on the box's faces, where witnesses often are.
         spread = 1 + 2 * draws[:, :1]
@@ -73,7 +73,10 @@ class Attack:
         start: Tensor,
         turns: Tensor,
     ) -> None:
-        """One descent for each line, in float32, on t in the unit region: x = centre + scale·t."""
+        """One descent for each line, in float32, on t in the unit region: x = centre + scale·t.
+
+        `turns` picks each descent's first step. The best point of each goes to the search.
+        """
         support = support_of(region)
         unit, centre, scale = UnitRegion.of([support]), support.centre, scale_of(support)
         centre32, scale32 = centre.float(), scale.float()
@@ -88,7 +91,8 @@ class Attack:
                 nearest = values.amin(1)
                 loss = (-(-values).logsumexp(1) if self.aim == "all" else nearest).sum()
             improved = nearest < least
-            best[improved], least = t[improved], least.fmin(nearest)
+            best[improved] = t[improved]
+            least = least.fmin(nearest)
             if step == self.steps or not search.clock.left:
                 break
             (gradient,) = torch.autograd.grad(loss, x, materialize_grads=True)
