@@ -6,6 +6,7 @@ from fastdual.dual.backward import DualPass
 from fastdual.dual.policies import POLICIES
 from fastdual.dual.problem import margins
 from fastdual.dual.results import Bounds, Convergence
+from fastdual.dual.rules import Rule
 from fastdual.graph.dag import Graph
 from fastdual.graph.errors import CrossedBoundsError, UnsupportedError
 from fastdual.graph.interval import Interval
@@ -30,6 +31,7 @@ __all__ = [
     "Interval",
     "Optimizer",
     "RobustLoss",
+    "Rule",
     "UnsupportedError",
     "bound",
     "dual_pass",

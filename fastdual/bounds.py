@@ -12,7 +12,8 @@ from fastdual.boxes.screen import screen_workspace
 from fastdual.boxes.sweep import BoxSweep
 from fastdual.dual.backward import DualPass
 from fastdual.dual.budget import Budget
-from fastdual.dual.objective import Parameters, evaluate
+from fastdual.dual.objective import evaluate
+from fastdual.dual.parameters import Parameters
 from fastdual.dual.policies import (
     DEFAULT_POLICY,
     POLICIES,
@@ -24,6 +25,7 @@ from fastdual.dual.policies import (
 )
 from fastdual.dual.problem import Boxes, Overrides, Problem
 from fastdual.dual.results import Bounds, join
+from fastdual.dual.rules import AlphaByLayer
 from fastdual.graph.precision import direct_convolutions, full_precision
 from fastdual.importers.fixed_inputs import Groups
 from fastdual.importers.model import Model, graph_of
@@ -54,8 +56,8 @@ def bound(
     """Bound C·model(z) for z in the region, by the dual network's objective J(α, β).
 
     C: (batch, objectives, outputs) or (objectives, outputs). Without it, every output is bounded.
-    alpha: a policy's name, a number, a function of (lower, upper), tensors by layer name,
-        "optimized" or an `Optimizer`.
+    alpha: a policy's name, a number, a function of (lower, upper), a `Rule`, tensors or
+        policies by layer name, "optimized" or an `Optimizer`.
     intermediate: how the boxes are found: a policy, "interval", or (lower, upper) by layer name,
         which are trusted, and of which one may be None. Otherwise they follow `alpha`, or "crown"
         if that is per objective.
@@ -99,7 +101,7 @@ def bound(
     with direct_convolutions(outward):
         for examples, part in groups.parts(problem, most, layers):
             network = BoxSweep(part, method[examples], budget, plan).run()
-            chosen = multipliers.pick(examples).with_alpha(network, policy[examples])
+            chosen = policy[examples].completed(multipliers.pick(examples), part, network)
             if any(efforts):
                 parts.append(optimization.run(part, network, policy[examples], chosen, upper))
             else:
@@ -112,8 +114,8 @@ def bound(
     }
     if optimizer is None:
         beta, gamma = _shared(result.beta), _shared(result.gamma)
-        return replace(result, alpha=_shared(alpha), beta=beta, gamma=gamma)
-    return replace(result, alpha=alpha)
+        result, alpha = replace(result, beta=beta, gamma=gamma), _shared(alpha)
+    return replace(result, alpha=AlphaByLayer(alpha, result.slopes) if result.slopes else alpha)
 
 
 @full_precision()
@@ -163,8 +165,10 @@ def dual_pass(
     rows = problem.rows(slice(0, problem.objectives))
     with direct_convolutions(problem.outward):
         network = BoxSweep(problem, method, Budget.of(None, problem.like)).over_given()
-        chosen = _multipliers(problem, bounds.beta, bounds.gamma).with_alpha(network, policy)
-        return network.run(rows, chosen.alpha, chosen.beta, chosen.gamma, keep=True)
+        chosen = policy.completed(
+            _multipliers(problem, bounds.beta, bounds.gamma), problem, network
+        )
+        return network.run(rows, chosen, keep=True)
 
 
 def _box_policy(problem: Problem, policy: Policy, intermediate: object) -> Policy | None:

@@ -37,7 +37,7 @@ class BoxMethod:
     @property
     def hides_stable_boxes(self) -> bool:
         """Whether a stable neuron's box needs no gradient. A user's rule may read any box."""
-        return self.hidden and not (self.policy and callable(self.policy.rule))
+        return self.hidden and not (self.policy and self.policy.runs_users_code)
 
     def __getitem__(self, examples: slice | Tensor) -> BoxMethod:
         policy = None if self.policy is None else self.policy[examples]

@@ -22,6 +22,7 @@ from fastdual.dual.backward import DualNetwork
 from fastdual.dual.budget import Budget
 from fastdual.dual.problem import Problem
 from fastdual.dual.rounding import Outward, Rounding
+from fastdual.dual.rules import resolved
 from fastdual.graph.interval import Interval, mark_empty
 from fastdual.layers import Affine, Lines
 from fastdual.layers.base import form_of
@@ -38,7 +39,7 @@ class BoxSweep:
     ) -> None:
         graph, layers, supports = problem.graph, problem.layers, problem.supports
         self.graph, self.layers, self.method, self.budget = graph, layers, method, budget
-        self.plan = plan or BoxPlan.of(problem, method)
+        self.problem, self.plan = problem, plan or BoxPlan.of(problem, method)
         self.supports, self.rounding = supports, Rounding.plain(problem.like)
         if problem.outward:
             self.rounding = Outward.start(graph, layers, supports)
@@ -107,8 +108,9 @@ class BoxSweep:
             self._screen(name, self.rounding.image(layer, boxes))
         if policy is None:
             return
-        family = layer.over(*(box.per_row() for box in boxes))
-        alpha = policy.choose(layer, family, boxes[0])
+        own = layer.over(*(box.per_row() for box in boxes))
+        choice = policy.choose(self.problem, layer, own, boxes[0])
+        family, alpha = resolved(choice, layer, lambda: own, boxes[0], None)
         planes, padding = self.rounding.relax(layer, family, alpha, in_objective=False)
         if isinstance(planes, FusedStep):
             self.centred.add_fused(planes, self.screens[name].centre)

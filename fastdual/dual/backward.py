@@ -11,12 +11,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
 
+from fastdual.dual.parameters import Parameters
 from fastdual.dual.rounding import PassErrors, Rounding
+from fastdual.dual.rules import Choice, Slopes, resolved
 from fastdual.dual.simplex import central_value, range_weights
 from fastdual.graph.dag import Graph
 from fastdual.graph.interval import Interval, mark_empty
@@ -77,6 +79,8 @@ class DualPass:
     scale: Tensor  # Σ|terms|, which rounding errors in J are relative to
     gamma: Mapping[str, Tensor] = field(default_factory=dict)  # each softmax's γ, given or picked
     rounding: Tensor | None = None  # what an outward pass has taken off J
+    # Of the layers whose lines were free, as in `Bounds`.
+    slopes: Mapping[str, Tensor] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -91,6 +95,7 @@ class DualNetwork:
     # (batch,): the examples whose boxes hold no point. It is None where none can be empty.
     empty: Tensor | None = None
     _biases: dict[str, Tensor] = field(default_factory=dict)
+    _families: dict[str, Family] = field(default_factory=dict)
 
     def __getitem__(self, examples: slice | Tensor) -> DualNetwork:
         if isinstance(examples, slice) and examples == slice(0, len(self.like)):
@@ -98,11 +103,11 @@ class DualNetwork:
         supports = {name: support[examples] for name, support in self.supports.items()}
         boxes, rounding = boxes_of(self.boxes, examples), self.rounding[examples]
         empty = None if self.empty is None else self.empty[examples]
-        return replace(self, supports=supports, boxes=boxes, rounding=rounding, empty=empty)
+        return DualNetwork(self.graph, self.layers, supports, boxes, rounding, empty, self._biases)
 
     def copy(self) -> DualNetwork:
         """One that shares nothing which this one has computed, or will."""
-        return replace(self, _biases={})
+        return replace(self, _biases={}, _families={})
 
     def up_to(self, name: str) -> DualNetwork:
         """The part that this node depends on, with the node as its output."""
@@ -112,7 +117,9 @@ class DualNetwork:
 
     def with_box(self, name: str, box: Interval) -> DualNetwork:
         empty = mark_empty(self.empty, name, box, box.lower.abs() + box.upper.abs())
-        return replace(self, boxes={**self.boxes, name: box.sorted()}, empty=empty)
+        boxes, stale = {**self.boxes, name: box.sorted()}, self.graph.consumers[name]
+        families = {own: family for own, family in self._families.items() if own not in stale}
+        return replace(self, boxes=boxes, empty=empty, _families=families)
 
     @property
     def like(self) -> Tensor:
@@ -127,12 +134,11 @@ class DualNetwork:
     def boxes_before(self, name: str) -> list[Interval]:
         return [self.boxes[source] for source in self.graph.nodes[name].inputs]
 
-    @cached_property
-    def families(self) -> dict[str, Family]:
-        return {
-            name: layer.over(*(box.per_row() for box in self.boxes_before(name)))
-            for name, layer in self.nonlinear.items()
-        }
+    def family(self, name: str) -> Family:
+        if name not in self._families:
+            boxes = (box.per_row() for box in self.boxes_before(name))
+            self._families[name] = self.nonlinear[name].over(*boxes)
+        return self._families[name]
 
     @cached_property
     def _range_weights(self) -> dict[str, Tensor]:
@@ -159,21 +165,40 @@ class DualNetwork:
             self._biases[name] = layer.bias(v)
         return transpose_rows(layer, v), row_dot(v, self._biases[name])
 
+    def relaxed_step(
+        self,
+        name: str,
+        v: Tensor,
+        choice: Choice,
+        gamma: Tensor | None,
+        errors: PassErrors | None = None,
+    ) -> tuple[Sequence[Tensor], Tensor]:
+        layer, errors = self.nonlinear[name], errors or PassErrors(self.rounding)
+        box = self.boxes_before(name)[0]
+        family, alpha = resolved(choice, layer, partial(self.family, name), box, v)
+        relaxation, padding = self.rounding.relax(layer, family, alpha, in_objective=True)
+        if gamma is None:
+            errors.of_planes(v, padding)
+            return relaxation.backward(v)
+        errors.of_planes(v - gamma, padding)
+        errors.of_product(gamma, v.new_ones(()))
+        handed, h = relaxation.backward(v - gamma)
+        return handed, h + gamma.flatten(2).sum(2)
+
     def run(
         self,
         c: Tensor,
-        alpha: Mapping[str, Tensor],
-        beta: Mapping[str, Tensor],
-        gamma: Mapping[str, Tensor],
+        parameters: Parameters,
         keep: bool = False,
-        nudge: bool = False,
+        nonlinear_step: Step | None = None,
     ) -> DualPass:
-        """J ≤ min c·output. c is (batch, rows, outputs); the others are (batch, 1 or rows, ...).
+        """J ≤ min c·output, for c of shape (batch, rows, outputs).
 
-        A softmax that is given no γ picks one. With `nudge`, a given γ is added to that.
+        A softmax that is given no γ picks one. `nonlinear_step` takes the place of α and γ.
         """
         kept: dict[str, Tensor] = {}
-        used: dict[str, Tensor] = {}
+        gamma: dict[str, Tensor] = {}
+        slopes: dict[str, Tensor] = {}
         errors = PassErrors(self.rounding)
 
         def step(name: str, v: Tensor) -> tuple[Sequence[Tensor], Tensor | None]:
@@ -187,24 +212,23 @@ class DualNetwork:
                 handed, h = self.affine_step(name, v)
                 errors.of_product(v, self._biases[name])
                 return handed, h
-            layer, family = self.nonlinear[name], self.families[name]
-            relaxation, padding = self.rounding.relax(layer, family, alpha[name], in_objective=True)
-            if not layer.sums_to_one:
-                errors.of_planes(v, padding)
-                return relaxation.backward(v)
-            used[name] = gamma.get(name, v.new_zeros(())).expand(*v.shape[:-1], 1)
-            if nudge or name not in gamma:
-                used[name] = used[name] + self.default_gamma(name, v)
-            errors.of_planes(v := v - used[name], padding)
-            errors.of_product(used[name], v.new_ones(()))
-            handed, h = relaxation.backward(v)
-            return handed, h + used[name].flatten(2).sum(2)
+            if nonlinear_step is not None:
+                return nonlinear_step(name, v)
+            if name in parameters.gamma:
+                gamma[name] = parameters.gamma[name].expand(*v.shape[:-1], 1)
+            elif self.nonlinear[name].sums_to_one:
+                gamma[name] = self.default_gamma(name, v)
+            choice = parameters.alpha[name]
+            if not isinstance(choice, Tensor):
+                slopes[name] = choice.slopes(v)
+                choice = Slopes(slopes[name])
+            return self.relaxed_step(name, v, choice, gamma.get(name), errors)
 
         output = self.graph.nodes[self.graph.output]
         duals = {output.name: -c.reshape(*c.shape[:2], *output.shape)}
         errors.of_seed(output.name, duals[output.name])
         box_terms = []
-        for name, multiplier in beta.items():
+        for name, multiplier in parameters.beta.items():
             lower, upper = map(_per_row, self.boxes[name])
             multiplier = multiplier.expand(*c.shape[:2], *multiplier.shape[2:])
             duals[name] = duals[name] + multiplier if name in duals else multiplier
@@ -217,7 +241,7 @@ class DualNetwork:
         objective, scale = -terms.sum(0), terms.detach().abs().sum(0)
         if (rounding := errors.total(scale)) is not None:
             objective = objective - rounding
-        return DualPass(objective, kept, h, scale, used, rounding)
+        return DualPass(objective, kept, h, scale, gamma, rounding, slopes)
 
 
 def _per_row(tensor: Tensor) -> Tensor:

@@ -3,53 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from fastdual.dual.backward import DualNetwork
+from fastdual.dual.backward import DualNetwork, DualPass
 from fastdual.dual.budget import Budget, slices
-from fastdual.dual.policies import Policy
+from fastdual.dual.parameters import Parameters
 from fastdual.dual.problem import Problem
 from fastdual.dual.results import Bounds, join
 from fastdual.graph.interval import Interval, mark_empty
-
-
-@dataclass(frozen=True)
-class Parameters:
-    """α by nonlinear layer, β by boxed layer, γ by softmax: (examples, 1 or objectives, ...)."""
-
-    alpha: Mapping[str, Tensor]
-    beta: Mapping[str, Tensor] = field(default_factory=dict)
-    gamma: Mapping[str, Tensor] = field(default_factory=dict)
-
-    def with_alpha(self, network: DualNetwork, policy: Policy) -> Parameters:
-        """These multipliers, and the policy's α."""
-        for name in self.beta.keys() - network.boxes.keys():
-            raise ValueError(
-                f"beta names '{name}', which has no box; use {', '.join(network.boxes)}"
-            )
-        alpha = {
-            name: policy.choose(layer, network.families[name], network.boxes_before(name)[0])
-            for name, layer in network.nonlinear.items()
-        }
-        return replace(self, alpha=alpha)
-
-    def pick(self, examples: slice | Tensor, rows: slice = slice(None)) -> Parameters:
-        alpha, beta, gamma = (
-            {k: t[examples, rows] if t.shape[1] > 1 else t[examples] for k, t in tensors.items()}
-            for tensors in (self.alpha, self.beta, self.gamma)
-        )
-        return Parameters(alpha, beta, gamma)
-
-    def require_rows(self, objectives: int) -> None:
-        for name, tensor in (*self.alpha.items(), *self.beta.items(), *self.gamma.items()):
-            if tensor.shape[1] not in (1, objectives):
-                raise ValueError(
-                    f"α or β of '{name}' has {tensor.shape[1]} objectives; C has {objectives}"
-                )
+from fastdual.layers import Entrywise
 
 
 def evaluate(
@@ -64,27 +30,30 @@ def evaluate(
     capacity = budget.rows(max(node.size for node in problem.graph.nodes.values()))
     overflowed = network.overflowed
 
-    def side(sign: int, parameters: Parameters) -> tuple[Tensor, Tensor, Tensor | None]:
+    row_chunks = slices(problem.objectives, capacity)
+
+    def side(sign: int, parameters: Parameters) -> DualPass:
         parameters.require_rows(problem.objectives)
         blocks = []
         for examples in slices(len(problem.like), max(1, capacity // problem.objectives)):
-            part, rows_of, passes = network[examples], problem[examples].rows, []
-            for rows in slices(problem.objectives, capacity):
-                own = parameters.pick(examples, rows)
-                passes.append(part.run(sign * rows_of(rows), own.alpha, own.beta, own.gamma))
-            blocks.append(join([replace(one, h={}, gamma={}) for one in passes], axis=1))
+            part, rows_of = network[examples], problem[examples].rows
+            passes = [
+                replace(part.run(sign * rows_of(r), parameters.pick(examples, r)), h={}, gamma={})
+                for r in row_chunks
+            ]
+            blocks.append(_along_rows(passes, keep_slopes=sign > 0))
         whole = join(blocks)
-        value = whole.objective
         # An overflow can have either sign, so +∞ proves no more than NaN.
-        value = value.masked_fill(~value.isfinite() | overflowed, -math.inf)
-        return sign * value, whole.scale, whole.rounding
+        value = whole.objective.masked_fill(~whole.objective.isfinite() | overflowed, -math.inf)
+        return replace(whole, objective=sign * value)
 
-    lower, scale, rounding = side(1, for_lower)
+    found = side(1, for_lower)
+    lower, scale, rounding = found.objective, found.scale, found.rounding
     if lower.isinf().any():
         problem.require_finite_weights()
     if rounding is not None:
         rounding = rounding.masked_fill(lower.isinf(), math.inf)
-    upper = torch.full_like(lower, math.inf) if for_upper is None else side(-1, for_upper)[0]
+    upper = torch.full_like(lower, math.inf) if for_upper is None else side(-1, for_upper).objective
     if known is not None:
         lower, upper = known.intersect(Interval(lower, upper))
     empty = network.empty
@@ -97,9 +66,34 @@ def evaluate(
         lower,
         None if for_upper is None else upper,
         network.boxes,
-        for_lower.alpha,
+        {
+            name: a if isinstance(a, Tensor) else _alpha_near(network, name, found.slopes[name])
+            for name, a in for_lower.alpha.items()
+        },
         for_lower.beta,
         gamma=for_lower.gamma,
         rounding=rounding,
         empty=empty,
+        slopes=found.slopes,
     )
+
+
+def _along_rows(passes: Sequence[DualPass], keep_slopes: bool) -> DualPass:
+    """The passes of chunks of rows as one. Slopes that no row has changed keep a single row."""
+    slopes = {}
+    for name, first in passes[0].slopes.items() if keep_slopes else ():
+        parts = [one.slopes[name] for one in passes]
+        if first.shape[1] == 1 and all(torch.equal(part, first) for part in parts[1:]):
+            slopes[name] = first
+        else:
+            sizes = (one.objective.shape[1] for one in passes)
+            parts = [p.expand(-1, n, *p.shape[2:]) for p, n in zip(parts, sizes, strict=True)]
+            slopes[name] = torch.cat(parts, 1)
+    return replace(join([replace(one, slopes={}) for one in passes], axis=1), slopes=slopes)
+
+
+@torch.no_grad()
+def _alpha_near(network: DualNetwork, name: str, slopes: Tensor) -> Tensor:
+    layer = network.nonlinear[name]
+    assert isinstance(layer, Entrywise)
+    return layer.alpha_near(slopes, network.boxes_before(name)[0].per_row())

@@ -5,15 +5,17 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from fastdual.graph.dag import Graph
+from fastdual.graph.dag import Graph, values_at
 from fastdual.graph.interval import Interval, enclosing
 from fastdual.graph.tensors import one_hot
 from fastdual.layers import Layer
 from fastdual.regions.shapes import (
+    Ball,
     Regions,
     as_regions,
     broadcasts,
@@ -52,6 +54,7 @@ class Problem:
     layers: Mapping[str, Layer]
     supports: Mapping[str, Support]
     c: Tensor | None  # (batch, objectives, outputs); None stands for every output
+    centres: Mapping[str, Tensor]  # of the regions, before any clipping
     outward: bool = False
     may_be_empty: bool = False  # a crossed box then proves its example, and is no error
 
@@ -64,11 +67,20 @@ class Problem:
         outward: bool = False,
     ) -> Problem:
         """The region must fit the graph, as `graph_of` ensures."""
-        inputs = zip(graph.inputs, as_regions(region), strict=True)
-        supports = {name: support_of(own, outward) for name, own in inputs}
+        regions = dict(zip(graph.inputs, as_regions(region), strict=True))
+        supports = {name: support_of(own, outward) for name, own in regions.items()}
+        centres = {
+            k: r.x if isinstance(r, Ball) else supports[k].centre for k, r in regions.items()
+        }
         like = supports[graph.inputs[0]].centre
         objectives = None if c is None else _objectives(c, like, graph.output_size)
-        return Problem(graph, graph.bind(like, layers, outward), supports, objectives, outward)
+        bound = graph.bind(like, layers, outward)
+        return Problem(graph, bound, supports, objectives, centres, outward)
+
+    @cached_property
+    def at_centre(self) -> dict[str, Tensor]:
+        """Every node's value at the centre of the region."""
+        return values_at(self.centres, self.layers)
 
     @property
     def like(self) -> Tensor:
@@ -81,7 +93,9 @@ class Problem:
 
     def __getitem__(self, examples: slice | Tensor) -> Problem:
         supports = {name: support[examples] for name, support in self.supports.items()}
-        return replace(self, supports=supports, c=None if self.c is None else self.c[examples])
+        centres = {name: centre[examples] for name, centre in self.centres.items()}
+        c = None if self.c is None else self.c[examples]
+        return replace(self, supports=supports, c=c, centres=centres)
 
     def rows(self, chosen: slice) -> Tensor:
         """Some rows of C. The identity is only ever built in such parts."""

@@ -39,7 +39,8 @@ class Bounds:
     and can be passed to `bound` again. `rounding` is what an outward bound's last pass took off
     `lower`. The boxes were widened in about the same proportion. If the optimiser ran over supplied
     boxes, `empty` (batch,) marks the examples in which they hold no point. Their lower bounds are
-    +∞, and their upper bounds −∞.
+    +∞, and their upper bounds −∞. Where a `Rule` or the optimiser has set a layer's lines freely,
+    `slopes` has the lower and the upper line's, as (batch, 1 or objectives, 2, *shape).
     """
 
     lower: Tensor
@@ -51,6 +52,7 @@ class Bounds:
     gamma: Mapping[str, Tensor] = field(default_factory=dict)
     rounding: Tensor | None = None
     empty: Tensor | None = None
+    slopes: Mapping[str, Tensor] = field(default_factory=dict)
 
 
 def join(parts: Sequence[T], axis: int = 0, order: Tensor | None = None) -> T:
@@ -61,6 +63,10 @@ def join(parts: Sequence[T], axis: int = 0, order: Tensor | None = None) -> T:
     others: Sequence[Any] = parts
     joined: Any
     if isinstance(first, Tensor):
+        if axis == 0 and len({part.shape[1:] for part in others}) > 1:
+            # Some parts share one row among all their objectives.
+            shape = torch.broadcast_shapes(*(part.shape[1:] for part in others))
+            others = [part.expand(-1, *shape) for part in others]
         joined = torch.cat(list(others), axis)
         joined = joined if order is None else joined.index_select(axis, order)
     elif isinstance(first, Convergence):

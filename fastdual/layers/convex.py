@@ -2,6 +2,7 @@
 
 import math
 from abc import abstractmethod
+from functools import reduce
 
 import torch
 from torch import Tensor
@@ -28,6 +29,23 @@ class Convex(Curve):
     def is_nonnegative(self, *boxes: Interval) -> Tensor | bool:
         return True
 
+    @abstractmethod
+    def where_slope_is(self, slope: Tensor, lower: Tensor) -> Tensor:
+        """The point with f′(z) = slope, on the branch that holds `lower`. It may be NaN or ±∞."""
+
+    @property
+    def has_free_tangents(self) -> bool:
+        return self.is_built_in
+
+    def offsets_of(self, slope: Tensor, lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor]:
+        """f − slope·z is extreme at an end, or where f′ is the slope."""
+        if not self.has_free_tangents:
+            return super().offsets_of(slope, lower, upper)
+        # At an extreme, moving the point changes nothing to first order.
+        turn = self.where_slope_is(slope.detach(), lower.detach()).nan_to_num().clamp(lower, upper)
+        rests = [self.forward(z) - slope * z for z in (lower, upper, turn)]
+        return reduce(torch.minimum, rests), reduce(torch.maximum, rests)
+
     def middle(self, lower: Tensor, upper: Tensor) -> Tensor:
         return lower + (upper - lower) / 2
 
@@ -50,6 +68,9 @@ class Exp(Convex):
 
     def derivative(self, z: Tensor) -> Tensor:
         return z.exp()
+
+    def where_slope_is(self, slope: Tensor, lower: Tensor) -> Tensor:
+        return slope.log()
 
     def chord(self, lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor]:
         share = exp_chord_share(upper - lower)
@@ -74,6 +95,9 @@ class Square(Convex):
 
     def derivative(self, z: Tensor) -> Tensor:
         return 2 * z
+
+    def where_slope_is(self, slope: Tensor, lower: Tensor) -> Tensor:
+        return slope / 2
 
     def chord(self, lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor]:
         return lower + upper, (lower + upper) / 2
@@ -107,6 +131,11 @@ class Restricted(Convex):
     def planes_inside(self, lower: Tensor, upper: Tensor) -> Sides:
         return super().planes(lower, upper)
 
+    def offsets_of(self, slope: Tensor, lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor]:
+        defined = self.is_defined(lower, upper)
+        least, most = super().offsets_of(slope, *(e.where(defined, 1.0) for e in (lower, upper)))
+        return least.where(defined, -math.inf), most.where(defined, math.inf)
+
     def interval(self, lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor]:
         defined = self.is_defined(lower, upper)
         left, right = (self.forward(end.where(defined, 1.0)) for end in (lower, upper))
@@ -132,6 +161,9 @@ class Reciprocal(Restricted):
     def derivative(self, z: Tensor) -> Tensor:
         return -z.reciprocal().square()
 
+    def where_slope_is(self, slope: Tensor, lower: Tensor) -> Tensor:
+        return lower.sign() * (-slope).rsqrt()
+
     def chord(self, lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor]:
         return -1 / lower / upper, lower.sign() * lower.abs().sqrt() * upper.abs().sqrt()
 
@@ -156,6 +188,9 @@ class Rsqrt(Restricted):
     def derivative(self, z: Tensor) -> Tensor:
         return -0.5 * z.rsqrt() / z
 
+    def where_slope_is(self, slope: Tensor, lower: Tensor) -> Tensor:
+        return (-2 * slope) ** (-2 / 3)
+
     def chord(self, lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor]:
         left, right = lower.sqrt(), upper.sqrt()
         run = left * right * (left + right)
@@ -179,6 +214,9 @@ class Sqrt(Restricted):
 
     def derivative(self, z: Tensor) -> Tensor:
         return 0.5 * z.where(z != 0, 1.0).rsqrt() * (z != 0)
+
+    def where_slope_is(self, slope: Tensor, lower: Tensor) -> Tensor:
+        return (2 * slope).reciprocal().square()
 
     def chord(self, lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor]:
         touch = ((self.forward(lower) + self.forward(upper)) / 2).square()

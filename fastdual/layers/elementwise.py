@@ -5,6 +5,8 @@ from __future__ import annotations
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import reduce
+from itertools import combinations
 
 import torch
 from torch import Tensor
@@ -12,6 +14,9 @@ from torch import Tensor
 from fastdual.graph.interval import Interval
 from fastdual.graph.tensors import Shape, row_dot
 from fastdual.layers.nonlinear import Errors, Family, Nonlinear, PerGroup, Planes, by_parts, by_sign
+
+Plane = tuple[Tensor, Tensor]  # slope, offset
+Sides = tuple[Sequence[Plane], Sequence[Plane]]  # the lower planes, the upper planes
 
 
 @dataclass(frozen=True)
@@ -65,6 +70,41 @@ class Entrywise(Nonlinear):
         """False where f is affine on the box: there α is unused and a tighter box gains nothing."""
         return lower != upper
 
+    @abstractmethod
+    def listed(self, box: Interval) -> Sides:
+        """The (slope, offset) of the lines below f and of those above it. The LP has them all."""
+
+    @property
+    def has_free_tangents(self) -> bool:
+        """Whether `offsets_of` goes by f itself, and so gives lines that `listed` lacks."""
+        return False
+
+    def offsets_of(self, slope: Tensor, lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor]:
+        """A lower and an upper bound on f(z) − slope·z over the box, for any slope.
+
+        The arguments broadcast. These are the best that mixtures of the listed lines give.
+        """
+        below, above = self.listed(Interval(lower, upper))
+        negated = [(-a, -b) for a, b in above]
+        return _least_over(below, slope, lower, upper), -_least_over(negated, -slope, lower, upper)
+
+    @abstractmethod
+    def alpha_near(self, slopes: Tensor, box: Interval) -> Tensor:
+        """The α whose lines come nearest to these slopes, which are (batch, rows, 2, *shape)."""
+
+
+def _least_over(lines: Sequence[Plane], slope: Tensor, lower: Tensor, upper: Tensor) -> Tensor:
+    """The least of max(lines) − slope·z on the box. Each mixture of two lines bounds it."""
+    bounds = []
+    for (a, b), (other_a, other_b) in [*combinations(lines, 2)] or [(lines[0], lines[0])]:
+        apart = other_a - a
+        # Guard the denominator, not the quotient: 0/0 under a mask still poisons the gradient.
+        weight = ((slope - a) / apart.where(apart != 0, 1.0)).clamp(0, 1)
+        weight = weight.where(apart != 0, (other_b > b).to(weight.dtype))
+        rest = torch.lerp(a, other_a, weight) - slope
+        bounds.append(torch.lerp(b, other_b, weight) + torch.minimum(rest * lower, rest * upper))
+    return reduce(torch.maximum, bounds)
+
 
 class Elementwise(Entrywise):
     """y = f(z) entry by entry. An author gives the two bounding lines and what α means.
@@ -98,6 +138,15 @@ class Elementwise(Entrywise):
     def alpha_shape(self, like: Tensor) -> Shape:
         return self.node.shape
 
+    def listed(self, box: Interval) -> Sides:
+        ends = [self.lines(*box, torch.full_like(box.lower, alpha)) for alpha in (0.0, 1.0)]
+        below = [(lines.lower_slope, lines.lower_offset) for lines in ends]
+        return below, [(lines.upper_slope, lines.upper_offset) for lines in ends]
+
+    def alpha_near(self, slopes: Tensor, box: Interval) -> Tensor:
+        (first, _), (last, _) = self.listed(box)[0]
+        return ((slopes[:, :, 0] - first) / (last - first)).nan_to_num(0.0).clamp(0, 1)
+
 
 @dataclass(frozen=True)
 class _LinesByAlpha(Family):
@@ -114,8 +163,11 @@ class _LinesByAlpha(Family):
 
     def relax_outward(self, alpha: Tensor, errors: Errors) -> tuple[Lines, Tensor]:
         lines = self.relax(alpha)
-        with torch.no_grad():
-            slope = lines.lower_slope.abs().maximum(lines.upper_slope.abs())
-            offset = lines.lower_offset.abs().maximum(lines.upper_offset.abs())
-            padding = errors.output.addcmul(slope, errors.inputs[0])
-            return lines, padding.add(offset, alpha=errors.share)
+        return lines, padding_of(lines, errors)
+
+
+@torch.no_grad()
+def padding_of(lines: Lines, errors: Errors) -> Tensor:
+    slope = lines.lower_slope.abs().maximum(lines.upper_slope.abs())
+    offset = lines.lower_offset.abs().maximum(lines.upper_offset.abs())
+    return errors.output.addcmul(slope, errors.inputs[0]).add(offset, alpha=errors.share)

@@ -16,11 +16,8 @@ from torch import Tensor
 
 from fastdual.graph.interval import Interval
 from fastdual.graph.tensors import Shape
-from fastdual.layers.elementwise import Entrywise, Lines
+from fastdual.layers.elementwise import Entrywise, Lines, Plane, Sides
 from fastdual.layers.nonlinear import Errors, Family, Nonlinear, PerGroup, Planes, by_sign
-
-Plane = tuple[Tensor, Tensor]  # slope, offset
-Sides = tuple[Sequence[Plane], Sequence[Plane]]  # the lower planes, the upper planes
 
 TIE = 4  # heights that differ by this many roundings count as equal
 
@@ -103,6 +100,16 @@ class Planar(Nonlinear):
 
 class Curve(Entrywise, Planar):
     """y = f(z) entry by entry. An author writes `forward` and `planes`, which here are lines."""
+
+    listed = Planar.listed
+
+    def alpha_near(self, slopes: Tensor, box: Interval) -> Tensor:
+        weights = []
+        for wanted, side in zip(slopes.split(1, 2), self.listed(box), strict=True):
+            distances = (torch.stack([a for a, _ in side], 2) - wanted).abs()
+            nearest = distances.min(2, keepdim=True).indices
+            weights.append(torch.zeros_like(distances).scatter_(2, nearest, 1.0))
+        return torch.cat(weights, 2)
 
     def dot(self, slope: Tensor, z: Tensor) -> Tensor:
         return slope * z

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from abc import abstractmethod
+from functools import reduce
 from typing import ClassVar
 
 import torch
@@ -20,6 +21,7 @@ from fastdual.layers.planar import Curve, Sides
 GRID_STEPS = 33  # odd: many lines would tie for the least area at a grid point in the middle
 
 GRID_ROUNDINGS = 8
+SAMPLES_AT_ONCE = 1 << 22
 GRID_COPIES = 8  # tensors of the grid's size that are alive at once
 
 
@@ -34,8 +36,24 @@ class Sampled(Curve):
 
     def offsets(self, slope: Tensor, z: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
         """The least and the greatest f − slope·z on the box, given the samples y = f(z)."""
-        rest = torch.addcmul(y, z, slope, value=-1)
-        return rest.amin(0), rest.amax(0)
+        # With a slope for each row, all the samples at once would not fit the memory budget.
+        count = max(1, SAMPLES_AT_ONCE // slope.numel())
+        blocks = zip(y.split(count), z.split(count), strict=True)
+        rests = (torch.addcmul(values, points, slope, value=-1) for values, points in blocks)
+        ends = ((rest.amin(0), rest.amax(0)) for rest in rests)
+        return reduce(lambda a, b: (a[0].minimum(b[0]), a[1].maximum(b[1])), ends)
+
+    @property
+    def has_free_tangents(self) -> bool:
+        return type(self).planes is Sampled.planes
+
+    def offsets_of(self, slope: Tensor, lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor]:
+        if not self.has_free_tangents:
+            return super().offsets_of(slope, lower, upper)
+        # The samples take a new first axis, before all that the slope has.
+        lower, upper = (end[(None,) * (slope.dim() - end.dim())] for end in (lower, upper))
+        z = self.samples(lower, upper)
+        return self.offsets(slope, z, self.forward(z))
 
     def middle_slope(self, z: Tensor, y: Tensor) -> Tensor:
         left, right = len(z) // 2 - 1, (len(z) + 1) // 2
@@ -203,7 +221,8 @@ class Sigmoidal(Smooth):
     def offsets(self, slope: Tensor, z: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
         # At an extreme, moving the point changes nothing to first order.
         turn = self.where_slope_is(slope.detach())
-        points = torch.stack([z[0], z[-1], *(t.clamp(z[0], z[-1]) for t in (turn, -turn))])
+        turns = (t.clamp(z[0], z[-1]) for t in (turn, -turn))
+        points = torch.stack(torch.broadcast_tensors(z[0], z[-1], *turns))
         return Sampled.offsets(self, slope, points, self.forward(points))
 
     def interval(self, lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor]:

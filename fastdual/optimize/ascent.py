@@ -3,20 +3,27 @@
 This is α-CROWN (Xu et al., 2021), with the multipliers of β-CROWN (Wang et al., 2021) on whole
 boxes. Every iterate is a sound bound. J is not concave in these parameters, so the ascent can end
 below the LP, and it does not know by how much.
+
+A backward pass has a minimiser: the input at its corner, and each neuron on the plane that the pass
+chose. One forward pass finds it, and each layer's gradient follows from its own values there.
 """
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from fastdual.dual.backward import DualNetwork, DualPass
-from fastdual.dual.objective import Parameters
+from fastdual.dual.backward import DualNetwork
+from fastdual.dual.parameters import Parameters
+from fastdual.dual.rules import Choice
+from fastdual.layers import Entrywise
+from fastdual.layers.free_lines import FreeLines
 from fastdual.optimize import adam
 from fastdual.optimize.solve import Method, Places, Progress, per_entry
+from fastdual.optimize.tangents import Response, Tangents
 
 # The rate of β and γ beside that of α, as a share of the mean dual at their layer.
 MULTIPLIER_PACE = 1 / 6
@@ -30,109 +37,184 @@ class Ascent(Method[Key]):
     def __init__(
         self,
         network: DualNetwork,
+        tables: Mapping[str, Tangents],
         c: Tensor,
         start: Parameters,
         cutting: Collection[str],
         schedule: adam.Schedule,
         tolerance: float,
     ) -> None:
-        """The `cutting` boxes get a β."""
-        self.network, self.c, self.schedule, self.tolerance = network, c, schedule, tolerance
-        first = network.run(c, start.alpha, start.beta, start.gamma, keep=True)
+        """A layer that `start` lacks starts as CROWN's. The `cutting` boxes get a β."""
+        self.network, self.tables, self.c, self.start = network, tables, c, start
+        self.schedule, self.tolerance, self.whole = schedule, tolerance, (network, tables, c)
         self.adams: dict[Key, adam.Adam] = {}
         self.paces: dict[Key, Tensor] = {}
-        for name, layer in network.nonlinear.items():
-            self._add(("alpha", name), start.alpha[name], layer.alpha_shape(c))
-        for name in first.v:
+        for name, node in network.graph.nodes.items():
             if name in cutting or name in start.beta:
-                beta = start.beta.get(name, c.new_zeros(()))
-                self._add(("beta", name), beta, network.graph.nodes[name].shape, first.v[name])
-        for name, gamma in first.gamma.items():
-            own = gamma - network.default_gamma(name, first.v[name])
-            self._add(("gamma", name), own, gamma.shape[2:], first.v[name])
-        self.best = Progress.start(self._point, first.objective)
+                self._add(("beta", name), start.beta.get(name, c.new_zeros(())), node.shape)
+        objective, self.gradients = self._evaluate()
+        self.best = Progress.start(self._point, objective)
         self.first, self.halvings = self.best.lower.clone(), torch.zeros_like(self.best.lower)
-        self.whole = network, c
         # The neurons at which the minimiser has left its box, as (examples, size) by layer.
-        self.cut = {
-            name: beta.flatten(2).ne(0).any(1) for name, beta in _by_kind(self._point).beta.items()
-        }
-
-    def _add(
-        self, key: Key, value: Tensor, shape: tuple[int, ...], v: Tensor | None = None
-    ) -> None:
-        point = value.expand(*self.c.shape[:2], *shape).clone(memory_format=torch.contiguous_format)
-        self.adams[key] = adam.Adam(point, self.schedule)
-        if v is not None:
-            self.paces[key] = MULTIPLIER_PACE * v.abs().flatten(2).mean(2).nan_to_num(0, 0, 0)
+        self.cut = {name: b.flatten(2).ne(0).any(1) for name, b in _of("beta", self._point).items()}
 
     @property
     def _point(self) -> dict[Key, Tensor]:
         return {key: own.point for key, own in self.adams.items()}
 
-    def parameters(self) -> Parameters:
-        """The best ones found."""
-        best = _by_kind(self.best.multipliers)
-        if not best.gamma:
-            return best
-        # An example that overflowed has no γ, and must not spoil a warm start for the others.
-        used = _run(*self.whole, self.best.multipliers).gamma
-        return replace(best, gamma={name: g.nan_to_num(0, 0, 0) for name, g in used.items()})
+    def _add(self, key: Key, value: Tensor, shape: Sequence[int]) -> None:
+        point = value.expand(*self.c.shape[:2], *shape).clone(memory_format=torch.contiguous_format)
+        self.adams[key] = adam.Adam(point, self.schedule)
+
+    def _add_layer(self, name: str, v: Tensor) -> None:
+        """A layer's parameters are set up in the first pass, since they depend on its dual."""
+        layer, choice = self.network.nonlinear[name], self.start.alpha.get(name)
+        if name in self.tables:
+            slopes = self._slopes(name, choice, v)
+            self._add(("alpha", name), self.tables[name].position(slopes, v), layer.node.shape)
+            return
+        if not isinstance(choice, Tensor):
+            choice = self.network.family(name).choose("crown")
+        self._add(("alpha", name), choice, layer.alpha_shape(v))
+        if layer.sums_to_one:
+            picked = self.network.default_gamma(name, v)
+            self._add(
+                ("gamma", name), self.start.gamma.get(name, picked) - picked, picked.shape[2:]
+            )
+
+    def _slopes(self, name: str, choice: Choice | None, v: Tensor) -> Tensor:
+        if choice is None:
+            return self.tables[name].crown[:, None]
+        if not isinstance(choice, Tensor):
+            return choice.slopes(v)
+        layer, (box,) = self.network.nonlinear[name], self.network.boxes_before(name)
+        assert isinstance(layer, Entrywise)
+        return FreeLines(layer, box.per_row()).slopes_of(self.network.family(name), choice)
+
+    def _evaluate(self) -> tuple[Tensor, dict[Key, Tensor]]:
+        """J and its gradient."""
+        network, responses = self.network, {}
+
+        def step(name: str, v: Tensor) -> tuple[Sequence[Tensor], Tensor]:
+            if ("alpha", name) not in self.adams:
+                self._add_layer(name, v)
+            own = [self.adams[key].point for key in self._keys(name)]
+            if name in self.tables:
+                handed, h, responses[name] = self.tables[name].step(own[0], v)
+            else:
+                handed, h, responses[name] = _differentiated_step(network, name, v, *own)
+            return handed, h
+
+        beta = _of("beta", self._point)
+        backward = network.run(self.c, Parameters({}, beta), keep=True, nonlinear_step=step)
+        values: dict[str, Tensor] = {}
+        gradients: dict[Key, Tensor] = {}
+        for name, v in reversed(backward.v.items()):
+            inputs = [values[source] for source in network.graph.nodes[name].inputs]
+            if name in network.supports:
+                values[name] = network.supports[name].maximiser(v)
+            elif name in responses:
+                values[name], own = responses.pop(name)(inputs)
+                gradients |= zip(self._keys(name), own, strict=True)
+            elif name in beta or name != network.graph.output:
+                rows = network.layers[name].forward(*(z.flatten(0, 1) for z in inputs))
+                values[name] = rows.unflatten(0, v.shape[:2])
+        for name, multiplier in beta.items():
+            # At 0, min(βl, βu) has a kink, which β leaves only if the minimiser has left the box.
+            (lower, upper), z = network.boxes[name].per_row(), values[name]
+            end = lower.where(multiplier > 0, upper.where(multiplier < 0, z.clamp(lower, upper)))
+            gradients["beta", name] = end - z
+        for kind, name in gradients.keys() - self.paces.keys():
+            if kind != "alpha":
+                size = backward.v[name].abs().flatten(2).mean(2).nan_to_num(0, 0, 0)
+                self.paces[kind, name] = MULTIPLIER_PACE * size
+        return backward.objective, gradients
+
+    def _keys(self, name: str) -> list[Key]:
+        return [key for key in (("alpha", name), ("gamma", name)) if key in self.adams]
 
     def advance(self, steps: int, places: Places) -> None:
-        def total(point: dict[Key, Tensor]) -> tuple[Tensor, Tensor]:
-            objective = _run(self.network, self.c, point).objective
-            return objective.sum(), objective
-
         before, pace = self.best.lower[places], 0.5 ** self.halvings[places]
+        lower, point = before, {key: own[places] for key, own in self.best.multipliers.items()}
         for _ in range(steps):
-            # Unlike a backward call, this also works under no_grad and inference_mode.
-            gradients, objective = torch.func.grad(total, has_aux=True)(self._point)
-            self.best.offer(places, self._point, objective)
-            for key, gradient in gradients.items():
+            for key, gradient in self.gradients.items():
                 self._step(key, gradient.nan_to_num(0, 0, 0), pace)
-        self.best.offer(places, self._point, _run(self.network, self.c, self._point).objective)
+            objective, self.gradients = self._evaluate()
+            better = (objective > lower) & objective.isfinite()
+            lower = objective.where(better, lower)
+            for key, kept in point.items():
+                torch.where(per_entry(better, kept), self.adams[key].point, kept, out=kept)
+        self.best.offer(places, point, lower)
         for name, cut in self.cut.items():
             cut[places[0][:, 0]] |= self.adams["beta", name].square.flatten(2).ne(0).any(1)
-        after = self.best.lower[places]
-        least = self.schedule.least_gain * (after - self.first[places])
-        least = least.maximum(self.tolerance * (1 + after.abs()))
-        self.halvings[places] += ~(after - before > least)
+        least = self.schedule.least_gain * (lower - self.first[places])
+        least = least.maximum(self.tolerance * (1 + lower.abs()))
+        self.halvings[places] += ~(lower - before > least)
         self.best.stalled = self.halvings >= self.schedule.halvings
 
     def _step(self, key: Key, gradient: Tensor, pace: Tensor) -> None:
-        (kind, name), own = key, self.adams[key]
-        pace = per_entry(pace * self.paces.get(key, 1.0), gradient)
-        if kind != "beta":
-            own.step(gradient, pace)
-            if kind == "alpha":
-                own.point.clamp_(0, 1)
-            return
-        # At 0, min(βl, βu) has a kink: β leaves it only if the minimiser has left the box, and
-        # stops there on its way from one sign to the other.
-        width = 2 * self.network.boxes[name].radius.unsqueeze(1)
-        at_kink = own.point == 0
-        gradient = gradient - gradient.relu().minimum(width) * at_kink
-        side = torch.where(at_kink, gradient, own.point).sign()
-        own.step(gradient, pace)
-        own.point.mul_(own.point.sign() == side)
+        (kind, _), own = key, self.adams[key]
+        side = own.point.where(own.point != 0, gradient).sign() if kind == "beta" else None
+        own.step(gradient, per_entry(pace if kind == "alpha" else pace * self.paces[key], gradient))
+        if kind == "alpha":
+            own.point.nan_to_num_(0.5).clamp_(0, 1)
+        elif side is not None:
+            # β stops at the kink on its way from one sign to the other.
+            own.point.mul_(own.point.sign() == side)
 
     def keep(self, examples: Tensor, rows: Tensor) -> None:
         if len(examples) < len(self.c):
             self.network = self.network[examples]
+            self.tables = {name: table[examples] for name, table in self.tables.items()}
         self.c = self.c[examples[:, None], rows]
-        self.paces = {key: pace[examples[:, None], rows] for key, pace in self.paces.items()}
+        self.paces, self.gradients = (
+            {key: tensor[examples[:, None], rows] for key, tensor in tensors.items()}
+            for tensors in (self.paces, self.gradients)
+        )
         for own in self.adams.values():
             own.keep(examples, rows)
 
+    def parameters(self, rows: slice = slice(None)) -> Parameters:
+        """The best ones found, for a range of the rows."""
+        network, tables, c = self.whole
+        best = {key: tensor[:, rows] for key, tensor in self.best.multipliers.items()}
+        alpha = {
+            k: tables[k].choice(a) if k in tables else a for k, a in _of("alpha", best).items()
+        }
+        found, nudges = Parameters(alpha, _of("beta", best)), _of("gamma", best)
+        if not nudges:
+            return found
+        gamma = {}
 
-def _run(network: DualNetwork, c: Tensor, point: Mapping[Key, Tensor]) -> DualPass:
-    held = _by_kind(point)
-    return network.run(c, held.alpha, held.beta, held.gamma, nudge=True)
+        def step(name: str, v: Tensor) -> tuple[Sequence[Tensor], Tensor]:
+            if name in nudges:
+                # An example that overflowed must not spoil a warm start for the others.
+                gamma[name] = (nudges[name] + network.default_gamma(name, v)).nan_to_num(0, 0, 0)
+            return network.relaxed_step(name, v, alpha[name], gamma.get(name))
+
+        network.run(c[:, rows], found, nonlinear_step=step)
+        return replace(found, gamma=gamma)
 
 
-def _by_kind(point: Mapping[Key, Tensor]) -> Parameters:
-    def of(kind: str) -> dict[str, Tensor]:
-        return {name: tensor for (own, name), tensor in point.items() if own == kind}
+def _differentiated_step(
+    network: DualNetwork, name: str, v: Tensor, *own: Tensor
+) -> tuple[Sequence[Tensor], Tensor, Response]:
+    """The step of any layer. Its output at the minimiser is the slope of handed·z + h in v̂."""
 
-    return Parameters(of("alpha"), of("beta"), of("gamma"))
+    def step(v: Tensor, alpha: Tensor, *nudge: Tensor) -> tuple[list[Tensor], Tensor]:
+        gamma = nudge[0] + network.default_gamma(name, v) if nudge else None
+        handed, h = network.relaxed_step(name, v, alpha, gamma)
+        return list(handed), h
+
+    # Unlike a backward call, this also works under no_grad and inference_mode.
+    (handed, h), pull_back = torch.func.vjp(step, v, *own)[:2]
+
+    def respond(inputs: Sequence[Tensor]) -> tuple[Tensor, Sequence[Tensor]]:
+        y, *gradients = pull_back((list(inputs), torch.ones_like(h)))
+        return y, [-gradient for gradient in gradients]
+
+    return handed, h, respond
+
+
+def _of(kind: str, point: Mapping[Key, Tensor]) -> dict[str, Tensor]:
+    return {name: tensor for (own, name), tensor in point.items() if own == kind}

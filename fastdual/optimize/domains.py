@@ -18,8 +18,7 @@ from torch import Tensor
 from fastdual.boxes.plan import BoxPlan
 from fastdual.dual.backward import DualNetwork
 from fastdual.dual.budget import Budget, slices
-from fastdual.dual.objective import Parameters
-from fastdual.dual.policies import DEFAULT_POLICY, Policy
+from fastdual.dual.parameters import Parameters
 from fastdual.dual.problem import Problem
 from fastdual.dual.results import Convergence, join
 from fastdual.dual.rounding import Outward, Rounding
@@ -37,6 +36,7 @@ from fastdual.optimize.groups import ascent_width, condensed_width, worth_rows
 from fastdual.optimize.neurons import Neurons
 from fastdual.optimize.settings import Optimizer
 from fastdual.optimize.solve import Enough, Progress, solve
+from fastdual.optimize.tangents import Tangents, has_table
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class _Task:
     network: DualNetwork  # it ends at the node that the rows read
     c: Callable[[], Tensor]
     condensed: Callable[[], Rows]
-    start: Parameters | None  # None stands for CROWN's
+    start: Parameters
     schedule: adam.Schedule
     enough: Enough
 
@@ -57,6 +57,7 @@ class Domains:
     ) -> None:
         self.network, self.plan, self.budget, self.supplied = network, plan, budget, supplied
         self.condenser: Condenser | None = None
+        self.tables: dict[str, Tangents] = {}
 
     def prepare(self, condense: bool, effort: Effort | None) -> None:
         """Walk the layers, and perhaps condense them. Given an effort, tighten each box first."""
@@ -93,7 +94,9 @@ class Domains:
                 continue
             signed = partial(_both_signs, network, neurons.index[:, chunk])
             enough = _stable if is_condensable(self.network) else _never
-            task = _Task(network, signed, partial(_box_rows, rows, chunk), None, adam.QUICK, enough)
+            task = _Task(
+                network, signed, partial(_box_rows, rows, chunk), Parameters({}), adam.QUICK, enough
+            )
             best, parameters = self._minimise(task, settings, deadline)
             if isinstance(network.rounding, Outward):
                 proved = self._proved(network, neurons.index[:, chunk], parameters)
@@ -121,9 +124,8 @@ class Domains:
         widest = max(node.size for node in network.graph.nodes.values())
         parts = []
         for rows in slices(2 * neurons.shape[1], max(1, self.budget.rows(widest) // len(neurons))):
-            own = parameters(rows)
             c = _both_signs(network, neurons, rows)
-            parts.append(network.run(c, own.alpha, own.beta, own.gamma).objective)
+            parts.append(network.run(c, parameters(rows)).objective)
         return torch.cat(parts, 1).nan_to_num(-math.inf, -math.inf, -math.inf)
 
     def objectives(
@@ -175,22 +177,29 @@ class Domains:
         start, progress, cut = task.start, None, {}
         if self.condenser is None or self.supplied:
             network = replace(task.network, rounding=Rounding.plain(task.network.like))
-            start = start or Parameters({}).with_alpha(network, Policy(DEFAULT_POLICY))
             schedule, steps = task.schedule, settings.steps
             if self.condenser is not None:
                 schedule, steps = adam.QUICK, min(steps, adam.QUICK_STEPS)
-            cutting = self._cutting(network)
-            ascent = Ascent(network, task.c(), start, cutting, schedule, settings.tolerance)
+            tables, cutting = self._tables(network), self._cutting(network)
+            ascent = Ascent(network, tables, task.c(), start, cutting, schedule, settings.tolerance)
             solve(ascent, replace(settings, steps=steps), deadline, task.enough)
-            start, progress, cut = ascent.parameters(), ascent.best, ascent.cut
             if self.condenser is None:
-                return progress, partial(start.pick, slice(None))
+                return ascent.best, ascent.parameters
+            start, progress, cut = ascent.parameters(), ascent.best, ascent.cut
         condenser = self.condenser.with_cuts(task.network.boxes, cut)
         rows = condenser.padded(task.condensed())
         nu = condenser.multipliers(rows, start)
         finisher = Finisher(condenser.lp, rows, nu, settings.tolerance, progress)
         solve(finisher, settings, deadline, task.enough)
         return finisher.best, partial(condenser.parameters, rows, finisher.best.multipliers["nu"])
+
+    def _tables(self, network: DualNetwork) -> dict[str, Tangents]:
+        """A layer's box is final before any row passes through it, so its table is made once."""
+        for name, layer in network.nonlinear.items():
+            if name not in self.tables and isinstance(layer, Entrywise) and has_table(layer):
+                (box,) = network.boxes_before(name)
+                self.tables[name] = Tangents.of(layer, network.family(name), box)
+        return {name: self.tables[name] for name in network.nonlinear if name in self.tables}
 
     def _cutting(self, network: DualNetwork) -> Collection[str]:
         """The boxes that the layers before them may not imply, and which so need a β."""

@@ -11,7 +11,8 @@ import torch
 from fastdual.boxes.plan import BoxPlan
 from fastdual.dual.backward import DualNetwork
 from fastdual.dual.budget import Budget
-from fastdual.dual.objective import Parameters, evaluate
+from fastdual.dual.objective import evaluate
+from fastdual.dual.parameters import Parameters
 from fastdual.dual.policies import Policy
 from fastdual.dual.problem import Problem
 from fastdual.dual.results import Bounds, join
@@ -86,8 +87,11 @@ class Optimization:
             # A copy, so that nothing which autograd did not record is kept for the last pass.
             domains = Domains(network.copy(), self.plan, self.budget, self.supplied)
             domains.prepare(group.condensed, self.boxes if group.tightened else None)
-        network = replace(network, boxes=domains.network.boxes, empty=domains.network.empty)
-        for_lower = start.with_alpha(network, policy)
+        for_lower = start
+        if group.tightened:
+            network = replace(network.copy(), boxes=domains.network.boxes)
+            for_lower = policy.completed(start, problem, network)
+        network = replace(network, empty=domains.network.empty)
         for_upper = Parameters(for_lower.alpha) if upper else None
         if self.objectives is None:
             return evaluate(problem, network, for_lower, for_upper, self.budget)

@@ -12,6 +12,7 @@ from fastdual.boxes.plan import BoxPlan
 from fastdual.dual.backward import DualNetwork
 from fastdual.dual.budget import ITERATES_PER_ROW, Budget
 from fastdual.optimize.condensed.condenser import is_condensable
+from fastdual.optimize.tangents import has_table
 
 # The condensed LP's matrices are dense. With more unstable neurons the ascent runs alone.
 MOST_CONDENSED = 5000
@@ -74,5 +75,8 @@ def condensed_width(network: DualNetwork, neurons: int) -> int:
 
 def ascent_width(network: DualNetwork) -> int:
     """The entries of one row's duals and its α."""
-    alphas = (layer.alpha_shape(network.like) for layer in network.nonlinear.values())
+    alphas = (
+        layer.node.shape if has_table(layer) else layer.alpha_shape(network.like)
+        for layer in network.nonlinear.values()
+    )
     return sum(node.size for node in network.graph.nodes.values()) + sum(map(math.prod, alphas))

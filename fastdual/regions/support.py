@@ -29,6 +29,10 @@ class BoxSupport:
         ends = self.ends and self.ends.pick(examples)
         return BoxSupport(self.centre[examples], self.radius[examples], ends)
 
+    def maximiser(self, v: Tensor) -> Tensor:
+        """For each row of v, a point of the region at which v·z is greatest."""
+        return torch.addcmul(self.centre.unsqueeze(1), v.sign(), self.radius.unsqueeze(1))
+
     def enclosure(self) -> tuple[Tensor, Tensor]:
         """The centre and radius of the smallest box around the region."""
         return self.centre, self.radius
@@ -62,6 +66,10 @@ class BallSupport:
         centre, below, above, eps = (tensor[examples] for tensor in tensors)
         ends = self.ends and self.ends.pick(examples)
         return BallSupport(centre, below, above, eps, self.p, self.symmetric, ends)
+
+    def maximiser(self, v: Tensor) -> Tensor:
+        slope = torch.func.grad(lambda w: self(w, lambda tensor: tensor.unsqueeze(1)).sum())
+        return self.centre.unsqueeze(1) + slope(v)
 
     def enclosure(self) -> tuple[Tensor, Tensor]:
         return self.centre + (self.above - self.below) / 2, (self.above + self.below) / 2

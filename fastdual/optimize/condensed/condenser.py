@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fastdual.dual.backward import DualNetwork, unit_duals, walk
 from fastdual.dual.budget import Budget, slices
-from fastdual.dual.objective import Parameters
+from fastdual.dual.parameters import Parameters
 from fastdual.graph.interval import Interval
 from fastdual.graph.node import Node
 from fastdual.graph.tensors import row_dot
@@ -130,15 +130,16 @@ class Condenser:
             sum(terms.values(), self.like.new_zeros(shape)),
         )
 
-    def multipliers(self, c: Rows, start: Parameters | None) -> Tensor:
-        """The ν of the dual network with these parameters, or with CROWN's."""
+    def multipliers(self, c: Rows, start: Parameters) -> Tensor:
+        """The ν of the dual network with these parameters. A layer without an α gets CROWN's."""
         lp = self.lp
-        if start is None:
-            return lp.backward_pass(c, (lp.box.upper > -lp.box.lower).to(c.y.dtype))[0]
-        alpha, beta, unused = torch.zeros_like(c.y), torch.zeros_like(c.y), dict(start.beta)
+        crown = (lp.box.upper > -lp.box.lower).to(c.y.dtype)
+        if not (start.alpha or start.beta):
+            return lp.backward_pass(c, crown)[0]
+        alpha, beta, unused = crown.expand_as(c.y).clone(), torch.zeros_like(c.y), dict(start.beta)
         for (name, neurons), block in zip(self.relus.items(), lp.blocks, strict=False):
-            if name in start.alpha:
-                alpha[..., block] = neurons.read(start.alpha[name])
+            if isinstance(given := start.alpha.get(name), Tensor):
+                alpha[..., block] = neurons.read(given)
         for (name, neurons), block in zip(self._blocks, lp.blocks, strict=True):
             if name in unused:
                 beta[..., block] = read = neurons.read(unused[name])
