@@ -52,7 +52,7 @@ def walk(graph: Graph, duals: dict[str, Tensor], step: Step) -> dict[str, Tensor
 
 def transpose_rows(layer: Affine, v: Tensor) -> list[Tensor]:
     """`layer.transpose` for duals of shape (groups, rows, *shape)."""
-    return [w.unflatten(0, v.shape[:2]) for w in layer.transpose(v.flatten(0, 1))]
+    return [w.view(*v.shape[:2], *w.shape[1:]) for w in layer.transpose(v.flatten(0, 1))]
 
 
 def unit_duals(node: Node, layer: Layer | None, neurons: Tensor, like: Tensor) -> dict[str, Tensor]:

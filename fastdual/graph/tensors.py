@@ -4,6 +4,8 @@ import torch
 from torch import Tensor
 
 Shape = tuple[int, ...]
+# Up to this size a product with a temporary costs less than setting up one without.
+FEW_ENTRIES = 1 << 14
 
 
 def one_hot(indices: Tensor, size: int, like: Tensor) -> Tensor:
@@ -25,7 +27,7 @@ def row_dot(rows: Tensor, vectors: Tensor) -> Tensor:
     """Inner products of (groups, rows, *shape) with what broadcasts to it: (groups, rows)."""
     if vectors.dim() == 0:
         return rows.sum(tuple(range(2, rows.dim()))) * vectors
-    if vectors.dim() == rows.dim() and vectors.shape[1] > 1:
+    if rows.numel() <= FEW_ENTRIES or (vectors.dim() == rows.dim() and vectors.shape[1] > 1):
         return (rows * vectors).flatten(2).sum(2)
     vectors = vectors.expand(len(rows), 1, *rows.shape[2:])
     if _is_channels_last(rows):

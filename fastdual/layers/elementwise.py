@@ -76,7 +76,7 @@ class Entrywise(Nonlinear):
 
     @property
     def has_free_tangents(self) -> bool:
-        """Whether `offsets_of` goes by f itself, and so gives lines that `listed` lacks."""
+        """Whether f is curved, and `offsets_of` gives tangents that `listed` lacks."""
         return False
 
     def offsets_of(self, slope: Tensor, lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor]:

@@ -44,11 +44,15 @@ class Sampled(Curve):
         return reduce(lambda a, b: (a[0].minimum(b[0]), a[1].maximum(b[1])), ends)
 
     @property
-    def has_free_tangents(self) -> bool:
+    def _goes_by_samples(self) -> bool:
+        """A subclass that lists its own lines may have no other promise to go by."""
         return type(self).planes is Sampled.planes
 
+    def plane_counts(self, like: Tensor) -> tuple[int, int]:
+        return (5, 5) if self._goes_by_samples else super().plane_counts(like)
+
     def offsets_of(self, slope: Tensor, lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor]:
-        if not self.has_free_tangents:
+        if not self._goes_by_samples:
             return super().offsets_of(slope, lower, upper)
         # The samples take a new first axis, before all that the slope has.
         lower, upper = (end[(None,) * (slope.dim() - end.dim())] for end in (lower, upper))
@@ -171,6 +175,10 @@ class Smooth(Sampled):
     curvature: ClassVar[float]
     # Outside ±bends_within, f is a straight line to the last bit, and needs no grid.
     bends_within: ClassVar[float] = math.inf
+
+    @property
+    def has_free_tangents(self) -> bool:
+        return self._goes_by_samples
 
     @property
     def workspace(self) -> int:

@@ -14,13 +14,17 @@ class Schedule:
 
     first_rate: float
     decay: float  # of the rate, at each step
+    round: int  # in steps
     least_gain: float
     halvings: int
 
 
 # This one has most of the gain after ten steps, and its rate has decayed to nothing after forty.
-QUICK, QUICK_STEPS = Schedule(0.5, 0.85, 0.1, 1), 40
-THOROUGH = Schedule(0.3, 1.0, 0.02, 6)
+QUICK, QUICK_STEPS = Schedule(0.5, 0.85, 10, 0.1, 1), 40
+FOR_BOXES = Schedule(0.4, 0.85, 6, 0.15, 1)
+# Along smooth curves the steps settle quickly. Among kinks and planes they swing until halved.
+FOR_CURVES = Schedule(0.3, 0.9, 10, 0.02, 1)
+THOROUGH = Schedule(0.3, 1.0, 10, 0.02, 6)
 MOMENTUM, MEMORY = 0.5, 0.99
 
 

@@ -47,6 +47,7 @@ class Ascent(Method[Key]):
         """A layer that `start` lacks starts as CROWN's. The `cutting` boxes get a β."""
         self.network, self.tables, self.c, self.start = network, tables, c, start
         self.schedule, self.tolerance, self.whole = schedule, tolerance, (network, tables, c)
+        self.round = schedule.round
         self.adams: dict[Key, adam.Adam] = {}
         self.paces: dict[Key, Tensor] = {}
         for name, node in network.graph.nodes.items():
@@ -118,7 +119,7 @@ class Ascent(Method[Key]):
                 gradients |= zip(self._keys(name), own, strict=True)
             elif name in beta or name != network.graph.output:
                 rows = network.layers[name].forward(*(z.flatten(0, 1) for z in inputs))
-                values[name] = rows.unflatten(0, v.shape[:2])
+                values[name] = rows.view(*v.shape[:2], *rows.shape[1:])
         for name, multiplier in beta.items():
             # At 0, min(βl, βu) has a kink, which β leaves only if the minimiser has left the box.
             (lower, upper), z = network.boxes[name].per_row(), values[name]

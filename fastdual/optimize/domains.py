@@ -95,7 +95,12 @@ class Domains:
             signed = partial(_both_signs, network, neurons.index[:, chunk])
             enough = _stable if is_condensable(self.network) else _never
             task = _Task(
-                network, signed, partial(_box_rows, rows, chunk), Parameters({}), adam.QUICK, enough
+                network,
+                signed,
+                partial(_box_rows, rows, chunk),
+                Parameters({}),
+                adam.FOR_BOXES,
+                enough,
             )
             best, parameters = self._minimise(task, settings, deadline)
             if isinstance(network.rounding, Outward):
@@ -134,12 +139,15 @@ class Domains:
         """Maximise J for each row of sign·C. A J above `limit` shows that its domain is empty."""
         found, histories = [], []
         network, settings = self.network, effort.settings
+        layers = network.nonlinear.values()
+        curves = all(isinstance(j, Entrywise) and j.has_free_tangents for j in layers)
+        schedule = adam.FOR_CURVES if curves and not self.supplied else adam.THOROUGH
         chunks = self._chunks(network, problem.objectives, 1)
         for rows, deadline in effort.deadlines(len(problem.like), chunks):
             c, first = sign * problem.rows(rows), start.pick(slice(None), rows)
             enough = partial(self._decided, settings.decide, limit[:, rows])
             condensed = partial(self._condensed, c)
-            task = _Task(network, c.detach, condensed, first, adam.THOROUGH, enough)
+            task = _Task(network, c.detach, condensed, first, schedule, enough)
             best, parameters = self._minimise(task, settings, deadline)
             found.append(self._with_every_beta(parameters(slice(None)), first, c))
             histories.append(_convergence(best, network.overflowed))

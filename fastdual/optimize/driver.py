@@ -90,7 +90,9 @@ class Optimization:
         for_lower = start
         if group.tightened:
             network = replace(network.copy(), boxes=domains.network.boxes)
-            for_lower = policy.completed(start, problem, network)
+            for_lower = replace(start, alpha={})  # the methods start from CROWN by themselves
+            if policy.rule != "crown" or self.objectives is None:
+                for_lower = policy.completed(start, problem, network)
         network = replace(network, empty=domains.network.empty)
         for_upper = Parameters(for_lower.alpha) if upper else None
         if self.objectives is None:

@@ -14,7 +14,6 @@ from torch import Tensor
 
 from fastdual.optimize.settings import Optimizer
 
-ROUND = 10  # the steps between two looks at the progress
 # Streaming an example's matrix costs about as much as this many of its rows.
 EXAMPLE_OVERHEAD = 8
 # Finished rows are dropped once that leaves no more than this share of the work.
@@ -56,6 +55,7 @@ class Method(ABC, Generic[Key]):
     """A way to raise the dual's value. `places` are those of its rows in `best`."""
 
     best: Progress[Key]
+    round: int  # the steps between two looks at the progress
 
     @abstractmethod
     def advance(self, steps: int, places: Places) -> None:
@@ -85,7 +85,7 @@ def solve(method: Method, settings: Optimizer, deadline: float, enough: Enough) 
             method.keep(*kept)
             examples, rows = examples[kept[0]], rows[kept[0][:, None], kept[1]]
         # Later on, looking this often would cost more than the steps that it can save.
-        steps = min(ROUND * (1 + min(best.step // 100, 3)), settings.steps - best.step)
+        steps = min(method.round * (1 + min(best.step // 100, 3)), settings.steps - best.step)
         method.advance(steps, (examples[:, None], rows))
         best.step += steps
 

@@ -25,10 +25,8 @@ Response = Callable[[Sequence[Tensor]], tuple[Tensor, Sequence[Tensor]]]
 
 
 def has_table(layer: Layer) -> bool:
-    """A ReLU's lines are all mixtures of two, so it has a table of one cell, and p is its α."""
-    if isinstance(layer, Elementwise):
-        return layer.is_built_in
-    return isinstance(layer, Entrywise) and layer.has_free_tangents
+    """The lines of a user's layer may come in any order, so the ascent mixes them by weights."""
+    return isinstance(layer, Entrywise) and (layer.is_built_in or layer.has_free_tangents)
 
 
 @dataclass(frozen=True)
@@ -45,8 +43,9 @@ class Tangents:
     @staticmethod
     def of(layer: Entrywise, family: Family, box: Interval) -> Tangents:
         free = FreeLines(layer, box.per_row())
-        first, last = (free.slopes_of(family, family.choose(end))[:, 0] for end in (0.0, 1.0))
-        crown = free.slopes_of(family, family.choose("crown"))[:, 0]
+        alpha = torch.cat([family.choose(policy) for policy in (0.0, 1.0, "crown")], 1)
+        first, last, crown = free.slopes_of(family, alpha).unbind(1)
+        # A ReLU's lines are all mixtures of two, and p is its α.
         cells = 1 if isinstance(layer, Elementwise) else CELLS
         places = torch.linspace(0, 1, cells + 1, dtype=first.dtype, device=first.device)
         places = places.reshape(-1, *[1] * (first.dim() - 1))
@@ -86,4 +85,4 @@ class Tangents:
             gradient = rise.mul_(-self.cells).addcmul_(span, inputs[0], value=-1).mul_(v)
             return offset.addcmul_(slope, inputs[0]), (gradient,)
 
-        return (v * slope,), torch.linalg.vecdot(v.flatten(2), offset.flatten(2)), respond
+        return (v * slope,), (v * offset).flatten(2).sum(2), respond

@@ -23,6 +23,8 @@ PATIENCE = 200
 
 
 class Finisher(Method[str]):
+    round = adam.QUICK.round
+
     def __init__(
         self, lp: CondensedLP, c: Rows, nu: Tensor, tolerance: float, after: Progress | None = None
     ) -> None:
