@@ -12,11 +12,18 @@ from fastdual.layers.nonlinear import Nonlinear
 from tests.fastdual.outward.networks import hull, storable
 
 METHODS = ("policy",) * 8 + ("number", "rule", "given", "given", "optimizer", "optimizer")
-METHODS += ("interval_bound",) * 2
+METHODS += ("interval_bound",) * 2 + ("slopes",) * 2
 
 
 def leaning(lower, upper):
     return (lower + upper).sigmoid().nan_to_num(0.5)
+
+
+def swinging(site):
+    """Slopes of either sign around the chord's, which differ between the objectives."""
+    turn = (site.centre if site.dual is None else site.dual).nan_to_num(0, 0, 0).sin()
+    chord = site.chord.nan_to_num(0, 0, 0) / 4
+    return chord * (1 + 2 * turn), chord + turn
 
 
 @dataclass(frozen=True)
@@ -77,13 +84,15 @@ def random_call(draws, network):
             arguments["alpha"] = draws.random()
         case "rule":
             arguments["alpha"] = leaning
+        case "slopes":
+            arguments["alpha"] = fastdual.Rule(swinging)
         case "given":
             leading = (len(like), *draws.choice([(), (objectives,)]))
             arguments.update(_given_parameters(draws, nonlinear, like, leading))
         case "optimizer":
             optimizer = Optimizer(steps=draws.randint(1, 4), start=draws.choice(POLICIES))
             arguments["alpha"] = optimizer
-            if all(layer.node.op == "relu" for layer in nonlinear.values()) and draws.chance(0.3):
+            if draws.chance(0.3):
                 arguments.update(alpha=draws.choice(["crown", optimizer]), intermediate=optimizer)
             return call
     return replace(call, reuses_boxes=draws.chance(0.08))
