@@ -110,7 +110,7 @@ class Ascent(Method[Key]):
         backward = network.run(self.c, Parameters({}, beta), keep=True, nonlinear_step=step)
         values: dict[str, Tensor] = {}
         gradients: dict[Key, Tensor] = {}
-        for name, v in reversed(backward.v.items()):
+        for name, v in reversed(list(backward.v.items())):
             inputs = [values[source] for source in network.graph.nodes[name].inputs]
             if name in network.supports:
                 values[name] = network.supports[name].maximiser(v)
