@@ -23,7 +23,7 @@ from fastdual.graph.dag import Graph
 from fastdual.graph.interval import Interval
 from fastdual.layers import Affine, Entrywise, Layer, Lines
 from fastdual.layers.base import Weighted, form_of
-from fastdual.layers.forms import Diagonal, Form
+from fastdual.layers.forms import Diagonal, Form, Zero
 from fastdual.layers.nonlinear import FusedStep, Nonlinear, PerGroup, Planes
 from fastdual.regions.support import Support
 
@@ -50,16 +50,21 @@ class CentredNetwork:
         if shortcuts:
             self.graph = replace(self.graph, nodes={**self.graph.nodes, **shortcuts})
 
-    def form(self, name: str) -> Form | None:
-        return form_of(self.layers.get(name))
+    @cached_property
+    def forms(self) -> dict[str, Form | None]:
+        return {name: form_of(self.layers.get(name)) for name in self.graph.nodes}
+
+    def rescales(self, name: str) -> bool:
+        """Whether the node only reshapes, scales or shifts one input."""
+        return isinstance(self.forms[name], Diagonal) and len(self.graph.nodes[name].inputs) == 1
+
+    def scale(self, name: str) -> Tensor | None:
+        return form.scale if isinstance(form := self.forms[name], Diagonal) else None
 
     @property
     def symmetric(self) -> bool:
         parts = (*self.lines.values(), *self.planes.values(), *self.supports.values())
         return all(part.symmetric for part in parts)
-
-    def add_affine(self, layer: Affine) -> None:
-        self.middle[layer.node.name] = layer.forward(*(self.middle[j] for j in layer.node.inputs))
 
     def add_planes(
         self,
@@ -114,10 +119,10 @@ class CentredNetwork:
             return self.lines[name].backward(v, per_group, overwrite)
         if name in self.planes:
             return self.planes[name].backward(v, per_group)
+        if isinstance(self.forms[name], Zero):
+            return (), v.new_zeros(v.shape[:2])
         layer = self.layers[name]
         assert isinstance(layer, Affine)
-        if layer.ignores_its_input:
-            return (), v.new_zeros(v.shape[:2])
         return transpose_rows(layer, v), None
 
     @cached_property
@@ -128,17 +133,8 @@ class CentredNetwork:
             if all(
                 isinstance(layer, Entrywise)
                 or (isinstance(layer, Weighted) and layer.is_built_in)
-                or (rescales(layer) and layer.node.name in unshared)
+                or (self.rescales(layer.node.name) and layer.node.name in unshared)
                 for layer in (self.layers[j] for j in self.graph.consumers[name])
             ):
                 unshared.add(name)
         return unshared
-
-
-def rescales(layer: Layer | None) -> bool:
-    """Whether it only reshapes, scales or shifts one input."""
-    return bool(layer and isinstance(form_of(layer), Diagonal) and len(layer.node.inputs) == 1)
-
-
-def scale_of(layer: Layer | None) -> Tensor | None:
-    return form.scale if isinstance(form := form_of(layer), Diagonal) else None

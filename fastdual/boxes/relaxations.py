@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fastdual.graph.interval import Interval
 from fastdual.graph.tensors import laid_like, row_dot
-from fastdual.layers.nonlinear import FusedStep, PerGroup, Planes
+from fastdual.layers.nonlinear import FusedStep, HandedBack, PerGroup, Planes
 
 
 @dataclass(frozen=True)
@@ -26,9 +26,7 @@ class CentredLines:
     def symmetric(self) -> bool:
         return self.skew is None
 
-    def backward(
-        self, v: Tensor, per_group: PerGroup, overwrite: bool
-    ) -> tuple[Sequence[Tensor], Tensor]:
+    def backward(self, v: Tensor, per_group: PerGroup, overwrite: bool) -> HandedBack:
         size, slope = v.abs(), laid_like(v, per_group(self.slope))
         handed = v.mul_(slope) if overwrite else v * slope
         if self.skew is not None:
@@ -57,7 +55,7 @@ class CentredPlanes:
     symmetric: bool
     shares: Tensor | None
 
-    def backward(self, v: Tensor, per_group: PerGroup) -> tuple[Sequence[Tensor], Tensor]:
+    def backward(self, v: Tensor, per_group: PerGroup) -> HandedBack:
         if self.shares is not None:
             v = v - (v * per_group(self.shares)).sum(-1, keepdim=True)
         handed = self.planes.hand_back(v, lambda tensor: per_group(tensor.squeeze(1)))
@@ -74,7 +72,7 @@ class CentredStep:
 
     symmetric = False
 
-    def backward(self, v: Tensor, per_group: PerGroup) -> tuple[Sequence[Tensor], Tensor]:
+    def backward(self, v: Tensor, per_group: PerGroup) -> HandedBack:
         step = self.step.for_groups(lambda tensor: per_group(tensor.squeeze(1)))
         handed, h = step.backward(v)
         moved = [row_dot(w, per_group(m)) for w, m in zip(handed, self.inputs, strict=True)]

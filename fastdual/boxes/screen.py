@@ -16,15 +16,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastdual.boxes.centred import CentredNetwork, rescales
+from fastdual.boxes.centred import CentredNetwork
 from fastdual.boxes.relaxations import CentredLines
 from fastdual.dual.budget import Budget
 from fastdual.dual.rounding import Outward
 from fastdual.graph.dag import Graph
 from fastdual.graph.interval import Interval
 from fastdual.layers import Entrywise, Layer
-from fastdual.layers.base import form_of
-from fastdual.layers.forms import Dense
+from fastdual.layers.base import Weighted, form_of
+from fastdual.layers.forms import Dense, Diagonal
 from fastdual.regions.support import BoxSupport, Support
 
 # The first layer must narrow its input by this much, or the screen costs as much as the rows.
@@ -48,8 +48,8 @@ class DenseScreen:
         if self.chain and isinstance(network.rounding, Outward):
             self._share = 2 * network.rounding.sum_share
         # L and N in blocks of (directions, batch or 1, neurons), which stay in the cache.
-        self._round: list[Tensor] = []
-        self._flat: list[Tensor] = []
+        self._ellipsoid: list[Tensor] = []
+        self._zonotope: list[Tensor] = []
 
     def cut(self, name: str, box: Interval, boxes: Mapping[str, Interval]) -> Interval:
         """Part of `box` that still encloses the dual's own. It is not differentiable."""
@@ -65,41 +65,41 @@ class DenseScreen:
     def _advance(self, box: Interval) -> None:
         """Through the ReLU over the latest layer's box, and the linear layer after it."""
         network, (before, name) = self.network, self.chain[self._latest : self._latest + 2]
-        band = network.lines[network.graph.nodes[name].inputs[0]]
-        columns, gap = self._weight(name).T.contiguous(), band.widest(box, network.middle[before])
+        lines = network.lines[network.graph.nodes[name].inputs[0]]
+        columns, gap = self._weight(name).T.contiguous(), lines.widest(box, network.middle[before])
         most = self.budget.directions(len(gap) * max(columns.shape))
-        round_slope = band.slope if self._latest else band.slope * self._start(band, box, most)
+        first_slope = lines.slope if self._latest else lines.slope * self._start(lines, box, most)
         self._latest += 1
         keep = name != self.chain[-1]
 
-        room = MOST_DIRECTIONS - len(self._weight(self.chain[0])) - sum(map(len, self._flat))
+        room = MOST_DIRECTIONS - len(self._weight(self.chain[0])) - sum(map(len, self._zonotope))
         widest, neurons = gap.topk(min(int(GAPS_KEPT * gap.shape[1]), room))
         others = gap.scatter(1, neurons, 0.0)
         if (error := network.rounding.error(before)) is not None:
             # The gap has paid for the layer's own rounding. This is for that of the directions.
             others += self._share * gap
             self._rest = self._rest + self._share * self._deviation + error
-        self._rest = others.addcmul_(self._rest, band.slope.abs()) @ columns.abs()
+        self._rest = others.addcmul_(self._rest, lines.slope.abs()) @ columns.abs()
 
         squares, sizes = torch.zeros_like(self._rest), self._rest.clone()
-        for block in _moved(self._round, round_slope, columns, keep):
+        for block in _moved(self._ellipsoid, first_slope, columns, keep):
             squares += block.square().sum(0)
-        for block in _moved(self._flat, band.slope, columns, keep):
+        for block in _moved(self._zonotope, lines.slope, columns, keep):
             sizes += block.abs().sum(0)
         for own, gaps in zip(neurons.T.split(most), widest.T.split(most), strict=True):
-            self._flat.append(F.embedding(own, columns).mul_(gaps[..., None]))
-            sizes += self._flat[-1].abs().sum(0)
+            self._zonotope.append(F.embedding(own, columns).mul_(gaps[..., None]))
+            sizes += self._zonotope[-1].abs().sum(0)
         self._deviation = sizes + _root(squares, MOST_DIRECTIONS)
 
-    def _start(self, band: CentredLines, box: Interval, most: int) -> Tensor:
+    def _start(self, lines: CentredLines, box: Interval, most: int) -> Tensor:
         """Set up the first layer, whose L all examples share but for the factor that is returned.
 
         With that factor in L, its entries underflow no sooner than the network's own values.
         """
         (support,) = self.network.supports.values()
         weight, radius = self._weight(self.chain[0]), support.enclosure()[1].flatten(1)
-        rows, factor = _ellipsoid(weight, radius, (band.slope != 0).any(0))
-        self._round = list(rows[:, None].split(most))
+        rows, factor = _enclosing_ellipsoid(weight, radius, (lines.slope != 0).any(0))
+        self._ellipsoid = list(rows[:, None].split(most))
         # Rounding is relative to the ellipsoid. Where that dwarfs a neuron, as under a large weight
         # on a fixed input, the error is no longer among those that any bound has.
         lengths = factor * rows.double().norm(dim=0).to(rows.dtype)
@@ -110,7 +110,7 @@ class DenseScreen:
         return factor
 
     def _weight(self, name: str) -> Tensor:
-        form = self.network.form(name)
+        form = self.network.forms[name]
         assert isinstance(form, Dense)
         return form.weight
 
@@ -124,7 +124,7 @@ def _moved(blocks: list[Tensor], slope: Tensor, columns: Tensor, keep: bool) -> 
         yield block
 
 
-def _ellipsoid(weight: Tensor, radius: Tensor, live: Tensor) -> tuple[Tensor, Tensor]:
+def _enclosing_ellipsoid(weight: Tensor, radius: Tensor, live: Tensor) -> tuple[Tensor, Tensor]:
     """L = ρ·rows, for the live neurons. Σ r_i|a_i| ≤ ‖r∘c‖₂·‖a/c‖₂, best where c² follows |a|."""
     sizes = weight.abs().amax(1, keepdim=True).clamp(min=torch.finfo(weight.dtype).tiny)
     unit = weight / sizes
@@ -157,12 +157,12 @@ def dense_chain(
     path: list[Layer] = []  # the layers from the input to the first fork, without leading reshapes
     while len(graph.consumers[name]) == 1:
         (name,) = graph.consumers[name]
-        if path or layers[name].weights or not rescales(layers[name]):
+        if path or layers[name].weights or not isinstance(form_of(layers[name]), Diagonal):
             path.append(layers[name])
     chain = []
     for dense, bend in zip(path[::2], path[1::2], strict=False):
-        is_dense = isinstance(form_of(dense), Dense) and len(dense.node.shape) == 1
-        if not (is_dense and isinstance(bend, Entrywise) and bend.is_built_in):
+        fits = len(dense.node.shape) == 1 and isinstance(bend, Entrywise) and bend.is_built_in
+        if not (fits and isinstance(dense, Weighted) and isinstance(form_of(dense), Dense)):
             break
         chain.append(dense.node.name)
     return tuple(chain) if len(chain) > 1 and path[0].node.size <= most else ()

@@ -24,7 +24,6 @@ from fastdual.dual.problem import Problem
 from fastdual.dual.rounding import Outward, Rounding
 from fastdual.graph.interval import Interval, mark_empty
 from fastdual.layers import Affine, Lines
-from fastdual.layers.base import form_of
 from fastdual.layers.forms import Antisymmetric
 from fastdual.layers.nonlinear import FusedStep, Nonlinear, Planes
 from fastdual.regions.support import BoxSupport, box_support
@@ -94,12 +93,12 @@ class BoxSweep:
             self.screens[name] = BoxSupport(layer.forward(*centres), radius)
         if self.method.policy is None:
             return
-        # Until the two part, the screen's centre is the middle point too, which saves a pass.
-        same_centres = all(self.centred.middle[j] is self.screens[j].centre for j in sources)
-        if same_centres and self.screens[name].ends is None:
-            self.centred.middle[name] = self.screens[name].centre
+        # While the sources' middle points are their screens' centres, one forward pass gives both.
+        middle, own = self.centred.middle, self.screens[name]
+        if own.ends is None and all(middle[j] is self.screens[j].centre for j in sources):
+            middle[name] = own.centre
         else:
-            self.centred.add_affine(layer)
+            middle[name] = layer.forward(*(middle[j] for j in sources))
 
     def _advance_nonlinear(self, layer: Nonlinear, screen: Screen) -> None:
         name, policy, boxes = layer.node.name, self.method.policy, self._boxes_before(layer)
@@ -166,7 +165,7 @@ class BoxSweep:
     def _both_ends(self, name: str, box: Interval) -> Interval:
         """The dual's own box on the neurons that need rows, and `box` on the others."""
         neurons = self.plan.needs_rows(name, box, self.layers)
-        mirrored = isinstance(form_of(self.layers[name]), Antisymmetric)
+        mirrored = isinstance(self.centred.forms[name], Antisymmetric)
         if mirrored:
             neurons = neurons.triu(1)
         if neurons.any():

@@ -4,6 +4,12 @@ import torch
 from torch import Tensor
 
 Shape = tuple[int, ...]
+BLOCK_ENTRIES = 1 << 20
+
+
+def in_blocks(indices: Tensor, width: int) -> tuple[Tensor, ...]:
+    """For a loop within a layer, which sees no budget. Each index takes `width` entries."""
+    return indices.split(max(1, BLOCK_ENTRIES // width))
 
 
 def one_hot(indices: Tensor, size: int, like: Tensor) -> Tensor:

@@ -18,10 +18,8 @@ from torch import Tensor
 
 from fastdual.graph.interval import Interval
 from fastdual.graph.node import Layer
-from fastdual.graph.tensors import largest, one_hot, per_example
+from fastdual.graph.tensors import in_blocks, largest, one_hot, per_example
 from fastdual.layers.forms import Form
-
-PROBE_ELEMENTS = 1 << 20
 
 
 class Affine(Layer):
@@ -31,12 +29,8 @@ class Affine(Layer):
     # Each output reads one input entry, and no entry is read twice, so a box maps onto a box.
     one_to_one: ClassVar[bool] = False
 
-    @cached_property
     def matrix_form(self) -> Form | None:
-        """None for a user's subclass, whose rows must go through its own `transpose`."""
-        return self._form() if self.is_built_in else None
-
-    def _form(self) -> Form | None:
+        """What is special about W. Ask through `form_of`."""
         return None
 
     @property
@@ -47,11 +41,6 @@ class Affine(Layer):
     @property
     def too_many_for_rows(self) -> bool:
         """Whether its box should be the image of its inputs' boxes, which then get the rows."""
-        return False
-
-    @property
-    def ignores_its_input(self) -> bool:
-        """Whether W is known to be 0, so that rows end here."""
         return False
 
     def with_rounding(self, box: Interval, *centres: Tensor) -> Interval:
@@ -75,7 +64,7 @@ class Affine(Layer):
                     for r, rows in zip(radii, self.rows(block, like), strict=True)
                 ]
             ).sum(0)
-            for block in outputs.split(max(1, PROBE_ELEMENTS // widest))
+            for block in in_blocks(outputs, widest)
         ]
         return torch.cat(blocks, 1).reshape(len(like), *self.node.shape)
 
@@ -161,7 +150,8 @@ class Weighted(SumOfProducts):
 
 
 def form_of(layer: Layer | None) -> Form | None:
-    return layer.matrix_form if isinstance(layer, Affine) else None
+    """None for a user's subclass too, whose rows must go through its own `transpose`."""
+    return layer.matrix_form() if isinstance(layer, Affine) and layer.is_built_in else None
 
 
 def _part(share: float, end: Tensor) -> Tensor:

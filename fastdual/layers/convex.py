@@ -17,6 +17,7 @@ class Convex(Curve):
     """The lower lines touch at l, where f′ is the chord's slope, at a middle point, and at u."""
 
     parallel = (1, 0)
+    never_negative = True
 
     @abstractmethod
     def derivative(self, z: Tensor) -> Tensor: ...
@@ -24,9 +25,6 @@ class Convex(Curve):
     @abstractmethod
     def chord(self, lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor]:
         """Its slope, computed without cancellation, and the point at which f has that slope."""
-
-    def is_nonnegative(self, *boxes: Interval) -> Tensor | bool:
-        return True
 
     def middle(self, lower: Tensor, upper: Tensor) -> Tensor:
         return lower + (upper - lower) / 2

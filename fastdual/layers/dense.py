@@ -16,7 +16,7 @@ class Linear(Weighted):
     def fan(self) -> tuple[int, int]:
         return self.node.input_shapes[0][-1], self.node.shape[-1]
 
-    def _form(self) -> Dense | None:
+    def matrix_form(self) -> Dense | None:
         return Dense(self.weights["weight"]) if self.node.size == self.node.shape[-1] else None
 
     def forward(self, *inputs: Tensor) -> Tensor:
@@ -53,7 +53,7 @@ class ScaleShift(SumOfProducts):
     one_to_one = True
     fan = 1, 1
 
-    def _form(self) -> Diagonal:
+    def matrix_form(self) -> Diagonal:
         return Diagonal(self.weights.get("scale"))
 
     def bias_terms(self, like: Tensor) -> Tensor:

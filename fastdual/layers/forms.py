@@ -23,4 +23,8 @@ class Antisymmetric:
     """y_ji = −y_ij on the last two axes, and `rows` builds no tensor of the node's size."""
 
 
-Form = Diagonal | Dense | Antisymmetric
+class Zero:
+    """y = 0, which is how a constant such as a class token starts. Rows end here."""
+
+
+Form = Diagonal | Dense | Antisymmetric | Zero

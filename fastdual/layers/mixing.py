@@ -5,7 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from fastdual.layers.base import PROBE_ELEMENTS, Affine
+from fastdual.graph.tensors import in_blocks
+from fastdual.layers.base import Affine
 
 
 class Centre(Affine):
@@ -71,7 +72,7 @@ class Fourier(Affine):
         copies = 1 + (2 * harmonics % period != 0)
         c = (torch.fft.rfft(wave).real * copies / period).to(like.dtype)
         flat, total = spectrum.flatten(-len(axes)), torch.zeros_like(spectrum)
-        for part in harmonics.split(max(1, PROBE_ELEMENTS // like.numel())):
+        for part in in_blocks(harmonics, like.numel()):
             index = torch.zeros_like(part).unsqueeze(1)
             for n in lengths:
                 along = part[:, None] * turns[:n] % n

@@ -7,7 +7,7 @@ may have any leading axes that broadcast: (batch,) while boxes are found, (batch
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
@@ -17,10 +17,20 @@ from torch import Tensor
 from fastdual.graph.errors import UnsupportedError
 from fastdual.graph.interval import Interval
 from fastdual.graph.node import Layer
-from fastdual.graph.tensors import Shape, laid_like, largest, one_hot, per_example, row_dot
+from fastdual.graph.tensors import (
+    Shape,
+    in_blocks,
+    laid_like,
+    largest,
+    one_hot,
+    per_example,
+    row_dot,
+)
 
 # Picks, from a (batch, *shape) tensor, the part that each group of rows meets: (groups, 1, ...).
 PerGroup = Callable[[Tensor], Tensor]
+# What a backward step gives: the dual of each input, and h of shape (groups, rows).
+HandedBack = tuple[Sequence[Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -39,8 +49,7 @@ class Errors:
 
 class Relaxation(ABC):
     @abstractmethod
-    def backward(self, v: Tensor) -> tuple[Sequence[Tensor], Tensor]:
-        """The dual of each input, and h of shape (groups, rows)."""
+    def backward(self, v: Tensor) -> HandedBack: ...
 
 
 class Planes(Relaxation):
@@ -63,7 +72,7 @@ class Planes(Relaxation):
     @abstractmethod
     def are_parallel(self) -> bool: ...
 
-    def backward(self, v: Tensor) -> tuple[Sequence[Tensor], Tensor]:
+    def backward(self, v: Tensor) -> HandedBack:
         """h = [v̂]₊bᵁ − [v̂]₋bᴸ."""
         positive = v.relu()
         h = row_dot(v - positive, self.lower_offset) + row_dot(positive, self.upper_offset)
@@ -111,6 +120,7 @@ class Nonlinear(Layer):
     sums_to_one: ClassVar[bool] = False
     # The outputs have a range that cuts the planes, so they always get a box, on which β can act.
     needs_output_box: ClassVar[bool] = False
+    never_negative: ClassVar[bool] = False
 
     @property
     def needs_intervals(self) -> bool:
@@ -145,7 +155,7 @@ class Nonlinear(Layer):
 
     def is_nonnegative(self, *boxes: Interval) -> Tensor | bool:
         """Where f ≥ 0 all over the boxes is certain. A square root after it depends on that."""
-        return False
+        return self.never_negative
 
     def outward_image(
         self, share: float, underflow: Tensor, *boxes: Interval
@@ -168,28 +178,33 @@ class Fused(Nonlinear):
     """
 
     @abstractmethod
-    def backward(self, v: Tensor, *boxes: Interval) -> tuple[Sequence[Tensor], Tensor]:
+    def backward(self, v: Tensor, *boxes: Interval) -> HandedBack:
         """The inputs' duals and h. v is (groups, rows, *shape), and a box (groups, 1, *shape)."""
 
     def image(self, *boxes: Interval) -> Interval:
-        handed, most = self._unit_rows(boxes)
-        for w, box in zip(handed, (box.per_row() for box in boxes), strict=True):
-            most = most + row_dot(w, torch.where(w > 0, box.upper, box.lower))
+        def greatest(w: Tensor, box: Interval) -> Tensor:
+            return row_dot(w, torch.where(w > 0, box.upper, box.lower))
+
+        most = torch.cat([sum(terms, h) for terms, h in self._unit_rows(boxes, greatest)], 1)
         negated_lower, upper = most.unflatten(1, (2, *self.node.shape)).unbind(1)
         return Interval(-negated_lower, upper)
 
     def hidden_size(self, image: Interval, *boxes: Interval) -> Tensor | float:
-        handed, h = self._unit_rows(boxes)
-        sizes = (row_dot(w.abs(), box.per_row().size) for w, box in zip(handed, boxes, strict=True))
-        terms = per_example(sum(sizes, h.abs()).amax(1), self.node.shape)
-        return terms + super().hidden_size(image, *boxes)
+        blocks = self._unit_rows(boxes, lambda w, box: row_dot(w.abs(), box.size))
+        sizes = torch.cat([sum(terms, h.abs()) for terms, h in blocks], 1)
+        return per_example(sizes.amax(1), self.node.shape) + super().hidden_size(image, *boxes)
 
-    def _unit_rows(self, boxes: Sequence[Interval]) -> tuple[Sequence[Tensor], Tensor]:
-        """The backward step of −y_i for each output i, and then that of each y_i."""
-        like, size = boxes[0].lower, self.node.size
-        units = one_hot(torch.arange(size, device=like.device), size, like)
-        v = torch.cat([-units, units]).expand(len(like), -1, -1).unflatten(2, self.node.shape)
-        return self.backward(v, *(box.per_row() for box in boxes))
+    def _unit_rows(
+        self, boxes: Sequence[Interval], term: Callable[[Tensor, Interval], Tensor]
+    ) -> Iterator[HandedBack]:
+        """For −y_i and then for y_i, in blocks of outputs i: h, and a `term` for each input."""
+        like, size, boxes = boxes[0].lower, self.node.size, [box.per_row() for box in boxes]
+        width = max(len(like) * size, *(box.lower.numel() for box in boxes))
+        for rows in in_blocks(torch.arange(2 * size, device=like.device), width):
+            units = one_hot(rows % size, size, like) * torch.where(rows < size, -1, 1)[:, None]
+            v = units.expand(len(like), -1, -1).unflatten(2, self.node.shape)
+            handed, h = self.backward(v, *boxes)
+            yield [term(w, box) for w, box in zip(handed, boxes, strict=True)], h
 
     def over(self, *boxes: Interval) -> Family:
         return FusedStep(self, boxes)
@@ -220,7 +235,7 @@ class FusedStep(Family, Relaxation):
     def relax_outward(self, alpha: Tensor, errors: Errors) -> tuple[Relaxation, Tensor]:
         return replace(self, errors=errors), errors.output
 
-    def backward(self, v: Tensor) -> tuple[Sequence[Tensor], Tensor]:
+    def backward(self, v: Tensor) -> HandedBack:
         handed, h = self.layer.backward(v, *self.boxes)
         if self.errors is not None:
             h = h + self.errors.share * h.abs()

@@ -107,11 +107,10 @@ class LeakyRelu(PiecewiseLinear):
 class Abs(PiecewiseLinear):
     """The convex hull."""
 
+    never_negative = True
+
     def forward(self, *inputs: Tensor) -> Tensor:
         return inputs[0].abs()
-
-    def is_nonnegative(self, *boxes: Interval) -> Tensor | bool:
-        return True
 
     def kinks(self) -> list[Tensor | float]:
         return [0.0]
@@ -229,12 +228,10 @@ class Sigmoid(Sigmoidal):
     """Five lines on each side, each of which touches the curve."""
 
     bends_within = 8.0
+    never_negative = True
 
     def forward(self, *inputs: Tensor) -> Tensor:
         return inputs[0].sigmoid()
-
-    def is_nonnegative(self, *boxes: Interval) -> Tensor | bool:
-        return True
 
     def where_slope_is(self, slope: Tensor) -> Tensor:
         return 2 * (4 * slope).clamp(0, 1).abs().rsqrt().acosh()

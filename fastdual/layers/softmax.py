@@ -48,7 +48,7 @@ class Differences(Affine):
     def too_many_for_rows(self) -> bool:
         return self.node.shape[-1] > LONGEST_SOFTMAX
 
-    def _form(self) -> Antisymmetric:
+    def matrix_form(self) -> Antisymmetric:
         return Antisymmetric()
 
     def _masked(self, d: Tensor) -> Tensor:
@@ -98,7 +98,7 @@ class Softmax(Vector):
     """
 
     parallel = (1, 1)
-    sums_to_one = True
+    sums_to_one = never_negative = True
     # An exponent's rounding is relative to the exponent, which is up to 745 before exp underflows.
     roundings = 4096
 
@@ -129,9 +129,6 @@ class Softmax(Vector):
     def fan(self) -> tuple[int, int]:
         """The steepest tangent magnifies the rounding of a sum over the keys."""
         return STEEPEST**2 // 4 * self.node.shape[-1], self.node.shape[-1]
-
-    def is_nonnegative(self, *boxes: Interval) -> Tensor | bool:
-        return True
 
     def plane_counts(self, like: Tensor) -> tuple[int, int]:
         return 5, 5

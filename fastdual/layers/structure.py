@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fastdual.graph.interval import Interval
 from fastdual.layers.base import SumOfProducts
-from fastdual.layers.forms import Diagonal
+from fastdual.layers.forms import Diagonal, Zero
 
 
 class Unweighted(SumOfProducts):
@@ -37,7 +37,7 @@ class Unweighted(SumOfProducts):
 class Reshape(Unweighted):
     one_to_one = True
 
-    def _form(self) -> Diagonal:
+    def matrix_form(self) -> Diagonal:
         return Diagonal()
 
     def forward(self, *inputs: Tensor) -> Tensor:
@@ -74,10 +74,8 @@ class Gather(Unweighted):
     def repeats_entries(self) -> bool:
         return self.node.size >= math.prod(self.node.input_shapes[0])
 
-    @cached_property
-    def ignores_its_input(self) -> bool:
-        """That is how a constant, such as a class token, starts."""
-        return self.is_built_in and not self.weights["index"].any()
+    def matrix_form(self) -> Zero | None:
+        return None if self.weights["index"].any() else Zero()
 
     def forward(self, *inputs: Tensor) -> Tensor:
         z = F.pad(inputs[0].reshape(len(inputs[0]), -1), (1, 0))
@@ -123,7 +121,7 @@ class Sum(Unweighted):
 class Add(Unweighted):
     """The sum of two inputs of one shape: a residual connection."""
 
-    def _form(self) -> Diagonal:
+    def matrix_form(self) -> Diagonal:
         return Diagonal()
 
     def forward(self, *inputs: Tensor) -> Tensor:

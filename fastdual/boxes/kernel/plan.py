@@ -1,6 +1,6 @@
 """The part of a centred network that a target's rows pass, in the two forms that the kernel knows.
 
-A stage is a map (channels, height, width) with a band: it adds |v̂|·gap to H, and hands back
+A stage is a map (channels, height, width) with `CentredLines`: it adds |v̂|·gap to H, and hands back
 slope·v̂ + skew·|v̂|. An input is a stage whose gap is its radius, and a scale is one with no gap.
 An edge carries a dual to a later stage, through a transposed convolution or as it is. A linear
 layer is a convolution whose kernel covers the map.
@@ -15,7 +15,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fastdual.boxes.centred import CentredNetwork, rescales, scale_of
+from fastdual.boxes.centred import CentredNetwork
 from fastdual.graph.tensors import Shape
 from fastdual.layers import Layer
 from fastdual.layers.base import Weighted
@@ -58,8 +58,8 @@ class Plan:
 
     @property
     def tensors(self) -> list[Tensor]:
-        lines = (part for stage in self.stages for part in (stage.slope, stage.skew, stage.gap))
-        return [t for t in (*lines, *(edge.weight for edge in self.edges)) if t is not None]
+        parts = (part for stage in self.stages for part in (stage.slope, stage.skew, stage.gap))
+        return [t for t in (*parts, *(edge.weight for edge in self.edges)) if t is not None]
 
 
 class _Link(NamedTuple):
@@ -99,12 +99,11 @@ def _is_known(network: CentredNetwork, name: str) -> bool:
     if type(layer) is Conv:  # a user's subclass must go through its own transpose
         plain = layer.node.options["groups"] == 1 and layer.rank <= 2
         return plain and math.prod(layer.node.shape[: -layer.rank - 1]) == 1
-    return name in network.lines or isinstance(network.form(name), Dense | Diagonal)
+    return name in network.lines or isinstance(network.forms[name], Dense | Diagonal)
 
 
 def _has_lines(network: CentredNetwork, name: str) -> bool:
-    scales = scale_of(network.layers.get(name)) is not None
-    return scales or name in network.lines or name in network.supports
+    return network.scale(name) is not None or name in network.lines or name in network.supports
 
 
 def _links_from(network: CentredNetwork, start: str | None, name: str) -> list[_Link]:
@@ -116,7 +115,7 @@ def _links_from(network: CentredNetwork, start: str | None, name: str) -> list[_
         layer = network.layers.get(node.name)
         for source in node.inputs:
             if isinstance(layer, Weighted):
-                while rescales(network.layers.get(source)) and not _has_lines(network, source):
+                while network.rescales(source) and network.scale(source) is None:
                     (source,) = graph.nodes[source].inputs
                 links.append(_Link(start, source, layer))
             elif len(graph.consumers[source]) > 1 or _has_lines(network, source):
@@ -129,7 +128,7 @@ def _links_from(network: CentredNetwork, start: str | None, name: str) -> list[_
 def _map_shapes(
     network: CentredNetwork, target: str, links: list[_Link]
 ) -> dict[str | None, Shape] | None:
-    """A stage takes the shape that a convolution gives it, or is flat. None if two disagree."""
+    """Each stage's shape: what a convolution beside it needs, or flat. None if two needs differ."""
     demands: list[tuple[str | None, Shape]] = []
     for start, end, layer in links:
         if isinstance(layer, Conv):
@@ -157,9 +156,9 @@ def _stage(network: CentredNetwork, name: str, shape: Shape) -> Stage:
     middle = network.middle[name]
     if isinstance(support := network.supports.get(name), BoxSupport):
         parts: tuple[Tensor | None, ...] = None, None, support.radius
-    elif band := network.lines.get(name):
-        parts = band.slope, band.skew, band.gap
-    elif (scale := scale_of(network.layers[name])) is not None:
+    elif lines := network.lines.get(name):
+        parts = lines.slope, lines.skew, lines.gap
+    elif (scale := network.scale(name)) is not None:
         parts = (scale,)
     else:
         parts = (torch.ones_like(middle),)

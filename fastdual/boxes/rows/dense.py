@@ -25,7 +25,7 @@ class DenseRows:
     def __init__(self, network: CentredNetwork, target: str) -> None:
         self.network, self.node = network, network.graph.nodes[target]
         passed = network.graph.ancestors(target)
-        if isinstance(network.form(target), Antisymmetric):
+        if isinstance(network.forms[target], Antisymmetric):
             passed.remove(target)
         self.width = max(network.graph.nodes[name].size for name in passed)
 
@@ -77,7 +77,7 @@ class DenseRows:
         return {
             name: (form.weight, lines[readers[0]])
             for name, readers in graph.consumers.items()
-            if isinstance(form := self.network.form(name), Dense)
+            if isinstance(form := self.network.forms[name], Dense)
             and len(graph.nodes[name].shape) == len(readers) == 1
             and readers[0] in lines
             and form.weight.shape[1] >= PRUNE_FROM_WIDTH

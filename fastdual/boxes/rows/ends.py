@@ -7,7 +7,7 @@ import math
 import torch
 from torch import Tensor
 
-from fastdual.boxes.centred import CentredNetwork, rescales, scale_of
+from fastdual.boxes.centred import CentredNetwork
 from fastdual.boxes.kernel.rows import KernelRows
 from fastdual.boxes.rows.dense import rows_are_shared
 from fastdual.boxes.rows.in_torch import TorchRows
@@ -77,9 +77,9 @@ class BoxRows:
 def _source_of_rows(network: CentredNetwork, name: str) -> tuple[str, Tensor | None]:
     """Skip the reshapes, scales and shifts before a node, keeping the product of the scales."""
     scale = None
-    while rescales(layer := network.layers.get(name)):
+    while network.rescales(name):
         node = network.graph.nodes[name]
-        if (factor := scale_of(layer)) is not None:
+        if (factor := network.scale(name)) is not None:
             factor = factor.expand(node.shape).flatten()
             scale = factor if scale is None else scale * factor
         name = node.inputs[0]

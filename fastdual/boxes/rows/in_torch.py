@@ -16,10 +16,8 @@ class TorchRows:
     def __init__(self, network: CentredNetwork, target: str, budget: Budget) -> None:
         if network.middle[target].is_cpu:  # a card would wait longer for the count than it saves
             network = without_dead_channels(network, target)
-        self.shape, self.shared = (
-            network.graph.nodes[target].shape,
-            rows_are_shared(network, target),
-        )
+        self.shape = network.graph.nodes[target].shape
+        self.shared = rows_are_shared(network, target)
         windowed = WindowRows(network, target) if len(self.shape) > 1 else None
         self.rows = windowed if windowed and windowed.applies else DenseRows(network, target)
         self.capacity = budget.rows(self.rows.width)

@@ -21,13 +21,13 @@ def without_dead_channels(network: CentredNetwork, target: str) -> CentredNetwor
         readers = [reader for reader in network.graph.consumers[name] if reader in passed]
         if not _lies_between_convolutions(network, name, readers):
             continue
-        band, (source,) = lines[name], nodes[name].inputs
-        live = _live_channels(band)
+        own, (source,) = lines[name], nodes[name].inputs
+        live = _live_channels(own)
         if not 0 < len(live) < nodes[name].shape[0]:
             continue
         shape, narrowed = (len(live), *nodes[name].shape[1:]), True
-        skew = None if band.skew is None else band.skew[:, live]
-        lines[name] = CentredLines(band.slope[:, live], skew, band.gap[:, live])
+        skew = None if own.skew is None else own.skew[:, live]
+        lines[name] = CentredLines(own.slope[:, live], skew, own.gap[:, live])
         nodes[name] = replace(nodes[name], shape=shape, input_shapes=(shape,))
         nodes[source] = replace(nodes[source], shape=shape)
         layers[source] = Conv(nodes[source], {"weight": layers[source].weights["weight"][live]})
@@ -55,8 +55,8 @@ def _lies_between_convolutions(network: CentredNetwork, name: str, readers: list
     )
 
 
-def _live_channels(band: CentredLines) -> Tensor:
+def _live_channels(lines: CentredLines) -> Tensor:
     """Those with a slope or a gap anywhere, or with a NaN."""
-    parts = (part for part in (band.slope, band.skew, band.gap) if part is not None)
+    parts = (part for part in (lines.slope, lines.skew, lines.gap) if part is not None)
     sizes = torch.stack([part.detach().abs().flatten(2).sum((0, 2)) for part in parts])
     return (sizes.sum(0) != 0).nonzero()[:, 0]

@@ -88,7 +88,7 @@ class WindowRows:
         layer, node = self.network.layers.get(name), self.network.graph.nodes[name]
         if type(layer) is Conv:  # a user's subclass must go through its own transpose
             return layer.rank == len(self.positions)
-        if isinstance(self.network.form(name), Diagonal):
+        if isinstance(self.network.forms[name], Diagonal):
             return node.input_shapes[0] == node.shape
         return layer is None or name in self.network.lines
 
@@ -115,7 +115,7 @@ class WindowRows:
             if self._needs_mask(name):
                 v = v * sites.inside(window, layer.node.shape[1:]).unsqueeze(-1)
             handed = (self._convolve_back(layer, v),)
-        elif isinstance(form := self.network.form(name), Diagonal):
+        elif isinstance(form := self.network.forms[name], Diagonal):
             if form.scale is not None:
                 # The same tensor each time, so that the grid makes its table only once.
                 scale = form.scale.expand_as(self.network.middle[name])
