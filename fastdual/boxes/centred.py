@@ -1,6 +1,8 @@
-"""The dual network in coordinates centred on one pass through the relaxation's middle lines.
+"""The dual network in centred coordinates, in which a backward row needs no bias or offset.
 
-There every bias and offset has gone into the middle point m, and a neuron's box is
+One forward pass, midway between each relaxation's lower and upper planes, gives every node its
+middle point m. The gap is half the distance between the planes there, and σ is the input's support
+function. The row of a neuron, with unit vector e, gives its greatest deviation H from m:
 
     m − H(−e) ≤ z ≤ m + H(e),    H(v) = Σ_layers |v̂|·gap + σ(v̂_input)
 
@@ -38,11 +40,11 @@ class CentredNetwork:
     rounding: Rounding
     middle: dict[str, Tensor] = field(init=False)
     lines: dict[str, CentredLines] = field(default_factory=dict)  # of the entrywise layers
-    planes: dict[str, CentredPlanes | CentredStep] = field(default_factory=dict)  # the rest
+    planes: dict[str, CentredPlanes | CentredStep] = field(default_factory=dict)  # of the others
 
     def __post_init__(self) -> None:
         self.middle = {name: support.centre for name, support in self.supports.items()}
-        shortcuts = {}  # the nodes whose rows skip their source, and go to that one's inputs
+        shortcuts = {}  # the nodes whose rows skip the layer before them, which is far wider
         for name, layer in self.layers.items():
             source = self.layers.get(layer.node.inputs[0])
             if source and isinstance(layer, Nonlinear) and layer.planes_past(source):
@@ -81,7 +83,7 @@ class CentredNetwork:
         self.middle[name] = middle = below.squeeze(1) + gap
         if padding is not None:
             self.rounding.cover(name, middle)
-            # A row's error is relative to its deviation only as far as its terms do not cancel.
+            # A row's rounding is charged as a share of H, which a negative gap makes too small.
             cancelling = gap.detach().clamp(max=0)
             gap = gap + padding.squeeze(1).sub(cancelling, alpha=2 * self.rounding.sum_share)
         if isinstance(planes, Lines):

@@ -33,7 +33,7 @@ class CentredLines:
             handed = handed.addcmul_(size, laid_like(v, per_group(self.skew)))
         return (handed,), row_dot(size, per_group(self.gap))
 
-    def widest(self, box: Interval, middle: Tensor) -> Tensor:
+    def greatest_gap(self, box: Interval, middle: Tensor) -> Tensor:
         """Half the greatest distance between the lines, over the box of z."""
         if self.skew is None:
             return self.gap
@@ -41,14 +41,14 @@ class CentredLines:
 
     @cached_property
     def live(self) -> tuple[Tensor, Tensor]:
-        """Each example's neurons with those that hand anything back first, and how many do."""
+        """For each example, its neurons sorted with the nonzero slopes first, and their count."""
         live = self.slope != 0 if self.skew is None else (self.slope != 0) | (self.skew != 0)
         return live.argsort(dim=1, descending=True, stable=True), live.sum(1)
 
 
 @dataclass(frozen=True)
 class CentredPlanes:
-    """The same between planes, whose tensors have a row axis. `shares` give a softmax's γ."""
+    """Planes with a row axis, ± `gap`. For outputs that sum to 1, γ is `shares`·v̂."""
 
     planes: Planes
     gap: Tensor

@@ -5,7 +5,8 @@ It keeps the directions in which a layer can move, so that they cancel as they d
     z − m = uᵀL + eᵀN + d,    ‖u‖₂ ≤ 1,  ‖e‖∞ ≤ 1,  |d| ≤ rest
 
 The input box lies in an ellipsoid, whose image takes only as many directions L as the first layer
-has neurons. N has one for each of a layer's widest gaps, and the other gaps go into the rest.
+has neurons. N is a zonotope (Singh et al. 2018) with a direction for each of a layer's widest gaps.
+The other gaps go into the rest.
 """
 
 from __future__ import annotations
@@ -66,7 +67,8 @@ class DenseScreen:
         """Through the ReLU over the latest layer's box, and the linear layer after it."""
         network, (before, name) = self.network, self.chain[self._latest : self._latest + 2]
         lines = network.lines[network.graph.nodes[name].inputs[0]]
-        columns, gap = self._weight(name).T.contiguous(), lines.widest(box, network.middle[before])
+        columns = self._weight(name).T.contiguous()
+        gap = lines.greatest_gap(box, network.middle[before])
         most = self.budget.directions(len(gap) * max(columns.shape))
         first_slope = lines.slope if self._latest else lines.slope * self._start(lines, box, most)
         self._latest += 1
@@ -76,7 +78,7 @@ class DenseScreen:
         widest, neurons = gap.topk(min(int(GAPS_KEPT * gap.shape[1]), room))
         others = gap.scatter(1, neurons, 0.0)
         if (error := network.rounding.error(before)) is not None:
-            # The gap has paid for the layer's own rounding. This is for that of the directions.
+            # The gap includes the layer's own rounding, but not that of moving the directions.
             others += self._share * gap
             self._rest = self._rest + self._share * self._deviation + error
         self._rest = others.addcmul_(self._rest, lines.slope.abs()) @ columns.abs()
@@ -100,8 +102,8 @@ class DenseScreen:
         weight, radius = self._weight(self.chain[0]), support.enclosure()[1].flatten(1)
         rows, factor = _enclosing_ellipsoid(weight, radius, (lines.slope != 0).any(0))
         self._ellipsoid = list(rows[:, None].split(most))
-        # Rounding is relative to the ellipsoid. Where that dwarfs a neuron, as under a large weight
-        # on a fixed input, the error is no longer among those that any bound has.
+        # Rounding is relative to the ellipsoid, which can be far larger than a neuron's box, as
+        # under a large weight on a fixed input. The rest takes the rounding of that excess.
         lengths = factor * rows.double().norm(dim=0).to(rows.dtype)
         excess = (lengths - 2 * torch.maximum(-box.lower, box.upper)).relu()
         additions = sum(len(self._weight(name)) for name in self.chain)
@@ -125,7 +127,10 @@ def _moved(blocks: list[Tensor], slope: Tensor, columns: Tensor, keep: bool) -> 
 
 
 def _enclosing_ellipsoid(weight: Tensor, radius: Tensor, live: Tensor) -> tuple[Tensor, Tensor]:
-    """L = ρ·rows, for the live neurons. Σ r_i|a_i| ≤ ‖r∘c‖₂·‖a/c‖₂, best where c² follows |a|."""
+    """L for the live neurons, as shared rows and each example's factor ‖r∘c‖₂.
+
+    By Cauchy–Schwarz Σ r_i|a_i| ≤ ‖r∘c‖₂·‖a/c‖₂ for any c > 0. It is tightest if c² follows |a|.
+    """
     sizes = weight.abs().amax(1, keepdim=True).clamp(min=torch.finfo(weight.dtype).tiny)
     unit = weight / sizes
     c = (unit.abs() * (sizes / sizes.max())).mean(0).clamp(min=JITTER).sqrt()
@@ -141,7 +146,7 @@ def _enclosing_ellipsoid(weight: Tensor, radius: Tensor, live: Tensor) -> tuple[
 
 
 def _root(squares: Tensor, count: int) -> Tensor:
-    """Of a sum of `count` squares, raised by all that they can have lost to underflow."""
+    """The root of a sum of `count` squares, plus all that they can have lost to underflow."""
     return (squares + count * torch.finfo(squares.dtype).tiny).sqrt()
 
 

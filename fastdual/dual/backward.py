@@ -1,10 +1,11 @@
-"""The dual network: one walk from an objective back to the inputs.
+"""The dual network (Wong & Kolter 2018; on any graph, Wong et al. 2018), as one backward walk.
 
     v_out = −c,    v_j = Σ over the consumers of j of what they hand back, plus β_j
     J = −Σ_j h_j + Σ_j min(β_j l_j, β_j u_j)
 
 An affine layer hands back Wᵀv with h = v·b, and an input has h = max of v·z over its region.
-A softmax first takes γ, the multiplier of Σp = 1, from its dual, and adds it to its h.
+A layer whose outputs sum to 1, as a softmax's do, subtracts that equation's multiplier γ from its
+dual, and adds γ to its h.
 """
 
 from __future__ import annotations
@@ -56,7 +57,7 @@ def transpose_rows(layer: Affine, v: Tensor) -> list[Tensor]:
 def unit_duals(node: Node, layer: Layer | None, neurons: Tensor, like: Tensor) -> dict[str, Tensor]:
     """Where to start a walk for single neurons (groups, rows) of a node.
 
-    An affine node is already passed, without its bias: its rows of W need no product.
+    For an affine node it starts at the inputs, with the neurons' rows of W and without the bias.
     """
     if not isinstance(layer, Affine):
         return {node.name: one_hot(neurons, node.size, like).unflatten(2, node.shape)}
@@ -73,7 +74,7 @@ class DualPass:
 
     objective: Tensor  # J
     v: Mapping[str, Tensor]  # the dual at each layer's output, β included
-    h: Mapping[str, Tensor]  # each layer's term; β's own is not among them
+    h: Mapping[str, Tensor]  # each layer's term in −J, without β's terms
     scale: Tensor  # Σ|terms|, which rounding errors in J are relative to
     gamma: Mapping[str, Tensor] = field(default_factory=dict)  # each softmax's γ, given or picked
     rounding: Tensor | None = None  # what an outward pass has taken off J

@@ -1,9 +1,9 @@
 """What the engine does about rounding. docs/rounding.md has the argument.
 
-`Rounding` only keeps a box's end from crossing a kink. `Outward` bounds every error: it gives each
-node a size that its true value and all that is computed for it stay below, and a share of that
-size which rounding can have cost a row since the last nonlinearity. The next nonlinearity takes
-that cost into its planes, and the next box or objective into its ends, so rows need no change.
+`Rounding` only keeps a box's end from crossing a kink. `Outward` bounds every error in the standard
+model of floating point (Higham 2002). Each node has a size, which bounds all its values, and a
+share: the relative error that affine layers have added since the last nonlinearity. The next
+nonlinearity, box or objective is widened by share·size, so the rows themselves need no change.
 """
 
 from __future__ import annotations
@@ -45,10 +45,10 @@ class Rounding:
         return self
 
     def add(self, layer: Layer, boxes: Mapping[str, Interval]) -> None:
-        """Take in the next node, whose sources have all been added and covered."""
+        """Give the next node its size and its share. Its sources' sizes must be final."""
 
     def cover(self, name: str, *values: Tensor) -> None:
-        """Take note of numbers that stand for a node: a box's ends, or a middle point."""
+        """Raise the node's size to cover these values of it: a box's ends, or a middle point."""
 
     def image(self, layer: Nonlinear, boxes: Sequence[Interval]) -> Interval:
         return layer.image(*boxes)
@@ -66,7 +66,7 @@ class Rounding:
         return family.relax(alpha), None
 
     def error(self, name: str) -> Tensor | None:
-        """What rounding since the last nonlinearities costs a dual of 1 at each neuron."""
+        """For each neuron, a bound on its rounding since the last nonlinearities."""
         return None
 
     def around(self, name: str, centre: Tensor, radius: Tensor) -> Interval:
@@ -173,7 +173,7 @@ class Outward(Rounding):
     def relax(
         self, layer: Nonlinear, family: Family, alpha: Tensor, in_objective: bool
     ) -> tuple[Relaxation, Tensor | None]:
-        """An objective sums the offsets over the whole node, and a fused layer's rows sum all."""
+        """An objective, and a fused layer's own step, also round a sum over the whole node."""
         name = layer.node.name
         own, output = self.shares[name], self.value_errors[name]
         if isinstance(layer, Fused):
@@ -197,7 +197,7 @@ class Outward(Rounding):
         return deviation + error.add(deviation.abs(), alpha=self.sum_share)
 
     def _own_share(self, layer: Layer) -> float:
-        """A dual's error counts twice, since it meets z − m, which is up to two sizes."""
+        """The backward sums count twice: their error multiplies z − m, which is up to two sizes."""
         forward, backward = layer.fan
         if isinstance(layer, Affine) and not layer.is_built_in:
             forward += sum(map(math.prod, layer.node.input_shapes))
@@ -208,7 +208,7 @@ class Outward(Rounding):
         return _limited((count + self.per_node) * self.eps)
 
     def _store(self, name: str, size: Tensor, share: float, more: Tensor | float = 0.0) -> None:
-        """What underflows is lost whole, as if a number 1/eps as large had been rounded."""
+        """Sizes grow by underflow/eps, so that their share covers what underflows too."""
         entries = size.reshape(len(size), -1)
         total = entries.sum(1) + entries.shape[1] + more
         underflow = UNDERFLOWS * torch.finfo(size.dtype).tiny * total
@@ -234,7 +234,7 @@ class PassErrors:
             self.of_planes(v, self.outward.sum_share * vector.detach().abs())
 
     def of_seed(self, name: str, v: Tensor) -> None:
-        """C or a β starts at this node, and so meets the error that no plane has taken yet."""
+        """C or a β starts at this node, so no later nonlinearity has paid for its rounding."""
         if self.outward:
             self.of_planes(v, self.outward.error(name).unsqueeze(1))
 

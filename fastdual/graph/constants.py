@@ -87,7 +87,7 @@ class RoundedOnce:
         value = self.wide(constant)
         if value.dtype == dtype or not value.is_floating_point():
             return value
-        # Rounding to an odd last bit means that a weight which looks exact, such as 0 or 1, is.
+        # Round to odd (Boldo & Melquiond 2008), so a weight that looks exact, such as 1, is exact.
         rounded = value.to(dtype)
         nearest = rounded.detach()
         side = (value.detach() - nearest).sign().to(dtype)

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from fastdual.graph.errors import CrossedBoundsError
 
-# Centre ± radius loses an end that is less than LOPSIDED of the radius. Such a radius grows by
-# this many roundings, so that the end moves outwards, and never to the wrong side of a kink.
+# An end that is smaller than LOPSIDED·radius loses most of its digits in centre ± radius. It moves
+# outward by RADIUS_ROUNDINGS roundings of the radius, so it is never on the wrong side of a kink.
 LOPSIDED, RADIUS_ROUNDINGS = 1 / 256, 32
 SHORT_BITS = 8
 
@@ -81,7 +81,7 @@ def enclosing(lower: Tensor | float, upper: Tensor | float, like: Tensor) -> Int
 
 
 def is_short(number: Tensor) -> Tensor:
-    """Where a weight has so few digits, as 1 and 0.75 have, that no rounding has made it."""
+    """Where a weight has few digits, as 1 and 0.75 have, so `RoundedOnce` has not changed it."""
     digits = number.detach().frexp().mantissa * 2**SHORT_BITS
     return (digits == digits.round()) & (
         (number == 0) | (number.abs() >= torch.finfo(number.dtype).tiny)

@@ -80,7 +80,7 @@ class Affine(Layer):
     def ends(self, *boxes: Interval) -> Interval | None:
         """The image of boxes, where the layer can give it end by end.
 
-        A centre and a radius lose a small end beside a large one, and with it a variance's sign.
+        Centre ± radius loses a small end to rounding, which could make a variance negative.
         """
         return None
 
@@ -95,7 +95,7 @@ class Affine(Layer):
         return self.bias(like).abs()
 
     def any_terms(self, *sizes: Tensor) -> Tensor:
-        """`terms` for a `forward` of which nothing is known, so any entry may meet the largest."""
+        """`terms` for a `forward` of which nothing is known, so each output may sum any input."""
         like = sizes[0]
         gain = 1 + self.magnitude(*(torch.ones_like(size[:1]) for size in sizes)).amax()
         widest = torch.stack([largest(size) for size in sizes]).amax(0)

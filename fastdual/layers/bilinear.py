@@ -1,4 +1,4 @@
-"""Products of two activations, between McCormick's four planes.
+"""Products of two activations, between the four planes of McCormick 1976.
 
 With x = x₀ + δx and y = y₀ + δy in boxes of radii r and s, and any t in [−1, 1],
 
@@ -8,7 +8,7 @@ The planes are those at t = −1 and t = 1. α holds their weights, the lower si
 "wong-kolter" takes t = 0, the parallel planes. Every t encloses the same volume, so "crown" does
 too, unless a factor is never negative. Such a factor (a probability, a 1/σ) mostly lies near the
 lower end of its box, and "crown" then takes the planes that are exact there. In attention, Σp = 1
-also cancels most of what their skew costs.
+also cancels most of what their skew costs. Shi et al. 2020 first bounded attention by such planes.
 """
 
 from __future__ import annotations
@@ -174,7 +174,7 @@ class McCormick(Family):
         return torch.cat([weights_at(p, count, like, self.axis) for p in positions], self.axis)
 
     def _or_level(self, position: Tensor, sign: int) -> Tensor:
-        """The level plane instead, where there is one and it is nearer at the middle of the box."""
+        """`position`, or the level plane's where that is tighter at the middle of the box."""
         if not isinstance(self.layer, Normalise):
             return position
         height = (self.r * self.s + sign * self.x * self.y).unsqueeze(self.axis)

@@ -183,11 +183,10 @@ class Sqrt(Restricted):
         return self.derivative(touch), touch
 
     def hidden_size(self, image: Interval, *boxes: Interval) -> Tensor | float:
-        """A point of contact that underflows to 0 leaves a level line, below all of such a box."""
+        """Room for a tangent whose point underflows to 0: its line is then level, and too low."""
         number = torch.finfo(image.lower.dtype)
-        return math.sqrt(number.tiny / self.NEAREST) / number.eps + super().hidden_size(
-            image, *boxes
-        )
+        room = math.sqrt(number.tiny / self.NEAREST) / number.eps
+        return room + super().hidden_size(image, *boxes)
 
     def planes_inside(self, lower: Tensor, upper: Tensor) -> Sides:
         (_, *others), chord = super().planes_inside(lower, upper)

@@ -20,7 +20,7 @@ class Max(Vector):
 
     @property
     def workspace(self) -> int:
-        """Each of n entries brings a plane with n slopes, which the heap holds about twice."""
+        """There are n planes of n slopes each, and about two copies of them are alive at once."""
         return 2 * self.node.size * self.node.input_shapes[0][-1] ** 2
 
     def forward(self, *inputs: Tensor) -> Tensor:

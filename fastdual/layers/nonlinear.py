@@ -128,7 +128,7 @@ class Nonlinear(Layer):
         return True
 
     def planes_past(self, source: Layer) -> Callable[[Any], Planes] | None:
-        """A map from its planes to planes in the input of the layer before it, which rows skip."""
+        """If rows can skip `source`, what turns this layer's planes into planes in its input."""
         return None
 
     @abstractmethod
@@ -143,10 +143,10 @@ class Nonlinear(Layer):
         """The shape of α for one example and one objective."""
 
     def hidden_size(self, image: Interval, *boxes: Interval) -> Tensor | float:
-        """The size of the numbers that cancel within f, to which its rounding is relative too.
+        """The size of the intermediate results that cancel within f, and whose rounding remains.
 
-        It is 0 for an f that is accurate relative to its own value. Of a user's `forward` nothing
-        is known, so it may meet 1, the largest input and the largest output.
+        It is 0 for an f that is accurate relative to its own value. A user's `forward` is unknown,
+        so it gets 1 plus the largest input plus the largest output.
         """
         if self.is_built_in:
             return 0.0
@@ -215,7 +215,7 @@ class Fused(Nonlinear):
 
 @dataclass(frozen=True)
 class FusedStep(Family, Relaxation):
-    """A family of one, whose α is unused. Without slopes, `errors` go by what it hands back."""
+    """A fused layer's only relaxation. It has no slopes, so `errors` weigh the duals it returns."""
 
     layer: Fused
     boxes: Sequence[Interval]

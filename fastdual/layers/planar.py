@@ -145,8 +145,8 @@ class Vector(Planar):
         """Two planes of the mean slope, each moved outwards as far as the box requires."""
         skew = (above[0] - below[0]) / 2
         slope = below[0] + skew
-        reach = self.dot(skew, torch.where(skew > 0, box.upper, box.lower))
-        return (slope, below[1] - reach), (slope, above[1] + reach)
+        shift = self.dot(skew, torch.where(skew > 0, box.upper, box.lower))
+        return (slope, below[1] - shift), (slope, above[1] + shift)
 
 
 @dataclass(frozen=True)
@@ -195,7 +195,7 @@ class _Mixtures(Family):
 
     @torch.no_grad()
     def _least_area(self, side: Sequence[Plane], sign: int) -> Tensor:
-        """The plane that is nearest to f at the middle of the box."""
+        """The plane nearest to f at the middle of the box, as in CROWN (Zhang et al. 2018)."""
         centre = self.box.centre
         heights = torch.stack([self.layer.dot(a, centre) + b for a, b in side], self.axis)
         # Rounding must not decide a tie, such as that at a kink: the flattest of the best wins.

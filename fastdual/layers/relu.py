@@ -1,4 +1,7 @@
-"""The ReLU: a chord above, and a line of slope α through the origin below."""
+"""The ReLU: a chord above, and a line of slope α through the origin below.
+
+Wong & Kolter 2018 take α as the chord's slope. CROWN (Zhang et al. 2018) takes 0 or 1, by the area.
+"""
 
 import torch
 from torch import Tensor

@@ -24,7 +24,7 @@ GRID_COPIES = 8  # tensors of the grid's size that are alive at once
 
 
 class Sampled(Curve):
-    """The lines are the hull's at l, the chord's parallel, the middle's, level, the hull's at u."""
+    """Five slopes on each side: the hull's at l, the chord's, the middle's, 0, the hull's at u."""
 
     parallel = (1, 1)
 

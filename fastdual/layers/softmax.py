@@ -1,6 +1,7 @@
 """Softmax along the last axis, as p_i = 1/(1 + Σ_{j≠i} exp(d_ij)) with d_ij = s_j − s_i.
 
-Both nodes may have the weight `keep`: booleans that broadcast to s, false for a masked key.
+The differences are those of Bonaert et al. 2021, and the planes follow the convex bounds of Wei et
+al. 2023. Both nodes may have the weight `keep`: booleans that broadcast to s, false if masked.
 """
 
 from __future__ import annotations
@@ -24,7 +25,7 @@ from fastdual.layers.planar import Plane, Sides, Vector, VectorPlanes
 
 # A softmax over n entries has n(n − 1)/2 differences. Past this n they come from the scores' boxes.
 LONGEST_SOFTMAX = 32
-# A tangent to 1/S touches no lower than the greatest S over this, which keeps its slope in range.
+# A tangent to 1/S touches at S ≥ (the greatest S)/STEEPEST, so that its slope stays in range.
 STEEPEST = 16
 SCORE_ROUNDINGS = 4  # how many a score is taken to have been through
 SWAMPED = 0.1  # the rounding error past which a difference is given up

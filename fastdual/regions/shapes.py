@@ -79,7 +79,7 @@ class Ball:
         # An x on the clip's edge in one dtype can be a rounding outside it in another.
         low, high = map(ball._like_x, self.clip)
         if not ball._meets(low, high).all():
-            low, high = low.minimum(ball.x + ball._reach()), high.maximum(ball.x - ball._reach())
+            low, high = low.minimum(ball.x + ball._leeway()), high.maximum(ball.x - ball._leeway())
         return Ball(ball.x, self.eps, self.p, (low, high))
 
     def radius(self) -> Tensor:
@@ -130,10 +130,10 @@ class Ball:
         # The two extremes usually settle it, with no temporary as large as x.
         if inside := (least >= low.max()) & (most <= high.min()):
             return inside
-        return (self.x + self._reach() >= low) & (self.x - self._reach() <= high)
+        return (self.x + self._leeway() >= low) & (self.x - self._leeway() <= high)
 
-    def _reach(self) -> Tensor | float:
-        """How far x may lie outside clip: for other norms, no ball around a new centre is equal."""
+    def _leeway(self) -> Tensor | float:
+        """How far x may lie outside clip. Only an ℓ∞ ball, which is a box, can be centred anew."""
         return self.radius() if self.p == math.inf else 0.0
 
     def _like_x(self, value: float | Tensor) -> Tensor:

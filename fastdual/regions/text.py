@@ -1,4 +1,4 @@
-"""Regions for text. They lie in embedding space: (batch, tokens, width)."""
+"""Regions for text, in embedding space: (batch, tokens, width)."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -12,7 +12,7 @@ Positions = Tensor | Sequence[int] | Sequence[Sequence[int]]
 
 
 def token_ball(x: Tensor, positions: Positions, eps: float | Tensor, p: float = math.inf) -> Ball:
-    """One ball over the embeddings at `positions` together. The other tokens stay as they are.
+    """One ball over the embeddings at `positions` together (Shi et al. 2020). The rest are fixed.
 
     positions: token indices for all examples, a list of them for each example, or booleans of
         shape (batch, tokens) or (tokens,).
@@ -32,7 +32,7 @@ def substitution_box(
     substitutes: Mapping[int, Iterable[int]] | Tensor,
     positions: Positions | None = None,
 ) -> Box:
-    """The smallest box that holds each token's embedding and those of its substitutes.
+    """The smallest box that holds each token's embedding and its substitutes' (Jia et al. 2019).
 
     embedding: an `nn.Embedding`, or its table (vocabulary, width).
     ids: (batch, tokens).

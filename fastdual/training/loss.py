@@ -37,8 +37,8 @@ def robust_loss(
 
     labels: (batch,) class numbers.
     alpha: as for `bound`. "ibp" has no use for it.
-    method: "dual" is the dual over its own boxes, "crown-ibp" the dual over interval boxes, and
-        "ibp" intervals alone.
+    method: "dual" is the dual over its own boxes (Wong & Kolter 2018), "crown-ibp" the dual over
+        interval boxes (Zhang et al. 2020), and "ibp" intervals alone (Gowal et al. 2018).
     clean_weight: the share of the result that is the plain cross-entropy at the region's centre.
     reduction: "mean", "sum", or "none" for (batch,).
 

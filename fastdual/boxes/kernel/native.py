@@ -80,7 +80,7 @@ def can_read(tensor: Tensor) -> bool:
 
 
 def bytes_per_thread(plan: Plan) -> int:
-    """About: each neuron's dual, band and canvas, and the lists of who reads each place."""
+    """Roughly: each neuron's two duals and its lines, and the lists of who reads each place."""
     neurons = sum(stage.size for stage in plan.stages)
     readers = sum(
         axis.taps * outputs

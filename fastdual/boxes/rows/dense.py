@@ -98,7 +98,7 @@ class DenseRows:
 
 
 def rows_are_shared(network: CentredNetwork, target: str) -> bool:
-    """Whether only affine layers lie between boxes and the node, so no row needs an example."""
+    """Whether the node is affine in inputs that are boxes, so all examples have the same rows."""
     return all(
         isinstance(network.layers.get(name) or network.supports[name], Affine | BoxSupport)
         for name in network.graph.ancestors(target)

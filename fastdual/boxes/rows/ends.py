@@ -14,7 +14,7 @@ from fastdual.boxes.rows.in_torch import TorchRows
 from fastdual.dual.budget import Budget
 from fastdual.graph.interval import Interval
 
-# A row's end is a difference of two sums. This many roundings of them must not beat an interval.
+# An end m ± H is widened by this many roundings, so that rounding alone never beats an interval.
 ROUNDINGS = 16
 
 
@@ -22,7 +22,7 @@ class BoxRows:
     """Each method gives the neurons' flat indices, and the ends of their boxes."""
 
     def __init__(self, network: CentredNetwork, name: str, radius: Tensor, budget: Budget) -> None:
-        """`radius` is the screen's, in which nothing has cancelled yet."""
+        """`radius` is the screen's. No term cancels in it, so a row's rounding scales with it."""
         self.name, self.rounding, self.radius = name, network.rounding, radius.flatten()
         self.middle = network.middle[name].flatten()
         target, self.scale = _source_of_rows(network, name)
@@ -46,7 +46,7 @@ class BoxRows:
         return index, Interval(lower, upper)
 
     def until_stable(self, neurons: Tensor, screen: Interval) -> tuple[Tensor, Interval]:
-        """Only the end that faces zero can show a ReLU to be stable. Then the other is not run."""
+        """First the end that faces 0, which can show stability, and the other only if it fails."""
         if self.symmetric:
             return self.both_ends(neurons, padded=False)
         to_zero = 1 - 2 * (self.middle > 0).to(self.middle.dtype)

@@ -14,7 +14,7 @@ from fastdual.dual.budget import Budget
 
 class TorchRows:
     def __init__(self, network: CentredNetwork, target: str, budget: Budget) -> None:
-        if network.middle[target].is_cpu:  # a card would wait longer for the count than it saves
+        if network.middle[target].is_cpu:  # on a GPU, waiting for the count costs too much
             network = without_dead_channels(network, target)
         self.shape = network.graph.nodes[target].shape
         self.shared = rows_are_shared(network, target)

@@ -1,4 +1,4 @@
-"""Backward rows for a convolutional layer's neurons, kept to the windows that they can see.
+"""Backward rows for a convolutional layer's neurons, kept to their receptive fields, or windows.
 
 A group is one position in one example, and its rows are channels. A windowed dual has the shape
 (groups, rows, *lengths, channels). It grows to the full size at the first node that cannot take
@@ -129,7 +129,7 @@ class WindowRows:
     def _needs_mask(self, name: str) -> bool:
         """Whether a dual can reach this node with entries over a later convolution's padding.
 
-        Those stand for no neuron. A nonlinearity clears them, as its windows are zero there.
+        Those stand for no neuron, and must be cleared. A nonlinearity does so, as its slopes are 0.
         """
         consumers = (j for j in self.network.graph.consumers[name] if self.windows.get(j))
         return any(
