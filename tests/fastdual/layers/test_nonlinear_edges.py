@@ -9,6 +9,8 @@ from torch.testing import assert_close
 
 from fastdual import Ball, Optimizer, bound, interval_bound, trace
 from fastdual.dual.budget import Budget
+from fastdual.graph import Interval, Node
+from fastdual.layers import Fused
 
 POLICIES = ("crown", "wong-kolter", "one", 0.5)
 
@@ -78,3 +80,21 @@ def test_a_chunk_of_examples_leaves_room_for_grids_and_for_the_planes_of_a_maxim
     graph = trace(nn.Sequential(layer), x)
     examples = Budget(memory, x).examples(graph, graph.bind(x))
     assert 0 < examples * entries * x.element_size() <= memory / 4
+
+
+def test_a_fused_layers_image_is_found_in_blocks_of_rows(monkeypatch):
+    rows = []
+
+    class Negated(Fused):
+        def forward(self, z):
+            return -z
+
+        def backward(self, v, box):
+            rows.append(v.shape[1])
+            return (-v,), v.new_zeros(v.shape[:2])
+
+    monkeypatch.setattr("fastdual.graph.tensors.BLOCK_ENTRIES", 2 * 6 * 5)
+    layer = Negated(Node("y", "negated", (2, 3), ("x",), ((2, 3),)), {})
+    lower = torch.arange(12.0).view(2, 2, 3)
+    assert_close(tuple(layer.image(Interval(lower, lower + 1))), (-lower - 1, -lower))
+    assert rows == [5, 5, 2]
