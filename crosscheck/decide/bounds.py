@@ -63,9 +63,7 @@ def optimize(
     """
     graph = search.goal.graph
     seconds = share * search.clock.left / len(search.goal.owner[search.open].unique())
-    for batch in [*search.batches()]:
-        if not search.clock.left:
-            return
+    for batch in search.batches():
         limit = seconds * len(batch.regions)
         alpha, intermediate = replace(rows, seconds=limit), boxes
         if isinstance(boxes, fastdual.Optimizer):
