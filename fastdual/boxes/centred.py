@@ -1,6 +1,8 @@
-"""The dual network in coordinates centred on one pass through the relaxation's middle lines.
+"""The dual network in centred coordinates, in which a backward row needs no bias or offset.
 
-There every bias and offset has gone into the middle point m, and a neuron's box is
+One forward pass, midway between each relaxation's lower and upper planes, gives every node its
+middle point m. The gap is half the distance between the planes there, and σ is the input's support
+function. The row of a neuron, with unit vector e, gives its greatest deviation H from m:
 
     m − H(−e) ≤ z ≤ m + H(e),    H(v) = Σ_layers |v̂|·gap + σ(v̂_input)
 
@@ -23,7 +25,7 @@ from fastdual.graph.dag import Graph
 from fastdual.graph.interval import Interval
 from fastdual.layers import Affine, Entrywise, Layer, Lines
 from fastdual.layers.base import Weighted, form_of
-from fastdual.layers.forms import Diagonal, Form
+from fastdual.layers.forms import Diagonal, Form, Zero
 from fastdual.layers.nonlinear import FusedStep, Nonlinear, PerGroup, Planes
 from fastdual.regions.support import Support
 
@@ -38,11 +40,11 @@ class CentredNetwork:
     rounding: Rounding
     middle: dict[str, Tensor] = field(init=False)
     lines: dict[str, CentredLines] = field(default_factory=dict)  # of the entrywise layers
-    planes: dict[str, CentredPlanes | CentredStep] = field(default_factory=dict)  # the rest
+    planes: dict[str, CentredPlanes | CentredStep] = field(default_factory=dict)  # of the others
 
     def __post_init__(self) -> None:
         self.middle = {name: support.centre for name, support in self.supports.items()}
-        shortcuts = {}  # the nodes whose rows skip their source, and go to that one's inputs
+        shortcuts = {}  # the nodes whose rows skip the layer before them, which is far wider
         for name, layer in self.layers.items():
             source = self.layers.get(layer.node.inputs[0])
             if source and isinstance(layer, Nonlinear) and layer.planes_past(source):
@@ -50,16 +52,21 @@ class CentredNetwork:
         if shortcuts:
             self.graph = replace(self.graph, nodes={**self.graph.nodes, **shortcuts})
 
-    def form(self, name: str) -> Form | None:
-        return form_of(self.layers.get(name))
+    @cached_property
+    def forms(self) -> dict[str, Form | None]:
+        return {name: form_of(self.layers.get(name)) for name in self.graph.nodes}
+
+    def rescales(self, name: str) -> bool:
+        """Whether the node only reshapes, scales or shifts one input."""
+        return isinstance(self.forms[name], Diagonal) and len(self.graph.nodes[name].inputs) == 1
+
+    def scale(self, name: str) -> Tensor | None:
+        return form.scale if isinstance(form := self.forms[name], Diagonal) else None
 
     @property
     def symmetric(self) -> bool:
         parts = (*self.lines.values(), *self.planes.values(), *self.supports.values())
         return all(part.symmetric for part in parts)
-
-    def add_affine(self, layer: Affine) -> None:
-        self.middle[layer.node.name] = layer.forward(*(self.middle[j] for j in layer.node.inputs))
 
     def add_planes(
         self,
@@ -76,7 +83,7 @@ class CentredNetwork:
         self.middle[name] = middle = below.squeeze(1) + gap
         if padding is not None:
             self.rounding.cover(name, middle)
-            # A row's error is relative to its deviation only as far as its terms do not cancel.
+            # A row's rounding is charged as a share of H, which a negative gap makes too small.
             cancelling = gap.detach().clamp(max=0)
             gap = gap + padding.squeeze(1).sub(cancelling, alpha=2 * self.rounding.sum_share)
         if isinstance(planes, Lines):
@@ -114,10 +121,10 @@ class CentredNetwork:
             return self.lines[name].backward(v, per_group, overwrite)
         if name in self.planes:
             return self.planes[name].backward(v, per_group)
+        if isinstance(self.forms[name], Zero):
+            return (), v.new_zeros(v.shape[:2])
         layer = self.layers[name]
         assert isinstance(layer, Affine)
-        if layer.ignores_its_input:
-            return (), v.new_zeros(v.shape[:2])
         return transpose_rows(layer, v), None
 
     @cached_property
@@ -128,17 +135,8 @@ class CentredNetwork:
             if all(
                 isinstance(layer, Entrywise)
                 or (isinstance(layer, Weighted) and layer.is_built_in)
-                or (rescales(layer) and layer.node.name in unshared)
+                or (self.rescales(layer.node.name) and layer.node.name in unshared)
                 for layer in (self.layers[j] for j in self.graph.consumers[name])
             ):
                 unshared.add(name)
         return unshared
-
-
-def rescales(layer: Layer | None) -> bool:
-    """Whether it only reshapes, scales or shifts one input."""
-    return bool(layer and isinstance(form_of(layer), Diagonal) and len(layer.node.inputs) == 1)
-
-
-def scale_of(layer: Layer | None) -> Tensor | None:
-    return form.scale if isinstance(form := form_of(layer), Diagonal) else None

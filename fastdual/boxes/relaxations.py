@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fastdual.graph.interval import Interval
 from fastdual.graph.tensors import laid_like, row_dot
-from fastdual.layers.nonlinear import FusedStep, PerGroup, Planes
+from fastdual.layers.nonlinear import FusedStep, HandedBack, PerGroup, Planes
 
 
 @dataclass(frozen=True)
@@ -26,16 +26,14 @@ class CentredLines:
     def symmetric(self) -> bool:
         return self.skew is None
 
-    def backward(
-        self, v: Tensor, per_group: PerGroup, overwrite: bool
-    ) -> tuple[Sequence[Tensor], Tensor]:
+    def backward(self, v: Tensor, per_group: PerGroup, overwrite: bool) -> HandedBack:
         size, slope = v.abs(), laid_like(v, per_group(self.slope))
         handed = v.mul_(slope) if overwrite else v * slope
         if self.skew is not None:
             handed = handed.addcmul_(size, laid_like(v, per_group(self.skew)))
         return (handed,), row_dot(size, per_group(self.gap))
 
-    def widest(self, box: Interval, middle: Tensor) -> Tensor:
+    def greatest_gap(self, box: Interval, middle: Tensor) -> Tensor:
         """Half the greatest distance between the lines, over the box of z."""
         if self.skew is None:
             return self.gap
@@ -43,21 +41,21 @@ class CentredLines:
 
     @cached_property
     def live(self) -> tuple[Tensor, Tensor]:
-        """Each example's neurons with those that hand anything back first, and how many do."""
+        """For each example, its neurons sorted with the nonzero slopes first, and their count."""
         live = self.slope != 0 if self.skew is None else (self.slope != 0) | (self.skew != 0)
         return live.argsort(dim=1, descending=True, stable=True), live.sum(1)
 
 
 @dataclass(frozen=True)
 class CentredPlanes:
-    """The same between planes, whose tensors have a row axis. `shares` give a softmax's γ."""
+    """Planes with a row axis, ± `gap`. For outputs that sum to 1, γ is `shares`·v̂."""
 
     planes: Planes
     gap: Tensor
     symmetric: bool
     shares: Tensor | None
 
-    def backward(self, v: Tensor, per_group: PerGroup) -> tuple[Sequence[Tensor], Tensor]:
+    def backward(self, v: Tensor, per_group: PerGroup) -> HandedBack:
         if self.shares is not None:
             v = v - (v * per_group(self.shares)).sum(-1, keepdim=True)
         handed = self.planes.hand_back(v, lambda tensor: per_group(tensor.squeeze(1)))
@@ -74,7 +72,7 @@ class CentredStep:
 
     symmetric = False
 
-    def backward(self, v: Tensor, per_group: PerGroup) -> tuple[Sequence[Tensor], Tensor]:
+    def backward(self, v: Tensor, per_group: PerGroup) -> HandedBack:
         step = self.step.for_groups(lambda tensor: per_group(tensor.squeeze(1)))
         handed, h = step.backward(v)
         moved = [row_dot(w, per_group(m)) for w, m in zip(handed, self.inputs, strict=True)]

@@ -6,6 +6,12 @@ from torch import Tensor
 Shape = tuple[int, ...]
 # Up to this size a product with a temporary costs less than setting up one without.
 FEW_ENTRIES = 1 << 14
+BLOCK_ENTRIES = 1 << 20
+
+
+def in_blocks(indices: Tensor, width: int) -> tuple[Tensor, ...]:
+    """For a loop within a layer, which sees no budget. Each index takes `width` entries."""
+    return indices.split(max(1, BLOCK_ENTRIES // width))
 
 
 def one_hot(indices: Tensor, size: int, like: Tensor) -> Tensor:

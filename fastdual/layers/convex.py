@@ -18,6 +18,7 @@ class Convex(Curve):
     """The lower lines touch at l, where f′ is the chord's slope, at a middle point, and at u."""
 
     parallel = (1, 0)
+    never_negative = True
 
     @abstractmethod
     def derivative(self, z: Tensor) -> Tensor: ...
@@ -25,9 +26,6 @@ class Convex(Curve):
     @abstractmethod
     def chord(self, lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor]:
         """Its slope, computed without cancellation, and the point at which f has that slope."""
-
-    def is_nonnegative(self, *boxes: Interval) -> Tensor | bool:
-        return True
 
     @abstractmethod
     def where_slope_is(self, slope: Tensor, lower: Tensor) -> Tensor:
@@ -223,11 +221,10 @@ class Sqrt(Restricted):
         return self.derivative(touch), touch
 
     def hidden_size(self, image: Interval, *boxes: Interval) -> Tensor | float:
-        """A point of contact that underflows to 0 leaves a level line, below all of such a box."""
+        """Room for a tangent whose point underflows to 0: its line is then level, and too low."""
         number = torch.finfo(image.lower.dtype)
-        return math.sqrt(number.tiny / self.NEAREST) / number.eps + super().hidden_size(
-            image, *boxes
-        )
+        room = math.sqrt(number.tiny / self.NEAREST) / number.eps
+        return room + super().hidden_size(image, *boxes)
 
     def planes_inside(self, lower: Tensor, upper: Tensor) -> Sides:
         (_, *others), chord = super().planes_inside(lower, upper)

@@ -26,7 +26,7 @@ GRID_COPIES = 8  # tensors of the grid's size that are alive at once
 
 
 class Sampled(Curve):
-    """The lines are the hull's at l, the chord's parallel, the middle's, level, the hull's at u."""
+    """Five slopes on each side: the hull's at l, the chord's, the middle's, 0, the hull's at u."""
 
     parallel = (1, 1)
 
@@ -129,11 +129,10 @@ class LeakyRelu(PiecewiseLinear):
 class Abs(PiecewiseLinear):
     """The convex hull."""
 
+    never_negative = True
+
     def forward(self, *inputs: Tensor) -> Tensor:
         return inputs[0].abs()
-
-    def is_nonnegative(self, *boxes: Interval) -> Tensor | bool:
-        return True
 
     def kinks(self) -> list[Tensor | float]:
         return [0.0]
@@ -256,12 +255,10 @@ class Sigmoid(Sigmoidal):
     """Five lines on each side, each of which touches the curve."""
 
     bends_within = 8.0
+    never_negative = True
 
     def forward(self, *inputs: Tensor) -> Tensor:
         return inputs[0].sigmoid()
-
-    def is_nonnegative(self, *boxes: Interval) -> Tensor | bool:
-        return True
 
     def where_slope_is(self, slope: Tensor) -> Tensor:
         return 2 * (4 * slope).clamp(0, 1).abs().rsqrt().acosh()

@@ -1,6 +1,7 @@
 """Softmax along the last axis, as p_i = 1/(1 + Σ_{j≠i} exp(d_ij)) with d_ij = s_j − s_i.
 
-Both nodes may have the weight `keep`: booleans that broadcast to s, false for a masked key.
+The differences are those of Bonaert et al. 2021, and the planes follow the convex bounds of Wei et
+al. 2023. Both nodes may have the weight `keep`: booleans that broadcast to s, false if masked.
 """
 
 from __future__ import annotations
@@ -24,7 +25,7 @@ from fastdual.layers.planar import Plane, Sides, Vector, VectorPlanes
 
 # A softmax over n entries has n(n − 1)/2 differences. Past this n they come from the scores' boxes.
 LONGEST_SOFTMAX = 32
-# A tangent to 1/S touches no lower than the greatest S over this, which keeps its slope in range.
+# A tangent to 1/S touches at S ≥ (the greatest S)/STEEPEST, so that its slope stays in range.
 STEEPEST = 16
 SCORE_ROUNDINGS = 4  # how many a score is taken to have been through
 SWAMPED = 0.1  # the rounding error past which a difference is given up
@@ -48,7 +49,7 @@ class Differences(Affine):
     def too_many_for_rows(self) -> bool:
         return self.node.shape[-1] > LONGEST_SOFTMAX
 
-    def _form(self) -> Antisymmetric:
+    def matrix_form(self) -> Antisymmetric:
         return Antisymmetric()
 
     def _masked(self, d: Tensor) -> Tensor:
@@ -98,7 +99,7 @@ class Softmax(Vector):
     """
 
     parallel = (1, 1)
-    sums_to_one = True
+    sums_to_one = never_negative = True
     # An exponent's rounding is relative to the exponent, which is up to 745 before exp underflows.
     roundings = 4096
 
@@ -129,9 +130,6 @@ class Softmax(Vector):
     def fan(self) -> tuple[int, int]:
         """The steepest tangent magnifies the rounding of a sum over the keys."""
         return STEEPEST**2 // 4 * self.node.shape[-1], self.node.shape[-1]
-
-    def is_nonnegative(self, *boxes: Interval) -> Tensor | bool:
-        return True
 
     def plane_counts(self, like: Tensor) -> tuple[int, int]:
         return 5, 5
