@@ -4,6 +4,7 @@ import json
 import math
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
+from functools import partial
 
 import numpy as np
 import torch
@@ -12,8 +13,10 @@ from numpy.typing import NDArray
 from crosscheck.commands.objectives import Objectives
 from crosscheck.common.report import Report, plain, table
 from crosscheck.decide.attack import Attack
-from crosscheck.decide.classifier import ATTACKS, milp_stages
+from crosscheck.decide.bounds import tighten_boxes
+from crosscheck.decide.classifier import ATTACKS, MILP_BOXES
 from crosscheck.decide.search import Search
+from crosscheck.decide.solvers import solve_milps
 
 TOLERANCE = 1e-6  # relative to 1 + |value|
 ATTACK = Attack("each", steps=50, starts=8)
@@ -60,7 +63,9 @@ def climb(
     for example in range(len(attacked)):
         if time_limit is not None:
             search.given_up = objectives.goal.owner != example  # one at a time, to show progress
-            search.run(milp_stages(time_limit))
+            # The dual under test gives the boxes, but none of its bounds is taken.
+            boxes = partial(tighten_boxes, boxes=MILP_BOXES)
+            search.run([("boxes", boxes), ("milp", partial(solve_milps, seconds=time_limit))])
         advance(1)
     lower, upper = (search.by_region(end, "amin") for end in (search.lower, search.upper))
     witnesses, ladder = search.witness_by_region(), []

@@ -63,7 +63,8 @@ def result_of(files, monkeypatch):
     monkeypatch.chdir(files)
     monkeypatch.setattr("crosscheck.decide.classifier.EFFORTS", ((1, 1),))
     one = fastdual.Optimizer(1)
-    monkeypatch.setattr("crosscheck.decide.classifier.MILP_BOXES", one)
+    for module in "decide.classifier", "commands.ladder":
+        monkeypatch.setattr(f"crosscheck.{module}.MILP_BOXES", one)
     monkeypatch.setattr("crosscheck.decide.classifier.ATTACKS", [("attack", Attack("all", 2))])
     monkeypatch.setattr("crosscheck.commands.ladder.ATTACK", Attack("each", 2, starts=8))
     brief = partial(optimize, rows=one, boxes=one)

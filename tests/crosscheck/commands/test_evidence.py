@@ -90,6 +90,20 @@ def test_check_shows_the_whole_ladder(task):
     assert "true minimum" in run("check", *arguments, "--select", "0", "--milp").stdout
 
 
+def test_the_true_minimum_takes_no_bound_from_the_optimiser(task, monkeypatch):
+    arguments, _, least = task
+    bound = fastdual.bound
+
+    def too_high(*given, **options):
+        found = bound(*given, **options)
+        is_optimized = isinstance(options.get("intermediate"), fastdual.Optimizer)
+        return replace(found, lower=found.lower + 100 * is_optimized)
+
+    monkeypatch.setattr(fastdual, "bound", too_high)
+    (rungs,) = result_of("check", *arguments, "--select", "0", "--milp")["ladder"]
+    assert rungs["milp_lower"] == pytest.approx(least[0], abs=1e-6)
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
