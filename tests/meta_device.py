@@ -12,4 +12,6 @@ class NothingOnMeta(torch.overrides.TorchFunctionMode):
         # torch itself makes an empty tensor to learn the default device.
         if getattr(result, "is_meta", False) and result.numel():
             pytest.fail(f"{function.__name__} lacks device=")
+        if function.__name__.startswith("scatter_reduce") and result.dtype == torch.bool:
+            pytest.fail("CUDA has no scatter_reduce of booleans")
         return result

@@ -107,16 +107,25 @@ class Search:
         own = points.unbind()  # views, since many cases may share one point
         pairs = zip(cases[best].tolist(), lines[best].tolist(), strict=True)
         self.points |= {case: own[line] for case, line in pairs}
+        is_record = torch.zeros_like(values, dtype=torch.bool)
+        is_record[lines[best], columns[best]] = True
         near = values <= NEARLY * (1 + batch.offsets.abs().amax(2))
-        lines, columns = (near & self.open[batch.cases]).nonzero().T
-        self._replay(batch.cases[lines, columns], values[lines, columns], points, lines)
+        near &= self.open[batch.cases]
+        self._replay(batch.cases[near], values[near], is_record[near], points, near.nonzero()[:, 0])
         return values
 
-    def _replay(self, cases: Tensor, values: Tensor, points: Tensor, lines: Tensor) -> None:
-        """The original model is slow, so each scope's candidates take turns, the best first."""
+    def _replay(
+        self, cases: Tensor, values: Tensor, is_record: Tensor, points: Tensor, lines: Tensor
+    ) -> None:
+        """The original model is slow, so each scope's candidates take turns, the best first.
+
+        Every case's best point so far gets a last turn, or the ties of some cases could crowd out
+        the witness of another.
+        """
         groups = self.group[cases]
         turns = ranks(groups, values)
-        for turn in range(REPLAYS):
+        turns = turns.where(turns < REPLAYS, torch.where(is_record, REPLAYS, -1))
+        for turn in range(REPLAYS + 1):
             chosen = turns == turn
             if not chosen.any():
                 return
@@ -131,8 +140,10 @@ class Search:
 
     def by_region(self, by_case: Tensor, reduce: Literal["amin", "amax"]) -> list:
         owner = self.goal.owner
-        empty = by_case.new_zeros(int(owner[-1]) + 1)
-        return empty.scatter_reduce(0, owner, by_case, reduce, include_self=False).tolist()
+        empty = self.lower.new_zeros(int(owner[-1]) + 1)
+        # In float64, since CUDA does not reduce booleans.
+        reduced = empty.scatter_reduce(0, owner, by_case.double(), reduce, include_self=False)
+        return reduced.to(by_case.dtype).tolist()
 
     def witness_by_region(self) -> dict[int, Witness]:
         """Where a region has several, that of its lowest case."""

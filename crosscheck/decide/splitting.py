@@ -72,7 +72,9 @@ def _split(search: Search, batch: Batch) -> None:
         _take_bounds(search, batch, waiting)
         search.report(f"after {done:,} boxes, ")
         if sum(part.numel() for part in waiting) > MAX_WAITING:
-            _give_up(search, batch.cases, TOO_MANY)
+            fullest = waiting.line.bincount().argmax()
+            _give_up(search, batch.cases[fullest], TOO_MANY)
+            waiting = waiting.pick(waiting.line != fullest)
         still_open = search.open[batch.cases]
         if not still_open.any() or not search.clock.left:
             return

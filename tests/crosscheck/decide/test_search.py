@@ -136,3 +136,22 @@ def test_what_the_attack_finds_does_not_depend_on_the_batch(p):
     torch.testing.assert_close(together.upper[4:], alone.upper, atol=1e-6, rtol=0)
     for case, point in together.points.items():
         assert (point - ball.x[case // 2]).norm(p) <= 1 + 1e-12
+
+
+def test_the_ties_of_strict_cases_do_not_crowd_out_a_witness():
+    strict = [f"(< (* {k} Y_1) 0)" for k in range(1, 9)]
+    query = parse_query(query_text([(-2, -1)], 2, f"(or {' '.join(strict)} (<= Y_1 0))"))
+    outcome = verify(twins(), query, Clock(5))
+    assert (outcome.verdict, outcome.stage) == ("sat", "attack")
+
+
+def test_a_region_with_too_many_boxes_does_not_take_the_others_with_it(monkeypatch):
+    monkeypatch.setattr("crosscheck.decide.splitting.MAX_WAITING", 200)
+    tie = "(and (>= X_0 1) (<= X_0 2) (< Y_0 0))"
+    narrow = "(and (>= X_0 0) (<= X_0 3) (>= Y_1 0.7) (<= Y_1 0.7001) (<= Y_0 1e-9))"
+    steep = nn.Sequential(linear([[1], [1]]), nn.ReLU(), linear([[1, -1], [1, 0]]), nn.Tanh())
+    goal = query_goal(traced(steep, 1), either(1, [tie, narrow]).regions, "cpu")
+    monkeypatch.setattr("crosscheck.decide.splitting.BOXES_AT_ONCE", 4)
+    search = Search(goal).run([("splitting", split_inputs)])
+    assert search.violated.tolist() == [False, True]
+    assert list(search.obstacles) == [0]
