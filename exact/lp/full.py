@@ -1,127 +1,83 @@
-"""The full LP in cvxpy: one variable per neuron, one line of code per kind of row.
+"""The full LP in cvxpy, with one variable per neuron, and how such a problem is run.
 
 Each unstable ReLU is relaxed to its triangle (Ehlers 2017). `Multipliers` lists the rows.
 """
 
 import math
-from dataclasses import dataclass
+import warnings
+from typing import Any
 
 import cvxpy as cp
 import numpy as np
 from numpy.typing import ArrayLike
 
-from exact.lp.multipliers import backward_multipliers
+from exact.lp.rows import Rows, rows_of
 from exact.lp.solution import Hints, Solution, sound_solution
-from exact.lp.solvers import check_full_size, run, scaled_variable, value_of
-from exact.problem.arrays import Array, Mask, positive
-from exact.problem.errors import checked_seconds
-from exact.problem.network import Affine, Relu
+from exact.lp.warm import HIGHS_OPTIONS
+from exact.problem.arrays import Array, Indices, Mask, positive
+from exact.problem.errors import SolverError, check_size, checked_seconds, empty_lp
 from exact.problem.regions import Ball
 from exact.problem.relaxation import Relaxation
 
-_EQUALITIES = ("v", "p", "q", "gamma")
+_NO_OPTIMUM = ("infeasible", "unbounded", "infeasible_or_unbounded")
 
 
-@dataclass(frozen=True, eq=False)
-class _Rows:
-    kind: str  # the field of `Multipliers`
-    layer: str
-    constraint: cp.Constraint
-    neurons: Mask
-    unit: Array
+def checked_rows(relaxation: Relaxation) -> Rows:
+    """Refuse a relaxation whose LP, with one variable per neuron, would be too large."""
+    network = relaxation.network
+    variables = sum(network.sizes.values())
+    weights = sum(w.nnz for layer in network.affines.values() for w in layer.terms.values())
+    planes = sum(hull.slopes.size + hull.offsets.size for hull in relaxation.hulls.values())
+    check_size(variables, weights + planes + 3 * variables)
+    return rows_of(relaxation)
 
 
 class Primal:
-    """The variables `z[layer]` and the constraints of a relaxation, box rows left to `add_box`.
+    """The neurons `z` as variables, and as `constraints` the rows that `add` has been given.
 
-    Variables and rows radius the solver divided by their units. Otherwise it would drop a weight
+    Variables and rows reach the solver divided by their units. Otherwise it would drop a weight
     of 1e-10, and take a box of width 1e-9 for a point.
     """
 
-    def __init__(self, relaxation: Relaxation) -> None:
-        check_full_size(relaxation)
-        self.relaxation = relaxation
-        self.z: dict[str, cp.Expression] = {}
-        self.constraints: list[cp.Constraint] = []
-        self._rows: list[_Rows] = []
-        for name, layer in relaxation.network.layers.items():
-            if isinstance(layer, Affine):
-                self._add_affine(name, layer)
-            elif isinstance(layer, Relu):
-                self._add_relu(name)
-            elif name in relaxation.hulls:
-                self._add_hull(name)
-            else:
-                self._add_input(name)
+    def __init__(self, relaxation: Relaxation, rows: Rows) -> None:
+        self.rows, self._unit = rows, rows.unit.copy()
+        centre = np.zeros(rows.matrix.shape[1])
+        scales = relaxation.units | {name: relaxation.row_unit(name) for name in relaxation.hulls}
+        for name, region in relaxation.regions.items():
+            centre[rows.columns[name]] = region.centre
+            scales[name] = np.maximum(region.upper - region.centre, region.centre - region.lower)
+            for kind in ("xi_plus", "xi_minus"):
+                self._unit[rows.places[kind, name]] = positive(scales[name])
+        step = scaled_variable(np.concatenate(list(scales.values())))
+        self.z = centre + step
+        self.output = self.z[rows.columns[relaxation.network.output]]
+        self.constraints = [
+            cp.norm(step[rows.columns[name]] / region.eps, region.p) <= 1
+            for name, region in relaxation.regions.items()
+            if isinstance(region, Ball)
+        ]
+        self._added: list[tuple[Indices, cp.Constraint]] = []
 
-    def _add_input(self, name: str) -> None:
-        region = self.relaxation.regions[name]
-        radius = np.maximum(region.upper - region.centre, region.centre - region.lower)
-        step = scaled_variable(radius)
-        self.z[name] = region.centre + step
-        self._add("xi_plus", name, step - (region.upper - region.centre), radius)
-        self._add("xi_minus", name, (region.lower - region.centre) - step, radius)
-        if isinstance(region, Ball):
-            self.constraints.append(cp.norm(step / region.eps, region.p) <= 1)
-
-    def _add_affine(self, name: str, layer: Affine) -> None:
-        unit = self.relaxation.units[name]
-        z = self.z[name] = scaled_variable(unit)
-        image = sum(matrix @ self.z[source] for source, matrix in layer.terms.items())
-        self._add("v", name, z - image - layer.bias, unit)
-
-    def _add_relu(self, name: str) -> None:
-        relu, unit = self.relaxation.triangles[name], self.relaxation.row_unit(name)
-        l, u, z_hat = relu.l, relu.u, self.z[relu.source]
-        z = self.z[name] = scaled_variable(self.relaxation.units[name])
-        chord = cp.multiply(u - l, z) - cp.multiply(u, z_hat) + u * l
-        self._add("p", name, z, unit, relu.off)
-        self._add("q", name, z - z_hat, unit, relu.on)
-        self._add("mu", name, -z, unit, relu.unstable)
-        self._add("tau", name, z_hat - z, unit, relu.unstable)
-        self._add("lam", name, chord, (u - l) * unit, relu.unstable)
-
-    def _add_hull(self, name: str) -> None:
-        hull, units = self.relaxation.hulls[name], self.relaxation.plane_units(name)
-        z = self.z[name] = scaled_variable(self.relaxation.row_unit(name))
-        rise = sum(matrix @ self.z[source] for source, matrix in hull.matrices.items())
-        above = cp.hstack([z] * len(units)) - rise - hull.offsets.ravel()
-        self._add("planes", name, cp.multiply(np.repeat(hull.signs, z.size), above), units.ravel())
-        if hull.simplex:
-            self._add("gamma", name, hull.sums @ z - 1, np.ones(hull.sums.shape[0]))
-
-    def add_box(self, name: str, neurons: Mask) -> None:
-        box, z = self.relaxation.boxes[name], self.z[name]
-        unit = self.relaxation.row_unit(name)
-        self._add("box_lower", name, box.lower - z, unit, neurons)
-        self._add("box_upper", name, z - box.upper, unit, neurons)
-
-    def _add(
-        self, kind: str, name: str, left: cp.Expression, unit: Array, neurons: Mask | None = None
-    ) -> None:
-        """Add the rows `left` = 0 or `left` ≤ 0, whose multiplier is called `kind`."""
-        if neurons is None:
-            neurons = np.ones(unit.size, dtype=bool)
-        if neurons.any():
-            unit = positive(unit[neurons])
-            scaled = cp.multiply(1 / unit, left if neurons.all() else left[np.flatnonzero(neurons)])
-            # One side is always 0. Python may swap two expressions, which flips the multiplier.
-            constraint = scaled == 0 if kind in _EQUALITIES else scaled <= 0
-            self.constraints.append(constraint)
-            self._rows.append(_Rows(kind, name, constraint, neurons, unit))
+    def add(self, chosen: Mask) -> None:
+        rows = self.rows
+        for kind in (rows.equality, rows.inequality):
+            own = np.flatnonzero(chosen & kind)
+            if own.size:
+                left = rows.matrix[own] @ self.z + rows.constant[own]
+                scaled = cp.multiply(1 / self._unit[own], left)
+                # One side is always 0. Python may swap two expressions, which flips the multiplier.
+                self.constraints.append(scaled == 0 if kind is rows.equality else scaled <= 0)
+                self._added.append((own, self.constraints[-1]))
 
     def activations(self) -> dict[str, Array]:
-        return {name: value_of(z) for name, z in self.z.items()}
+        return self.rows.by_layer(value_of(self.z))
 
-    def hints(self, objective_unit: float) -> Hints:
-        """The solver's multipliers, after it has minimised c·output / objective_unit."""
-        relaxation = self.relaxation
-        m = backward_multipliers(relaxation, {}, {}, {})  # all 0, in the right shapes
-        for rows in self._rows:
-            multiplier = getattr(m, rows.kind)[rows.layer]
-            values = objective_unit * rows.constraint.dual_value / rows.unit
-            np.put(multiplier, np.flatnonzero(rows.neurons), values)
-        return Hints.of(relaxation, m)
+    def duals(self) -> Array:
+        """The solver's multiplier of each row."""
+        y = np.zeros(self._unit.size)
+        for own, constraint in self._added:
+            y[own] = constraint.dual_value / self._unit[own]
+        return y
 
 
 class FullLP:
@@ -135,44 +91,36 @@ class FullLP:
     def __init__(
         self, relaxation: Relaxation, interior_point: bool = False, time_limit: float = math.inf
     ) -> None:
-        network = relaxation.network
+        network, rows = relaxation.network, checked_rows(relaxation)
         self.relaxation = relaxation
         self._interior_point, self._time_limit = interior_point, checked_seconds(time_limit)
-        self._primal = Primal(relaxation)
+        self._primal = Primal(relaxation, rows)
         self._c = cp.Parameter(network.sizes[network.output])
-        objective = cp.Minimize(self._c @ self._primal.z[network.output])
-        self._pending = {name: relaxation.boxed(name) for name in relaxation.boxes}
-        for name in relaxation.boxes:
-            if name in network.planar_sources:
-                self._primal.add_box(name, self._pending.pop(name))
-        self._problem = cp.Problem(objective, self._primal.constraints)
+        self._chosen = np.zeros_like(rows.present)
+        boxes = {name: relaxation.boxed(name) for name in network.planar_sources}
+        self._choose(rows.present | rows.of_boxes(boxes))
 
     def minimise(self, c: ArrayLike) -> Solution:
         """min c·output, for c of shape (outputs,)."""
-        relaxation = self.relaxation
+        relaxation, rows = self.relaxation, self._primal.rows
         objective = relaxation.objective(c)
         unit = relaxation.objective_unit(objective)
         self._c.value = objective / unit
-        activations = self._run()
-        while self._add_broken_boxes(activations):
-            activations = self._run()
-        output = relaxation.network.output
-        return sound_solution(relaxation, objective, output, activations, self._primal.hints(unit))
+        while True:
+            run(self._problem, relaxation.is_conic, self._interior_point, self._time_limit)
+            z = self._primal.activations()
+            broken = rows.of_boxes({n: relaxation.broken(n, z[n]) for n in relaxation.boxes})
+            if self._chosen[broken].all():
+                break
+            self._choose(broken & ~self._chosen)
+        hints = Hints.of(relaxation, rows.multipliers(unit * self._primal.duals()))
+        return sound_solution(relaxation, objective, relaxation.network.output, z, hints)
 
-    def _run(self) -> dict[str, Array]:
-        run(self._problem, self.relaxation.is_conic, self._interior_point, self._time_limit)
-        return self._primal.activations()
-
-    def _add_broken_boxes(self, activations: dict[str, Array]) -> bool:
-        before = len(self._primal.constraints)
-        for name, pending in self._pending.items():
-            broken = pending & self.relaxation.broken(name, activations[name])
-            self._primal.add_box(name, broken)
-            pending[broken] = False
-        if len(self._primal.constraints) == before:
-            return False
-        self._problem = cp.Problem(self._problem.objective, self._primal.constraints)
-        return True
+    def _choose(self, new: Mask) -> None:
+        self._chosen |= new
+        self._primal.add(new)
+        objective = cp.Minimize(self._c @ self._primal.output)
+        self._problem = cp.Problem(objective, self._primal.constraints)
 
 
 def solve_lp(
@@ -184,3 +132,61 @@ def solve_lp(
     a vertex. With an ℓ2 ball Clarabel does. `time_limit` is in seconds per solver run.
     """
     return FullLP(relaxation, interior_point, time_limit).minimise(c)
+
+
+def scaled_variable(unit: Array, nonneg: bool = False) -> cp.Expression:
+    """A vector that the solver sees in multiples of `unit`."""
+    return cp.multiply(unit, cp.Variable(unit.size, nonneg=nonneg))
+
+
+def value_of(expression: cp.Expression) -> Array:
+    return np.asarray(expression.value, dtype=np.float64).reshape(-1)
+
+
+def run(
+    problem: cp.Problem, conic: bool, interior_point: bool = False, time_limit: float = math.inf
+) -> None:
+    """Solve by HiGHS, or by Clarabel if `conic`. Raises SolverError unless that finds an optimum.
+
+    A relaxation is bounded, so a primal or dual without an optimum means that it is empty.
+    """
+    limit = {"time_limit": time_limit} if time_limit < math.inf else {}
+    failure = SolverError()
+    for options in _clarabel_attempts(limit) if conic else _highs_attempts(limit, interior_point):
+        try:
+            with warnings.catch_warnings():
+                # cvxpy warns of the statuses that raise below.
+                warnings.simplefilter("ignore", UserWarning)
+                problem.solve(warm_start=False, **options)
+        except Exception as error:
+            failure = SolverError(f"{options['solver']} failed: {error}")
+            failure.__cause__ = error
+            continue
+        if problem.status == cp.OPTIMAL:
+            return
+        if problem.status in _NO_OPTIMUM:
+            failure = empty_lp()
+        else:
+            failure = SolverError(f"{options['solver']} stopped with status {problem.status}")
+        if problem.status == cp.USER_LIMIT and limit:
+            break
+    raise failure
+
+
+def _highs_attempts(limit: dict[str, float], interior_point: bool) -> list[dict[str, Any]]:
+    method: dict[str, Any] = {"solver": "simplex"}
+    if interior_point:
+        method = {"solver": "ipm", "run_crossover": "choose", "ipm_optimality_tolerance": 1e-12}
+    # Presolve can call an LP empty that tight boxes have shrunk to a face or a point.
+    return [
+        {"solver": cp.HIGHS, "highs_options": {**HIGHS_OPTIONS, **method, **limit, "presolve": on}}
+        for on in ("on", "off")
+    ]
+
+
+def _clarabel_attempts(limit: dict[str, float]) -> list[dict[str, Any]]:
+    # Clarabel sometimes stalls just short of the tightest tolerance.
+    return [
+        {"solver": cp.CLARABEL, "tol_gap_abs": tol, "tol_gap_rel": tol, "tol_feas": tol, **limit}
+        for tol in (1e-11, 1e-10, 1e-9, 1e-8)
+    ]
