@@ -4,7 +4,6 @@ It tries fixed slopes, then an LP for each objective, and then an LP for each bo
 """
 
 import json
-from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -88,15 +87,12 @@ class _Writer:
         claim, count = self.claim, len(self.claim.rows)
         best = {name: (own, np.zeros((count, own.size))) for name, own in self.unstable.items()}
         left = np.arange(count)
-        ways: list[Callable[[Array], Multipliers]] = [
-            lambda rows: self._by_rule(rows, least_area),
-            lambda rows: self._by_rule(rows, parallel),
-            self._by_lp,
-        ]
-        for way in ways:
-            for name, (_, values) in way(claim.rows[left]).items():
+        for rule in (least_area, parallel, None):
+            rows = claim.rows[left]
+            found = self._by_rule(rows, rule) if rule else self._by_lp(rows)
+            for name, (_, values) in found.items():
                 best[name][1][left] = values
-            bounds = self.proof.least(claim.rows[left], claim.offsets[left], given(best, left))
+            bounds = self.proof.least(rows, claim.offsets[left], given(best, left))
             left = left[~(bounds > 0)]
             if not left.size:
                 return best

@@ -13,7 +13,7 @@ from exact.audit.planes import Violation, violation_of
 from exact.lp.boxes import box_from_sides, interval_step, sides_of
 from exact.lp.multipliers import checked_alpha
 from exact.lp.reduced import minimiser
-from exact.lp.substitution import LOWER_SLOPES, side_bounds, side_corners, side_rows
+from exact.lp.substitution import fixed_alphas, side_bounds, side_corners, side_rows
 from exact.problem.arrays import Array, Indices, Mask
 from exact.problem.errors import SolverError
 from exact.problem.hull import Hull, hull_of
@@ -86,7 +86,7 @@ def audit_claims(
             hulls[name] = hull_of(network, name, relaxed_over)
             if violation := violation_of(network, regions, name, hulls[name]):
                 violations[name] = violation
-        box = interval_step(network, regions, name, tightest, hulls.get(name))
+        box = interval_step(network, regions, name, tightest, hulls)
         relaxed_over[name] = tightest[name] = box
         if name in claims:
             earlier = relax_up_to(network, regions, relaxed_over, name, hulls)
@@ -108,19 +108,15 @@ class _LayerAudit:
         self.claim, self.proved, self.size = claim, sides_of(known), known.lower.size
 
     def run(self, alphas: Sequence[Mapping[str, ArrayLike]]) -> BoxAudit:
-        slopes = LOWER_SLOPES
-        if not any(relu.unstable.any() for relu in self.relaxation.triangles.values()):
-            slopes = slopes[:1]
-        choices = [(slopes[0], self._usable(alpha)) for alpha in alphas]
-        choices += [(slope, {}) for slope in slopes]
-        for choice in choices:
+        choices = [*map(self._usable, alphas), *fixed_alphas(self.relaxation)]
+        for alpha in choices:
             sides = np.flatnonzero(~self._holds())
-            bounds = side_bounds(self.relaxation, sides, *choice)
+            bounds = side_bounds(self.relaxation, sides, alpha)
             self.proved[sides] = np.fmin(self.proved[sides], bounds)
         sides = self._worst_first(self._in_doubt())
         if sides.size > 0:
-            for choice in choices:
-                corners = side_corners(self.relaxation, sides[:_CORNERS], *choice)
+            for alpha in choices:
+                corners = side_corners(self.relaxation, sides[:_CORNERS], alpha)
                 if refuted := self._replay(corners):
                     return refuted
             if refuted := self._try_lps(sides):

@@ -52,7 +52,7 @@ def _boxes(
     for name in network.layers:
         if name in network.planars:
             hulls[name] = hull_of(network, name, boxes)
-        boxes[name] = interval_step(network, regions, name, boxes, hulls.get(name), outward=True)
+        boxes[name] = interval_step(network, regions, name, boxes, hulls, outward=True)
         if name in by_lp:
             sides = _lp_sides(relax_up_to(network, regions, boxes, name, hulls))
             # Intervals are never tighter than the LP, but they get a bound like 0 exactly.
@@ -65,13 +65,13 @@ def interval_step(
     regions: Mapping[str, Region],
     name: str,
     earlier: Mapping[str, Box],
-    hull: Hull | None = None,
+    hulls: Mapping[str, Hull],
     outward: bool = False,
 ) -> Box:
-    """The box of one layer, from those of the layers that it reads, or from its hull if given."""
+    """The box of one layer, from those of the layers that it reads, or from its hull."""
     layer = network.layers[name]
-    if name in network.planars:
-        return image_of(network, name, hull or hull_of(network, name, earlier), outward)
+    if name in hulls:
+        return image_of(network, name, hulls[name], outward)
     if isinstance(layer, Relu):
         box = earlier[layer.source]
         return Box(np.maximum(box.lower, 0), np.maximum(box.upper, 0))

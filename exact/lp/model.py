@@ -188,7 +188,7 @@ class ReducedModel:
         z, centre = self.columns.basis[name], self.columns.centres[name]
         rise = sum(slopes @ sources[source][0] for source, slopes in hull.matrices.items())
         matrix = sp.vstack([z] * len(hull.offsets), format="csr") - rise
-        room = hull.heights(hull.read({s: sources[s][1] for s in hull.picks})) - centre
+        room = hull.heights(hull.read({s: sources[s][1] for s in hull.picks.sources})) - centre
         lower = np.where(hull.signs < 0, room, -np.inf).ravel()
         upper = np.where(hull.signs > 0, room, np.inf).ravel()
         units = self.relaxation.plane_units(name).ravel()

@@ -132,7 +132,7 @@ class Prover:
         """Upper bounds on (−output, output) in closed form, if nothing is relaxed."""
         assert self.relaxation.is_exact
         error = np.tile(self.substitution_error(self.relaxation.network.output), 2)
-        bounds = side_bounds(self.relaxation, np.arange(error.size))
+        bounds = side_bounds(self.relaxation, np.arange(error.size), {})
         return np.where(np.isfinite(bounds + error), sum_up(bounds, error), np.inf)
 
     @np.errstate(over="ignore", invalid="ignore")

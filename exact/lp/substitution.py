@@ -11,22 +11,11 @@ import scipy.sparse as sp
 from exact.problem.arrays import Array, Indices, Mask, positive
 from exact.problem.backward import walk_back
 from exact.problem.network import Matrix, Network
-from exact.problem.relaxation import Relaxation, Triangles
+from exact.problem.relaxation import Relaxation
 from exact.problem.support import maximiser, support
-
-LowerSlope = Callable[[Triangles], Array]
 
 # Rows substituted at once. It bounds the memory that they take once they are dense.
 CHUNK = 256
-
-# The slope of the line below an unstable ReLU: Fast-Lin's, parallel to the chord; CROWN's, with
-# the least area; 0; and 1.
-LOWER_SLOPES: tuple[LowerSlope, ...] = (
-    lambda relu: relu.slope,
-    lambda relu: (relu.u > -relu.l).astype(np.float64),
-    lambda relu: np.zeros_like(relu.l),
-    lambda relu: np.ones_like(relu.l),
-)
 
 
 def chunks(indices: Indices) -> list[Indices]:
@@ -59,46 +48,49 @@ def constant_term(network: Network, duals: Mapping[str, Matrix], count: int) -> 
     return sum(terms, np.zeros(count))
 
 
-def side_bounds(
-    relaxation: Relaxation,
-    sides: Indices,
-    lower_slope: LowerSlope = LOWER_SLOPES[0],
-    alpha: Mapping[str, Array] | None = None,
-) -> Array:
+def fixed_alphas(relaxation: Relaxation) -> list[dict[str, Array]]:
+    """The usual slopes of the line below an unstable ReLU.
+
+    They are Fast-Lin's, parallel to the chord; CROWN's, with the least area; 0; and 1.
+    """
+    relus = {name: relu for name, relu in relaxation.triangles.items() if relu.unstable.any()}
+    least_area = {name: (relu.u > -relu.l).astype(np.float64) for name, relu in relus.items()}
+    ends = [{name: np.full_like(relu.l, end) for name, relu in relus.items()} for end in (0, 1)]
+    return [{}, least_area, *ends] if relus else [{}]
+
+
+def side_bounds(relaxation: Relaxation, sides: Indices, alpha: Mapping[str, Array]) -> Array:
     """An upper bound for each of `side_rows` on the output. Exact if nothing is relaxed.
 
-    A layer with an entry in `alpha`, all within [0, 1], takes that. Otherwise a Relu takes
-    `lower_slope`, and any other layer its nearest planes.
+    A layer with an entry in `alpha`, all within [0, 1], takes that. Otherwise a Relu takes the
+    slope of its chord, and any other layer its nearest planes.
     """
     bounds = [np.zeros(0)]
     for chunk in chunks(sides):
-        directions, constant = _upper_planes(relaxation, chunk, lower_slope, alpha or {})
+        directions, constant = _upper_planes(relaxation, chunk, alpha)
         maxima = (support(relaxation.regions[name], rows) for name, rows in directions.items())
         bounds.append(sum(maxima, constant))
     return np.concatenate(bounds)
 
 
 def side_corners(
-    relaxation: Relaxation,
-    sides: Indices,
-    lower_slope: LowerSlope,
-    alpha: Mapping[str, Array] | None = None,
+    relaxation: Relaxation, sides: Indices, alpha: Mapping[str, Array]
 ) -> dict[str, Array]:
     """The inputs at which `side_bounds` are attained: shape (len(sides), n) per input."""
-    directions, _ = _upper_planes(relaxation, sides, lower_slope, alpha or {})
+    directions, _ = _upper_planes(relaxation, sides, alpha)
     return {name: maximiser(relaxation.regions[name], rows) for name, rows in directions.items()}
 
 
 def _upper_planes(
-    relaxation: Relaxation, sides: Indices, lower_slope: LowerSlope, alpha: Mapping[str, Array]
+    relaxation: Relaxation, sides: Indices, alpha: Mapping[str, Array]
 ) -> tuple[dict[str, Array], Array]:
     """Directions and constants with side ≤ Σ direction·input + constant over the relaxation."""
     network, intercepts = relaxation.network, []
 
     def through_relu(name: str, rows: Matrix) -> Matrix:
         relu = relaxation.triangles[name]
-        slope = alpha[name] if name in alpha else lower_slope(relu)
-        above, below = relu.slope, np.where(relu.unstable, slope, relu.slope)
+        above = relu.slope
+        below = np.where(relu.unstable, alpha.get(name, above), above)
         positive_part = _map_entries(rows, lambda entries, _: np.maximum(entries, 0))
         intercepts.append(positive_part @ (relu.unstable * -relu.l * above))
         return _map_entries(rows, lambda v, j: v * np.where(v > 0, above[j], below[j]))

@@ -13,7 +13,7 @@ import scipy.sparse as sp
 
 from exact.problem.arrays import Array
 from exact.problem.errors import PlaneError
-from exact.problem.network import Network
+from exact.problem.network import Affine, Network
 from exact.problem.nonlinear import Function, Plane, Product, Sides
 from exact.problem.regions import Box
 from exact.problem.rounding import UNDERFLOW, error_bound
@@ -23,7 +23,7 @@ from exact.problem.rounding import UNDERFLOW, error_bound
 class Hull:
     """Weights and multipliers of the planes have the shape (planes, size), lower planes first."""
 
-    picks: Mapping[str, sp.csr_array]  # by source, the 0/1 matrix that selects the entries read
+    picks: Affine  # its 0/1 matrices select the entries read
     lower: Array  # the box of the entries read: (size, width)
     upper: Array
     slopes: Array  # (planes, size, width)
@@ -87,11 +87,11 @@ class Hull:
         planes, size, width = self.slopes.shape
         columns = np.tile(np.arange(size * width), planes)
         flat = sp.csr_array((self.slopes.ravel(), columns, width * np.arange(planes * size + 1)))
-        return {source: sp.csr_array(flat @ pick) for source, pick in self.picks.items()}
+        return {source: sp.csr_array(flat @ pick) for source, pick in self.picks.terms.items()}
 
     def read(self, values: Mapping[str, Array]) -> Array:
         """The entries that each output reads: (size, width)."""
-        return _read(self.picks, values, self.lower.shape)
+        return self.picks.apply(values).reshape(self.lower.shape)
 
     def heights(self, entries: Array) -> Array:
         return np.asarray((self.slopes * entries).sum(-1) + self.offsets)
@@ -102,12 +102,7 @@ class Hull:
 
     def hand_back(self, duals: Array) -> dict[str, Array]:
         """The transpose of `read`, for duals of shape (size, width) or (rows, size, width)."""
-        flat = duals.reshape(*duals.shape[:-2], -1)
-        return {source: (spread @ flat.T).T for source, spread in self._spreads.items()}
-
-    @cached_property
-    def _spreads(self) -> dict[str, sp.csc_array]:
-        return {source: pick.T for source, pick in self.picks.items()}
+        return self.picks.hand_back(duals.reshape(*duals.shape[:-2], -1))
 
     def shares(self, weights: Array) -> Array:
         """The weights, divided by their side's sum. All zeros stand for equal weights."""
@@ -149,9 +144,10 @@ class Hull:
 
 def hull_of(network: Network, name: str, boxes: Mapping[str, Box]) -> Hull:
     layer = network.planars[name]
-    picks, shape = layer.picks(network.sizes), (layer.size, layer.width)
-    lower = _read(picks, {source: boxes[source].lower for source in picks}, shape)
-    upper = _read(picks, {source: boxes[source].upper for source in picks}, shape)
+    shape = layer.size, layer.width
+    picks = Affine(layer.picks(network.sizes), np.zeros(layer.size * layer.width))
+    lower = picks.apply({source: boxes[source].lower for source in layer.sources}).reshape(shape)
+    upper = picks.apply({source: boxes[source].upper for source in layer.sources}).reshape(shape)
     with np.errstate(all="ignore"):
         if isinstance(layer, Product):
             below, above = _mccormick(lower, upper, layer.limit)
@@ -213,12 +209,6 @@ def _mccormick(lower: Array, upper: Array, limit: float | None) -> Sides:
         below.append((0.0, -limit))
         above.append((0.0, limit))
     return below, above
-
-
-def _read(
-    picks: Mapping[str, sp.csr_array], values: Mapping[str, Array], shape: tuple[int, ...]
-) -> Array:
-    return np.reshape(sum(pick @ values[source] for source, pick in picks.items()), shape)
 
 
 def _require_finite(name: str, *numbers: Array) -> None:

@@ -23,10 +23,7 @@ class Input:
     """A vector of `size` free coordinates."""
 
     size: int
-
-    @property
-    def sources(self) -> tuple[str, ...]:
-        return ()
+    sources = ()
 
 
 @dataclass(frozen=True, eq=False, init=False)
