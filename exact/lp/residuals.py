@@ -75,20 +75,18 @@ def kkt_residuals(
     wrong = np.where(present, rows.inequality * np.maximum(-y, 0), np.abs(y))
     wrong *= rows.unit / row_unit[rows.neuron]
 
-    names = list(network.layers)
-    layer_of = np.repeat(np.arange(len(names)), list(network.sizes.values()))
+    layer_of = np.repeat(np.arange(len(network.layers)), list(network.sizes.values()))
+    owner = layer_of[rows.neuron]
 
     def worst(sizes: Array, layers: Indices) -> Residual:
         sizes = np.where(np.isnan(sizes), np.inf, sizes)
-        return Residual(float(sizes.max()), names[layers[sizes.argmax()]])
+        return Residual(float(sizes.max()), list(network.layers)[layers[sizes.argmax()]])
 
     return Residuals(
-        primal=worst(violation, layer_of[rows.neuron]),
-        dual=worst(wrong / dual_unit[rows.neuron], layer_of[rows.neuron]),
+        primal=worst(violation, owner),
+        dual=worst(wrong / dual_unit[rows.neuron], owner),
         stationarity=worst(np.abs(cost + y @ rows.matrix) / dual_unit, layer_of),
-        complementarity=worst(
-            np.bincount(layer_of[rows.neuron], products) / unit, np.arange(len(names))
-        ),
+        complementarity=worst(np.bincount(owner, products)[owner] / unit, owner),
     )
 
 

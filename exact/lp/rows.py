@@ -62,7 +62,8 @@ class Rows:
     """matrix @ z + constant, where z holds the neurons of all layers, each at its `columns`.
 
     A row that is `present` is = 0 if it is an `equality`, and ≤ 0 if it is an `inequality`. Those
-    of a ball are neither. No row of a box is present: `of_boxes` chooses among them.
+    of a ball are neither. No row of a box is present: `of_boxes` chooses among them. `neuron` is
+    the column of the neuron that each row belongs to, and `unit` the size of the row's numbers.
     """
 
     def __init__(self, relaxation: Relaxation) -> None:
