@@ -12,7 +12,7 @@ from crosscheck.commands.objectives import load_objectives
 from crosscheck.commands.request import QueryRequest, Request
 from crosscheck.common.progress import progress
 from crosscheck.common.terminal import OVER_THE_REALS, note, show
-from crosscheck.common.user_code import names_in
+from crosscheck.common.user_code import load_function, one_line
 from crosscheck.pages.markup import require_writable
 from fastdual.dual import Alpha
 
@@ -60,21 +60,7 @@ def load_policies(specs: list[str]) -> dict[str, Alpha]:
 
 
 def _load_rule(spec: str) -> Callable[[Tensor, Tensor], Tensor]:
-    source, _, name = spec.rpartition(":")
-    if not source or not name:
-        raise ValueError(
-            f"{spec!r} is no policy; give one of {', '.join(DEFAULT_POLICIES)}, "
-            "module:function or file.py:function"
-        )
-    try:
-        names = names_in(source)
-    except Exception as error:
-        raise ValueError(
-            f"the policy {spec!r} does not load ({_one_line(error)}); "
-            "give a working file.py, or a module that is installed"
-        ) from error
-    if not callable(function := names.get(name)):
-        raise ValueError(f"{source} has no function {name!r}; define {name}(lower, upper) in it")
+    function = load_function(spec, "policy", DEFAULT_POLICIES, "lower, upper")
 
     def rule(lower: Tensor, upper: Tensor) -> Tensor:
         try:
@@ -82,12 +68,8 @@ def _load_rule(spec: str) -> Callable[[Tensor, Tensor], Tensor]:
             return lower.new_tensor(alpha) if not isinstance(alpha, Tensor) else alpha
         except Exception as error:
             raise ValueError(
-                f"it failed ({_one_line(error)}); it must take the tensors (lower, upper) "
+                f"it failed ({one_line(error)}); it must take the tensors (lower, upper) "
                 "and return a tensor of their shape"
             ) from error
 
     return rule
-
-
-def _one_line(error: Exception) -> str:
-    return " ".join([f"{type(error).__name__}:", *str(error).split()])

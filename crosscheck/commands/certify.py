@@ -6,16 +6,13 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
-from crosscheck.commands.counterexamples import CounterexampleFolder
+from crosscheck.commands.example_files import CounterexampleFolder
 from crosscheck.commands.records import open_records, settings_of
 from crosscheck.commands.request import Request, Task, Workers
-from crosscheck.commands.summaries import (
-    certify_document,
-    certify_tables,
-)
+from crosscheck.commands.summaries import certify_document, certify_tables
 from crosscheck.commands.workers import load_task, spread
-from crosscheck.common.limits import TIME_LIMIT, require_milp_norm, require_seconds
-from crosscheck.common.outputs import NO_EVIDENCE, Evidence
+from crosscheck.common.limits import require_milp_norm, require_seconds
+from crosscheck.common.outputs import Evidence
 from crosscheck.common.progress import progress
 from crosscheck.common.terminal import OVER_THE_REALS, note, show
 from crosscheck.decide.classifier import Decision, decide
@@ -27,8 +24,8 @@ def run_certify(
     workers: Workers,
     record_file: Path | None,
     as_json: bool,
-    time_limit: float = TIME_LIMIT,
-    evidence: Evidence = NO_EVIDENCE,
+    time_limit: float,
+    evidence: Evidence,
 ) -> None:
     require_seconds("--time-limit", time_limit)
     if method == "milp":

@@ -11,12 +11,12 @@ from crosscheck.bridge.network import count_variables, to_numpy
 from crosscheck.checks.duality import Recovery
 from crosscheck.checks.run import run_checks
 from crosscheck.commands.certificates import CertificateFolder
-from crosscheck.commands.counterexamples import CounterexampleFolder
+from crosscheck.commands.example_files import CounterexampleFolder
 from crosscheck.commands.ladder import Rungs, climb, ladder_table, with_ladder
 from crosscheck.commands.objectives import Objectives, load_objectives
 from crosscheck.commands.request import QueryRequest, Request
 from crosscheck.common.limits import require_milp_norm, require_seconds
-from crosscheck.common.outputs import NO_EVIDENCE, Evidence
+from crosscheck.common.outputs import Evidence
 from crosscheck.common.progress import progress
 from crosscheck.common.report import Report
 from crosscheck.common.terminal import OVER_THE_REALS, note, show
@@ -52,8 +52,8 @@ def run_check(
     recovery: str,
     html: Path | None,
     as_json: bool,
-    time_limit: float | None = None,
-    evidence: Evidence = NO_EVIDENCE,
+    time_limit: float | None,
+    evidence: Evidence,
 ) -> bool:
     """With a `time_limit`, each example's true minimum is sought too."""
     p = request.p if isinstance(request, Request) else np.inf

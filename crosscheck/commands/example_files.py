@@ -2,8 +2,12 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
+from io import BytesIO
 from itertools import count
 from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
 
 from crosscheck.common.outputs import make_folder, write_bytes
 from crosscheck.common.terminal import note
@@ -43,3 +47,17 @@ class ExampleFiles:
     def _paths(self, example: int) -> Iterator[Path]:
         yield self._folder / f"{example}{self._suffix}"
         yield from (self._folder / f"{example}-{number}{self._suffix}" for number in count(2))
+
+
+class CounterexampleFolder(ExampleFiles):
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder, ".npz")
+
+    def write(self, example: int, point: NDArray, label: int | None) -> None:
+        """Save a data set of one example, which `--data` reads. A query's point has no label."""
+        file = BytesIO()
+        if label is None:
+            np.savez(file, x=point[None])
+        else:
+            np.savez(file, x=point[None], y=[label])
+        self.save(example, file.getvalue())

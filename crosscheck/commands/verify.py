@@ -10,7 +10,7 @@ from decimal import Decimal
 from pathlib import Path
 
 from crosscheck.common.limits import require_seconds
-from crosscheck.common.outputs import write_file
+from crosscheck.common.outputs import write_bytes
 from crosscheck.common.terminal import OVER_THE_REALS, note, show
 from crosscheck.decide.outcome import VERIFY_THREAD, Clock, Outcome, Witness
 from crosscheck.vnnlib import Query, read_query
@@ -124,5 +124,4 @@ def _decimal(value: float) -> str:
 
 def _write_result(path: Path | None, text: str) -> None:
     if path is not None:
-        with write_file(path) as file:
-            file.write(text.encode())
+        write_bytes(path, text.encode())

@@ -19,9 +19,6 @@ class Evidence:
     certificates: Path | None = None
 
 
-NO_EVIDENCE = Evidence()
-
-
 def make_folder(folder: Path) -> None:
     """Fails before the work starts, if the folder cannot take files."""
     with writing_to(folder):
@@ -29,29 +26,22 @@ def make_folder(folder: Path) -> None:
         tempfile.TemporaryFile(dir=folder).close()
 
 
-@contextmanager
-def write_file(path: Path) -> Iterator[BinaryIO]:
+def write_bytes(path: Path, content: bytes) -> None:
     """The file appears whole or not at all, even if the process is killed."""
     with writing_to(path):
         if path.exists() and not path.is_file():  # A pipe or a device must not be replaced.
-            with path.open("wb") as file:
-                yield file
+            path.write_bytes(content)
             return
         path = path.resolve()
         partial = path.with_name(f".{path.name}.partial")
         try:
             with partial.open("wb") as file:
-                yield file
+                file.write(content)
                 flush_to_disk(file)
             partial.replace(path)
         finally:
             with suppress(OSError):
                 partial.unlink()
-
-
-def write_bytes(path: Path, content: bytes) -> None:
-    with write_file(path) as file:
-        file.write(content)
 
 
 def flush_to_disk(file: BinaryIO) -> None:

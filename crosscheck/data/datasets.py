@@ -68,7 +68,11 @@ def load_dataset(
 
 def read_arrays(path: Path, split: str) -> tuple[NDArray, NDArray]:
     """x and y as they are stored."""
-    return _read_idx_folder(path, split) if path.is_dir() else _read_npz(path)
+    if not path.is_dir():
+        return _read_npz(path)
+    images = _idx_file(path, f"{_IDX_PREFIXES[split]}-images", 3)
+    labels = _idx_file(path, f"{_IDX_PREFIXES[split]}-labels", 1)
+    return _read_idx(images), _read_idx(labels)
 
 
 def _read_npz(path: Path) -> tuple[NDArray, NDArray]:
@@ -104,13 +108,6 @@ def _read_array(archive: np.lib.npyio.NpzFile, key: str) -> NDArray:
     if array.dtype.kind not in "biuf":
         raise ValueError(f"'{key}' has dtype {array.dtype}; save it as an array of real numbers")
     return array
-
-
-def _read_idx_folder(folder: Path, split: str) -> tuple[NDArray, NDArray]:
-    prefix = _IDX_PREFIXES[split]
-    images = _idx_file(folder, f"{prefix}-images", 3)
-    labels = _idx_file(folder, f"{prefix}-labels", 1)
-    return _read_idx(images), _read_idx(labels)
 
 
 def _idx_file(folder: Path, stem: str, rank: int) -> Path:

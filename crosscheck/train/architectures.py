@@ -6,8 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import nn
+from torch.nn.utils import fuse_conv_bn_eval, fuse_linear_bn_eval
 
-from crosscheck.common.user_code import names_in
+from crosscheck.common.user_code import load_function, one_line
 from fastdual.graph import Shape
 from fastdual.models import FourierTransformer, PatchEmbedding, Transformer
 
@@ -46,6 +47,33 @@ def cnn(shape: Shape, classes: int) -> nn.Module:
     return nn.Sequential(layers)
 
 
+def with_batch_norm(model: nn.Module) -> nn.Module:
+    """A BatchNorm before each ReLU of `mlp` or `cnn`, as an aid to training."""
+    layers: OrderedDict[str, nn.Module] = OrderedDict()
+    for name, layer in model.named_children():
+        if isinstance(layer, nn.ReLU):
+            before = next(reversed(layers.values()))
+            kind = nn.BatchNorm2d if isinstance(before, nn.Conv2d) else nn.BatchNorm1d
+            layers[name.replace("relu", "norm")] = kind(len(before.get_parameter("weight")))
+        layers[name] = layer
+    return nn.Sequential(layers)
+
+
+def folded(model: nn.Module) -> nn.Module:
+    """The same function without BatchNorm: each is folded into the layer before it."""
+    layers: OrderedDict[str, nn.Module] = OrderedDict()
+    for name, layer in model.named_children():
+        if isinstance(layer, nn.BatchNorm1d | nn.BatchNorm2d):
+            name, before = layers.popitem()
+            if isinstance(before, nn.Linear):
+                layer = fuse_linear_bn_eval(before, layer)
+            else:
+                assert isinstance(before, nn.Conv2d)
+                layer = fuse_conv_bn_eval(before, layer)
+        layers[name] = layer
+    return nn.Sequential(layers).eval()
+
+
 def transformer(shape: Shape, classes: int) -> nn.Module:
     """Attention. It can afford only interval training, which needs a ReLU right on the patches."""
     patches, body = _patches(shape), Transformer(GRID**2, WIDTH, classes, **BLOCK)
@@ -78,23 +106,16 @@ ARCHITECTURES: dict[str, Callable[[Shape, int], nn.Module]] = {
 
 def own_model(spec: str) -> nn.Module:
     """What the function in `module:function` or `file.py:function` returns."""
-    source, _, name = spec.rpartition(":")
-    if not source or not name:
-        raise ValueError(
-            f"{spec!r} is no architecture; give one of {', '.join(ARCHITECTURES)}, "
-            "module:function or file.py:function"
-        )
+    function = load_function(spec, "architecture", ARCHITECTURES, "")
     try:
-        names = names_in(source)
-        model = names[name]() if name in names else None
+        model = function()
     except Exception as error:
         raise ValueError(
-            f"the architecture {spec!r} does not load ({type(error).__name__}: {error}); give a "
-            "working file.py or an installed module, and a function that takes no arguments"
+            f"the architecture {spec!r} does not load ({one_line(error)}); "
+            "give a working function that takes no arguments"
         ) from error
     if not isinstance(model, nn.Module) or not any(p.requires_grad for p in model.parameters()):
         raise ValueError(
-            f"{source} has no function {name!r} that returns a torch.nn.Module with weights to "
-            f"train; define {name}() in it"
+            f"{spec} is no function that returns a torch.nn.Module with weights to train; give one"
         )
     return model

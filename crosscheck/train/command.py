@@ -2,7 +2,6 @@
 
 import copy
 import json
-import math
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
@@ -17,9 +16,9 @@ from torch import nn
 import fastdual
 from crosscheck.common.outputs import locked_folder, write_bytes
 from crosscheck.common.progress import progress
+from crosscheck.common.report import plain
 from crosscheck.common.terminal import OVER_THE_REALS, note, show, tell
-from crosscheck.train.architectures import ARCHITECTURES, own_model
-from crosscheck.train.batch_norm import folded, with_batch_norm
+from crosscheck.train.architectures import ARCHITECTURES, folded, own_model, with_batch_norm
 from crosscheck.train.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
 from crosscheck.train.curves import curves_png
 from crosscheck.train.data import Splits, layout, load_splits
@@ -36,24 +35,18 @@ EXPORT_EXAMPLES = 3
 
 
 def run_train(job: Job, as_json: bool) -> None:
-    with process_group(job.device) as world:
-        result = train(job, world)
-    if world.is_main:
-        show(json.dumps(result) if as_json else _summary(result))
-        note(OVER_THE_REALS)
-
-
-def train(job: Job, world: World) -> dict[str, Any]:
-    """Run the job, or the rest of it. The result is what --json prints."""
-    if job.mirror is not None:
-        world.on_main(partial(download_mnist, job.data, job.mirror))
-    model, splits = _prepare(job)
-    run = _Run(job, world, splits, model)
-    with ExitStack() as stack:
+    """Run the job, or the rest of it."""
+    with process_group(job.device) as world, ExitStack() as stack:
+        if job.mirror is not None:
+            world.on_main(partial(download_mnist, job.data, job.mirror))
+        run = _Run(job, world, *_prepare(job))
         world.on_main(lambda: stack.enter_context(locked_folder(job.out)))
         run.resume()
         run.train()
-        return run.finish()
+        result = run.finish()
+    if world.is_main:
+        show(json.dumps(result) if as_json else _summary(result))
+        note(OVER_THE_REALS)
 
 
 def _prepare(job: Job) -> tuple[nn.Module, Splits]:
@@ -78,7 +71,7 @@ def _prepare(job: Job) -> tuple[nn.Module, Splits]:
 
 
 class _Run:
-    def __init__(self, job: Job, world: World, splits: Splits, model: nn.Module) -> None:
+    def __init__(self, job: Job, world: World, model: nn.Module, splits: Splits) -> None:
         self.job, self.world, self.splits = job, world, splits
         # Evaluation is on the CPU, as in `certify`, whatever the device of training.
         self.evaluated = copy.deepcopy(model)
@@ -127,7 +120,7 @@ class _Run:
                     tell(_epoch_line(self.log[-1], epochs))
 
     def finish(self) -> dict[str, Any]:
-        self._copy_weights()
+        """The result is what --json prints."""
         self.world.on_main(self._export)
         count = len(self.splits.evaluation[: self.job.evaluate_last])
         with self._progress("Evaluating", count, []) as advance:
@@ -164,20 +157,16 @@ class _Run:
             "seconds": time.perf_counter() - start,
             "cpu_seconds": cpu_seconds,
         }
-        self._copy_weights()
         return entry | self._scores(self.job.evaluate, lambda _: None)
 
-    def _copy_weights(self) -> None:
-        self.evaluated.load_state_dict(self.trainer.model.state_dict())
-
     def _exported_model(self) -> nn.Module:
+        self.evaluated.load_state_dict(self.trainer.model.state_dict())
         return folded(self.evaluated) if self.job.recipe.batch_norm else self.evaluated
 
     def _scores(self, count: int, advance: Callable[[int], None]) -> dict[str, Any]:
         examples = self.splits.evaluation[:count]
         graph = fastdual.trace(self._exported_model(), examples.x)
-        scores = asdict(evaluate(graph, examples, self.job, self.world, advance))
-        return {key: value if math.isfinite(value) else None for key, value in scores.items()}
+        return plain(evaluate(graph, examples, self.job, self.world, advance))
 
     def _save(self) -> None:
         checkpoint = Checkpoint(self.settings, self.log, self.trainer.state())

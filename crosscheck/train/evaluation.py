@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
@@ -18,18 +17,7 @@ from fastdual.dual import slices
 
 EXAMPLES_AT_ONCE = 100
 ROUNDING = 0.1  # room for float32's error in a loss
-
-
-@dataclass(frozen=True)
-class Scores:
-    """Errors are shares of the examples: clean ≤ attacked ≤ the true robust error ≤ certified."""
-
-    examples: int
-    clean_error: float
-    attacked_error: float
-    certified_error: float
-    clean_loss: float
-    robust_loss: float
+SCORES = ("clean_error", "attacked_error", "certified_error", "clean_loss", "robust_loss")
 
 
 @torch.no_grad()
@@ -39,14 +27,16 @@ def evaluate(
     job: Job,
     world: World,
     advance: Callable[[int], None],
-) -> Scores:
-    sums = torch.zeros(5, dtype=torch.float64)
+) -> dict[str, float]:
+    """Errors are shares of the examples: clean ≤ attacked ≤ the true robust error ≤ certified."""
+    sums = torch.zeros(len(SCORES), dtype=torch.float64)
     for chunk in slices(len(examples), EXAMPLES_AT_ONCE * world.size):
         own = examples[chunk][world.shard]
         if len(own):
             sums += sums.new_tensor(_sums(graph, own, job))
         advance(chunk.stop - chunk.start)
-    return Scores(len(examples), *(world.all_reduce(sums) / len(examples)).tolist())
+    means = (world.all_reduce(sums) / len(examples)).tolist()
+    return {"examples": len(examples), **dict(zip(SCORES, means, strict=True))}
 
 
 def _sums(graph: fastdual.Graph, examples: Examples, job: Job) -> list[float]:

@@ -9,11 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import fastdual
-from crosscheck.train.batch_norm import batch_norms
 from crosscheck.train.data import Examples, draw_epoch, shifted, steps_per_epoch
 from crosscheck.train.distributed import World
 from crosscheck.train.recipe import Recipe
-from fastdual.importers import only_output
+from fastdual.importers import BATCH_NORMS, only_output
 from fastdual.training import evaluating
 
 WARM_UP = 0.05  # the share of the run over which the rate rises; then it falls to 0
@@ -62,7 +61,9 @@ class Trainer:
             raise ValueError(f"a batch is too small for {world.size} processes; raise --batch-size")
         if each < 2 and recipe.batch_norm and not recipe.freeze_batch_norm:
             raise ValueError("--batch-norm needs two examples in each process; raise --batch-size")
-        if recipe.freeze_batch_norm and not batch_norms(model):
+        norms = [module for module in model.modules() if isinstance(module, BATCH_NORMS)]
+        self._frozen = norms if recipe.freeze_batch_norm else []
+        if recipe.freeze_batch_norm and not norms:
             raise ValueError("--freeze-batch-norm needs a model with BatchNorm, or --batch-norm")
         self.model, self.recipe, self.examples, self.world = model, recipe, examples, world
         self.steps = steps_per_epoch(recipe, len(examples))
@@ -85,9 +86,8 @@ class Trainer:
         seen = torch.zeros(2, len(self.examples))  # each example's summed difficulty, and its draws
         total = 0.0
         self.model.train()
-        if recipe.freeze_batch_norm:
-            for norm in batch_norms(self.model):
-                norm.eval()
+        for norm in self._frozen:
+            norm.eval()
         batches = zip(
             order.tensor_split(self.steps), importance.tensor_split(self.steps), strict=True
         )

@@ -21,8 +21,7 @@ from crosscheck import cli
 from crosscheck.common.outputs import locked_folder
 from crosscheck.common.terminal import OVER_THE_REALS
 from crosscheck.train import command
-from crosscheck.train.architectures import ARCHITECTURES
-from crosscheck.train.batch_norm import with_batch_norm
+from crosscheck.train.architectures import ARCHITECTURES, with_batch_norm
 from crosscheck.train.data import Examples, draw_epoch, shifted
 from crosscheck.train.distributed import World
 from crosscheck.train.evaluation import evaluate
@@ -135,7 +134,7 @@ def test_a_nan_output_is_an_error_of_every_kind(certify_by):
     graph = fastdual.trace(model, torch.zeros(1, 2))
     assert graph(examples.x.double()).isnan().all()
     scores = evaluate(graph, examples, job, World(torch.device("cpu")), lambda count: None)
-    assert (scores.clean_error, scores.attacked_error, scores.certified_error) == (1, 1, 1)
+    assert scores["clean_error"] == scores["attacked_error"] == scores["certified_error"] == 1
 
 
 def test_a_run_starts_from_the_weights_of_an_earlier_one():
