@@ -20,7 +20,7 @@ from crosscheck.testing.checks_shared import REFERENCE, expected_outputs
 from crosscheck.testing.failure import DualLayerError, Failure
 from crosscheck.testing.looseness import looseness
 from crosscheck.testing.networks import ATTACKS, FIVE_CHECKS, network_checks
-from crosscheck.testing.plan import LAYER_CHECKS, layer_checks
+from crosscheck.testing.plan import LAYER_CHECKS, box_searches, layer_checks
 from crosscheck.testing.samples import Sample, Sampler
 from crosscheck.testing.shrink import Shrinker
 from crosscheck.testing.subject import Subject
@@ -96,10 +96,12 @@ def assert_dual_layer(
     with _on_the_cpu(), torch.inference_mode(False):
         given = shapes, output_shape, weights, options, domain, kinks, reference
         subjects = subjects_of(kind, *given)
-        for subject, check, sample in _plan(subjects, seed, rounds, networks):
+        samplers = [Sampler(subject, seed) for subject in subjects]
+        for subject, check, sample in _plan(samplers, rounds, networks):
             if violation := check.run(subject, sample):
                 _fail(check, subject, sample, violation, seed, save)
             tried[check.name] += len(sample.v)
+        tried = sum((sampler.searched for sampler in samplers), tried)
         ratios = tuple(looseness(s, Sampler(s, seed)) for s in subjects if s.entrywise)
     verdict: Verdict = "not refuted" if issubclass(kind, Fused) else "passed"
     return LayerResult(kind.__name__, verdict, seed, dict(tried), ratios)
@@ -111,11 +113,12 @@ def _on_the_cpu() -> AbstractContextManager[Any]:
 
 
 def _plan(
-    subjects: Sequence[Subject], seed: int, rounds: int, networks: bool
+    samplers: Sequence[Sampler], rounds: int, networks: bool
 ) -> Iterator[tuple[Subject, Check, Sample]]:
-    samplers = [Sampler(subject, seed) for subject in subjects]
     for _, sampler in product(range(rounds), samplers):
         yield from ((sampler.subject, *step) for step in layer_checks(sampler.subject, sampler))
+    for _ in range(rounds):
+        yield from box_searches(samplers)
     for turn, sampler in product(range(rounds * networks), samplers):
         # The deep network costs the most, so a layer's cases take turns in it.
         steps = network_checks(sampler.subject, sampler, sampler is samplers[turn % len(samplers)])

@@ -1,6 +1,7 @@
 """Which checks a layer gets, and on which samples."""
 
-from collections.abc import Iterator
+import time
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -8,10 +9,11 @@ import torch
 
 from crosscheck.testing import checks_nonlinear as nonlinear
 from crosscheck.testing import checks_shared as shared
+from crosscheck.testing.box_search import BoxSearch, batch_size
 from crosscheck.testing.checks_affine import AFFINE_CHECKS
 from crosscheck.testing.checks_rounding import ROUNDING
 from crosscheck.testing.samples import EVERY_BOX, HUGE, MODERATE, Sample, Sampler
-from crosscheck.testing.search import Search
+from crosscheck.testing.search import worst_points
 from crosscheck.testing.subject import Subject
 from crosscheck.testing.trial import Check, Trial
 from fastdual.layers import Affine, Fused, Smooth
@@ -23,6 +25,9 @@ POLICIES = ("wong-kolter", "crown")
 ALPHAS: tuple[str | float, ...] = (*POLICIES, 0.0, 1.0, "vertex", "random")
 SINGLE_ALPHAS = ("crown", "vertex", "random")  # between them they use every plane
 BOXES_OF_A_KIND = 4
+# The search over boxes takes this many turns, which a layer's cases share. A slow layer stops at
+# the end of the turn in which the processor time runs out.
+SEARCH_TURNS, SEARCH_SECONDS = 12, 5.0
 LAYER_CHECKS = (*shared.SHARED_CHECKS, *AFFINE_CHECKS, *nonlinear.NONLINEAR_CHECKS, ROUNDING)
 
 
@@ -46,6 +51,41 @@ def layer_checks(subject: Subject, sampler: Sampler) -> Plan:
             yield shared.GRADIENTS, sampler.sample(MODERATE, BOXES_OF_A_KIND, alpha, dtype)
     for dtype in (SINGLE, DOUBLE):
         yield from _rounding_checks(subject, sampler, dtype)
+
+
+def box_searches(samplers: Sequence[Sampler]) -> Iterator[tuple[Subject, Check, Sample]]:
+    """Far more boxes than `layer_checks` tries, for faults that only a few boxes show."""
+    deadline = time.thread_time() + SEARCH_SECONDS
+    for turn in range(max(SEARCH_TURNS, len(samplers))):
+        sampler = samplers[turn % len(samplers)]
+        for step in _search_turn(sampler, turn // len(samplers)):
+            yield sampler.subject, *step
+        if time.thread_time() > deadline:
+            return
+
+
+def _search_turn(sampler: Sampler, turn: int) -> Plan:
+    subject = sampler.subject
+    dtype = SINGLE if turn % 4 == 3 else DOUBLE
+    if issubclass(subject.layer, Affine):
+        sample = sampler.sample(["scattered"], batch_size(sampler), "crown", dtype).rows([0])
+        yield from ((check, sample) for check in AFFINE_CHECKS if "box" in check.reads)
+        return
+    alphas = ["vertex", "random", "vertex", POLICIES[turn % 2], "vertex"]
+    if issubclass(subject.layer, Fused):
+        alphas = ["crown"] * len(alphas)
+    searches = [BoxSearch(sampler, nonlinear.DUAL_INEQUALITY, alpha, dtype) for alpha in alphas]
+    searches.insert(2, BoxSearch(sampler, nonlinear.IMAGE, "crown", dtype))
+    for search in searches:
+        yield search.check, search.cover(thorough=False)
+    search = searches[turn % 3]
+    yield search.check, search.cover(thorough=True)
+    if turn % 4 == 0:
+        search = searches[turn // 4 % 3]
+        yield search.check, search.descend()
+    if subject.entrywise:
+        sample = sampler.sample(["scattered"], batch_size(sampler), "random", DOUBLE)
+        yield nonlinear.PROMISES, sample.rows([0, 1])
 
 
 def _relaxation_checks(subject: Subject, sampler: Sampler, dtype: torch.dtype) -> Plan:
@@ -86,7 +126,7 @@ def _searched(subject: Subject, sampler: Sampler, sample: Sample, relaxed: bool 
     try:
         with torch.no_grad():
             trial = Trial(subject, sample)
-            point = Search(trial, trial.step()[0] if relaxed else None, sampler).run()
+            point = worst_points(trial, trial.step()[0] if relaxed else None, sampler)
     except Exception:
         # If the layer is to blame, the check meets the same error and reports it.
         if nonlinear.DUAL_INEQUALITY.run(subject, sample) is None:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -22,6 +24,9 @@ HUGE = {
     torch.float32: (2, 2.5, 4, 8, 19, 20, 30, 36),
     torch.float64: (2.8, 3, 9, 20, 154, 160, 250),
 }
+FARTHEST = 32.0
+# "scattered" boxes lie within one of these distances of a kink, so the usual sizes get the most.
+SPREADS = (0.25, 1.0, 2.0, 4.0, 4.0, 4.0, 6.0, 8.0, 12.0, 16.0, FARTHEST)
 SINGLE_OUTPUTS, DENSE_ROWS = 4, 3
 
 
@@ -62,6 +67,7 @@ class Sampler:
     def __init__(self, subject: Subject, seed: int) -> None:
         self.subject = subject
         self.generator = torch.Generator().manual_seed(seed)
+        self.searched = Counter[str]()  # how many boxes were searched for each check
 
     def uniform(self, *shape: int) -> Tensor:
         return torch.rand(shape, generator=self.generator, dtype=torch.float64)
@@ -81,15 +87,28 @@ class Sampler:
         lower, upper, point = [], [], []
         for shape in self.subject.case.shapes:
             pairs = [torch.stack(self._ends(kind, (each, *shape), dtype)) for kind in kinds]
-            low, high = self._into_domain(torch.cat(pairs, 1)).sort(0).values
+            low, high = self.as_box(torch.cat(pairs, 1))
             share = self.uniform(batch, v.shape[1], *shape)
             lower.append(low)
             upper.append(high)
             point.append(between(low[:, None], high[:, None], share))
         return Sample(tuple(lower), tuple(upper), tuple(point), v, self._alpha(alpha, v), dtype)
 
+    def as_box(self, ends: Tensor) -> tuple[Tensor, Tensor]:
+        """From two stacked ends in either order, a lower and an upper one inside the domain."""
+        first, second = self._into_domain(ends)
+        return first.minimum(second), first.maximum(second)
+
+    @cached_property
+    def alpha_shape(self) -> Shape:
+        layer = self.subject.build(torch.float64)
+        like = torch.zeros((), dtype=torch.float64)
+        return layer.alpha_shape(like) if isinstance(layer, Nonlinear) else ()
+
     def _ends(self, kind: str, shape: Shape, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         """Two ends, in either order."""
+        if kind == "scattered":
+            return self._scattered(shape)
         start = 1.5 * self.normal(*shape)
         if kind == "zero-width":
             point = start.where(self.uniform(*shape) < 0.7, self._kinks(shape))
@@ -124,6 +143,19 @@ class Sampler:
             return far[0], far[1].where(self.uniform(*shape) < 0.6, start)
         return start, 1.5 * self.normal(*shape)
 
+    def _scattered(self, shape: Shape) -> tuple[Tensor, Tensor]:
+        """Evenly over the plane of (l, u), with more boxes along its edge l = u and at the kinks."""
+        each_example = (shape[0], *[1] * (len(shape) - 1))
+        spread = torch.tensor(SPREADS, dtype=torch.float64)[self.below(len(SPREADS), *each_example)]
+        shares = 2 * self.uniform(2, *shape) - 1
+        # A fault in a layer that reads several entries may need all their boxes to be alike.
+        alike = (2 * self.uniform(2, *each_example) - 1) + shares / 100
+        shares = alike.where(self.uniform(*each_example) < 0.15, shares)
+        kink, luck = self._kinks(shape), self.uniform(*shape)
+        first, second = kink + spread * shares
+        near = first + 10 ** (-3 * self.uniform(*shape))
+        return first, near.where(luck < 0.1, kink.where(luck > 0.95, second))
+
     def _kinks(self, shape: Shape) -> Tensor:
         kinks = self.subject.kinks(shape)
         return kinks.gather(0, self.below(len(kinks), 1, *shape))[0]
@@ -148,8 +180,7 @@ class Sampler:
         if alpha not in ("random", "vertex"):
             return alpha
         layer = self.subject.build(torch.float64)
-        assert isinstance(layer, Nonlinear)
-        weights = self.uniform(len(v), *layer.alpha_shape(v))
+        weights = self.uniform(len(v), *self.alpha_shape)
         if alpha == "random":
             return weights
         if not hasattr(layer, "plane_counts"):

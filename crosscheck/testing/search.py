@@ -13,9 +13,23 @@ from crosscheck.testing.trial import Trial
 
 STARTS, GRADIENT_STEPS, COORDINATES = 24, 8, 9
 GRID, ZOOMS, ZOOM_GRID = 50, 3, 9
+QUICK_STARTS, QUICK_GRID = 16, 14
 
 
-class Search:
+def worst_points(
+    trial: Trial, handed: Sequence[Tensor] | None, sampler: Sampler, thorough: bool = True
+) -> tuple[Tensor, ...]:
+    """(batch, rows, *input shape) for each input. `handed` is v, or None for v = 0.
+
+    Unless `thorough`, they are the best of a few points that all the rows share.
+    """
+    points = _Search(trial, handed, sampler).run(thorough)
+    # The trial's box is rounded to its dtype, and a saved point must lie in the sample's own.
+    ends = zip(points, trial.sample.lower, trial.sample.upper, strict=True)
+    return tuple(z.clamp(lower[:, None], upper[:, None]) for z, lower, upper in ends)
+
+
+class _Search:
     """One search for each example and row at once, over the inputs joined into one flat vector."""
 
     def __init__(self, trial: Trial, handed: Sequence[Tensor] | None, sampler: Sampler) -> None:
@@ -27,35 +41,35 @@ class Search:
         self.v = trial.v.double().flatten(2)
         self.w = torch.zeros_like(self.z) if handed is None else _joined(handed)
 
-    def run(self) -> tuple[Tensor, ...]:
-        """(batch, rows, *input shape) for each input."""
+    def run(self, thorough: bool) -> list[Tensor]:
         if self.trial.subject.entrywise:
-            self._zoom_in_on_each_entry()
-        else:
-            self.best = self._value(self.z[None])[0]
-            self._sample()
+            self._zoom_in_on_each_entry(*((GRID, ZOOMS) if thorough else (QUICK_GRID, 0)))
+            return self._split(self.z)
+        self.best = self._value(self.z[None])[0]
+        self._sample(STARTS if thorough else QUICK_STARTS)
+        if thorough:
             self._ascend()
             self._move_single_coordinates()
-        return tuple(self._split(self.z))
+        return self._split(self.z)
 
-    def _zoom_in_on_each_entry(self) -> None:
+    def _zoom_in_on_each_entry(self, points: int, zooms: int) -> None:
         def best_of(z: Tensor) -> Tensor:
             value = (self.v * self._outputs(z) - self.w * z).nan_to_num(nan=-math.inf)
             return z.expand_as(value).gather(0, value.max(0, keepdim=True).indices)[0]
 
-        shares = torch.linspace(0, 1, GRID, dtype=torch.float64).reshape(-1, 1, 1, 1)
+        shares = torch.linspace(0, 1, points, dtype=torch.float64).reshape(-1, 1, 1, 1)
         kinks = self.trial.subject.kinks(self.trial.subject.shape).flatten(1)[:, None, None]
         grid = between(self.lower, self.upper, shares), kinks.clamp(self.lower, self.upper)
-        self.z, reach = best_of(torch.cat(grid)), (self.upper - self.lower) / (GRID - 1)
+        self.z, reach = best_of(torch.cat(grid)), (self.upper - self.lower) / (points - 1)
         moves = torch.linspace(-1, 1, ZOOM_GRID, dtype=torch.float64).reshape(-1, 1, 1, 1)
-        for _ in range(ZOOMS):
+        for _ in range(zooms):
             self.z = best_of((self.z + moves * reach).clamp(self.lower, self.upper))
             reach = reach * 2 / (ZOOM_GRID - 1)
 
-    def _sample(self) -> None:
+    def _sample(self, starts: int) -> None:
         """Corners, inner points, and the corner that −v·z prefers."""
-        shares = self.sampler.uniform(STARTS, *self.lower.shape)
-        shares[: STARTS // 2].round_()
+        shares = self.sampler.uniform(starts, *self.lower.shape)
+        shares[: starts // 2].round_()
         shares[0], shares[1], shares[-1] = 0.0, 1.0, 0.5
         self._offer(between(self.lower, self.upper, shares))
         self._offer(torch.where(self.w > 0, self.lower, self.upper)[None])
@@ -93,9 +107,10 @@ class Search:
 
     def _value(self, z: Tensor) -> Tensor:
         y = self._outputs(z)
-        admitted = (self.trial.admits(y) | (self.v == 0)).all(-1)
-        value = (self.v * y.nan_to_num()).sum(-1) - (self.w * z).sum(-1)
-        return value.where(admitted & ~value.isnan(), -math.inf)
+        value = _row_dots(self.v, y.nan_to_num()) - _row_dots(self.w, z)
+        if not (admitted := self.trial.admits(y)).all():
+            value = value.where((admitted | (self.v == 0)).all(-1), -math.inf)
+        return value.where(~value.isnan(), -math.inf)
 
     def _outputs(self, z: Tensor) -> Tensor:
         return self.trial.f(*self._split(z)).flatten(3)
@@ -108,3 +123,10 @@ class Search:
 
 def _joined(tensors: Sequence[Tensor]) -> Tensor:
     return torch.cat([tensor.double().flatten(2) for tensor in tensors], 2)
+
+
+def _row_dots(rows: Tensor, z: Tensor) -> Tensor:
+    """Of (batch, rows, n) and (count, batch, rows or 1, n). A matrix product is the quickest sum."""
+    if z.shape[2] == 1:
+        return torch.einsum("brn,cbn->cbr", rows, z[:, :, 0])
+    return (rows * z) @ z.new_ones(z.shape[-1])

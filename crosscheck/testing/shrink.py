@@ -20,6 +20,7 @@ from fastdual.layers import Nonlinear
 # A smaller case must still fail by this many times the rounding allowed, if the first one did.
 CLEARLY = 100.0
 ENTRIES_TRIED = 24
+HALVED_ABOVE = 64  # examples, which are too many to try one by one
 
 Change = Callable[[Tensor], Tensor]
 
@@ -46,6 +47,8 @@ class Shrinker:
     attempts: int
 
     def run(self) -> None:
+        while len(self.sample.v) > HALVED_ABOVE and self._halve():
+            pass
         self._fewer(Sample.examples, 0)
         self._fewer(Sample.rows, 1)
         # A layer may rightly refuse other shapes, which would pass for the same exception.
@@ -69,6 +72,11 @@ class Shrinker:
             return False
         self.subject, self.sample, self.violation = subject or self.subject, sample, found
         return True
+
+    def _halve(self) -> bool:
+        count = len(self.sample.v)
+        halves = [*range(count // 2)], [*range(count // 2, count)]
+        return any(self._accept(self.sample.examples(half)) for half in halves)
 
     def _fewer(self, select: Callable[[Sample, list[int]], Sample], axis: int) -> None:
         """The one that failed, alone or with one other; else the first few."""
