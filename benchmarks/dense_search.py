@@ -45,7 +45,7 @@ def _models() -> Iterator[tuple[nn.Module, tuple[int, ...]]]:
     for function, shape in [
         (lambda x: x.abs().exp().square().sqrt().rsqrt().reciprocal(), (4,)),
         (lambda x: torch.cat([x[:, 1:] * x[:, :-1], x + x.flip(1)], 1), (4,)),
-        (lambda x: (x @ stack).sum(2), (2, 2, 3)),
+        (lambda x: (x @ stack).sum(2) * torch.tensor([2.0, -0.7]) + 1, (2, 2, 3)),
         (lambda x: F.scaled_dot_product_attention(x, x, x, is_causal=True), (3, 2)),
         (lambda x: torch.fft.fft2(x).real + torch.fft.fft(x, norm="ortho").imag, (4, 6)),
     ]:
@@ -117,12 +117,16 @@ class DenseSearch:
         counts = (y.isfinite() & (y.abs() <= node.options.get("limit", torch.inf))).all(2)
         units = F.one_hot(torch.rand(count, node.size).argsort(1)[:, :UNIT_ROWS], node.size)
         v = torch.cat([units, -units, torch.randn(count, 2, node.size)], 1).double()
-        return Batch(boxes, points, y.where(counts[..., None], 0.0), counts, v.unflatten(2, node.shape))
+        return Batch(
+            boxes, points, y.where(counts[..., None], 0.0), counts, v.unflatten(2, node.shape)
+        )
 
     @torch.no_grad()
     def false_claim(self) -> str | None:
         """The name of the first claim that a point refutes. A claim that is not finite is true."""
-        layer = type(self.layer)(self.layer.node, self.layer.weights)  # it may cache what it derives
+        layer = type(self.layer)(
+            self.layer.node, self.layer.weights
+        )  # it may cache what it derives
         torch.manual_seed(0)
         for batch in self.batches:
             claims = _affine_claims if self.affine else _nonlinear_claims

@@ -13,6 +13,7 @@ import json
 import random
 import sys
 import time
+import warnings
 import zlib
 from collections import Counter, defaultdict
 from collections.abc import Callable
@@ -117,7 +118,9 @@ def report(results: list[dict[str, Any]]) -> bool:
     share = outcomes["caught"] / len(unsound)
     print(f"{len(results)} mutants: {dict(outcomes)}")
     ops = {result["op"] for result in unsound}
-    print(f"Caught {outcomes['caught']} of {len(unsound)} unsound ({share:.1%}), in {len(ops)} ops.")
+    print(
+        f"Caught {outcomes['caught']} of {len(unsound)} unsound ({share:.1%}), in {len(ops)} ops."
+    )
     print(f"The kit's CPU seconds: median {seconds[len(seconds) // 2]}, most {seconds[-1]}.")
     print("By check:", dict(Counter(r["check"] for r in unsound if "check" in r).most_common()))
     for result in unsound:
@@ -133,6 +136,7 @@ def main() -> None:
     parser.add_argument("--unsound", type=int, default=300, help="stop after this many")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
+    warnings.simplefilter("ignore")  # mutants provoke all sorts
     searches = {op: [*map(DenseSearch, layers)] for op, layers in layers_by_op().items()}
     candidates = mutants({op: lines_of_claims(own) for op, own in searches.items()}, arguments.half)
     print(f"{len(candidates)} mutations in this half", file=sys.stderr)

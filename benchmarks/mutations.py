@@ -2,7 +2,6 @@
 
 import ast
 import copy
-import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -67,8 +66,8 @@ class Mutation:
 def functions_in(owner: object, package: str) -> Iterator[FunctionType]:
     """The functions, methods and properties of a module or a class that `package` defines."""
     for member in vars(owner).values():
-        for holder in ("fget", "func", "__func__", "__wrapped__"):
-            member = inspect.getattr_static(member, holder, None) and getattr(member, holder) or member
+        for holder in ("fget", "func", "__func__", "__wrapped__"):  # what decorators keep
+            member = getattr(member, holder, member)
         if getattr(member, "__module__", None) != package:
             continue
         if isinstance(member, FunctionType) and Path(member.__code__.co_filename).is_file():

@@ -4,6 +4,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.sweep import SWEEP
+
 # The test workers already fill the cores; threads on top of them only contend.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
@@ -33,3 +35,10 @@ def without_the_kernel(monkeypatch):
 def with_and_without_the_kernel(request):
     if request.param == "torch":
         request.getfixturevalue("without_the_kernel")
+
+
+@pytest.fixture
+def short_box_search(monkeypatch):
+    """The test kit's search over boxes takes seconds for a layer, which only the sweep spends."""
+    if not SWEEP:
+        monkeypatch.setattr("crosscheck.testing.plan.SEARCH_TURNS", 1)

@@ -71,6 +71,7 @@ def subjects_of(
         if len(domain) != 2 or not domain[0] < domain[1]:
             raise ValueError(f"domain is {domain}; give (low, high) with low < high")
         changes["domain"] = (float(domain[0]), float(domain[1]))
+        changes["guards_domain"] = False
     if reference is not None or weights is not None or options is not None:
         # The table's references fit only the table's own weights and options.
         cases, changes["reference"] = cases[:1], reference

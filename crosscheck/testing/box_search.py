@@ -14,17 +14,17 @@ import torch
 from torch import Tensor
 
 from crosscheck.testing.checks_nonlinear import IMAGE
-from crosscheck.testing.samples import FARTHEST, Sample, Sampler
+from crosscheck.testing.samples import DENSE_ROWS, FARTHEST, Sample, Sampler
 from crosscheck.testing.search import worst_points
 from crosscheck.testing.trial import Check, Trial, dot, finite_size
 from fastdual.graph import one_hot
+from fastdual.layers import Fused
 
 ENTRIES_AT_ONCE = 6144  # in one batch of boxes, which then fits the cache
 USUAL_PLANES = 10  # a layer that lists more gets fewer boxes in a batch
 PROPOSED = 4
-DESCENT_STEPS, DESCENT_SHARE = 16, 4  # a descent moves a quarter of a batch
-# A step moves each end by a share of the box's width, between these powers of ten.
-STEP_POWERS = (-2.0, 0.0)
+DESCENT_STEPS, DESCENT_SHARE = 32, 8  # a descent moves an eighth of a batch
+FIRST_STRIDE, STRIDE_DECAY = 0.3, 0.85  # a step moves each end by about this share of the width
 
 
 @dataclass(frozen=True)
@@ -63,18 +63,20 @@ class BoxSearch:
         # A box follows one claim, so that another that is always tight cannot hide its slope.
         rows = self.sampler.below(sample.v.shape[1], len(sample.v))
         sample = replace(sample.rows([0]), v=sample.v[torch.arange(len(rows)), rows][:, None])
+        # Unless the layer is entrywise, a box keeps its best point as it moves, and tries few more.
+        thorough = self.sampler.subject.entrywise
         try:
-            slack = self._slack(sample)
+            slack = self._slack(sample, thorough)
             # Most relaxations get tight as a box shrinks, so most boxes divide by their width.
             power = self.sampler.below(3, *slack.amount.shape)
-            for _ in range(DESCENT_STEPS):
-                sample = self._stepped(slack.sample)
-                moved = self._slack(sample)
+            for step in range(DESCENT_STEPS):
+                sample = self._stepped(slack.sample, FIRST_STRIDE * STRIDE_DECAY**step)
+                moved = self._slack(sample, thorough)
                 better = self._per_width(moved, power) < self._per_width(slack, power)
                 slack = _chosen(better[:, 0], moved, slack)
+            return self._worst(self._slack(slack.sample, thorough=True))
         except Exception as error:
             return self._blamed(sample, error)
-        return self._worst(slack)
 
     def _blamed(self, sample: Sample, error: Exception) -> Sample:
         """If the layer raised the error, the check meets it on this sample too, and reports it."""
@@ -83,14 +85,17 @@ class BoxSearch:
         return sample
 
     def _scattered(self, batch: int) -> Sample:
-        sample = self.sampler.sample(["scattered"], batch, self.alpha, self.dtype)
-        if not self.sampler.subject.entrywise:
-            return sample
-        ones = torch.ones_like(sample.v[:, :1])
-        return replace(sample.rows([0, 1]), v=torch.cat([ones, -ones], 1))
+        sampler, subject = self.sampler, self.sampler.subject
+        if subject.entrywise:
+            ones = torch.ones(batch, 1, *subject.shape, dtype=torch.float64)
+            v = torch.cat([ones, -ones], 1)
+        else:
+            # Planes that hold for each output hold for any v̂, but a Fused step may not.
+            v = sampler.duals(batch, DENSE_ROWS if issubclass(subject.layer, Fused) else 0)
+        return sampler.sample(["scattered"], batch, self.alpha, self.dtype, v)
 
     @torch.no_grad()
-    def _slack(self, sample: Sample, thorough: bool = True) -> Slack:
+    def _slack(self, sample: Sample, thorough: bool) -> Slack:
         trial = Trial(self.sampler.subject, sample)
         self.sampler.searched[self.check.name] += len(sample.v)
         v, entrywise = trial.v.double(), trial.subject.entrywise
@@ -112,15 +117,14 @@ class BoxSearch:
             amount = amount + total(w, z)
             size = size + total(w.abs(), box.size[:, None])
         admitted = trial.admits(y) | (v == 0)
-        claimed = (admitted if entrywise else admitted.flatten(2).all(2)) & amount.isfinite()
+        claimed = (admitted if entrywise else admitted.flatten(2).all(2)) & size.isfinite()
         return Slack(replace(sample, point=points), amount.where(claimed, math.inf), size)
 
-    def _stepped(self, sample: Sample) -> Sample:
-        sampler, (least, most) = self.sampler, STEP_POWERS
-        stride = 10 ** (least + (most - least) * sampler.uniform(len(sample.v)))
+    def _stepped(self, sample: Sample, stride: float) -> Sample:
+        sampler = self.sampler
 
         def step(like: Tensor) -> Tensor:
-            return _aligned(stride, like) * sampler.normal(*like.shape) / 2
+            return stride * sampler.normal(*like.shape)
 
         lower, upper, point = [], [], []
         for low, high, z in zip(sample.lower, sample.upper, sample.point, strict=True):
@@ -161,15 +165,12 @@ def batch_size(sampler: Sampler) -> int:
     return max(1, int(ENTRIES_AT_ONCE / entries / max(1, planes / USUAL_PLANES)))
 
 
-def _aligned(values: Tensor, like: Tensor) -> Tensor:
-    """Values for each example, or for each of its entries, laid out to broadcast against `like`."""
-    missing = like.dim() - values.dim()
-    return values.reshape(len(values), *[1] * missing, *values.shape[1:])
-
-
 def _chosen(better: Tensor, new: Slack, old: Slack) -> Slack:
+    """`better` has a value for each example, or for each entry of an entrywise layer's example."""
+
     def pick(first: Tensor, second: Tensor) -> Tensor:
-        return torch.where(_aligned(better, first), first, second)
+        between = [1] * (first.dim() - better.dim())
+        return torch.where(better.reshape(len(better), *between, *better.shape[1:]), first, second)
 
     a, b = new.sample, old.sample
     sample = replace(

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from crosscheck.testing.subject import LayerCase
+from crosscheck.testing.subject import LayerCase, Range
 from fastdual.graph import Shape
 
 GRID: Shape = (3, 2)
@@ -23,6 +23,10 @@ def _numbers(*shape: int) -> Tensor:
 
 def _entrywise(reference: Callable[[Tensor], Tensor], **rest: Any) -> LayerCase:
     return LayerCase((GRID,), reference=reference, **rest)
+
+
+def _restricted(reference: Callable[[Tensor], Tensor], domain: Range) -> LayerCase:
+    return _entrywise(reference, domain=domain, guards_domain=True)
 
 
 def _leaky(*slopes: float) -> LayerCase:
@@ -91,6 +95,9 @@ CASES: Mapping[str, tuple[LayerCase, ...]] = {
         _convolution(
             (2, 5), (2, 3), (2, 1, 2), F.conv1d, stride=(1,), padding=(0,), dilation=(2,), groups=2
         ),
+        # The transpose has a path of its own for windows that tile the image, and for wide maps.
+        _convolution((2, 4, 6), (3, 2, 2), (3, 2, 2, 3), F.conv2d, stride=(2, 3), padding=(0, 0)),
+        _convolution((2, 4, 61), (2, 2, 21), (2, 2, 4, 3), F.conv2d, stride=(2, 3), padding=(1, 2)),
     ),
     "conv_transpose": (
         _convolution(
@@ -143,10 +150,10 @@ CASES: Mapping[str, tuple[LayerCase, ...]] = {
         LayerCase(((3,), (3,)), reference=torch.mul),
         LayerCase(((2, 1), (1, 3)), reference=torch.mul),
     ),
-    "reciprocal": tuple(_entrywise(lambda z: 1 / z, domain=side) for side in (POSITIVE, NEGATIVE)),
+    "reciprocal": tuple(_restricted(lambda z: 1 / z, side) for side in (POSITIVE, NEGATIVE)),
     "relu": (_entrywise(torch.relu),),
     "reshape": (LayerCase((GRID,), (6,), reference=lambda z: z.flatten(1)),),
-    "rsqrt": (_entrywise(lambda z: z**-0.5, domain=POSITIVE),),
+    "rsqrt": (_restricted(lambda z: z**-0.5, POSITIVE),),
     "scale_shift": (
         LayerCase((GRID,), weights={"scale": _B, "shift": _W.T}, reference=lambda z: _B * z + _W.T),
     ),
@@ -160,7 +167,7 @@ CASES: Mapping[str, tuple[LayerCase, ...]] = {
             reference=partial(_softmax_of_differences, keep=_KEEP),
         ),
     ),
-    "sqrt": (_entrywise(torch.sqrt, domain=(0.0, math.inf)),),
+    "sqrt": (_restricted(torch.sqrt, (0.0, math.inf)),),
     "square": (_entrywise(lambda z: z * z),),
     "sum": (
         LayerCase(

@@ -37,9 +37,10 @@ def dual_inequality(trial: Trial) -> Iterator[Violation]:
 def image(trial: Trial) -> Iterator[Violation]:
     (lower, upper), y = trial.layer.image(*trial.boxes).per_row(), trial.f(*trial.points)
     slack = trial.slack(trial.output_sizes(y))
-    claimed = trial.admits(y) & (upper - lower).isfinite()
-    yield from at_most(("the image's lower end", lower), ("f(z)", y), slack, claimed)
-    yield from at_most(("f(z)", y), ("the image's upper end", upper), slack, claimed)
+    # A finite end is a claim even where the other end is infinite.
+    below, above = (trial.admits(y) & end.isfinite() for end in (lower, upper))
+    yield from at_most(("the image's lower end", lower), ("f(z)", y), slack, below)
+    yield from at_most(("f(z)", y), ("the image's upper end", upper), slack, above)
 
 
 def equality(trial: Trial) -> Iterator[Violation]:

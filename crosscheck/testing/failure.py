@@ -19,6 +19,7 @@ FORMAT, VERSION = "dualcheck-layer-failure", 1
 DTYPES = {"float32": torch.float32, "float64": torch.float64}
 STORED = {**DTYPES, "int64": torch.int64, "int32": torch.int32, "bool": torch.bool}
 NUMBERS_SHOWN = 36
+UNSAVED = ("reference", "guards_domain")  # the parts of a case that a replay does not need
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -62,7 +63,7 @@ class Failure:
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write strict JSON, which holds numbers and names but no code."""
-        case = {key: value for key, value in vars(self.case).items() if key != "reference"}
+        case = {key: value for key, value in vars(self.case).items() if key not in UNSAVED}
         sample = vars(self.sample) | {"dtype": _name(self.sample.dtype)}
         fields = vars(self) | {"case": case, "sample": sample}
         document = {"format": FORMAT, "version": VERSION, **_encoded(fields)}

@@ -29,6 +29,7 @@ from fastdual.layers import Affine, Fused, Layer
 
 CHECKS = {check.name: check for check in (*LAYER_CHECKS, *ATTACKS, *FIVE_CHECKS)}
 LAYER_ATTEMPTS, NETWORK_ATTEMPTS = 600, 8  # at shrinking
+SEARCH_SEED = 1 << 30  # added to the seed for the search over boxes
 
 Verdict = Literal["passed", "not refuted"]
 
@@ -97,11 +98,13 @@ def assert_dual_layer(
         given = shapes, output_shape, weights, options, domain, kinks, reference
         subjects = subjects_of(kind, *given)
         samplers = [Sampler(subject, seed) for subject in subjects]
-        for subject, check, sample in _plan(samplers, rounds, networks):
+        # The search may stop early, which must not change the numbers of the other checks.
+        searchers = [Sampler(subject, seed + SEARCH_SEED) for subject in subjects]
+        for subject, check, sample in _plan(samplers, searchers, rounds, networks):
             if violation := check.run(subject, sample):
                 _fail(check, subject, sample, violation, seed, save)
             tried[check.name] += len(sample.v)
-        tried = sum((sampler.searched for sampler in samplers), tried)
+        tried = sum((sampler.searched for sampler in searchers), tried)
         ratios = tuple(looseness(s, Sampler(s, seed)) for s in subjects if s.entrywise)
     verdict: Verdict = "not refuted" if issubclass(kind, Fused) else "passed"
     return LayerResult(kind.__name__, verdict, seed, dict(tried), ratios)
@@ -113,12 +116,12 @@ def _on_the_cpu() -> AbstractContextManager[Any]:
 
 
 def _plan(
-    samplers: Sequence[Sampler], rounds: int, networks: bool
+    samplers: Sequence[Sampler], searchers: Sequence[Sampler], rounds: int, networks: bool
 ) -> Iterator[tuple[Subject, Check, Sample]]:
     for _, sampler in product(range(rounds), samplers):
         yield from ((sampler.subject, *step) for step in layer_checks(sampler.subject, sampler))
     for _ in range(rounds):
-        yield from box_searches(samplers)
+        yield from box_searches(searchers)
     for turn, sampler in product(range(rounds * networks), samplers):
         # The deep network costs the most, so a layer's cases take turns in it.
         steps = network_checks(sampler.subject, sampler, sampler is samplers[turn % len(samplers)])

@@ -27,7 +27,7 @@ SINGLE_ALPHAS = ("crown", "vertex", "random")  # between them they use every pla
 BOXES_OF_A_KIND = 4
 # The search over boxes takes this many turns, which a layer's cases share. A slow layer stops at
 # the end of the turn in which the processor time runs out.
-SEARCH_TURNS, SEARCH_SECONDS = 12, 5.0
+SEARCH_TURNS, SEARCH_SECONDS = 24, 4.5
 LAYER_CHECKS = (*shared.SHARED_CHECKS, *AFFINE_CHECKS, *nonlinear.NONLINEAR_CHECKS, ROUNDING)
 
 
@@ -60,6 +60,11 @@ def box_searches(samplers: Sequence[Sampler]) -> Iterator[tuple[Subject, Check, 
         sampler = samplers[turn % len(samplers)]
         for step in _search_turn(sampler, turn // len(samplers)):
             yield sampler.subject, *step
+        if sampler.subject.case.guards_domain:
+            wider = sampler.beyond_the_domain()
+            check = (nonlinear.IMAGE, nonlinear.DUAL_INEQUALITY)[turn // len(samplers) % 2]
+            search = BoxSearch(wider, check, "vertex", DOUBLE)
+            yield wider.subject, check, search.cover(thorough=True)
         if time.thread_time() > deadline:
             return
 
@@ -80,7 +85,7 @@ def _search_turn(sampler: Sampler, turn: int) -> Plan:
         yield search.check, search.cover(thorough=False)
     search = searches[turn % 3]
     yield search.check, search.cover(thorough=True)
-    if turn % 4 == 0:
+    if turn % 4 == 1:
         search = searches[turn // 4 % 3]
         yield search.check, search.descend()
     if subject.entrywise:

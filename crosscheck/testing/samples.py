@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -11,7 +12,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from crosscheck.testing.subject import Subject
+from crosscheck.testing.subject import EVERYWHERE, Subject
 from fastdual.graph import Shape, one_hot
 from fastdual.layers import Nonlinear
 
@@ -69,6 +70,12 @@ class Sampler:
         self.generator = torch.Generator().manual_seed(seed)
         self.searched = Counter[str]()  # how many boxes were searched for each check
 
+    def beyond_the_domain(self) -> Sampler:
+        """One whose boxes go anywhere. It shares this one's generator and its count."""
+        wider = copy.copy(self)
+        wider.subject = replace(self.subject, case=replace(self.subject.case, domain=EVERYWHERE))
+        return wider
+
     def uniform(self, *shape: int) -> Tensor:
         return torch.rand(shape, generator=self.generator, dtype=torch.float64)
 
@@ -79,11 +86,16 @@ class Sampler:
         return torch.randint(count, shape, generator=self.generator)
 
     def sample(
-        self, kinds: Sequence[str], each: int, alpha: str | float, dtype: torch.dtype
+        self,
+        kinds: Sequence[str],
+        each: int,
+        alpha: str | float,
+        dtype: torch.dtype,
+        v: Tensor | None = None,
     ) -> Sample:
         """`each` boxes of each kind. Besides the policies, α may be "random" or "vertex"."""
         batch = len(kinds) * each
-        v = self._duals(batch)
+        v = self.duals(batch) if v is None else v
         lower, upper, point = [], [], []
         for shape in self.subject.case.shapes:
             pairs = [torch.stack(self._ends(kind, (each, *shape), dtype)) for kind in kinds]
@@ -144,7 +156,7 @@ class Sampler:
         return start, 1.5 * self.normal(*shape)
 
     def _scattered(self, shape: Shape) -> tuple[Tensor, Tensor]:
-        """Evenly over the plane of (l, u), with more boxes along its edge l = u and at the kinks."""
+        """Evenly over the plane of (l, u), and more near l = u, at kinks and at whole numbers."""
         each_example = (shape[0], *[1] * (len(shape) - 1))
         spread = torch.tensor(SPREADS, dtype=torch.float64)[self.below(len(SPREADS), *each_example)]
         shares = 2 * self.uniform(2, *shape) - 1
@@ -154,7 +166,8 @@ class Sampler:
         kink, luck = self._kinks(shape), self.uniform(*shape)
         first, second = kink + spread * shares
         near = first + 10 ** (-3 * self.uniform(*shape))
-        return first, near.where(luck < 0.1, kink.where(luck > 0.95, second))
+        second = near.where(luck < 0.1, kink.where(luck > 0.96, second))
+        return first.round().where(self.uniform(*shape) < 0.04, first), second  # −0.0 among them
 
     def _kinks(self, shape: Shape) -> Tensor:
         kinks = self.subject.kinks(shape)
@@ -168,11 +181,11 @@ class Sampler:
             z = low + (z - low) % (2 * (high - low))
         return z.where(z <= high, 2 * high - z).clamp(low, high)
 
-    def _duals(self, batch: int) -> Tensor:
+    def duals(self, batch: int, dense_rows: int = DENSE_ROWS) -> Tensor:
         """Single outputs with each sign, where no other output's slack hides a fault; then all."""
         size = math.prod(self.subject.shape)
         outputs = self.uniform(batch, size).argsort(1)[:, :SINGLE_OUTPUTS]
-        dense = self.normal(batch, DENSE_ROWS, size)
+        dense = self.normal(batch, dense_rows, size)
         single = one_hot(outputs, size, dense) * 2 ** (2 * self.uniform(*outputs.shape, 1) - 1)
         return torch.cat([single, -single, dense], 1).unflatten(2, self.subject.shape)
 

@@ -126,7 +126,7 @@ def _joined(tensors: Sequence[Tensor]) -> Tensor:
 
 
 def _row_dots(rows: Tensor, z: Tensor) -> Tensor:
-    """Of (batch, rows, n) and (count, batch, rows or 1, n). A matrix product is the quickest sum."""
+    """Of (batch, rows, n) and (count, batch, rows or 1, n). A matrix product sums quickest."""
     if z.shape[2] == 1:
         return torch.einsum("brn,cbn->cbr", rows, z[:, :, 0])
     return (rows * z) @ z.new_ones(z.shape[-1])

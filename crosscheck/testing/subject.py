@@ -24,6 +24,7 @@ class LayerCase:
 
     output_shape: needed only where `forward` reads it from the node.
     domain: the closed range that every input stays in.
+    guards_domain: outside the domain the layer claims nothing false, so boxes go there too.
     kinks: points besides 0 and the layer's own `kinks` at which boxes should end.
     reference: the function that `forward` must equal, on float64 batches.
     output_range: the layer may assume that its outputs lie in it, as a normalisation's do.
@@ -37,6 +38,7 @@ class LayerCase:
     kinks: tuple[float, ...] = ()
     reference: Callable[..., Tensor] | None = None
     output_range: Range = EVERYWHERE
+    guards_domain: bool = False
 
 
 @dataclass(frozen=True)

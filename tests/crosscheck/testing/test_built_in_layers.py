@@ -26,7 +26,7 @@ def test_no_op_lacks_a_case():
 
 
 @pytest.mark.parametrize("op", CASES)
-def test_the_layer_passes(op):
+def test_the_layer_passes(op, short_box_search):
     result = assert_dual_layer(op)
     assert result.verdict == "passed"
     assert {"reference", "five checks, deep network"} <= result.checks.keys()

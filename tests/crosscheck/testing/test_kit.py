@@ -18,20 +18,12 @@ from crosscheck.testing.cases import CASES
 from crosscheck.testing.looseness import lower_envelope
 from crosscheck.testing.samples import Sampler
 from crosscheck.testing.subject import Subject
-from fastdual.layers import LAYERS, Affine, Fused, PiecewiseLinear
+from fastdual.layers import LAYERS, Affine, PiecewiseLinear
 from tests.crosscheck.testing import planted
+from tests.crosscheck.testing.patches import SquaredLength
 from tests.crosscheck.testing.test_planted_bugs import failure_of
 
-
-class SquaredLength(Fused):
-    """v̂‖z‖² − 2v̂c·z = v̂(‖z − c‖² − ‖c‖²), for the box's centre c."""
-
-    def forward(self, z):
-        return z.square().sum(-1)
-
-    def backward(self, v, box):
-        h = v.relu() * self.forward(box.radius) - v * self.forward(box.centre)
-        return (2 * v[..., None] * box.centre,), h.flatten(2).sum(2)
+pytestmark = pytest.mark.usefixtures("short_box_search")
 
 
 class Prelu(PiecewiseLinear):
