@@ -19,6 +19,7 @@ from crosscheck.cli.options import (
     Html,
     Jobs,
     Json,
+    Layers,
     Method,
     MethodOption,
     Network,
@@ -34,6 +35,7 @@ from crosscheck.cli.options import (
 )
 from crosscheck.cli.status import FAILED, exit_status
 from crosscheck.commands.request import Request, Workers, request_of
+from crosscheck.common.layer_files import layers_from
 from crosscheck.common.limits import TIME_LIMIT
 from crosscheck.common.outputs import Evidence
 
@@ -68,11 +70,12 @@ def check(
     html: Html = None,
     split: SplitOption = Split.TEST,
     pixel_scale: PixelScale = None,
+    layers: Layers = None,
     device: Device = "cpu",
     as_json: Json = False,
 ) -> None:
     """Check the dual's bounds on the margins, or on a query's conditions, against the LP."""
-    with exit_status():
+    with exit_status(), layers_from(layers):
         options = float(norm), clip, select, split, pixel_scale, device
         request = request_of(network, data, eps, *options, as_real)
         from crosscheck.commands.check import run_check
@@ -107,6 +110,7 @@ def certify(
     chunk_size: ChunkSize = None,
     split: SplitOption = Split.TEST,
     pixel_scale: PixelScale = None,
+    layers: Layers = None,
     device: Device = "cpu",
     as_json: Json = False,
 ) -> None:
@@ -117,7 +121,7 @@ def certify(
         if records is None
         else f"run the same command again to resume from {records}"
     )
-    with exit_status(f"interrupted; {resuming}"):
+    with exit_status(f"interrupted; {resuming}"), layers_from(layers):
         from crosscheck.commands.certify import run_certify
 
         workers = Workers(jobs, scheduler, chunk_size)
@@ -139,12 +143,13 @@ def radius(
     chunk_size: ChunkSize = None,
     split: SplitOption = Split.TEST,
     pixel_scale: PixelScale = None,
+    layers: Layers = None,
     device: Device = "cpu",
     as_json: Json = False,
 ) -> None:
     """Find a certified radius for each example, by bisection."""
     request = Request(network, data, 0.0, float(norm), clip, select, split, pixel_scale, device)
-    with exit_status():
+    with exit_status(), layers_from(layers):
         from crosscheck.commands.radius import run_radius
 
         workers = Workers(jobs, scheduler, chunk_size)
@@ -178,11 +183,12 @@ def alpha(
     html: Html = None,
     split: SplitOption = Split.TEST,
     pixel_scale: PixelScale = None,
+    layers: Layers = None,
     device: Device = "cpu",
     as_json: Json = False,
 ) -> None:
     """Compare policies for alpha by their gap to the LP."""
-    with exit_status():
+    with exit_status(), layers_from(layers):
         options = float(norm), clip, select, split, pixel_scale, device
         request = request_of(network, data, max(eps) if eps else None, *options, as_real)
         from crosscheck.commands.alpha import run_alpha

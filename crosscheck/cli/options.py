@@ -74,6 +74,12 @@ Counterexamples = Annotated[
 Device = Annotated[
     str, typer.Option(metavar="NAME", help="Where torch computes, such as cuda or cuda:1.")
 ]
+Layers = Annotated[
+    list[Path] | None,
+    typer.Option(
+        metavar="FILE.py", help="Run this file, which registers your layers. Repeat it for several."
+    ),
+]
 Jobs = Annotated[int, typer.Option(metavar="N", help="Work in this many local processes.")]
 Scheduler = Annotated[
     str | None, typer.Option(metavar="ADDRESS", help="Work on the Dask cluster at this address.")

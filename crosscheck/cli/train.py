@@ -7,8 +7,19 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from crosscheck.cli.options import Clip, Data, Device, Eps, Json, Norm, NormOption, PixelScale
+from crosscheck.cli.options import (
+    Clip,
+    Data,
+    Device,
+    Eps,
+    Json,
+    Layers,
+    Norm,
+    NormOption,
+    PixelScale,
+)
 from crosscheck.cli.status import exit_status
+from crosscheck.common.layer_files import layers_from
 from crosscheck.train.download import MIRROR
 from crosscheck.train.recipe import Job, Recipe
 
@@ -123,11 +134,12 @@ def train(
         bool, Option("--download", help="Fetch the MNIST files that the --data folder lacks.")
     ] = False,
     mirror: Annotated[str, Option(metavar="URL", help="Where --download fetches from.")] = MIRROR,
+    layers: Layers = None,
     device: Device = Job.device,
     as_json: Json = False,
 ) -> None:
     """Train a classifier, normally or on a bound of its worst loss."""
-    with exit_status("interrupted; run the same command again to resume"):
+    with exit_status("interrupted; run the same command again to resume"), layers_from(layers):
         suits_bounds = method != Method.STANDARD and ":" not in architecture
         recipe = Recipe(
             architecture=architecture,

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from crosscheck.cli.options import AsReal, Device, Json, Network
+from crosscheck.cli.options import AsReal, Device, Json, Layers, Network
 from crosscheck.cli.status import FAILED, exit_status
 from crosscheck.common.terminal import note, show
 
@@ -26,6 +26,7 @@ def verify(
         typer.Option(metavar="FOLDER", help="Not supported: the assignment is printed instead."),
     ] = None,
     as_real: AsReal = False,
+    layers: Layers = None,
     device: Device = "cpu",
     as_json: Json = False,
 ) -> None:
@@ -33,7 +34,7 @@ def verify(
     with exit_status():
         from crosscheck.commands.verify import run_verify
 
-        run_verify(query, network, timeout, result_file, as_real, as_json, device)
+        run_verify(query, network, timeout, result_file, as_real, as_json, device, layers or [])
         if serialise_assignments is not None:
             note("--serialise-assignments is not supported, so an assignment is printed")
 

@@ -12,6 +12,7 @@ from torch import Tensor
 import fastdual
 from crosscheck.commands.request import Request, Task
 from crosscheck.common.devices import batch_factor, graph_on, usable_device
+from crosscheck.common.layer_files import Files, registered
 
 # Large chunks are faster per example. Small ones keep all workers busy, and lose less to a kill.
 SMALLEST_CHUNK, LARGEST_CHUNK, CHUNKS_WANTED = 16, 200, 16
@@ -51,14 +52,17 @@ class PortableWork:
     work: Work
     request: Request
     network: bytes
+    layers: Files = ()
 
     def __call__(self, chunk: Chunk) -> dict[int, Any]:
-        graph = _graph_of(self.network, self.request.device)
-        return run_chunk(self.work, self.request, graph, chunk)
+        with registered(self.layers):
+            graph = _graph_of(self.network, self.request.device, self.layers)
+            return run_chunk(self.work, self.request, graph, chunk)
 
 
 @lru_cache(maxsize=1)
-def _graph_of(network: bytes, device: str) -> fastdual.Graph:
+def _graph_of(network: bytes, device: str, layers: Files) -> fastdual.Graph:
+    """`layers` is part of the cache's key, since the graph depends on what is registered."""
     import onnx
 
     from fastdual.importers.onnx import to_graph

@@ -11,6 +11,7 @@ import fastdual
 from crosscheck.commands.query_network import load_model
 from crosscheck.commands.request import QueryRequest, Request
 from crosscheck.common.devices import graph_on, usable_device
+from crosscheck.common.layer_files import layer_notes
 from crosscheck.common.limits import MAX_CLASSES
 from crosscheck.data.datasets import selection
 from crosscheck.decide.goal import Goal
@@ -76,7 +77,7 @@ def _of_query(request: QueryRequest, device: torch.device) -> Objectives:
     conditions = c.new_tensor(distinct)
     graph = _with_conditions(network, conditions[:, :-1], conditions[:, -1])
     what = f"{request.network.name}: the conditions of {request.query.name}, in {len(c)} box(es)"
-    return Objectives(goal, graph, c, indices, (), what, boxes=boxes)
+    return Objectives(goal, graph, c, indices, layer_notes(network), what, boxes=boxes)
 
 
 def _with_conditions(graph: fastdual.Graph, rows: Tensor, offsets: Tensor) -> fastdual.Graph:

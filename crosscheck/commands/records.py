@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, get_args
 
 from crosscheck.commands.request import Request, Task
+from crosscheck.common.layer_files import layers_digest
 from crosscheck.common.outputs import flush_to_disk, locked_file, writing_to
 from crosscheck.common.report import plain
 from crosscheck.decide.classifier import Decision, Verdict
@@ -25,7 +26,7 @@ def settings_of(request: Request, task: Task, method: str) -> dict[str, Any]:
     """
     data = hashlib.sha256(task.ball.x.numpy().astype("<f8").tobytes())
     data.update(task.labels.numpy().astype("<i8").tobytes())
-    return {
+    settings = {
         "method": method,
         "eps": request.eps,
         "norm": f"{request.p:g}",
@@ -34,6 +35,9 @@ def settings_of(request: Request, task: Task, method: str) -> dict[str, Any]:
         "network_sha256": hashlib.sha256(request.whole_network()).hexdigest(),
         "data_sha256": data.hexdigest(),
     }
+    if digest := layers_digest():
+        settings["layers_sha256"] = digest
+    return settings
 
 
 class Records:

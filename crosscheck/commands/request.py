@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from crosscheck.common.layer_files import layer_notes
 from crosscheck.common.limits import MAX_CLASSES
 
 if TYPE_CHECKING:
@@ -22,7 +23,7 @@ class Task:
     ball: fastdual.Ball  # in float64
     labels: Tensor
     indices: list[int]  # the examples' positions in the data set
-    notes: tuple[str, ...]  # how the data was scaled
+    notes: tuple[str, ...]  # how the data was scaled, and which of the user's layers count
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,8 @@ class Request:
         ball = self.ball(torch.from_numpy(examples.x), graph)
         require_faithful(graph, replace(ball, eps=max(self.eps, reach)))
         labels = torch.from_numpy(examples.y)
-        return Task(graph, ball, labels, examples.indices.tolist(), examples.notes)
+        notes = (*examples.notes, *layer_notes(graph))
+        return Task(graph, ball, labels, examples.indices.tolist(), notes)
 
     def ball(self, x: Tensor, graph: fastdual.Graph) -> fastdual.Ball:
         """In float64, around each example as the network receives it, however it was saved."""

@@ -3,12 +3,13 @@
 import json
 import math
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from dataclasses import asdict, dataclass, field
 from decimal import Decimal
 from pathlib import Path
 
+from crosscheck.common.layer_files import layer_notes, layers_from
 from crosscheck.common.limits import require_seconds
 from crosscheck.common.outputs import write_bytes
 from crosscheck.common.terminal import OVER_THE_REALS, note, show
@@ -26,7 +27,9 @@ class _Work:
     as_real: bool
     device: str
     clock: Clock
+    layers: Sequence[Path]
     query: Query = field(init=False)
+    notes: tuple[str, ...] = ()
 
     def __call__(self) -> Outcome:
         self.query = read_query(self.query_file, self.as_real)
@@ -37,9 +40,10 @@ class _Work:
         from crosscheck.decide.query import verify
 
         device = usable_device(self.device)
-        return verify(
-            graph_on(load_model(model, self.query), device), self.query, self.clock, device
-        )
+        with layers_from(self.layers):
+            graph = graph_on(load_model(model, self.query), device)
+            self.notes = layer_notes(graph)
+            return verify(graph, self.query, self.clock, device)
 
 
 def run_verify(
@@ -50,6 +54,7 @@ def run_verify(
     as_real: bool,
     as_json: bool,
     device: str = "cpu",
+    layers: Sequence[Path] = (),
 ) -> None:
     if result_file is not None and result_file.name.endswith((".onnx", ".vnnlib", ".gz")):
         raise ValueError(f"--result-file would overwrite {result_file}; give it a name of its own")
@@ -59,7 +64,7 @@ def run_verify(
         require_seconds("--timeout", timeout)
     seconds = math.inf if timeout is None else timeout
     reserve = min(RESERVE_SECONDS, RESERVE_SHARE * seconds)
-    work = _Work(query_file, networks, as_real, device, Clock(seconds - reserve))
+    work = _Work(query_file, networks, as_real, device, Clock(seconds - reserve), layers)
     outcome = _within(seconds - reserve / 2, work) or work.clock.timed_out
     verdict, witness = outcome.verdict, outcome.witness
     printed = filed = ""
@@ -71,7 +76,8 @@ def run_verify(
     show(json.dumps(document) if as_json else f"{verdict}\n{printed}".rstrip(), flush=True)
     if outcome.reason:
         note(f"{outcome.stage}: {outcome.reason}")
-    note(OVER_THE_REALS)
+    for remark in (*work.notes, OVER_THE_REALS):
+        note(remark)
 
 
 def _within(seconds: float, work: Callable[[], Outcome]) -> Outcome | None:

@@ -15,6 +15,7 @@ from crosscheck.commands.chunks import Chunk, PortableWork, Work, chunks_of, run
 from crosscheck.commands.request import Request, Task, Workers
 from crosscheck.commands.worker_start import follow
 from crosscheck.common.devices import graph_on, usable_device
+from crosscheck.common.layer_files import loaded_files
 from crosscheck.common.terminal import note
 
 if TYPE_CHECKING:
@@ -54,7 +55,7 @@ def spread(
     if workers.scheduler is None and workers.jobs == 1:
         graph = graph_on(task.graph, torch.device(request.device))
         return nullcontext(run_chunk(work, request, graph, chunk) for chunk in chunks)
-    portable = PortableWork(work, request, request.whole_network())
+    portable = PortableWork(work, request, request.whole_network(), loaded_files())
     if workers.scheduler is None:
         return closing(_in_processes(portable, chunks, min(workers.jobs, len(chunks))))
     return _on_cluster(portable, chunks, workers.scheduler)

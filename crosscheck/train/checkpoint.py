@@ -64,7 +64,8 @@ def load_checkpoint(path: Path, settings: dict[str, Any]) -> Checkpoint | None:
         saved = checkpoint.settings.get(key, getattr(Recipe, key, None))
         if saved != value:
             name = "the architecture" if key == "architecture" else flag(key)
-            differences.append("other data" if key == "data" else f"{name} {saved} (now {value})")
+            is_digest = key in ("data", "layers")
+            differences.append(f"other {key}" if is_digest else f"{name} {saved} (now {value})")
     if differences:
         raise ValueError(
             f"{path} was written with {' and '.join(differences)}; "

@@ -5,7 +5,7 @@ import json
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 import fastdual
+from crosscheck.common.layer_files import layer_notes, layers_digest
 from crosscheck.common.outputs import locked_folder, write_bytes
 from crosscheck.common.progress import progress
 from crosscheck.common.report import plain
@@ -62,7 +63,9 @@ def _prepare(job: Job) -> tuple[nn.Module, Splits]:
     model = model.to("cpu", torch.float32).eval()
     if recipe.init == "bounds":
         fastdual.init_for_bounds(model)
-    splits = load_splits(job, shape, fastdual.trace(model, torch.zeros(1, *shape)).output_size)
+    graph = fastdual.trace(model, torch.zeros(1, *shape))
+    splits = load_splits(job, shape, graph.output_size)
+    splits = replace(splits, notes=(*splits.notes, *layer_notes(graph)))
     # Bad data or a model that cannot be exported must fail now, and not after hours.
     for examples in (splits.training, splits.evaluation):
         ball(recipe, examples.x, 0.0)
@@ -77,6 +80,7 @@ class _Run:
         self.evaluated = copy.deepcopy(model)
         self.trainer = Trainer(model.to(world.device), job.recipe, splits.training, world)
         self.settings = asdict(job.recipe) | {"data": splits.training.digest()}
+        self.settings["layers"] = layers_digest()
         self.log: list[dict[str, Any]] = []
         self.notes = list(splits.notes)
 

@@ -19,6 +19,7 @@ from distributed import Client
 from crosscheck.commands import workers
 from crosscheck.commands.records import Records
 from tests.crosscheck.cli.test_cli import DIGITS, NETWORK, X, Y, assert_refused, run, saved
+from tests.crosscheck.cli.test_layers_option import LAYERS, ON_DATA, result_of, write_wave_files
 
 EXAMPLES = 120
 CERTIFY = "certify net.onnx --data data.npz --eps 0.05 --chunk-size 2 --json --records"
@@ -159,6 +160,11 @@ def test_a_cluster_survives_a_worker_and_reports_a_lost_scheduler(serial, start,
 
     radius = "radius", NETWORK, "--data", DIGITS, "--tolerance", 0.01, "--chunk-size", 4
     assert run(*radius, "--scheduler", address).stdout == run(*radius).stdout
+
+    # The workers run in another folder, so they have only the text of the file of layers.
+    write_wave_files()
+    wave = f"certify {ON_DATA} --eps 0.3 --chunk-size 2 {LAYERS}"
+    assert result_of(f"{wave} --scheduler {address}") == result_of(wave)
 
     with monkeypatch.context() as patch:
         patch.setattr(workers, "PortableWork", lambda *arguments: NotInstalled())
