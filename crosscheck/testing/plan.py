@@ -109,6 +109,8 @@ def _relaxation_checks(subject: Subject, sampler: Sampler, dtype: torch.dtype) -
         sample = searched(sample)
         yield nonlinear.OVERFLOW, sample
         yield nonlinear.IMAGE_OVERFLOW, sample
+    if dtype == DOUBLE and getattr(subject.build(dtype), "sums_to_one", False):
+        yield nonlinear.SUMS_TO_ONE, sampler.sample(EVERY_BOX, BOXES_OF_A_KIND, "crown", dtype)
     if dtype == DOUBLE and not fused:
         for alpha in (*POLICIES, "random"):
             yield nonlinear.PLANES, sampler.sample(MODERATE, 2, alpha, dtype)

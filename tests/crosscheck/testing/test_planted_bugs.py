@@ -92,6 +92,7 @@ class Bent(Affine):
         (variant("square", planes=loose_at_a_point), "equality at ε = 0", "1e-06"),
         (variant("relu", lines=squared_alpha_overshoots), "entrywise promises", "mixture"),
         (variant("abs", is_relaxed=lambda s, l, u: l > u), "entrywise promises", "is_relaxed"),
+        (variant("max", sums_to_one=True), "sums to one", "promised"),
         (variant("tanh", curvature=0.769), "curvature", "radius"),
     ],
 )
