@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 import fastdual
 from fastdual import Interval
-from fastdual.layers import Affine, Layer
+from fastdual.layers import Affine, Entrywise, Layer
 
 BATCHES, BOXES, POINTS, UNIT_ROWS = 4, 240, 128, 6
 AFFINE_BOXES = 8
@@ -186,3 +186,11 @@ def _nonlinear_claims(layer: Layer, batch: Batch) -> Claims:
         handed, h = family.relax(alpha).backward(batch.v)
         gain, size = _gain(batch, list(handed))
         yield "dual inequality", gain - h[:, None], size
+    if isinstance(layer, Entrywise):
+        (box,), (z,) = batch.boxes, batch.points
+        slope = torch.randn_like(box.lower) * 10 ** (2 * torch.rand_like(box.lower) - 1)
+        line = (slope[:, None] * z).flatten(2)
+        size = (batch.y.abs() + line.abs()).amax((1, 2), keepdim=True)
+        least, most = (end.flatten(1)[:, None] for end in layer.offsets_of(slope, *box))
+        yield "free slopes", least - (batch.y - line), size
+        yield "free slopes", batch.y - line - most, size

@@ -16,7 +16,7 @@ from torch import Tensor
 from crosscheck.testing.checks_nonlinear import IMAGE
 from crosscheck.testing.samples import DENSE_ROWS, FARTHEST, Sample, Sampler
 from crosscheck.testing.search import worst_points
-from crosscheck.testing.trial import Check, Trial, dot, finite_size
+from crosscheck.testing.trial import Check, dot, finite_size
 from fastdual.graph import one_hot
 from fastdual.layers import Fused
 
@@ -42,7 +42,7 @@ class Slack:
 
 @dataclass(frozen=True)
 class BoxSearch:
-    """For the check of the dual inequality or of the image, with one kind of α, in one dtype."""
+    """For a check of the image or of the dual inequality, with one kind of α, in one dtype."""
 
     sampler: Sampler
     check: Check
@@ -96,7 +96,7 @@ class BoxSearch:
 
     @torch.no_grad()
     def _slack(self, sample: Sample, thorough: bool) -> Slack:
-        trial = Trial(self.sampler.subject, sample)
+        trial = self.check.trial(self.sampler.subject, sample)
         self.sampler.searched[self.check.name] += len(sample.v)
         v, entrywise = trial.v.double(), trial.subject.entrywise
         total = torch.mul if entrywise else dot

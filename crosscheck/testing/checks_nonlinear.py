@@ -119,27 +119,17 @@ def curvature(trial: Trial) -> Iterator[Violation]:
     yield from at_most(sag, ("what bends_within allows", 0 * slack), slack, outside)
 
 
-def sums_to_one(trial: Trial) -> Iterator[Violation]:
-    """The dual and the LP take this equation from a layer that states it."""
-    total = trial.f(*trial.points).sum(-1)
-    claim = (
-        ("though sums_to_one is set, Σf(z)", total),
-        ("the sum promised", torch.ones_like(total)),
-    )
-    yield from equal(*claim, trial.slack(total))
-
-
 DUAL_INEQUALITY = Check("dual inequality", dual_inequality, EVERYTHING)
+FREE_SLOPES = Check("free slopes", dual_inequality, ("box", "point", "v", "slopes"))
 IMAGE = Check("image", image, ("box", "point"))
 EQUALITY = Check("equality at ε = 0", equality, ("point", "v", "alpha"))
 PLANES = Check("planes", planes, EVERYTHING)
 ALPHA_BY_ROW = Check("α for each row", alpha_by_row, ("box", "v", "alpha"))
 PROMISES = Check("entrywise promises", entrywise_promises, ("box", "point", "alpha"))
 CURVATURE = Check("curvature", curvature, ("box",))
-SUMS_TO_ONE = Check("sums to one", sums_to_one, ("point",))
 OVERFLOW = Check("overflow", dual_inequality, EVERYTHING)
 IMAGE_OVERFLOW = Check("overflow of the image", image, ("box", "point"))
 NONLINEAR_CHECKS = (
-    *(DUAL_INEQUALITY, IMAGE, EQUALITY, PLANES, ALPHA_BY_ROW),
-    *(PROMISES, CURVATURE, SUMS_TO_ONE, OVERFLOW, IMAGE_OVERFLOW),
+    *(DUAL_INEQUALITY, FREE_SLOPES, IMAGE, EQUALITY, PLANES, ALPHA_BY_ROW),
+    *(PROMISES, CURVATURE, OVERFLOW, IMAGE_OVERFLOW),
 )

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from crosscheck.testing.checks_nonlinear import FREE_SLOPES
 from crosscheck.testing.checks_shared import EVERYTHING
 from crosscheck.testing.trial import Check, Trial, Violation, at_most, dot
 from fastdual.dual import Outward
@@ -81,3 +82,4 @@ def rounding(trial: Trial) -> Iterator[Violation]:
 
 
 ROUNDING = Check("outward rounding", rounding, EVERYTHING)
+FREE_ROUNDING = Check("outward rounding of free slopes", rounding, FREE_SLOPES.reads)

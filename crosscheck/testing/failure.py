@@ -47,6 +47,8 @@ class Failure:
             numbers["v̂"] = sample.v
         if "alpha" in self.reads:
             numbers["α"] = sample.alpha
+        if "slopes" in self.reads:
+            numbers["slopes below and above"] = sample.alpha
         numbers |= {**self.case.weights, **self.case.options}
         shapes = ", ".join(str(list(shape)) for shape in self.case.shapes)
         batch, rows = sample.v.shape[:2]

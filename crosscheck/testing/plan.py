@@ -11,11 +11,11 @@ from crosscheck.testing import checks_nonlinear as nonlinear
 from crosscheck.testing import checks_shared as shared
 from crosscheck.testing.box_search import BoxSearch, batch_size
 from crosscheck.testing.checks_affine import AFFINE_CHECKS
-from crosscheck.testing.checks_rounding import ROUNDING
+from crosscheck.testing.checks_rounding import FREE_ROUNDING, ROUNDING
 from crosscheck.testing.samples import EVERY_BOX, HUGE, MODERATE, Sample, Sampler
 from crosscheck.testing.search import worst_points
 from crosscheck.testing.subject import Subject
-from crosscheck.testing.trial import Check, Trial
+from crosscheck.testing.trial import Check
 from fastdual.layers import Affine, Fused, Smooth
 
 Plan = Iterator[tuple[Check, Sample]]
@@ -28,7 +28,14 @@ BOXES_OF_A_KIND = 4
 # The search over boxes takes this many turns, which a layer's cases share. A slow layer stops at
 # the end of the turn in which the processor time runs out.
 SEARCH_TURNS, SEARCH_SECONDS = 24, 4.5
-LAYER_CHECKS = (*shared.SHARED_CHECKS, *AFFINE_CHECKS, *nonlinear.NONLINEAR_CHECKS, ROUNDING)
+# What is searched, in turn, on boxes that leave a guarded domain. All such layers are entrywise.
+OUTSIDE_CLAIMS = (
+    (nonlinear.IMAGE, "crown"),
+    (nonlinear.DUAL_INEQUALITY, "vertex"),
+    (nonlinear.FREE_SLOPES, "slopes"),
+)
+LAYER_CHECKS = (*shared.SHARED_CHECKS, *AFFINE_CHECKS, *nonlinear.NONLINEAR_CHECKS)
+LAYER_CHECKS += (ROUNDING, FREE_ROUNDING)
 
 
 def layer_checks(subject: Subject, sampler: Sampler) -> Plan:
@@ -62,8 +69,8 @@ def box_searches(samplers: Sequence[Sampler]) -> Iterator[tuple[Subject, Check, 
             yield sampler.subject, *step
         if sampler.subject.case.guards_domain:
             wider = sampler.beyond_the_domain()
-            check = (nonlinear.IMAGE, nonlinear.DUAL_INEQUALITY)[turn // len(samplers) % 2]
-            search = BoxSearch(wider, check, "vertex", DOUBLE)
+            check, alpha = OUTSIDE_CLAIMS[turn // len(samplers) % len(OUTSIDE_CLAIMS)]
+            search = BoxSearch(wider, check, alpha, DOUBLE)
             yield wider.subject, check, search.cover(thorough=True)
         if time.thread_time() > deadline:
             return
@@ -91,6 +98,8 @@ def _search_turn(sampler: Sampler, turn: int) -> Plan:
     if subject.entrywise:
         sample = sampler.sample(["scattered"], batch_size(sampler), "random", DOUBLE)
         yield nonlinear.PROMISES, sample.rows([0, 1])
+        search = BoxSearch(sampler, nonlinear.FREE_SLOPES, "slopes", dtype)
+        yield search.check, search.cover(thorough=turn % 2 == 0)
 
 
 def _relaxation_checks(subject: Subject, sampler: Sampler, dtype: torch.dtype) -> Plan:
@@ -101,7 +110,10 @@ def _relaxation_checks(subject: Subject, sampler: Sampler, dtype: torch.dtype) -
         sample = sampler.sample(EVERY_BOX, BOXES_OF_A_KIND, alpha, dtype)
         yield nonlinear.DUAL_INEQUALITY, searched(sample)
     sample = sampler.sample(EVERY_BOX, BOXES_OF_A_KIND, "crown", dtype)
-    yield nonlinear.IMAGE, searched(sample, relaxed=False)
+    yield nonlinear.IMAGE, searched(sample, nonlinear.IMAGE)
+    if subject.entrywise:
+        sample = sampler.sample(EVERY_BOX, BOXES_OF_A_KIND, "slopes", dtype)
+        yield nonlinear.FREE_SLOPES, searched(sample, nonlinear.FREE_SLOPES)
     for alpha in POLICIES:
         yield nonlinear.EQUALITY, sampler.sample(["zero-width"], 8, alpha, dtype)
     for alpha in ["crown"] if fused else ["crown", "vertex"]:
@@ -109,8 +121,6 @@ def _relaxation_checks(subject: Subject, sampler: Sampler, dtype: torch.dtype) -
         sample = searched(sample)
         yield nonlinear.OVERFLOW, sample
         yield nonlinear.IMAGE_OVERFLOW, sample
-    if dtype == DOUBLE and getattr(subject.build(dtype), "sums_to_one", False):
-        yield nonlinear.SUMS_TO_ONE, sampler.sample(EVERY_BOX, BOXES_OF_A_KIND, "crown", dtype)
     if dtype == DOUBLE and not fused:
         for alpha in (*POLICIES, "random"):
             yield nonlinear.PLANES, sampler.sample(MODERATE, 2, alpha, dtype)
@@ -124,19 +134,27 @@ def _relaxation_checks(subject: Subject, sampler: Sampler, dtype: torch.dtype) -
 def _rounding_checks(subject: Subject, sampler: Sampler, dtype: torch.dtype) -> Plan:
     affine = issubclass(subject.layer, Affine)
     has_alpha = not (affine or issubclass(subject.layer, Fused))
+    kinds = [*EVERY_BOX, *["scaled"] * 4]
     for alpha in ("crown", "vertex") if has_alpha else ("crown",):
-        sample = sampler.sample([*EVERY_BOX, *["scaled"] * 4], BOXES_OF_A_KIND, alpha, dtype)
+        sample = sampler.sample(kinds, BOXES_OF_A_KIND, alpha, dtype)
         yield ROUNDING, sample if affine else _searched(subject, sampler, sample)
+    if subject.entrywise:
+        sample = sampler.sample(kinds, BOXES_OF_A_KIND, "slopes", dtype)
+        yield FREE_ROUNDING, _searched(subject, sampler, sample, nonlinear.FREE_SLOPES)
 
 
-def _searched(subject: Subject, sampler: Sampler, sample: Sample, relaxed: bool = True) -> Sample:
+def _searched(
+    subject: Subject, sampler: Sampler, sample: Sample, check: Check = nonlinear.DUAL_INEQUALITY
+) -> Sample:
+    """The sample, with the points at which this check's claim has the least slack."""
     try:
         with torch.no_grad():
-            trial = Trial(subject, sample)
-            point = worst_points(trial, trial.step()[0] if relaxed else None, sampler)
+            trial = check.trial(subject, sample)
+            handed = None if check is nonlinear.IMAGE else trial.step()[0]
+            point = worst_points(trial, handed, sampler)
     except Exception:
         # If the layer is to blame, the check meets the same error and reports it.
-        if nonlinear.DUAL_INEQUALITY.run(subject, sample) is None:
+        if check.run(subject, sample) is None:
             raise
         return sample
     return replace(sample, point=point)

@@ -38,7 +38,7 @@ class Sample:
     lower, upper: (batch, *input shape)
     point: (batch, rows, *input shape), inside the box
     v: (batch, rows, *output shape), the dual arriving
-    alpha: a policy, a number, or (batch, *alpha shape)
+    alpha: a policy, a number, or (batch, *alpha shape); or free slopes, as (batch, 2, *shape)
     expected: the reference's values at `point`, so that a replay needs no reference
     """
 
@@ -93,7 +93,7 @@ class Sampler:
         dtype: torch.dtype,
         v: Tensor | None = None,
     ) -> Sample:
-        """`each` boxes of each kind. Besides the policies, α may be "random" or "vertex"."""
+        """`each` boxes of each kind. α is a policy, "random", "vertex" or "slopes"."""
         batch = len(kinds) * each
         v = self.duals(batch) if v is None else v
         lower, upper, point = [], [], []
@@ -104,7 +104,8 @@ class Sampler:
             lower.append(low)
             upper.append(high)
             point.append(between(low[:, None], high[:, None], share))
-        return Sample(tuple(lower), tuple(upper), tuple(point), v, self._alpha(alpha, v), dtype)
+        drawn = self._slopes(lower[0], upper[0]) if alpha == "slopes" else self._alpha(alpha, v)
+        return Sample(tuple(lower), tuple(upper), tuple(point), v, drawn, dtype)
 
     def as_box(self, ends: Tensor) -> tuple[Tensor, Tensor]:
         """From two stacked ends in either order, a lower and an upper one inside the domain."""
@@ -188,6 +189,15 @@ class Sampler:
         dense = self.normal(batch, dense_rows, size)
         single = one_hot(outputs, size, dense) * 2 ** (2 * self.uniform(*outputs.shape, 1) - 1)
         return torch.cat([single, -single, dense], 1).unflatten(2, self.subject.shape)
+
+    def _slopes(self, lower: Tensor, upper: Tensor) -> Tensor:
+        """Mostly those of secants within the box, so that their lines can touch f inside it."""
+        shape = (len(lower), 2, *lower.shape[1:])
+        z = between(lower[:, None], upper[:, None], self.uniform(2, *shape))
+        y = self.subject.build(torch.float64).forward(z.flatten(0, 2)).reshape(z.shape)
+        secants = ((y[1] - y[0]) / (z[1] - z[0])).nan_to_num(0.0, 0.0, 0.0)
+        anything = self.normal(*shape) * 10 ** (3 * self.uniform(*shape) - 2)
+        return secants.where(self.uniform(*shape) < 0.7, anything)
 
     def _alpha(self, alpha: str | float, v: Tensor) -> Tensor | str | float:
         if alpha not in ("random", "vertex"):

@@ -125,7 +125,8 @@ class Shrinker:
         try:
             layer, v, alpha = subject.build(torch.float64), fit(old.v, subject.shape), old.alpha
             if isinstance(alpha, Tensor) and isinstance(layer, Nonlinear):
-                alpha = fit(alpha, layer.alpha_shape(v))
+                has_slopes = "slopes" in self.check.reads
+                alpha = fit(alpha, subject.shape if has_slopes else layer.alpha_shape(v))
         except Exception:
             return None  # the layer has no such shape
         return Sample(lower, upper, point, v, alpha, old.dtype), subject
@@ -135,8 +136,8 @@ class Shrinker:
             zero = (torch.zeros_like, torch.sign)
             self._simplify([self.sample.v], lambda v: replace(self.sample, v=v), zero)
         alpha = self.sample.alpha
-        if isinstance(alpha, Tensor) and "alpha" in self.check.reads:
-            named = ("crown", "wong-kolter", 0.0, 1.0)
+        if isinstance(alpha, Tensor) and {"alpha", "slopes"} & set(self.check.reads):
+            named = ("crown", "wong-kolter", 0.0, 1.0) if "alpha" in self.check.reads else ()
             if not any(self._accept(replace(self.sample, alpha=name)) for name in named):
                 self._simplify([alpha], lambda a: replace(self.sample, alpha=a), ())
 

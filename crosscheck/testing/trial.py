@@ -13,17 +13,20 @@ from torch import Tensor
 from crosscheck.testing.samples import Sample
 from crosscheck.testing.subject import Subject
 from fastdual.graph import Interval
-from fastdual.layers import Family
+from fastdual.layers import Family, FreeLines
 
 # Rounding may move a sum by this share of the sizes of its terms, plus one.
 TOLERANCE = {torch.float32: 1e-5, torch.float64: 1e-11}
 
 
 class Trial:
-    """`layer` works in the sample's dtype. `f` is the truth: the same numbers, run in float64."""
+    """`layer` works in the sample's dtype. `f` is the truth: the same numbers, run in float64.
 
-    def __init__(self, subject: Subject, sample: Sample) -> None:
-        self.subject, self.sample = subject, sample
+    With `free_slopes`, the sample's α holds the slopes of two lines, and `offsets_of` places them.
+    """
+
+    def __init__(self, subject: Subject, sample: Sample, free_slopes: bool = False) -> None:
+        self.subject, self.sample, self.free_slopes = subject, sample, free_slopes
         self.layer: Any = subject.build(sample.dtype)
         self._truth = subject.build(sample.dtype, torch.float64)
         ends = zip(sample.lower, sample.upper, strict=True)
@@ -49,7 +52,8 @@ class Trial:
 
     def family(self) -> tuple[Family, Tensor]:
         """The layer's relaxations, and the α that picks one."""
-        family = self.layer.over(*(box.per_row() for box in self.boxes))
+        boxes = [box.per_row() for box in self.boxes]
+        family = FreeLines(self.layer, *boxes) if self.free_slopes else self.layer.over(*boxes)
         if isinstance(self.alpha, Tensor):
             return family, self.alpha[:, None]
         return family, family.choose(self.alpha)
@@ -137,10 +141,13 @@ class Check:
     reads: tuple[str, ...]
     on_the_layer: bool = True
 
+    def trial(self, subject: Subject, sample: Sample) -> Trial:
+        return Trial(subject, sample, free_slopes="slopes" in self.reads)
+
     def run(self, subject: Subject, sample: Sample) -> Violation | None:
         """The first claim that is broken. An exception breaks a check too."""
         try:
             with torch.no_grad():
-                return next(self.claims(Trial(subject, sample)), None)
+                return next(self.claims(self.trial(subject, sample)), None)
         except Exception as error:
             return Violation(f"{type(error).__name__} was raised: {error}", error=error)

@@ -105,6 +105,11 @@ def faulty_layers(l, u, size=(0.5, 0.3), depth=0.01):
         def interval(self, lower, upper):
             return F.elu(lower) + slip(lower, upper), F.elu(upper)
 
+    class FreeSlopes(Elu):
+        def offsets_of(self, slope, lower, upper):
+            least, most = super().offsets_of(slope, lower, upper)
+            return least, most - slip(lower, upper)
+
     class VectorCorner(LAYERS["max"]):
         def planes(self, lower, upper):
             below, above = super().planes(lower, upper)
@@ -131,6 +136,6 @@ def faulty_layers(l, u, size=(0.5, 0.3), depth=0.01):
             handed, h = super().backward(v, box)
             return handed, h - (v.relu() * slip(*box)[..., 0]).flatten(2).sum(2)
 
-    layers = (CurveChord, CurveTangent, ElementwiseChord, ElementwiseAlpha, Image)
+    layers = (CurveChord, CurveTangent, ElementwiseChord, ElementwiseAlpha, Image, FreeSlopes)
     layers += (VectorCorner, VectorInside, Product, FusedStep)
     return {layer.__name__: layer for layer in layers}

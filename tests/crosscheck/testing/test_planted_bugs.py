@@ -73,6 +73,16 @@ def loose_at_a_point(self, lower, upper):
     return below, [(slope, offset + 1e-6) for slope, offset in above]
 
 
+def offsets_from_the_ends(self, slope, lower, upper):
+    left, right = (self.forward(end) - slope * end for end in (lower, upper))
+    return left.minimum(right), left.maximum(right)
+
+
+def offsets_past_rounding(self, slope, lower, upper):
+    least, most = LAYERS["tanh"].offsets_of(self, slope, lower, upper)
+    return least + 2e-12, most
+
+
 class Bent(Affine):
     def forward(self, z):
         return z + 1e-6 * z.abs()
@@ -92,7 +102,8 @@ class Bent(Affine):
         (variant("square", planes=loose_at_a_point), "equality at ε = 0", "1e-06"),
         (variant("relu", lines=squared_alpha_overshoots), "entrywise promises", "mixture"),
         (variant("abs", is_relaxed=lambda s, l, u: l > u), "entrywise promises", "is_relaxed"),
-        (variant("max", sums_to_one=True), "sums to one", "promised"),
+        (variant("exp", offsets_of=offsets_from_the_ends), "free slopes", "exceeds h"),
+        (variant("tanh", offsets_of=offsets_past_rounding), "outward rounding of free slopes", "h"),
         (variant("tanh", curvature=0.769), "curvature", "radius"),
     ],
 )
