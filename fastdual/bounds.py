@@ -25,8 +25,7 @@ from fastdual.dual.policies import (
 from fastdual.dual.problem import Boxes, Overrides, Problem
 from fastdual.dual.results import Bounds, join
 from fastdual.graph.precision import direct_convolutions, full_precision
-from fastdual.importers.fixed_inputs import Groups
-from fastdual.importers.model import Model, graph_of
+from fastdual.importers.model import Groups, Model, graph_of
 from fastdual.layers import Nonlinear
 from fastdual.optimize.driver import Optimization
 from fastdual.optimize.settings import Optimizer, as_optimizer, starting_point

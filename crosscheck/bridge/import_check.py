@@ -61,7 +61,14 @@ def points_in(
 @torch.no_grad()
 @full_precision()  # TF32 would fail a sound import.
 def compare(graph: fastdual.Graph, inputs: Sequence[Tensor]) -> Comparison:
-    original = _run_original(graph, inputs)
+    try:
+        original = graph.original(*inputs)
+    except (LookupError, RuntimeError, TypeError, ValueError) as error:
+        cause = str(error).partition("\n")[0]
+        raise ArithmeticError(
+            f"the original model does not run ({cause}), so its graph cannot be compared with it; "
+            "report this with the model"
+        ) from error
     precisions = {original.dtype, *graph.precisions}
     limits = Limits.of([dtype for dtype in precisions if dtype.is_floating_point])
     original = original.to(inputs[0].device, torch.float64).reshape(len(inputs[0]), -1)
@@ -81,14 +88,3 @@ def compare(graph: fastdual.Graph, inputs: Sequence[Tensor]) -> Comparison:
         ours[doubtful] = exact[graph.output].flatten(1)
         agrees[doubtful] |= explained(graph, exact, original[doubtful], limits)
     return Comparison(ours, original, agrees)
-
-
-def _run_original(graph: fastdual.Graph, inputs: Sequence[Tensor]) -> Tensor:
-    try:
-        return graph.original(*inputs)
-    except (LookupError, RuntimeError, TypeError, ValueError) as error:
-        cause = str(error).partition("\n")[0]
-        raise ArithmeticError(
-            f"the original model does not run ({cause}), so its graph cannot be compared with it; "
-            "report this with the model"
-        ) from error

@@ -9,8 +9,7 @@ import onnx
 import fastdual
 from crosscheck.vnnlib import Query
 from crosscheck.vnnlib.query import Tensor
-from fastdual.importers import load_with
-from fastdual.importers.onnx import to_graph, to_whole_graph
+from fastdual.importers.onnx import load_with, to_graph, to_whole_graph
 
 _TYPE_NAMES = {"FLOAT": "float32", "DOUBLE": "float64"}
 

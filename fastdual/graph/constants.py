@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -30,6 +31,16 @@ class Constant:
     @property
     def shape(self) -> tuple[int, ...]:
         return tuple(self.example.shape)
+
+    @cached_property
+    def is_fixed(self) -> bool:
+        """Whether it is made of literals alone. Only such a one may decide the shape of a graph."""
+        if self.arguments:
+            return all(argument.is_fixed for argument in self.arguments)
+        return self.parameter is None and self.function is None
+
+    def is_always(self, value: float) -> bool:
+        return bool((self.example == value).all()) and self.is_fixed
 
 
 def literal(value: Tensor | float) -> Constant:

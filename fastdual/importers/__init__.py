@@ -6,7 +6,6 @@ the nodes. `passes/` then fuses and simplifies those nodes, wherever they came f
 
 from fastdual.importers.lower import Builder, Value, elementwise, lowering
 from fastdual.importers.model import Model, graph_of
-from fastdual.importers.onnx_file import load_with
 from fastdual.importers.torch.checks import BATCH_NORMS
 from fastdual.importers.torch.run import only_output
 
@@ -17,7 +16,6 @@ __all__ = [
     "Value",
     "elementwise",
     "graph_of",
-    "load_with",
     "lowering",
     "only_output",
 ]

@@ -1,7 +1,15 @@
-"""The graph of whatever a caller gives as the model."""
+"""The graph of whatever a caller gives as the model, or its graphs, if masks differ."""
 
-from torch import nn
+from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor, nn
+
+from fastdual.dual.budget import slices
+from fastdual.dual.problem import Overrides, Problem
 from fastdual.graph.dag import Graph
 from fastdual.importers.torch.run import interleave
 from fastdual.importers.torch.tracing import trace
@@ -29,3 +37,69 @@ def graph_of(model: Model, region: Regions) -> Graph:
         )
     model.check_inputs(*anchors)
     return model
+
+
+@dataclass(frozen=True)
+class Groups:
+    """The examples that share their boolean and integer inputs, such as masks and token ids.
+
+    A graph holds one value of these. The module is traced once, and each value gets the same nodes
+    with its own constants. `model` and `region` lack them. Without any, there are no `graphs`.
+    """
+
+    model: Model
+    region: Regions
+    graphs: tuple[Graph, ...] = ()
+    examples: tuple[Tensor, ...] = ()  # those that each graph serves
+    for_loss: bool = False  # only the objectives' bounds will be read
+
+    @staticmethod
+    def of(model: Model | Groups, region: Regions) -> Groups:
+        if isinstance(model, Groups):
+            return model
+        fixed = held_inputs(region)
+        if not (fixed and isinstance(model, nn.Module)):
+            return Groups(model, region)
+        regions = as_regions(region)
+        batch, firsts = len(anchor(regions[0])), [anchor(entry)[:1] for entry in regions]
+        for position, x in fixed.items():
+            if x.shape[:1] != (batch,) or x.numel() == 0:
+                raise ValueError(
+                    f"input {position} has shape {tuple(x.shape)}; give one row for each of the "
+                    f"{batch} examples"
+                )
+        rows = torch.cat([x.reshape(batch, -1).cpu().long() for x in fixed.values()], 1)
+        values, kinds = rows.unique(dim=0, return_inverse=True)
+        examples = [(kinds == kind).nonzero()[:, 0] for kind in range(len(values))]
+        graphs = tuple(
+            trace(model, interleave(firsts, {i: x[own[:1]] for i, x in fixed.items()}))
+            for own in examples
+        )
+        if len({repr(graph) for graph in graphs}) > 1:
+            raise ValueError("the model's layers change from one call to the next; make it fixed")
+        device = anchor(regions[0]).device
+        return Groups(graphs[0], regions, graphs, tuple(own.to(device) for own in examples))
+
+    @property
+    def order(self) -> Tensor | None:
+        """Puts results that were joined group by group back in the order of the examples."""
+        return torch.cat(self.examples).argsort() if len(self.graphs) > 1 else None
+
+    def outputs(self, inputs: Sequence[Tensor]) -> Tensor:
+        """The model's answers, for one batch of each floating-point input."""
+        if len(self.graphs) < 2:
+            return self.model(*inputs)
+        pairs = zip(self.graphs, self.examples, strict=True)
+        return torch.cat([graph(*(x[own] for x in inputs)) for graph, own in pairs])[self.order]
+
+    def parts(
+        self, problem: Problem, most: int, layers: Overrides | None
+    ) -> Iterator[tuple[slice | Tensor, Problem]]:
+        """The problem of `model`, in parts of at most `most` examples, each with its own layers."""
+        if len(self.graphs) < 2:
+            yield from ((part, problem[part]) for part in slices(len(problem.like), most))
+            return
+        for graph, examples in zip(self.graphs, self.examples, strict=True):
+            bound = graph.bind(problem.like, layers, problem.outward)
+            own = replace(problem, graph=graph, layers=bound)
+            yield from ((part, own[part]) for part in examples.split(most))

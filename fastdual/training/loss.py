@@ -12,8 +12,7 @@ from torch import Tensor, nn
 from fastdual.bounds import bound, interval_bound
 from fastdual.dual.policies import DEFAULT_POLICY, Alpha
 from fastdual.dual.problem import margins
-from fastdual.importers.fixed_inputs import Groups
-from fastdual.importers.model import Model
+from fastdual.importers.model import Groups, Model
 from fastdual.optimize.settings import Optimizer
 from fastdual.regions.shapes import Ball, Regions, as_regions
 from fastdual.training.modes import as_trained

@@ -15,8 +15,7 @@ from torch import Tensor, nn
 
 from fastdual.graph.dag import Graph
 from fastdual.graph.errors import UnsupportedError
-from fastdual.importers.fixed_inputs import Groups
-from fastdual.importers.model import Model, graph_of
+from fastdual.importers.model import Groups, Model, graph_of
 from fastdual.importers.torch.checks import BATCH_NORMS
 from fastdual.importers.torch.run import interleave, only_output
 from fastdual.importers.torch.state import as_module_inputs, describe

@@ -1,7 +1,7 @@
 """The operations that both importers translate into, each written in the graph's few ops."""
 
 from fastdual.importers.lower.builder import Builder, Value, per_example
-from fastdual.importers.lower.lowering import Operand
-from fastdual.importers.lower.nonlinear import LONE_ERF, elementwise
+from fastdual.importers.lower.lowering import Operand, elementwise
+from fastdual.importers.lower.nonlinear import LONE_ERF
 
 __all__ = ["LONE_ERF", "Builder", "Operand", "Value", "elementwise", "per_example"]

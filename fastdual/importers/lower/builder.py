@@ -7,11 +7,11 @@ size 1, whichever axis that 1 is on. Its node drops a leading 1 and gains the re
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from types import MappingProxyType
-from typing import Any
+from typing import Any, NoReturn, TypeVar, final
 
 from torch import Tensor
 
@@ -21,7 +21,10 @@ from fastdual.graph.errors import UnsupportedError
 from fastdual.graph.node import INPUT, Node
 from fastdual.graph.tensors import Shape
 
+T = TypeVar("T")
 
+
+@final
 @dataclass(frozen=True)
 class Value:
     """A tensor that depends on the input. Reshaping it costs no node until a layer needs one."""
@@ -48,6 +51,21 @@ Rule = Callable[[Value], Value | None]
 def per_example(shape: Shape) -> Shape:
     """A node's shape: without the traced batch axis, but with at least one axis."""
     return shape[1:] if len(shape) > 1 and shape[0] == 1 else shape or (1,)
+
+
+def reachable(starts: Iterable[T], sources: Callable[[T], Iterable[T]]) -> set[T]:
+    """`starts`, their `sources`, the sources of those, and so on."""
+    found, waiting = set(), list(starts)
+    while waiting:
+        if (item := waiting.pop()) not in found:
+            found.add(item)
+            waiting += sources(item)
+    return found
+
+
+def unbound(*_: object) -> NoReturn:
+    """Stands for the lookup or the original of a graph that has none."""
+    raise AssertionError("the graph has no module")
 
 
 @dataclass(frozen=True)
@@ -96,26 +114,16 @@ class Builder:
         inputs: Sequence[Value],
         shape: Sequence[int],
         weights: Mapping[str, Constant | None] | None = None,
+        /,
         **options: Any,
     ) -> Value:
-        """A node of `op` with the traced output shape `shape`."""
-        return self.add_node(op, inputs, shape, weights or {}, options)
-
-    def add_node(
-        self,
-        op: str,
-        inputs: Sequence[Value],
-        shape: Sequence[int],
-        weights: Mapping[str, Constant | None],
-        options: Mapping[str, Any],
-    ) -> Value:
-        """As `add`, for options of any name."""
+        """A node of `op` with the traced output shape `shape`. Its options may have any name."""
         if 0 in shape:
             raise UnsupportedError(
                 f"{self._source} gives an empty tensor; remove it from the model"
             )
         sources = tuple(self._in_shape(value) for value in inputs)
-        present = {key: weight for key, weight in weights.items() if weight is not None}
+        present = {key: w for key, w in (weights or {}).items() if w is not None}
         index = self._append(op, per_example(tuple(shape)), sources, present, options)
         return Value(self, index, tuple(shape))
 
@@ -171,11 +179,8 @@ class Builder:
         """The output's node, and in order the inputs and all that the output depends on."""
         self.begin("output", "output")
         last = self._in_shape(output)
-        live = {last} | {i for i, draft in enumerate(self.drafts) if draft.node.op == INPUT}
-        for index in reversed(range(len(self.drafts))):
-            if index in live:
-                live.update(self.drafts[index].inputs)
-        return last, sorted(live)
+        inputs = [i for i, draft in enumerate(self.drafts) if draft.node.op == INPUT]
+        return last, sorted(reachable([last, *inputs], lambda i: self.drafts[i].inputs))
 
     def _names(self, live: list[int]) -> dict[int, str]:
         """`fc` for a step's result, `fc/reshape` for a part of it, `fc#2` for a second call."""

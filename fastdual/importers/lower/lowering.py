@@ -1,32 +1,38 @@
 """The operations that both importers call, each written in terms of the graph's few ops.
 
-They follow torch's conventions on traced shapes. At least one operand is a `Value`: importers fold
-operations on constants alone themselves. An `UnsupportedError` says what is wrong with the
-operands, and the importer adds which step of the model it was.
+They follow torch's conventions on traced shapes. At least one operand is a `Value`, but where the
+type is `X`: importers fold operations on constants alone themselves. An `UnsupportedError` says
+what is wrong with the operands, and the importer adds which step of the model it was.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from typing import Any, TypeVar
 
 import torch
+from numpy import broadcast_shapes
 from torch import Tensor
 
 from fastdual.graph.constants import Constant, derive, literal
 from fastdual.graph.errors import UnsupportedError
 from fastdual.graph.tensors import Shape
 from fastdual.importers.lower.builder import Builder, Value, per_example
-from fastdual.importers.lower.recipes import is_always
 
 Operand = Value | Constant
+X = TypeVar("X", Value, Constant, Operand)
 
 
-def reshape(x: Value, shape: Sequence[int]) -> Value:
+def reshape(x: X, shape: Sequence[int]) -> X:
     """`shape` may hold one −1."""
+    if not isinstance(x, Value):
+        return derive(lambda w: w.reshape(shape), x)
     return replace(x, shape=tuple(_blank(x.shape).reshape(*[shape]).shape))
 
 
-def permute(x: Value, order: Sequence[int]) -> Value:
+def permute(x: X, order: Sequence[int]) -> X:
+    if not isinstance(x, Value):
+        return derive(lambda w: w.permute(order), x)
     order = tuple(axis % len(x.shape) for axis in order)
     shape = tuple(x.shape[axis] for axis in order)
     moved = [axis for axis in order if x.shape[axis] != 1]
@@ -35,15 +41,17 @@ def permute(x: Value, order: Sequence[int]) -> Value:
     return x.builder.add("permute", [x], shape, view=x.shape, order=order)
 
 
-def transpose(x: Value, first: int = -2, second: int = -1) -> Value:
+def transpose(x: X, first: int = -2, second: int = -1) -> X:
     order = list(range(len(x.shape)))
     if order:
         order[first], order[second] = order[second], order[first]
     return permute(x, order)
 
 
-def rearrange(x: Value, move: Callable[[Tensor], Tensor]) -> Value:
+def rearrange(x: X, move: Callable[[Tensor], Tensor]) -> X:
     """Any `move` that only copies entries or inserts zeros: slice, pad, flip, expand, index."""
+    if not isinstance(x, Value):
+        return derive(move, x)
     positions = torch.arange(1, math.prod(x.shape) + 1, dtype=torch.float64, device="cpu")
     moved = move(positions.reshape(x.shape))
     if torch.equal(moved.flatten(), positions):
@@ -88,7 +96,7 @@ def where(mask: Constant, a: Operand, b: Operand) -> Value:
     return scale_shift(x, derive(lambda k, w: k.to(w.dtype), kept, fill), shift)
 
 
-def expand(x: Value, shape: Sequence[int]) -> Value:
+def expand(x: X, shape: Sequence[int]) -> X:
     if tuple(shape) == x.shape:
         return x
     return rearrange(x, lambda z: z.expand(*[shape]))
@@ -127,8 +135,17 @@ def sum_over(x: Value, axes: Sequence[int], keepdim: bool) -> Value:
 
 def mean_over(x: Value, axes: Sequence[int], keepdim: bool) -> Value:
     total = sum_over(x, axes, keepdim)
-    count = math.prod(x.shape) // math.prod(total.shape)
-    return total if count == 1 else scale_shift(total, scale=literal(1 / count))
+    return scaled(total, math.prod(total.shape) / math.prod(x.shape))
+
+
+def elementwise(
+    op: str, x: Value, weights: Mapping[str, Constant | None] | None = None, **options: Any
+) -> Value:
+    """A function of each entry, whose `weights` broadcast against x."""
+    given = {key: floating(w) for key, w in (weights or {}).items() if w is not None}
+    shape = broadcast_shapes(x.shape, *(w.shape for w in given.values()))
+    fitted = {key: without_batch(w, shape) for key, w in given.items()}
+    return x.builder.add(op, [expand(x, shape)], shape, fitted, **options)
 
 
 def scale_shift(
@@ -138,17 +155,20 @@ def scale_shift(
     shift_terms: Constant | None = None,
 ) -> Value:
     """scale∘x + shift, with broadcasting. A shift that is a sum comes with its terms' size."""
-    given = {"scale": scale, "shift": shift, "shift_terms": shift_terms}
-    weights = {key: w for key, w in given.items() if w is not None}
-    shape = broadcast(x.shape, *(w.shape for w in weights.values()))
-    rank = len(per_example(shape))
-    fitted = {key: at_most_rank(weight, rank) for key, weight in weights.items()}
-    return x.builder.add("scale_shift", [expand(x, shape)], shape, fitted)
+    weights = {"scale": scale, "shift": shift, "shift_terms": shift_terms}
+    return elementwise("scale_shift", x, weights)
+
+
+def scaled(x: X, factor: float | Constant) -> X:
+    if factor == 1:
+        return x
+    number = factor if isinstance(factor, Constant) else literal(float(factor))
+    return scale_shift(x, number) if isinstance(x, Value) else derive(torch.mul, x, number)
 
 
 def add(a: Operand, b: Operand) -> Value:
     if isinstance(a, Value) and isinstance(b, Value):
-        shape = broadcast(a.shape, b.shape)
+        shape = broadcast_shapes(a.shape, b.shape)
         return a.builder.add("add", [expand(a, shape), expand(b, shape)], shape)
     x, constant = value_and_constant(a, b)
     return scale_shift(x, shift=constant)
@@ -163,14 +183,9 @@ def subtract(a: Operand, b: Operand) -> Value:
 
 
 def multiply(a: Operand, b: Operand) -> Value:
-    if isinstance(a, Value) and isinstance(b, Value):
-        return _product(a, b)
-    x, constant = value_and_constant(a, b)
-    return scale_shift(x, scale=constant)
-
-
-def _product(a: Value, b: Value) -> Value:
-    shape = broadcast(a.shape, b.shape)
+    if isinstance(a, Constant) or isinstance(b, Constant):
+        return scale_shift(*value_and_constant(a, b))
+    shape = broadcast_shapes(a.shape, b.shape)
     if a == b:
         return a.builder.add("square", [a], shape)
     full = (1, *per_example(shape))
@@ -182,8 +197,8 @@ def divide(a: Operand, b: Operand) -> Value:
     if isinstance(b, Constant):
         return multiply(a, derive(torch.reciprocal, floating(b)))
     inverse = b.builder.add("reciprocal", [b], b.shape)
-    if isinstance(a, Constant) and is_always(a, 1):
-        return expand(inverse, broadcast(a.shape, b.shape))
+    if isinstance(a, Constant) and a.is_always(1):
+        return expand(inverse, broadcast_shapes(a.shape, b.shape))
     return multiply(a, inverse)
 
 
@@ -199,8 +214,13 @@ def linear(x: Value, weight: Constant, bias: Constant | None = None) -> Value:
     return x.builder.add("linear", [x], shape, {"weight": weight, "bias": bias})
 
 
-def matmul(a: Operand, b: Operand) -> Value:
-    shape = _product_shape(a.shape, b.shape)
+def matmul(a: X, b: Operand) -> X | Value:
+    if not isinstance(a, Value) and not isinstance(b, Value):
+        return derive(torch.matmul, a, b)
+    if not a.shape or a.shape[-1:] != b.shape[-2:][:1]:
+        raise ValueError(f"the shapes {a.shape} and {b.shape} have no matrix product")
+    # A vector has neither rows nor columns.
+    shape = (*broadcast_shapes(a.shape[:-2], b.shape[:-2]), *a.shape[-2:-1], *b.shape[1:][-1:])
     if isinstance(a, Value) and isinstance(b, Value):
         return reshape(_matrix_product(a, b), shape)
     x, weight = value_and_constant(a, b)
@@ -208,38 +228,30 @@ def matmul(a: Operand, b: Operand) -> Value:
         rows = x if x is a or len(x.shape) == 1 else transpose(x)
         return reshape(linear(rows, derive(lambda w: w[None], weight)), shape)
     if x is b:  # W x = (xᵀ Wᵀ)ᵀ
-        transposed = derive(lambda w: w.mT, weight)
         if len(x.shape) == 1:
-            return matmul(x, transposed)
-        return transpose(matmul(transpose(x), transposed))
+            return matmul(x, transpose(weight))
+        return transpose(matmul(transpose(x), transpose(weight)))
+    return reshape(_times_matrices(x, weight), shape)
+
+
+def _times_matrices(x: Value, weight: Constant) -> Value:
     if math.prod(weight.shape[:-2]) == 1:
-        return reshape(linear(x, derive(lambda w: w.reshape(w.shape[-2:]).T, weight)), shape)
+        return linear(x, derive(lambda w: w.reshape(w.shape[-2:]).T, weight))
     rows = x if len(x.shape) > 1 else reshape(x, (1, -1))
-    stack = broadcast(rows.shape[:-2], weight.shape[:-2])
+    stack = broadcast_shapes(rows.shape[:-2], weight.shape[:-2])
     full = (*stack, rows.shape[-2], weight.shape[-1])
-    weights = {"weight": at_most_rank(weight, len(per_example(full)))}
+    weights = {"weight": without_batch(weight, full)}
     rows = expand(rows, (*stack, *rows.shape[-2:]))
-    return reshape(x.builder.add("batched_matmul", [rows], full, weights), shape)
-
-
-def _product_shape(a: Shape, b: Shape) -> Shape:
-    if not a or a[-1:] != b[-2:][:1]:
-        raise ValueError(f"the shapes {a} and {b} have no matrix product")
-    rows, columns = a[-2:-1], b[1:][-1:]  # a vector has neither
-    return (*broadcast(a[:-2], b[:-2]), *rows, *columns)
+    return x.builder.add("batched_matmul", [rows], full, weights)
 
 
 def _matrix_product(a: Value, b: Value) -> Value:
     a = a if len(a.shape) > 1 else reshape(a, (1, -1))
     b = b if len(b.shape) > 1 else reshape(b, (-1, 1))
-    stack = broadcast(a.shape[:-2], b.shape[:-2])
+    stack = broadcast_shapes(a.shape[:-2], b.shape[:-2])
     stack = stack if stack[:1] == (1,) else (1, *stack)
     factors = [expand(x, (*stack, *x.shape[-2:])) for x in (a, b)]
     return a.builder.add("matmul", factors, (*stack, a.shape[-2], b.shape[-1]))
-
-
-def broadcast(*shapes: Shape) -> Shape:
-    return tuple(torch.broadcast_tensors(*map(_blank, shapes))[0].shape)
 
 
 def _blank(shape: Shape) -> Tensor:
@@ -255,12 +267,13 @@ def value_and_constant(a: Operand, b: Operand) -> tuple[Value, Constant]:
     return b, floating(a)
 
 
-def floating(constant: Constant) -> Constant:
-    return constant if constant.example.is_floating_point() else derive(Tensor.double, constant)
+def floating(x: X) -> X:
+    return x if isinstance(x, Value) or x.example.is_floating_point() else derive(Tensor.double, x)
 
 
-def at_most_rank(constant: Constant, rank: int) -> Constant:
-    """Drop the traced batch axis, which the node does not have."""
+def without_batch(constant: Constant, shape: Shape) -> Constant:
+    """A weight for a value of `shape`, without the traced batch axis, which its node lacks."""
+    rank = len(per_example(shape))
     if len(constant.shape) <= rank:
         return constant
     return derive(lambda w: w.reshape(w.shape[w.dim() - rank :]), constant)

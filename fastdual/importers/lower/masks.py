@@ -14,8 +14,7 @@ from torch import Tensor
 from fastdual.graph.constants import Constant, derive, literal
 from fastdual.graph.node import Node
 from fastdual.importers.lower import lowering
-from fastdual.importers.lower.builder import Value
-from fastdual.importers.lower.recipes import parts
+from fastdual.importers.lower.builder import Value, reachable
 
 # `finfo.min` stands for −∞: no float32 score can outweigh it, and sums with it overflow.
 HIDDEN = -1e38
@@ -57,7 +56,7 @@ def _split(
         steps += [z.node] if z.node.op == "scale_shift" else []
         z = z.sources[0]
     shifts = [step.weights["shift"] for step in steps if "shift" in step.weights]
-    if not any(map(may_hide, parts(shifts))):
+    if not any(map(may_hide, reachable(shifts, lambda part: part.arguments))):
         return x, None
     scale, shift, terms = literal(1.0), literal(0.0), literal(0.0)
     for step in reversed(steps):

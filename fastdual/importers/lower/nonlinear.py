@@ -6,15 +6,15 @@ They follow the conventions of `lowering`.
 import math
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import torch
+from torch import Tensor
 
 from fastdual.graph.constants import Constant, derive, literal
 from fastdual.graph.errors import UnsupportedError
 from fastdual.importers.lower import lowering
 from fastdual.importers.lower.builder import Value, per_example
-from fastdual.importers.lower.lowering import Operand, at_most_rank, broadcast, reshape
+from fastdual.importers.lower.lowering import Operand, elementwise, reshape
 from fastdual.importers.lower.masks import both, unmasked, without_hidden
 
 # No layer has this op. It holds the place of an erf, which must turn out to be a part of a GELU.
@@ -26,25 +26,13 @@ ROOTS = {0.5: "sqrt", -0.5: "rsqrt"}
 LONGEST_MAX = 32
 
 
-def elementwise(
-    op: str, x: Value, weights: dict[str, Constant] | None = None, **options: Any
-) -> Value:
-    """A function of each entry, whose `weights` broadcast against x."""
-    weights = weights or {}
-    shape = broadcast(x.shape, *(w.shape for w in weights.values()))
-    rank = len(per_example(shape))
-    fitted = {key: at_most_rank(lowering.floating(w), rank) for key, w in weights.items()}
-    return x.builder.add(op, [lowering.expand(x, shape)], shape, fitted, **options)
-
-
 def clamp(x: Operand, low: Operand | None, high: Operand | None) -> Value:
     """Where the limits cross, the upper one wins."""
     y = lowering.as_value(lowering.builder_of(x, low, high), x)
     if isinstance(low, Value) or isinstance(high, Value):
         y = maximum(y, low) if low else y
         return minimum(y, high) if high else y
-    limits = {key: w for key, w in (("low", low), ("high", high)) if w is not None}
-    return elementwise("clamp", y, limits) if limits else y
+    return elementwise("clamp", y, {"low": low, "high": high}) if low or high else y
 
 
 def power(x: Value, exponent: float) -> Value:
@@ -97,8 +85,7 @@ def max_over(x: Value, axes: Sequence[int], keepdim: bool) -> Value:
 
 
 def min_over(x: Value, axes: Sequence[int], keepdim: bool) -> Value:
-    minus = literal(-1.0)
-    return lowering.scale_shift(max_over(lowering.scale_shift(x, minus), axes, keepdim), minus)
+    return lowering.scaled(max_over(lowering.scaled(x, -1), axes, keepdim), -1)
 
 
 def softmax(x: Value, axis: int, keep: Constant | None = None) -> Value:
@@ -110,12 +97,63 @@ def softmax(x: Value, axis: int, keep: Constant | None = None) -> Value:
     keep, shape = both(keep, visible), x.shape
     if keep is not None:
         keep = derive(lambda k: k.expand(shape).transpose(axis, -1), keep)
-        keep = at_most_rank(keep, len(per_example(keep.shape)))
+        keep = lowering.without_batch(keep, keep.shape)
     moved, weights = lowering.transpose(x, axis), {"keep": keep}
     scores = reshape(moved, (1, 1)) if moved.shape == (1,) else moved
     d = x.builder.add("differences", [scores], (*scores.shape, scores.shape[-1]), weights)
     p = x.builder.add("softmax", [d], scores.shape, weights)
     return lowering.transpose(reshape(p, moved.shape), axis)
+
+
+def guarded_softmax(x: Value, axis: int, keep: Constant | None = None) -> tuple[Value, Tensor]:
+    """A softmax, and where it is NaN since a row never has a key. Such a row gets finite values."""
+    scores, visible = unmasked(x, [axis])
+    if (counts := both(keep, visible)) and counts.is_fixed:
+        keyless = ~counts.example.expand(x.shape).any(axis, keepdim=True).expand(x.shape)
+        return softmax(scores, axis, literal(counts.example | keyless)), keyless
+    return softmax(x, axis, keep), torch.zeros(x.shape, dtype=torch.bool, device="cpu")
+
+
+def attention(
+    query: Operand,
+    key: Operand,
+    value: Operand,
+    mask: Operand | None,
+    causal: bool,
+    scale: float | None,
+    grouped: bool,
+    cap: float = 0,
+) -> Value:
+    """Scaled dot-product attention (Vaswani et al., 2017). A query that has no key gives zeros.
+
+    Each operand is (..., heads, length, width).
+    A boolean mask says which keys count, and any other is added to the scores. If `grouped`, each
+    head of the keys serves several of the queries. A `cap` above 0 limits the scores, by a tanh.
+    """
+    builder = lowering.builder_of(query, key, value, mask)
+    if grouped:
+        heads = query.shape[-3]
+        key, value = (
+            lowering.rearrange(x, lambda z: z.repeat_interleave(heads // z.shape[-3], -3))
+            for x in (key, value)
+        )
+    # The factor goes on the queries, where the weights of their projection can absorb it.
+    query = lowering.scaled(query, 1 / math.sqrt(query.shape[-1]) if scale is None else scale)
+    scores = lowering.as_value(builder, lowering.matmul(query, lowering.transpose(key)))
+    if cap > 0:
+        squashed = elementwise("tanh", lowering.scale_shift(scores, literal(1 / cap)))
+        scores = lowering.scale_shift(squashed, literal(cap))
+    keep = None
+    if causal:
+        keep = literal(torch.ones(scores.shape[-2:], dtype=torch.bool, device="cpu").tril())
+    if isinstance(mask, Constant) and mask.example.dtype == torch.bool:
+        keep = both(keep, mask)
+    elif mask is not None:
+        scores = lowering.add(scores, mask)
+    shares, keyless = guarded_softmax(scores, -1, keep)
+    if keyless.any():
+        shares = lowering.where(literal(keyless), literal(0.0), shares)
+    return lowering.matmul(shares, value)
 
 
 def layer_norm(

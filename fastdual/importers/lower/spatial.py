@@ -1,7 +1,9 @@
 """The operations on (count, channels, *spatial) values that both importers call."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 
@@ -12,6 +14,29 @@ from fastdual.importers.lower.builder import Value
 from fastdual.layers.convolution import CONVOLVE
 
 Padding = Sequence[tuple[int, int]]  # (before, after) for each of the last axes
+
+
+class Window(NamedTuple):
+    """How a kernel moves over the last axes. Each field has one entry for each of them."""
+
+    kernel: Sequence[int]
+    stride: Sequence[int]
+    padding: Padding
+    dilation: Sequence[int]
+
+    def axes(self, x: Value) -> Iterator[tuple[Any, ...]]:
+        """For each axis: its length in x, and then these fields."""
+        return zip(x.shape[-len(self.kernel) :], *self, strict=True)
+
+    def rounded_up(self, x: Value) -> "Window":
+        """With the further padding that the last window of each axis needs in `ceil_mode`."""
+        padding = []
+        for length, size, step, (before, after), gap in self.axes(x):
+            room = length + before + after - gap * (size - 1) - 1
+            extra = -room % step
+            # A last window that would start beyond the input is dropped.
+            padding.append((before, after + extra if room + extra < length + before else after))
+        return self._replace(padding=padding)
 
 
 def per_channel(weight: Constant, x: Value) -> Constant:
@@ -47,24 +72,16 @@ def group_norm(
 
 
 def convolve(
-    x: Value,
-    weight: Constant,
-    bias: Constant | None,
-    stride: Sequence[int],
-    padding: Padding,
-    dilation: Sequence[int],
-    groups: int,
-    transposed: bool = False,
+    x: Value, weight: Constant, bias: Constant | None, window: Window, groups: int, transposed: bool
 ) -> Value:
-    """If `transposed`, `padding` is what is cropped from the output, less any output padding."""
+    """If `transposed`, the padding is what is cropped from the output, less any output padding."""
     rank = len(weight.shape) - 2
     channels = (weight.shape[0], weight.shape[1] * groups)
     outputs, inputs = channels[::-1] if transposed else channels
     if rank not in CONVOLVE or len(x.shape) <= rank or x.shape[-rank - 1] != inputs:
         raise UnsupportedError(f"a kernel of shape {weight.shape} on an input of shape {x.shape}")
     lengths = []
-    axes = zip(x.shape[-rank:], weight.shape[2:], stride, padding, dilation, strict=True)
-    for length, kernel, step, (before, after), gap in axes:
+    for length, kernel, step, (before, after), gap in window.axes(x):
         reach = gap * (kernel - 1) + 1
         if transposed:
             lengths.append((length - 1) * step + reach - before - after)
@@ -75,34 +92,26 @@ def convolve(
         [x],
         (*x.shape[: -rank - 1], outputs, *lengths),
         {"weight": weight, "bias": bias},
-        stride=tuple(stride),
-        padding=tuple(tuple(pair) for pair in padding),
-        dilation=tuple(dilation),
+        stride=tuple(window.stride),
+        padding=tuple(tuple(pair) for pair in window.padding),
+        dilation=tuple(window.dilation),
         groups=groups,
     )
 
 
 def average_pool(
-    x: Value,
-    kernel: Sequence[int],
-    stride: Sequence[int],
-    padding: Padding,
-    ceil_mode: bool = False,
-    count_padding: bool = True,
-    divisor: int | None = None,
-    dilation: Sequence[int] | None = None,
+    x: Value, window: Window, ceil_mode: bool, count_padding: bool, divisor: int | None = None
 ) -> Value:
     """A sum over each window, as a convolution of each channel with ones, and then a scale."""
-    rank = len(kernel)
-    dilation = dilation or [1] * rank
-    overhang = _overhang(x, kernel, stride, padding, dilation) if ceil_mode else [(0, 0)] * rank
+    kernel, stride, padding, dilation = window
+    rank, full = len(kernel), window.rounded_up(x) if ceil_mode else window
     ones = torch.ones(x.shape[-rank - 1], 1, *kernel, dtype=torch.float64, device="cpu")
-    full = [(b, a + extra) for (b, a), (_, extra) in zip(padding, overhang, strict=True)]
-    total = convolve(x, literal(ones), None, stride, full, dilation, groups=len(ones))
+    total = convolve(x, literal(ones), None, full, groups=len(ones), transposed=False)
     if divisor is not None:
         return lowering.scale_shift(total, literal(1 / divisor))
     counted = F.pad(ones.new_ones(1, *x.shape[-rank:]), _flat(padding), value=float(count_padding))
-    counts = CONVOLVE[rank](F.pad(counted, _flat(overhang)), ones[:1], None, stride, 0, dilation)
+    counted = F.pad(counted, np.subtract(_flat(full.padding), _flat(padding)).tolist())
+    counts = CONVOLVE[rank](counted, ones[:1], None, stride, 0, dilation)
     return lowering.scale_shift(total, literal(1 / counts))
 
 
@@ -114,45 +123,21 @@ def adaptive_average_pool(x: Value, lengths: Sequence[int]) -> Value:
         return lowering.mean_over(x, range(-rank, 0), keepdim=True)
     if all(old % new == 0 for old, new in pairs):
         kernel = [old // new for old, new in pairs]
-        return average_pool(x, kernel, kernel, [(0, 0)] * rank)
+        return average_pool(x, Window(kernel, kernel, [(0, 0)] * rank, [1] * rank), False, True)
     for axis, (old, new) in enumerate(pairs, len(x.shape) - rank):
         weight = F.adaptive_avg_pool1d(torch.eye(old, dtype=torch.float64, device="cpu"), new).T
         x = lowering.transpose(lowering.linear(lowering.transpose(x, axis), literal(weight)), axis)
     return x
 
 
-def max_pool(
-    x: Value,
-    kernel: Sequence[int],
-    stride: Sequence[int],
-    padding: Padding,
-    ceil_mode: bool = False,
-    dilation: Sequence[int] | None = None,
-) -> Value:
+def max_pool(x: Value, window: Window, ceil_mode: bool) -> Value:
     """The maximum of each window. Padding never counts."""
-    rank, windows = len(kernel), []
-    dilation = dilation or [1] * rank
-    overhang = _overhang(x, kernel, stride, padding, dilation) if ceil_mode else [(0, 0)] * rank
-    axes = zip(x.shape[-rank:], kernel, stride, padding, dilation, overhang, strict=True)
-    for length, size, step, (before, after), gap, (_, extra) in axes:
-        starts = range(-before, length + after + extra - gap * (size - 1), step)
+    windows, full = [], window.rounded_up(x) if ceil_mode else window
+    for length, size, step, (before, after), gap in full.axes(x):
+        starts = range(-before, length + after - gap * (size - 1), step)
         reaches = (range(start, start + gap * size, gap) for start in starts)
         windows.append([[i for i in reach if 0 <= i < length] for reach in reaches])
     return _max_of_windows(x, windows)
-
-
-def _overhang(
-    x: Value, kernel: Sequence[int], stride: Sequence[int], padding: Padding, gaps: Sequence[int]
-) -> Padding:
-    """The further padding that the last window of each axis needs in `ceil_mode`."""
-    overhang = []
-    axes = zip(x.shape[-len(kernel) :], kernel, stride, padding, gaps, strict=True)
-    for length, size, step, (before, after), gap in axes:
-        room = length + before + after - gap * (size - 1) - 1
-        extra = -room % step
-        # A last window that would start beyond the input is dropped.
-        overhang.append((0, extra if room + extra < length + before else 0))
-    return overhang
 
 
 def adaptive_max_pool(x: Value, lengths: Sequence[int]) -> Value:

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import onnx
-from torch import Tensor
 
 from fastdual.graph.constants import Constant
 from fastdual.graph.errors import UnsupportedError
@@ -44,6 +43,10 @@ class Call:
         call = self.made_by.get(x) if isinstance(x, Value) else None
         return call if call and call.op in ops else None
 
+    def axis(self) -> int:
+        """The attribute `axis`, counted from the front of the first operand."""
+        return axis_of(self.attributes["axis"], len(self.x.shape))
+
     def integers(self, name: str, position: int) -> list[int]:
         """A list that is the attribute `name` in old opsets and an input in new ones, or []."""
         if position in self.operands:
@@ -52,6 +55,13 @@ class Call:
 
 
 Lowering = Callable[[Call], Operand | Sequence[Operand]]
+
+
+def axis_of(axis: int, rank: int) -> int:
+    """`axis` counted from the front."""
+    if not -rank <= axis < rank:
+        raise ValueError(f"axis {axis} is out of range for {rank} axes")
+    return axis % rank
 
 
 def attribute_values(attributes: Iterable[onnx.AttributeProto]) -> dict[str, Any]:
@@ -65,6 +75,8 @@ def default_attributes(op: str, opset: int) -> dict[str, Any]:
     return attribute_values(a.default_value for a in formals.values() if a.default_value.type)
 
 
-def no_parameter(name: str) -> Tensor:
-    """The lookup of a file's constants, all of which are literals."""
-    raise KeyError(name)
+def input_names(op: str, opset: int) -> dict[int, str]:
+    """Those of the standard, by position."""
+    formals = onnx.defs.get_schema(op, opset).inputs if onnx.defs.has(op, opset) else []
+    variadic = onnx.defs.OpSchema.FormalParameterOption.Variadic
+    return {i: formal.name for i, formal in enumerate(formals) if formal.option != variadic}

@@ -1,26 +1,42 @@
 """Turns an ONNX model into a graph of one example, after checking that it treats examples apart."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from pathlib import Path
 
-import numpy as np
 import onnx
 import torch
 
 from fastdual.graph.dag import Graph
-from fastdual.graph.errors import UnsupportedError
+from fastdual.graph.errors import UnsupportedError, ran_out_of_memory
 from fastdual.importers.lower import LONE_ERF, Builder, Operand, lowering, per_example
-from fastdual.importers.lower.messages import ran_out_of_memory
+from fastdual.importers.lower.builder import unbound
 from fastdual.importers.onnx.batch import BatchSplitter
-from fastdual.importers.onnx.call import no_parameter
-from fastdual.importers.onnx.inputs import Input, declared_inputs
-from fastdual.importers.onnx.model import opset
+from fastdual.importers.onnx.model import Input, declared_inputs, opset, read_model
 from fastdual.importers.onnx.reference import Original
 from fastdual.importers.onnx.walk import Walk, blaming
 from fastdual.importers.passes import simplified
 from fastdual.layers import LAYERS, Curve, Elementwise
 
 _TRIAL_BATCH = 3
+
+
+def load_with(path: str | os.PathLike[str], convert: Callable[[onnx.ModelProto], Graph]) -> Graph:
+    """Read a file and convert its model. Every error names the file."""
+    model = None
+    try:
+        model = read_model(Path(path))
+        with torch.device("cpu"):
+            return convert(model)
+    except Exception as error:
+        if ran_out_of_memory(error):
+            raise MemoryError(
+                f"{path}: memory ran out while it loaded; free some, or use a larger machine"
+            ) from error
+        if isinstance(error, ValueError) and model is not None:
+            error.args = (f"{path}: {error}".replace("\n", " "),)
+        raise
 
 
 def to_graph(model: onnx.ModelProto) -> Graph:
@@ -96,14 +112,14 @@ def _lower(
     """Fills `tensors` with what each name of the file stands for."""
     builder = Builder()
     tensors |= {s.name: builder.input(s.name, s.shape, s.file_shape(1)) for s in inputs}
-    types = {spec.name: np.dtype(spec.dtype) for spec in inputs}
+    types = {spec.name: spec.dtype for spec in inputs}
     walk = Walk(builder, tensors, types, opset(model), splitter)
     (result,) = walk.outputs(model.graph)
     # Exporters round the constants of a formula to float32, whatever the type of the file.
     output = simplified(lowering.as_value(builder, result), torch.float32)
     rows = splitter.rows if splitter else 1
     original = Original(model, inputs, per_example(output.shape), rows, walk.custom)
-    graph = output.builder.finish(output, no_parameter, original)
+    graph = output.builder.finish(output, unbound, original)
     for node in graph.nodes.values():
         if node.op == LONE_ERF:
             with blaming(node.source):

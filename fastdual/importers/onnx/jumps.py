@@ -4,9 +4,9 @@ The floor of 30 × 0.1, summed in float32, is 2 in one order and 3 in another. S
 to a jump run again, with each such result moved within its leeway.
 """
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import onnx
@@ -14,6 +14,7 @@ from numpy import ndarray
 
 from fastdual.graph.constants import Constant
 from fastdual.graph.errors import UnsupportedError
+from fastdual.importers.lower.builder import reachable
 from fastdual.importers.onnx.call import attribute_values
 from fastdual.importers.onnx.folding import as_run
 from fastdual.importers.onnx.leeway import has_leeway, leeway, ops
@@ -101,59 +102,54 @@ class Jumps:
         if op == "GridSample":
             jumps = attribute_values(node.attribute).get("mode") == "nearest"
         if loose and jumps:
-            with np.errstate(all="ignore"):
-                ours = step.pieces({})
-                for variant in self._variants(loose):
-                    self._require_same(ours, step.pieces(variant), loose)
+            self._require_same(step.pieces, loose)
         if loose or has_leeway(node):
             self._made_by.update(dict.fromkeys(smooth, step))
 
     def require_fixed(self, *constants: Constant) -> None:
         """For an operand whose last bit can matter, such as an exponent."""
-        with np.errstate(all="ignore"):
-            for variant in self._variants(constants):
-                theirs = [variant.get(x, as_run(x)).astype(float) for x in constants]
-                self._require_same([as_run(x).astype(float) for x in constants], theirs, constants)
 
+        def values(variant: Variant) -> list[ndarray]:
+            return [variant.get(x, as_run(x)).astype(float) for x in constants]
+
+        self._require_same(values, constants)
+
+    @np.errstate(all="ignore")
     def _require_same(
-        self, ours: Sequence[ndarray], theirs: Sequence[ndarray], operands: Sequence[Constant]
+        self, pieces: Callable[[Variant], list[ndarray]], operands: Sequence[Constant]
     ) -> None:
-        if all(np.array_equal(a, b, equal_nan=True) for a, b in zip(ours, theirs, strict=True)):
-            return
-        causes = [step.source for step in self._inexact(self._leading_to(operands))]
-        raise RuntimeDependent(
-            f"its result jumps with the rounding of {' or '.join(causes[-3:])}, in which runtimes "
-            "differ; store the value that you mean as a constant, and export the model again"
-        )
-
-    def _variants(self, constants: Sequence[Constant]) -> Iterator[Variant]:
-        steps = self._leading_to(constants)
-        if not self._inexact(steps):
-            return
-        random = np.random.default_rng(0)
-        for index in range(VARIANTS):
-            variant: Variant = {}
-            for step in steps:
-                arrays = step.run(variant)
-                for result, y, most in zip(step.results, arrays, step.leeways, strict=True):
-                    # Everything moves up in the first variant, and down in the second.
-                    share = (1, -1)[index] if index < 2 else random.uniform(-1, 1, most.shape)
-                    moved = np.asarray(y + share * most).astype(y.dtype) if most.any() else y
-                    if moved is not as_run(result):
-                        variant[result] = moved
-            yield variant
+        """No variant of `operands` may change their `pieces`."""
+        steps = self._leading_to(operands)
+        causes = [step.source for step in steps if any(most.any() for most in step.leeways)]
+        ours = pieces({})
+        for variant in _variants(steps) if causes else ():
+            if not all(map(partial(np.array_equal, equal_nan=True), ours, pieces(variant))):
+                raise RuntimeDependent(
+                    f"its result jumps with the rounding of {' or '.join(causes[-3:])}, in which "
+                    "runtimes differ; store the value that you mean as a constant, and export the "
+                    "model again"
+                )
 
     def _leading_to(self, constants: Iterable[Constant]) -> list[_Step]:
-        steps, waiting = set(), list(constants)
-        while waiting:
-            if (step := self._made_by.get(waiting.pop())) and step not in steps:
-                steps.add(step)
-                waiting.extend(step.operands.values())
+        def makers(results: Iterable[Constant]) -> list[_Step]:
+            return [self._made_by[y] for y in results if y in self._made_by]
+
+        steps = reachable(makers(constants), lambda step: makers(step.operands.values()))
         return sorted(steps, key=lambda step: step.place)
 
-    @staticmethod
-    def _inexact(steps: Sequence[_Step]) -> list[_Step]:
-        return [step for step in steps if any(most.any() for most in step.leeways)]
+
+def _variants(steps: Sequence[_Step]) -> Iterator[Variant]:
+    random = np.random.default_rng(0)
+    for index in range(VARIANTS):
+        variant: Variant = {}
+        for step in steps:
+            for result, y, most in zip(step.results, step.run(variant), step.leeways, strict=True):
+                # Everything moves up in the first variant, and down in the second.
+                share = (1, -1)[index] if index < 2 else random.uniform(-1, 1, most.shape)
+                moved = np.asarray(y + share * most).astype(y.dtype) if most.any() else y
+                if moved is not as_run(result):
+                    variant[result] = moved
+        yield variant
 
 
 class RuntimeDependent(UnsupportedError):

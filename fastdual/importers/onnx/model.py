@@ -1,17 +1,20 @@
-"""Reads an ONNX file into memory, and says what is wrong with one that cannot be read."""
+"""Reads an ONNX file and the inputs that it declares, or says what is wrong with it."""
 
 import gzip
 import re
 import zlib
+from dataclasses import dataclass
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 
+import numpy as np
 import onnx
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 from onnx.checker import ValidationError
 from onnx.inliner import inline_selected_functions
 
-from fastdual.importers.lower.messages import first_line
+from fastdual.graph.errors import UnsupportedError, first_line
+from fastdual.graph.tensors import Shape
 from fastdual.importers.onnx.registered import registered_op
 
 STANDARD_DOMAINS = ("", "ai.onnx")
@@ -26,6 +29,19 @@ _OTHER_FORMATS = {
     rb"version https://git-lfs": "is a Git LFS pointer; fetch the model with 'git lfs pull'",
     rb"\x1f\x8b": "is gzipped; unpack it, or end its name in .gz",
 }
+_DTYPES = (onnx.TensorProto.FLOAT16, onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE)
+
+
+@dataclass(frozen=True)
+class Input:
+    name: str
+    dtype: np.dtype
+    shape: Shape  # of one example
+    batched: bool  # whether the file has a batch axis in front of `shape`
+    dynamic: bool  # whether that axis takes any length
+
+    def file_shape(self, rows: int) -> Shape:
+        return (rows, *self.shape) if self.batched else self.shape
 
 
 def read_model(path: Path) -> onnx.ModelProto:
@@ -67,13 +83,39 @@ def read_model(path: Path) -> onnx.ModelProto:
     return inline_selected_functions(model, kept, exclude=True)
 
 
-def node_type(domain: str, name: str) -> str:
-    return name if domain in STANDARD_DOMAINS else f"{domain}.{name}"
-
-
 def opset(model: onnx.ModelProto) -> int:
     """The version of the standard ops, or 0 if the model names none."""
     return max((o.version for o in model.opset_import if o.domain in STANDARD_DOMAINS), default=0)
+
+
+def declared_inputs(graph: onnx.GraphProto) -> list[Input]:
+    """A first axis that is dynamic or 1, with other axes after it, is the batch axis."""
+    weights = {tensor.name for tensor in graph.initializer}  # Old files list them as inputs too.
+    inputs = [_declared(value) for value in graph.input if value.name not in weights]
+    if not inputs:
+        raise ValueError("the model has no input; export it with an example input")
+    return inputs
+
+
+def _declared(value: onnx.ValueInfoProto) -> Input:
+    name, tensor = value.name, value.type.tensor_type
+    if tensor.elem_type not in _DTYPES:
+        raise UnsupportedError(
+            f"input '{name}' is not a float16, float32 or float64 tensor; "
+            "export the model with a float input"
+        )
+    if not tensor.HasField("shape"):
+        raise ValueError(f"input '{name}' has no shape; export the model with a fixed input shape")
+    lengths = tuple(axis.dim_value for axis in tensor.shape.dim)  # 0 or −1 where dynamic
+    batched = len(lengths) > 1 and lengths[0] <= 1
+    for axis, length in enumerate(lengths):
+        if length < 1 and not (batched and axis == 0):
+            raise UnsupportedError(
+                f"axis {axis} of input '{name}' is dynamic; "
+                "export the model with a fixed length for every axis but the batch"
+            )
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)
+    return Input(name, dtype, lengths[batched:], batched, batched and lengths[0] < 1)
 
 
 def _sort(graph: onnx.GraphProto, path: Path) -> None:

@@ -10,22 +10,26 @@ from onnx.helper import tensor_dtype_to_np_dtype as np_type
 
 from fastdual.graph.constants import Constant, derive, literal
 from fastdual.graph.errors import UnsupportedError
-from fastdual.importers.lower import Operand, Value, lowering, operands
-from fastdual.importers.lower import nonlinear as lowering_nonlinear
-from fastdual.importers.lower import spatial as lowering_spatial
-from fastdual.importers.onnx import ops_attention as attention
+from fastdual.importers.lower import Operand, Value, lowering
+from fastdual.importers.lower.nonlinear import LONE_ERF, max_over, maximum, min_over, minimum
+from fastdual.importers.lower.spatial import batch_norm
 from fastdual.importers.onnx import ops_fourier as fourier
 from fastdual.importers.onnx import ops_layout as layout
 from fastdual.importers.onnx import ops_nonlinear as nonlinear
 from fastdual.importers.onnx import ops_spatial as spatial
-from fastdual.importers.onnx.call import Call, Lowering
+from fastdual.importers.onnx.call import Call, Lowering, axis_of
 from fastdual.importers.onnx.folding import as_run
 from fastdual.importers.onnx.ops_einsum import einsum
 
 FLOAT_TYPES = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, TensorProto.BFLOAT16)
+_ENTRYWISE = ("Abs", "Exp", "Reciprocal", "Relu", "Sigmoid", "Sqrt", "Tanh")
 
 
-def _binary(operation: Callable[[Operand, Operand], Value]) -> Lowering:
+def _entrywise(op: str, call: Call) -> Value:
+    return lowering.elementwise(op, call.x)
+
+
+def _binary(operation: Callable[[Operand, Operand], Operand]) -> Lowering:
     return lambda call: operation(call.operands[0], call.operands[1])
 
 
@@ -34,26 +38,21 @@ def _variadic(operation: Callable[[Operand, Operand], Value], call: Call) -> Ope
     return reduce(operation, activations_first)
 
 
-def _mean(call: Call) -> Operand:
-    return operands.scale(_variadic(lowering.add, call), 1 / len(call.operands))
-
-
 def _gemm(call: Call) -> Operand:
     """alpha·A B + beta·C, where A and B may be stored transposed."""
     a, b, c = call.operands[0], call.operands[1], call.operands.get(2)
     alpha, beta = call.attributes["alpha"], call.attributes["beta"]
-    a = operands.permute(a, (1, 0)) if call.attributes.get("transA") else a
-    c = operands.scale(c, beta) if c and beta else None
+    a = lowering.permute(a, (1, 0)) if call.attributes.get("transA") else a
+    c = lowering.scaled(c, beta) if c and beta else None
     if isinstance(a, Value) and isinstance(b, Constant):
-        rows = b if call.attributes["transB"] else operands.permute(b, (1, 0))
-        weight = operands.scale(rows, alpha)
-        assert isinstance(weight, Constant)
+        rows = b if call.attributes["transB"] else lowering.permute(b, (1, 0))
+        weight = lowering.scaled(rows, alpha)
         if isinstance(c, Constant) and c.shape in (weight.shape[:1], (1, weight.shape[0])):
             return lowering.linear(a, weight, derive(torch.flatten, c))
         product: Operand = lowering.linear(a, weight)
     else:
-        b = operands.permute(b, (1, 0)) if call.attributes.get("transB") else b
-        product = operands.scale(operands.matmul(a, b), alpha)
+        b = lowering.permute(b, (1, 0)) if call.attributes.get("transB") else b
+        product = lowering.scaled(lowering.matmul(a, b), alpha)
     return lowering.add(product, c) if c else product
 
 
@@ -63,8 +62,7 @@ def _batch_norm(call: Call) -> Value:
     if not call.attributes.get("spatial", 1):
         raise UnsupportedError("spatial=0")
     weight, bias, mean, variance = map(call.constant, range(1, 5))
-    epsilon = call.attributes["epsilon"]
-    return lowering_spatial.batch_norm(call.x, mean, variance, weight, bias, epsilon)
+    return batch_norm(call.x, mean, variance, weight, bias, call.attributes["epsilon"])
 
 
 def _reduce(over: Callable[..., Value], call: Call) -> Value:
@@ -72,7 +70,7 @@ def _reduce(over: Callable[..., Value], call: Call) -> Value:
     if not axes and call.attributes.get("noop_with_empty_axes"):
         return call.x
     rank = len(call.x.shape)
-    axes = [layout.axis_of(axis, rank) for axis in axes or range(rank)]
+    axes = [axis_of(axis, rank) for axis in axes or range(rank)]
     return over(call.x, axes, bool(call.attributes["keepdims"]))
 
 
@@ -85,15 +83,11 @@ def _dropout(call: Call) -> list[Operand]:
 
 def _cast(call: Call) -> Value:
     """Bounds hold over the reals, where a cast between floats changes nothing."""
-    if call.attributes["to"] not in FLOAT_TYPES:
-        raise UnsupportedError(f"a cast to {TensorProto.DataType.Name(call.attributes['to'])}")
-    return call.x
-
-
-def _cast_like(call: Call) -> Value:
-    like = call.operands[1]
+    like = call.operands.get(1)
     if isinstance(like, Constant) and as_run(like).dtype not in map(np_type, FLOAT_TYPES):
         raise UnsupportedError(f"a cast to {as_run(like).dtype}")
+    if not like and call.attributes["to"] not in FLOAT_TYPES:
+        raise UnsupportedError(f"a cast to {TensorProto.DataType.Name(call.attributes['to'])}")
     return call.x
 
 
@@ -103,23 +97,22 @@ def _shape(call: Call) -> Constant:
 
 
 LOWERINGS: dict[str, Lowering] = {
-    "Abs": nonlinear.entrywise("abs"),
+    **{op: partial(_entrywise, op.lower()) for op in _ENTRYWISE},
     "Add": _binary(lowering.add),
-    "Attention": attention.attention,
-    "AveragePool": spatial.average_pool,
+    "Attention": nonlinear.attention,
+    "AveragePool": spatial.pool,
     "BatchNormalization": _batch_norm,
     "Cast": _cast,
-    "CastLike": _cast_like,
+    "CastLike": _cast,
     "Clip": nonlinear.clip,
-    "Concat": layout.concat,
+    "Concat": lambda call: lowering.concat([*call.operands.values()], call.attributes["axis"]),
     "Conv": spatial.conv,
-    "ConvTranspose": spatial.conv_transpose,
+    "ConvTranspose": spatial.conv,
     "DFT": fourier.dft,
     "Div": _binary(lowering.divide),
     "Dropout": _dropout,
     "Einsum": einsum,
-    "Erf": nonlinear.entrywise(lowering_nonlinear.LONE_ERF),
-    "Exp": nonlinear.entrywise("exp"),
+    "Erf": partial(_entrywise, LONE_ERF),
     "Expand": layout.expand,
     "Flatten": layout.flatten,
     "Gather": fourier.gather,
@@ -127,47 +120,42 @@ LOWERINGS: dict[str, Lowering] = {
     "Gelu": nonlinear.gelu,
     "Gemm": _gemm,
     "GlobalAveragePool": partial(spatial.global_pool, lowering.mean_over),
-    "GlobalMaxPool": partial(spatial.global_pool, lowering_nonlinear.max_over),
+    "GlobalMaxPool": partial(spatial.global_pool, max_over),
     "GroupNormalization": nonlinear.group_norm,
     "HardSigmoid": nonlinear.hard_sigmoid,
-    "HardSwish": nonlinear.hard_swish,
+    "HardSwish": lambda call: lowering.multiply(call.x, nonlinear.hard_sigmoid(call)),
     "Identity": lambda call: call.x,
     "InstanceNormalization": nonlinear.instance_norm,
-    "IsNaN": attention.is_nan,
+    "IsNaN": nonlinear.is_nan,
     "LayerNormalization": partial(nonlinear.layer_norm, centred=True),
     "LeakyRelu": nonlinear.leaky_relu,
     "MatMul": _binary(lowering.matmul),
-    "Max": partial(_variadic, lowering_nonlinear.maximum),
-    "MaxPool": spatial.max_pool,
-    "Mean": _mean,
-    "Min": partial(_variadic, lowering_nonlinear.minimum),
+    "Max": partial(_variadic, maximum),
+    "MaxPool": spatial.pool,
+    "Mean": lambda call: lowering.scaled(_variadic(lowering.add, call), 1 / len(call.operands)),
+    "Min": partial(_variadic, minimum),
     "Mul": _binary(lowering.multiply),
-    "Neg": lambda call: operands.scale(call.x, -1.0),
+    "Neg": lambda call: lowering.scaled(call.x, -1.0),
     "Pad": spatial.pad,
     "Pow": nonlinear.power,
     "PRelu": nonlinear.leaky_relu,
-    "Reciprocal": nonlinear.entrywise("reciprocal"),
-    "ReduceMax": partial(_reduce, lowering_nonlinear.max_over),
+    "ReduceMax": partial(_reduce, max_over),
     "ReduceMean": partial(_reduce, lowering.mean_over),
-    "ReduceMin": partial(_reduce, lowering_nonlinear.min_over),
+    "ReduceMin": partial(_reduce, min_over),
     "ReduceSum": partial(_reduce, lowering.sum_over),
-    "Relu": nonlinear.entrywise("relu"),
     "Reshape": layout.reshape,
     "RMSNormalization": partial(nonlinear.layer_norm, centred=False),
     "Shape": _shape,
-    "Sigmoid": nonlinear.entrywise("sigmoid"),
     "Size": lambda call: literal(torch.tensor(math.prod(call.x.shape))),
     "Slice": layout.take_slice,
-    "Softmax": attention.softmax,
+    "Softmax": nonlinear.softmax,
     "Split": layout.split,
-    "Sqrt": nonlinear.entrywise("sqrt"),
     "Squeeze": layout.squeeze,
     "Sub": _binary(lowering.subtract),
     "Sum": partial(_variadic, lowering.add),
-    "Tanh": nonlinear.entrywise("tanh"),
     "Tile": layout.tile,
     "Transpose": layout.transpose,
     "Trilu": layout.triangle,
     "Unsqueeze": layout.unsqueeze,
-    "Where": attention.where,
+    "Where": nonlinear.where,
 }

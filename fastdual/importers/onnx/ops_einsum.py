@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fastdual.graph.constants import Constant, derive
-from fastdual.importers.lower import Operand, Value, lowering, operands
+from fastdual.importers.lower import Operand, Value, lowering
 from fastdual.importers.onnx.call import Call
 
 
@@ -22,12 +22,12 @@ class _Term:
         return [self.x.shape[self.labels.index(label)] for label in labels]
 
     def ordered(self, labels: Sequence[str]) -> Operand:
-        return operands.permute(self.x, [self.labels.index(label) for label in labels])
+        return lowering.permute(self.x, [self.labels.index(label) for label in labels])
 
     def grouped(self, *groups: list[str]) -> Operand:
         """With one axis for each group of labels."""
         x = self.ordered([label for group in groups for label in group])
-        return operands.reshape(x, [math.prod(self.lengths(group)) for group in groups])
+        return lowering.reshape(x, [math.prod(self.lengths(group)) for group in groups])
 
     def summed_to(self, needed: Sequence[str]) -> "_Term":
         axes = [axis for axis, label in enumerate(self.labels) if label not in needed]
@@ -57,7 +57,7 @@ def einsum(call: Call) -> Operand:
         needed = [*wanted, *(label for term in others for label in term.labels)]
         result = _product(result, other, needed)
     ordered = result.summed_to(wanted).ordered([i for i in wanted if i in result.labels])
-    return operands.reshape(ordered, shape)
+    return lowering.reshape(ordered, shape)
 
 
 def _labels(text: str, rank: int) -> list[str]:
@@ -69,7 +69,7 @@ def _labels(text: str, rank: int) -> list[str]:
 def _term(x: Operand, labels: list[str]) -> _Term:
     """Without the axes of length 1, which broadcast, and with diagonals taken."""
     long = {axis: label for axis, label in enumerate(labels) if x.shape[axis] > 1}
-    x = operands.reshape(x, [x.shape[axis] for axis in long])
+    x = lowering.reshape(x, [x.shape[axis] for axis in long])
     distinct = list(dict.fromkeys(long.values()))
     if len(distinct) == len(long):
         return _Term(x, distinct)
@@ -78,7 +78,7 @@ def _term(x: Operand, labels: list[str]) -> _Term:
     def diagonal(z: Tensor) -> Tensor:
         return torch.einsum(z, axes, list(range(len(distinct))))
 
-    return _Term(operands.rearrange(x, diagonal), distinct)
+    return _Term(lowering.rearrange(x, diagonal), distinct)
 
 
 def _product(a: _Term, b: _Term, needed: list[str]) -> _Term:

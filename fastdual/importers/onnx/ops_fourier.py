@@ -4,6 +4,7 @@ A chain of DFTs of a real signal, along different axes, is one "fourier" node fo
 """
 
 from dataclasses import replace
+from operator import itemgetter
 
 import torch
 
@@ -11,15 +12,15 @@ from fastdual.graph.constants import Constant, literal
 from fastdual.importers.lower import Value, lowering
 from fastdual.importers.lower.fourier import Spectrum, resized
 from fastdual.importers.onnx import ops_layout as layout
-from fastdual.importers.onnx.call import Call
-from fastdual.importers.passes.matching import last_step
+from fastdual.importers.onnx.call import Call, axis_of
+from fastdual.importers.passes.fusion import last_step
 
 
 def dft(call: Call) -> Value:
     axis, length = _axis_and_length(call)
-    inverse, onesided = call.attributes.get("inverse"), call.attributes.get("onesided")
-    spectrum = _extended(call)
-    parts = [spectrum.part(0), spectrum.part(1)] if spectrum else _part_by_part(call)
+    inverse, onesided = bool(call.attributes.get("inverse")), call.attributes.get("onesided")
+    whole = _extended(call)
+    parts = [whole.part(0), whole.part(1)] if whole else _part_by_part(call, axis, length, inverse)
     if onesided and inverse:
         parts = parts[:1]
     elif onesided:
@@ -41,7 +42,7 @@ def gather(call: Call) -> Value:
 def _axis_and_length(call: Call) -> tuple[int, int]:
     shape = call.x.shape
     axis = int(call.constant(2).example) if 2 in call.operands else call.attributes.get("axis", -2)
-    axis = layout.axis_of(axis, len(shape))
+    axis = axis_of(axis, len(shape))
     if shape[-1] > 2 or axis == len(shape) - 1:
         raise ValueError("its last axis must hold the real part, or the real and imaginary parts")
     halved = call.attributes.get("inverse") and call.attributes.get("onesided")
@@ -78,10 +79,8 @@ def _extended(call: Call) -> Spectrum | None:
     return before.transformed({axis: length}, inverse, length if inverse else 1)
 
 
-def _part_by_part(call: Call) -> list[Value]:
+def _part_by_part(call: Call, axis: int, length: int, inverse: bool) -> list[Value]:
     """The transform of a + ib is that of a, plus i times that of b."""
-    axis, length = _axis_and_length(call)
-    inverse = bool(call.attributes.get("inverse"))
     z = resized(call.x, {axis: length, len(call.x.shape) - 1: 2})
     if inverse and call.attributes.get("onesided"):
         # Each frequency also stands for its mirror image, unless it is its own.
@@ -89,9 +88,6 @@ def _part_by_part(call: Call) -> list[Value]:
         copies = (twice <= length) * (1 + (twice % length != 0))
         z = lowering.scale_shift(z, literal(copies.double()))
     scale = 1 / length if inverse else 1.0
-    a, b = (Spectrum(_component(z, index), (axis,), scale, inverse) for index in (0, 1))
+    parts = (lowering.rearrange(z, itemgetter((..., index))) for index in (0, 1))
+    a, b = (Spectrum(part, (axis,), scale, inverse) for part in parts)
     return [lowering.subtract(a.part(0), b.part(1)), lowering.add(a.part(1), b.part(0))]
-
-
-def _component(z: Value, index: int) -> Value:
-    return lowering.rearrange(z, lambda entries: entries[..., index])

@@ -9,14 +9,7 @@ from torch import Tensor
 
 from fastdual.graph.errors import UnsupportedError
 from fastdual.importers.lower import Value, lowering
-from fastdual.importers.onnx.call import Call
-
-
-def axis_of(axis: int, rank: int) -> int:
-    """`axis` counted from the front."""
-    if not -rank <= axis < rank:
-        raise ValueError(f"axis {axis} is out of range for {rank} axes")
-    return axis % rank
+from fastdual.importers.onnx.call import Call, axis_of
 
 
 def reshape(call: Call) -> Value:
@@ -27,8 +20,7 @@ def reshape(call: Call) -> Value:
 
 
 def flatten(call: Call) -> Value:
-    leading = call.x.shape[: call.attributes["axis"]]
-    return lowering.reshape(call.x, (math.prod(leading), -1))
+    return lowering.reshape(call.x, (math.prod(call.x.shape[: call.attributes["axis"]]), -1))
 
 
 def squeeze(call: Call) -> Value:
@@ -51,10 +43,6 @@ def transpose(call: Call) -> Value:
     if sorted(order) != axes:
         raise ValueError(f"{order} is not an order of {len(axes)} axes")
     return lowering.permute(call.x, order)
-
-
-def concat(call: Call) -> Value:
-    return lowering.concat(list(call.operands.values()), call.attributes["axis"])
 
 
 def split(call: Call) -> list[Value]:
@@ -84,8 +72,7 @@ def take_slice(call: Call) -> Value:
 
 
 def gather(call: Call) -> Value:
-    x, indices = call.x, call.constant(1).example.long()
-    axis = axis_of(call.attributes["axis"], len(x.shape))
+    x, indices, axis = call.x, call.constant(1).example.long(), call.axis()
     places = torch.arange(x.shape[axis])[indices.flatten()]
     shape = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
     return lowering.reshape(_take(x, {axis: places}), shape)

@@ -1,18 +1,15 @@
-"""Lowerings of ONNX's entrywise nonlinear ops, and of its normalisations."""
+"""Lowerings of ONNX's nonlinear ops: activations, normalisations, softmax and attention."""
 
 import math
 
 import torch
+from numpy import broadcast_shapes
+from torch import Tensor
 
-from fastdual.graph.constants import derive, literal
+from fastdual.graph.constants import Constant, derive, literal
 from fastdual.graph.errors import UnsupportedError
-from fastdual.importers.lower import Value, elementwise, lowering, nonlinear, spatial
-from fastdual.importers.onnx.call import Call, Lowering
-from fastdual.importers.onnx.ops_layout import axis_of
-
-
-def entrywise(op: str) -> Lowering:
-    return lambda call: elementwise(op, call.x)
+from fastdual.importers.lower import Operand, Value, elementwise, lowering, nonlinear, spatial
+from fastdual.importers.onnx.call import Call
 
 
 def leaky_relu(call: Call) -> Value:
@@ -29,15 +26,9 @@ def gelu(call: Call) -> Value:
 
 
 def hard_sigmoid(call: Call) -> Value:
-    return _ramp(call.x, call.attributes["alpha"], call.attributes["beta"])
-
-
-def hard_swish(call: Call) -> Value:
-    return lowering.multiply(call.x, _ramp(call.x, 1 / 6, 0.5))
-
-
-def _ramp(x: Value, slope: float, offset: float) -> Value:
-    line = lowering.scale_shift(x, literal(slope), literal(offset))
+    """HardSwish has no attributes, and uses the one with these defaults."""
+    slope, offset = call.attributes.get("alpha", 1 / 6), call.attributes.get("beta", 0.5)
+    line = lowering.scale_shift(call.x, literal(slope), literal(offset))
     return nonlinear.clamp(line, literal(0.0), literal(1.0))
 
 
@@ -59,14 +50,13 @@ def power(call: Call) -> Value:
     if not (exponent.example == first).all():
         raise UnsupportedError("exponents that differ between entries")
     y = nonlinear.power(call.x, first)
-    return lowering.expand(y, lowering.broadcast(y.shape, exponent.shape))
+    return lowering.expand(y, broadcast_shapes(y.shape, exponent.shape))
 
 
 def layer_norm(call: Call, centred: bool) -> Value:
     if call.outputs > 1:
         raise UnsupportedError("the outputs Mean and InvStdDev")
-    rank, eps = len(call.x.shape), call.attributes["epsilon"]
-    axes = rank - axis_of(call.attributes["axis"], rank)
+    axes, eps = len(call.x.shape) - call.axis(), call.attributes["epsilon"]
     weight, bias = call.constant(1), call.optional(2)
     return nonlinear.layer_norm(call.x, axes, weight, bias, eps, centred)
 
@@ -82,3 +72,68 @@ def group_norm(call: Call) -> Value:
         raise UnsupportedError("this op before opset 21, where its weights go by group")
     groups, eps = call.attributes["num_groups"], call.attributes["epsilon"]
     return spatial.group_norm(call.x, groups, call.constant(1), call.constant(2), eps)
+
+
+def softmax(call: Call) -> Value:
+    return lowering.reshape(nonlinear.softmax(*_scores(call)), call.x.shape)
+
+
+def _scores(call: Call) -> tuple[Value, int]:
+    """What a Softmax node reads, and the one axis that it runs along."""
+    x, axis = call.x, call.axis()
+    # Before opset 13 it runs over `axis` and all the later axes together.
+    return x if call.opset >= 13 else lowering.reshape(x, (*x.shape[:axis], -1)), axis
+
+
+def is_nan(call: Call) -> Constant:
+    source = call.maker(call.x, "Softmax")
+    if not source:
+        raise UnsupportedError("this op, but for the guard after a Softmax")
+    return literal(nonlinear.guarded_softmax(*_scores(source))[1].reshape(call.x.shape))
+
+
+def where(call: Call) -> Value:
+    mask = call.constant(0)
+    a = _without_nan(call, call.operands[1], mask.example)
+    b = _without_nan(call, call.operands[2], ~mask.example)
+    for x, chosen in ((a, mask.example), (b, ~mask.example)):
+        if isinstance(x, Value) and chosen.all():
+            return lowering.expand(x, broadcast_shapes(mask.shape, a.shape, b.shape))
+    return lowering.where(mask, a, b)
+
+
+def _without_nan(call: Call, x: Operand, chosen: Tensor) -> Operand:
+    """A softmax whose NaN rows are never chosen may have anything in them."""
+    if source := call.maker(x, "Softmax"):
+        p, undefined = nonlinear.guarded_softmax(*_scores(source))
+        if undefined.any() and not (undefined.reshape(x.shape) & chosen).any():
+            return lowering.reshape(p, x.shape)
+    return x
+
+
+def attention(call: Call) -> Value:
+    attributes, mask = call.attributes, call.operands.get(3)
+    if call.outputs > 1 or max(call.operands) > 3:
+        raise UnsupportedError("a cache of keys, or outputs besides the first")
+    if any(attributes.get(f"{side}_window_size", -1) >= 0 for side in ("left", "right")):
+        raise UnsupportedError("a sliding window (give it as a mask)")
+    q, k, v = (
+        _by_head(call, position, count)
+        for position, count in enumerate(("q_num_heads", "kv_num_heads", "kv_num_heads"))
+    )
+    if mask and mask.shape[-1:] != k.shape[2:3]:
+        raise UnsupportedError("a mask that is shorter than the keys")
+    causal, scale = bool(attributes.get("is_causal")), attributes.get("scale")
+    y = nonlinear.attention(q, k, v, mask, causal, scale, True, attributes["softcap"])
+    if len(call.operands[0].shape) == 4:
+        return y
+    return lowering.reshape(lowering.permute(y, (0, 2, 1, 3)), (q.shape[0], q.shape[2], -1))
+
+
+def _by_head(call: Call, position: int, count: str) -> Operand:
+    """An operand as (batch, heads, length, width)."""
+    x = call.operands[position]
+    if len(x.shape) == 4:
+        return x
+    split = lowering.reshape(x, (*x.shape[:2], call.attributes[count], -1))
+    return lowering.permute(split, (0, 2, 1, 3))

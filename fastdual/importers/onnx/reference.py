@@ -11,11 +11,9 @@ import torch
 from onnx.inliner import inline_local_functions
 from torch import Tensor
 
-from fastdual.graph.errors import UnsupportedError
+from fastdual.graph.errors import UnsupportedError, first_line
 from fastdual.graph.tensors import Shape
-from fastdual.importers.lower.messages import first_line
-from fastdual.importers.onnx.inputs import Input
-from fastdual.importers.onnx.model import STANDARD_DOMAINS
+from fastdual.importers.onnx.model import STANDARD_DOMAINS, Input
 from fastdual.importers.onnx.registered import RegisteredNode
 
 ROWS_AT_ONCE = 256
@@ -26,13 +24,21 @@ def is_floating(dtype: np.dtype) -> bool:
     return "float" in dtype.name
 
 
-def _evaluator(
-    proto: onnx.ModelProto | onnx.GraphProto, extra: Sequence[type] = (), **options: Any
-) -> Any:
+def _evaluator(proto: Any, custom: Mapping[str, RegisteredNode], **options: Any) -> Any:
     # Importing every op of onnx.reference takes longer than reading most files.
-    from fastdual.importers.onnx.reference_ops import MENDED_OPS, Evaluator
+    from fastdual.importers.onnx.reference_ops import MENDED_OPS, Evaluator, op_class
 
-    return Evaluator(proto, new_ops=[*MENDED_OPS, *extra], **options)
+    def run(op: Any, *arrays: np.ndarray, **_: Any) -> np.ndarray:
+        return custom[op.onnx_node.output[0]](*arrays)
+
+    # An op outside the standard has no meaning but the one that its registered layer gives it.
+    foreign = {
+        (node.domain, node.op_type)
+        for node in getattr(proto, "graph", proto).node
+        if node.domain not in STANDARD_DOMAINS or not onnx.defs.has(node.op_type)
+    }
+    own = [op_class(name, run, op_domain=domain, op_schema=None) for domain, name in foreign]
+    return Evaluator(proto, new_ops=[*MENDED_OPS, *own], **options)
 
 
 def run_node(node: onnx.NodeProto, arrays: dict[str, np.ndarray], opset: int) -> list[np.ndarray]:
@@ -43,29 +49,11 @@ def run_node(node: onnx.NodeProto, arrays: dict[str, np.ndarray], opset: int) ->
     )
     try:
         with np.errstate(all="ignore"):
-            results = _evaluator(graph, opsets={node.domain: opset}).run(None, arrays)
+            results = _evaluator(graph, {}, opsets={node.domain: opset}).run(None, arrays)
     except NotImplementedError as error:
         raise UnsupportedError(f"this form of the op ({first_line(error)})") from error
     found = dict(zip(outputs, results, strict=True))
     return [np.asarray(found.get(name, ())) for name in node.output]
-
-
-def _custom_ops(model: onnx.ModelProto, custom: Mapping[str, RegisteredNode]) -> list[type]:
-    """An op outside the standard has no meaning but the one that its registered layer gives it."""
-    from onnx.reference.op_run import OpRun
-
-    def run(op: OpRun, *arrays: np.ndarray, **_: Any) -> tuple[np.ndarray]:
-        return (custom[op.onnx_node.output[0]](*arrays),)
-
-    types = {
-        (node.domain, node.op_type)
-        for node in model.graph.node
-        if node.domain not in STANDARD_DOMAINS or not onnx.defs.has(node.op_type)
-    }
-    return [
-        type(name, (OpRun,), {"op_domain": domain, "op_schema": None, "_run": run})
-        for domain, name in types
-    ]
 
 
 @dataclass(frozen=True)
@@ -81,7 +69,7 @@ class Original:
     @cached_property
     def _evaluator(self) -> Any:
         model = inline_local_functions(self.model) if self.model.functions else self.model
-        return _evaluator(model, _custom_ops(model, self.custom))
+        return _evaluator(model, self.custom)
 
     def __call__(self, *inputs: Tensor) -> Tensor:
         count = len(inputs[0])

@@ -13,83 +13,65 @@ _ACTIVATIONS: dict[str, Function] = {
     "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
     "tanh": np.tanh,
 }
+# The default activations of one direction.
+_USUAL = {"RNN": ["tanh"], "GRU": ["sigmoid", "tanh"], "LSTM": ["sigmoid", "tanh", "tanh"]}
 
 
-class RNN(OpRun):
-    usual: tuple[str, ...] = ("tanh",)  # the activations of one direction
-    states = 1
-
-    def _run(
-        self, x: ndarray, w: ndarray, r: ndarray, *rest: Any, **attributes: Any
-    ) -> tuple[ndarray, ...]:
-        bias, lengths, *initial, peepholes = (*rest, *[None] * 5)[:5]
-        if attributes.get("clip") is not None or attributes.get("input_forget"):
-            raise NotImplementedError("clip or input_forget")
-        if batch_first := attributes.get("layout"):
-            x = x.swapaxes(0, 1)
-            initial = [None if z is None else z.swapaxes(0, 1) for z in initial]
-        zeros = np.zeros((len(w), x.shape[1], r.shape[2]), x.dtype)
-        states = np.stack([zeros if z is None else z for z in initial[: self.states]])
-        bias = np.zeros((len(w), 2 * w.shape[1]), x.dtype) if bias is None else bias
-        lengths = np.full(x.shape[1], len(x)) if lengths is None else lengths
-        if not lengths.all():
-            raise NotImplementedError("an empty sequence, on which runtimes differ")
-        y = np.zeros((len(x), *zeros.shape), x.dtype)
-        for side in range(len(w)):
-            functions = self._activations(attributes["activations"], side)
-            outer, inner = np.split(bias[side], 2)
-            peephole = np.zeros(3 * r.shape[2], x.dtype) if peepholes is None else peepholes[side]
-            backwards = side == 1 or attributes["direction"] == "reverse"
-            for t in range(len(x))[:: -1 if backwards else 1]:
-                fed, running = x[t] @ w[side].T + outer, t < lengths
-                new = np.stack(
-                    self._step(fed, states[:, side], r[side], inner, peephole, functions)
-                )
-                states[:, side, running], y[t, side, running] = new[:, running], new[0, running]
-        if batch_first:
-            y, states = np.moveaxis(y, 2, 0), states.swapaxes(1, 2)
-        return (y, *states)[: len(self.onnx_node.output)]
-
-    def _activations(self, names: list[str] | None, side: int) -> list[Function]:
-        count = len(self.usual)
-        chosen = [name.lower() for name in names[side * count :][:count]] if names else self.usual
-        if unknown := [name for name in chosen if name not in _ACTIVATIONS]:
-            raise NotImplementedError(f"the activation {unknown[0]}")
-        return [_ACTIVATIONS[name] for name in chosen]
-
-    def _step(
-        self, fed: ndarray, state: ndarray, r: ndarray, bias: ndarray, _: ndarray, f: list[Function]
-    ) -> list[ndarray]:
-        return [f[0](fed + state[0] @ r.T + bias)]
+def recurrence(
+    op: OpRun, x: ndarray, w: ndarray, r: ndarray, *rest: Any, **attributes: Any
+) -> tuple[ndarray, ...]:
+    bias, lengths, *initial, peepholes = (*rest, *[None] * 5)[:5]
+    if attributes.get("clip") is not None or attributes.get("input_forget"):
+        raise NotImplementedError("clip or input_forget")
+    if batch_first := attributes.get("layout"):
+        x = x.swapaxes(0, 1)
+        initial = [None if z is None else z.swapaxes(0, 1) for z in initial]
+    zeros = np.zeros((len(w), x.shape[1], r.shape[2]), x.dtype)
+    initial = initial if op.op_type == "LSTM" else initial[:1]  # It alone has a cell state.
+    states = np.stack([zeros if z is None else z for z in initial])
+    bias = np.zeros((len(w), 2 * w.shape[1]), x.dtype) if bias is None else bias
+    lengths = np.full(x.shape[1], len(x)) if lengths is None else lengths
+    if not lengths.all():
+        raise NotImplementedError("an empty sequence, on which runtimes differ")
+    y = np.zeros((len(x), *zeros.shape), x.dtype)
+    for side in range(len(w)):
+        functions = _activations(_USUAL[op.op_type], attributes["activations"], side)
+        outer, inner = np.split(bias[side], 2)
+        peephole = np.zeros(3 * r.shape[2], x.dtype) if peepholes is None else peepholes[side]
+        backwards = side == 1 or attributes["direction"] == "reverse"
+        for t in range(len(x))[:: -1 if backwards else 1]:
+            fed, running = x[t] @ w[side].T + outer, t < lengths
+            new = np.stack(_step(op, fed, states[:, side], r[side], inner, peephole, functions))
+            states[:, side, running], y[t, side, running] = new[:, running], new[0, running]
+    if batch_first:
+        y, states = np.moveaxis(y, 2, 0), states.swapaxes(1, 2)
+    return (y, *states)[: len(op.onnx_node.output)]
 
 
-class GRU(RNN):
-    usual = ("sigmoid", "tanh")
+def _activations(usual: list[str], names: list[str] | None, side: int) -> list[Function]:
+    count = len(usual)
+    chosen = [name.lower() for name in names[side * count :][:count]] if names else usual
+    if unknown := [name for name in chosen if name not in _ACTIVATIONS]:
+        raise NotImplementedError(f"the activation {unknown[0]}")
+    return [_ACTIVATIONS[name] for name in chosen]
 
-    def _step(
-        self, fed: ndarray, state: ndarray, r: ndarray, bias: ndarray, _: ndarray, f: list[Function]
-    ) -> list[ndarray]:
-        (h,), width = state, r.shape[1]
-        fed_back = h @ r.T + bias
+
+def _step(
+    op: Any, fed: ndarray, state: ndarray, r: ndarray, bias: ndarray, p: ndarray, f: list[Function]
+) -> list[ndarray]:
+    """The next state, from the last one and what the input has `fed`. p holds the peepholes."""
+    h, width = state[0], r.shape[1]
+    fed_back = h @ r.T + bias
+    if op.op_type == "RNN":
+        return [f[0](fed + fed_back)]
+    if op.op_type == "GRU":
         keep, reset, _ = np.split(f[0](fed + fed_back), 3, 1)
-        if self.linear_before_reset:  # type: ignore[attr-defined]
+        if op.linear_before_reset:
             recalled = reset * fed_back[:, -width:]
         else:
             recalled = (reset * h) @ r[-width:].T + bias[-width:]
         return [(1 - keep) * f[1](fed[:, -width:] + recalled) + keep * h]
-
-
-class LSTM(RNN):
-    usual = ("sigmoid", "tanh", "tanh")
-    states = 2
-
-    def _step(
-        self, fed: ndarray, state: ndarray, r: ndarray, bias: ndarray, p: ndarray, f: list[Function]
-    ) -> list[ndarray]:
-        (h, cell), peephole = state, np.split(p, 3)
-        take, give, keep, new = np.split(fed + h @ r.T + bias, 4, 1)
-        cell = f[0](keep + peephole[2] * cell) * cell + f[0](take + peephole[0] * cell) * f[1](new)
-        return [f[0](give + peephole[1] * cell) * f[2](cell), cell]
-
-
-RECURRENT_OPS = [GRU, LSTM, RNN]
+    cell, peephole = state[1], np.split(p, 3)
+    take, give, keep, new = np.split(fed + fed_back, 4, 1)
+    cell = f[0](keep + peephole[2] * cell) * cell + f[0](take + peephole[0] * cell) * f[1](new)
+    return [f[0](give + peephole[1] * cell) * f[2](cell), cell]

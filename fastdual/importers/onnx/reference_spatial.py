@@ -1,6 +1,6 @@
 """Convolution, pooling and resizing, which onnx.reference gets wrong or runs too slowly."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import reduce
 from typing import Any, ClassVar
 
@@ -15,111 +15,97 @@ from fastdual.graph.precision import full_precision
 _SAME = ("SAME_UPPER", "SAME_LOWER")
 
 
-class Conv(OpRun):
+def _conv(
+    _: OpRun, x: ndarray, w: ndarray, bias: ndarray | None = None, **attributes: Any
+) -> ndarray:
     """Every command runs the file on all its examples, and onnx.reference is too slow for that."""
-
-    def _run(
-        self, x: ndarray, w: ndarray, bias: ndarray | None = None, **attributes: Any
-    ) -> tuple[ndarray]:
-        stride, dilation, before, after = _padded_geometry(x, w.shape[2:], attributes)
-        x = np.pad(x, [(0, 0), (0, 0), *zip(before, after, strict=True)])
-        convolve = getattr(torch, f"conv{len(stride)}d")
-        operands = (None if z is None else torch.tensor(z, device="cpu") for z in (x, w, bias))
-        with full_precision():
-            y = convolve(*operands, stride.tolist(), 0, dilation.tolist(), attributes["group"])
-        return (y.numpy(),)
+    stride, dilation, before, after = _padded_geometry(x, w.shape[2:], attributes)
+    x = np.pad(x, [(0, 0), (0, 0), *zip(before, after, strict=True)])
+    convolve = getattr(torch, f"conv{len(stride)}d")
+    operands = (None if z is None else torch.tensor(z, device="cpu") for z in (x, w, bias))
+    with full_precision():
+        y = convolve(*operands, stride.tolist(), 0, dilation.tolist(), attributes["group"])
+    return y.numpy()
 
 
-class ConvTranspose(OpRun):
+def _conv_transpose(
+    _: OpRun, x: ndarray, w: ndarray, bias: ndarray | None = None, **attributes: Any
+) -> ndarray:
     """onnx.reference fails on groups, and on `output_shape` without `auto_pad`."""
-
-    def _run(
-        self, x: ndarray, w: ndarray, bias: ndarray | None = None, **attributes: Any
-    ) -> tuple[ndarray]:
-        groups, lengths, kernel = attributes["group"], np.array(x.shape[2:]), np.array(w.shape[2:])
-        rank = len(kernel)
-        stride, dilation, before, after = _geometry(attributes, rank)
-        full = (lengths - 1) * stride + (kernel - 1) * dilation + 1
-        full += attributes["output_padding"] or 0
-        wanted = full - before - after
-        if attributes["output_shape"]:
-            wanted = np.array(attributes["output_shape"][-rank:])
-            before = _before(full - wanted, attributes["auto_pad"])
-        elif attributes["auto_pad"] in _SAME:
-            wanted = np.minimum(lengths * stride, full)
-            before = _before(full - wanted, attributes["auto_pad"])
-        x = x.reshape(len(x), groups, -1, *lengths)
-        w = w.reshape(groups, -1, *w.shape[1:])
-        y = np.zeros((len(x), groups, w.shape[2], *np.maximum(full, wanted)), x.dtype)
-        for tap in np.ndindex(*kernel):
-            y[_every(dilation * tap, stride, lengths)] += np.einsum(
-                "ngi...,gio->ngo...", x, w[..., *tap]
-            )
-        y = y[_every(before, np.ones_like(stride), wanted)].reshape(len(x), -1, *wanted)
-        return (y if bias is None else y + bias.reshape(-1, *[1] * rank),)
+    groups, lengths, kernel = attributes["group"], np.array(x.shape[2:]), np.array(w.shape[2:])
+    rank = len(kernel)
+    stride, dilation, before, after = _geometry(attributes, rank)
+    full = (lengths - 1) * stride + (kernel - 1) * dilation + 1
+    full += attributes["output_padding"] or 0
+    wanted = full - before - after
+    if attributes["output_shape"]:
+        wanted = np.array(attributes["output_shape"][-rank:])
+        before = _before(full - wanted, attributes["auto_pad"])
+    elif attributes["auto_pad"] in _SAME:
+        wanted = np.minimum(lengths * stride, full)
+        before = _before(full - wanted, attributes["auto_pad"])
+    x = x.reshape(len(x), groups, -1, *lengths)
+    w = w.reshape(groups, -1, *w.shape[1:])
+    y = np.zeros((len(x), groups, w.shape[2], *np.maximum(full, wanted)), x.dtype)
+    for tap in np.ndindex(*kernel):
+        y[_every(dilation * tap, stride, lengths)] += np.einsum(
+            "ngi...,gio->ngo...", x, w[..., *tap]
+        )
+    y = y[_every(before, np.ones_like(stride), wanted)].reshape(len(x), -1, *wanted)
+    return y if bias is None else y + bias.reshape(-1, *[1] * rank)
 
 
-class AveragePool(OpRun):
+def _average_pool(_: OpRun, x: ndarray, **attributes: Any) -> ndarray:
     """onnx.reference disagrees with onnxruntime on some paddings, and loops over entries."""
-
-    def _run(self, x: ndarray, **attributes: Any) -> tuple[ndarray]:
-        counted = _taps(np.ones_like(x[:1, :1]), attributes, attributes["count_include_pad"], 0)
-        return (reduce(np.add, _taps(x, attributes, 0, 0)) / reduce(np.add, counted),)
+    counted = _taps(np.ones_like(x[:1, :1]), attributes, attributes["count_include_pad"], 0)
+    return reduce(np.add, _taps(x, attributes, 0, 0)) / reduce(np.add, counted)
 
 
-class MaxPool(OpRun):
+def _max_pool(op: OpRun, x: ndarray, **attributes: Any) -> ndarray:
     """onnx.reference disagrees with onnxruntime on some paddings, and loops over entries."""
-
-    def _run(self, x: ndarray, **attributes: Any) -> tuple[ndarray]:
-        if any(self.onnx_node.output[1:]):
-            raise NotImplementedError("the output Indices")
-        taps = _taps(x.astype(np.promote_types(x.dtype, np.float32)), attributes, -np.inf, -np.inf)
-        return (reduce(np.maximum, taps).astype(x.dtype),)
+    if any(op.onnx_node.output[1:]):
+        raise NotImplementedError("the output Indices")
+    taps = _taps(x.astype(np.promote_types(x.dtype, np.float32)), attributes, -np.inf, -np.inf)
+    return reduce(np.maximum, taps).astype(x.dtype)
 
 
-class Resize(OpRun):
+def _resize(op: OpRun, x: ndarray, *operands: ndarray | None, **attributes: Any) -> ndarray:
     """onnx.reference finds lengths and places in float64, and knows nothing before opset 11."""
-
-    def _run(self, x: ndarray, *operands: ndarray | None, **attributes: Any) -> tuple[ndarray]:
-        if old := self.run_params["opsets"][self.onnx_node.domain] < 11:
-            operands = None, *(operands or [np.array(attributes["scales"], np.float32)])
-            attributes["coordinate_transformation_mode"] = "asymmetric"
-        roi, scales, sizes = (*operands, None, None)[:3]
-        policy = attributes.get("keep_aspect_ratio_policy", "stretch")
-        crops = attributes["coordinate_transformation_mode"] == "tf_crop_and_resize"
-        axes = attributes.get("axes") or range(x.ndim)
-        lengths = np.array([x.shape[axis] for axis in axes], np.float32)
-        if sizes is not None and sizes.size:
-            scales = sizes.astype(np.float32) / lengths
-            if policy != "stretch":
-                scales[:] = scales.min() if policy == "not_larger" else scales.max()
-                sizes = np.floor(scales * lengths + 0.5).astype(int)
-        else:
-            sizes = (np.asarray(scales) * lengths).astype(int)
-        spans = np.asarray(roi).reshape(2, -1).T.tolist() if crops else [[0.0, 1.0]] * len(axes)
-        outside = np.zeros([1] * x.ndim, bool)
-        for axis, scale, size, span in zip(
-            axes, np.asarray(scales), sizes.tolist(), spans, strict=True
-        ):
-            if scale == 1 and span == [0, 1]:
-                continue
-            if size == x.shape[axis]:
-                raise NotImplementedError("a scale that keeps the length, on which runtimes differ")
-            if old:
-                attributes["nearest_mode"] = "ceil" if scale < 1 else "floor"
-            places = _source_places(x.shape[axis], size, scale, span, attributes)
-            if crops:
-                beyond = (places < 0) | (places > x.shape[axis] - 1)
-                outside = (outside.swapaxes(axis, -1) | beyond).swapaxes(axis, -1)
-            blur = max(1 / scale, 1) if attributes.get("antialias") else 1
-            x = _sampled(x.swapaxes(axis, -1), places, blur, attributes).swapaxes(axis, -1)
+    if old := op.run_params["opsets"][op.onnx_node.domain] < 11:
+        operands = None, *(operands or [np.array(attributes["scales"], np.float32)])
+        attributes["coordinate_transformation_mode"] = "asymmetric"
+    roi, scales, sizes = (*operands, None, None)[:3]
+    policy = attributes.get("keep_aspect_ratio_policy", "stretch")
+    crops = attributes["coordinate_transformation_mode"] == "tf_crop_and_resize"
+    axes = attributes.get("axes") or range(x.ndim)
+    lengths = np.array([x.shape[axis] for axis in axes], np.float32)
+    if sizes is not None and sizes.size:
+        scales = sizes.astype(np.float32) / lengths
+        if policy != "stretch":
+            scales[:] = scales.min() if policy == "not_larger" else scales.max()
+            sizes = np.floor(scales * lengths + 0.5).astype(int)
+    else:
+        sizes = (np.asarray(scales) * lengths).astype(int)
+    spans = np.asarray(roi).reshape(2, -1).T.tolist() if crops else [[0.0, 1.0]] * len(axes)
+    outside = np.zeros([1] * x.ndim, bool)
+    for axis, scale, size, span in zip(
+        axes, np.asarray(scales), sizes.tolist(), spans, strict=True
+    ):
+        if scale == 1 and span == [0, 1]:
+            continue
+        if size == x.shape[axis]:
+            raise NotImplementedError("a scale that keeps the length, on which runtimes differ")
+        if old:
+            attributes["nearest_mode"] = "ceil" if scale < 1 else "floor"
+        places = _source_places(x.shape[axis], size, scale, span, attributes)
         if crops:
-            x = np.where(outside, attributes["extrapolation_value"], x).astype(x.dtype)
-        return (x,)
-
-
-class Upsample(Resize):
-    """The name of Resize before opset 10."""
+            beyond = (places < 0) | (places > x.shape[axis] - 1)
+            outside = (outside.swapaxes(axis, -1) | beyond).swapaxes(axis, -1)
+        blur = max(1 / scale, 1) if attributes.get("antialias") else 1
+        x = _sampled(x.swapaxes(axis, -1), places, blur, attributes).swapaxes(axis, -1)
+    if crops:
+        x = np.where(outside, attributes["extrapolation_value"], x).astype(x.dtype)
+    return x
 
 
 class GridSample(op_grid_sample.GridSample_20):
@@ -243,4 +229,11 @@ def _every(start: ndarray, step: ndarray, count: ndarray) -> Any:
     return ..., *map(slice, start, start + (count - 1) * step + 1, step)
 
 
-SPATIAL_OPS = [AveragePool, Conv, ConvTranspose, GridSample, MaxPool, Resize, RoiAlign, Upsample]
+SPATIAL_FUNCTIONS: dict[str, Callable[..., ndarray]] = {
+    "AveragePool": _average_pool,
+    "Conv": _conv,
+    "ConvTranspose": _conv_transpose,
+    "MaxPool": _max_pool,
+    "Resize": _resize,
+    "Upsample": _resize,  # its name before opset 10
+}

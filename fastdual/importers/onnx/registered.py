@@ -1,10 +1,6 @@
 """ONNX nodes that a layer of the user's stands for: `register(op, onnx=...)`."""
 
-from dataclasses import dataclass
-from functools import cached_property
-
 import numpy as np
-import onnx
 import torch
 from torch import Tensor
 
@@ -12,7 +8,8 @@ from fastdual.graph.constants import Constant, Evaluator
 from fastdual.graph.errors import UnsupportedError
 from fastdual.graph.node import Node
 from fastdual.importers.lower import Value, per_example
-from fastdual.importers.onnx.call import Call, no_parameter
+from fastdual.importers.lower.builder import unbound
+from fastdual.importers.onnx.call import Call, input_names
 from fastdual.layers.registry import LAYERS, newest_op
 
 
@@ -22,29 +19,21 @@ def registered_op(node_type: str) -> str | None:
     return newest_op(lambda entry: entry.onnx in names)
 
 
-@dataclass(frozen=True)
 class RegisteredNode:
     """A registered layer as a function of its ONNX node's inputs, for one example."""
 
-    op: str
-    call: Call
-
-    @cached_property
-    def _weights(self) -> dict[str, Constant]:
-        names = _input_names(self.call)
-        constants = {i: x for i, x in self.call.operands.items() if isinstance(x, Constant)}
-        return {names.get(position, str(position)): x for position, x in constants.items()}
-
-    @property
-    def _inputs(self) -> dict[int, Value]:
-        return {i: x for i, x in self.call.operands.items() if isinstance(x, Value)}
+    def __init__(self, op: str, call: Call) -> None:
+        self.op, self.call, names = op, call, input_names(call.op, call.opset)
+        self._inputs = {i: x for i, x in call.operands.items() if isinstance(x, Value)}
+        constants = {i: x for i, x in call.operands.items() if isinstance(x, Constant)}
+        self._weights = {names.get(i, str(i)): x for i, x in constants.items()}
 
     def lower(self) -> Value:
         if self.call.outputs > 1:
             raise UnsupportedError(f"several outputs, as the layer '{self.op}' gives one")
         inputs, options = [*self._inputs.values()], self.call.attributes
         shape = self._forward([torch.zeros(x.shape, dtype=torch.float64) for x in inputs]).shape
-        return self.call.builder.add_node(self.op, inputs, shape, self._weights, options)
+        return self.call.builder.add(self.op, inputs, shape, self._weights, **options)
 
     def __call__(self, *arrays: np.ndarray) -> np.ndarray:
         inputs = [arrays[position] for position in self._inputs]
@@ -55,18 +44,9 @@ class RegisteredNode:
         weights, options = self._weights, self.call.attributes
         shapes = tuple(per_example(x.shape) for x in self._inputs.values())
         node = Node(self.op, self.op, shapes[0], (), shapes, options, weights)
-        evaluate = Evaluator(no_parameter, torch.float64, torch.device("cpu"))
+        evaluate = Evaluator(unbound, torch.float64, torch.device("cpu"))
         layer = LAYERS[self.op](node, {key: evaluate(weight) for key, weight in weights.items()})
         y = layer.forward(*(x.reshape(-1, *shape) for x, shape in zip(inputs, shapes, strict=True)))
         if y.shape[1:] == shapes[0]:
             return y.reshape(inputs[0].shape)
         return y[0] if inputs[0].shape == shapes[0] else y
-
-
-def _input_names(call: Call) -> dict[int, str]:
-    """By position, for an op of the standard."""
-    if not onnx.defs.has(call.op, call.opset):
-        return {}
-    formals = onnx.defs.get_schema(call.op, call.opset).inputs
-    variadic = onnx.defs.OpSchema.FormalParameterOption.Variadic
-    return {i: formal.name for i, formal in enumerate(formals) if formal.option != variadic}

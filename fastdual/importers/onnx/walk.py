@@ -3,34 +3,27 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import onnx
-from onnx import numpy_helper
+from onnx import helper, inliner, numpy_helper, version_converter
+from onnx.checker import ValidationError
 
 from fastdual.graph.constants import Constant
-from fastdual.graph.errors import UnsupportedError
+from fastdual.graph.errors import UnsupportedError, first_line
 from fastdual.importers.lower import Builder, Operand, Value
-from fastdual.importers.lower.messages import first_line
 from fastdual.importers.onnx.batch import BatchSplitter
 from fastdual.importers.onnx.call import Call, attribute_values, default_attributes
 from fastdual.importers.onnx.folding import FOLDED, as_run, fold, stored
-from fastdual.importers.onnx.functions import definition, has_definition
 from fastdual.importers.onnx.jumps import Jumps, RuntimeDependent
-from fastdual.importers.onnx.model import STANDARD_DOMAINS, node_type
+from fastdual.importers.onnx.model import STANDARD_DOMAINS
 from fastdual.importers.onnx.model import opset as opset_of
 from fastdual.importers.onnx.ops import LOWERINGS
 from fastdual.importers.onnx.reference import is_floating
 from fastdual.importers.onnx.registered import RegisteredNode, registered_op
 
-_MALFORMED = (
-    ArithmeticError,
-    LookupError,
-    RuntimeError,
-    TypeError,
-    ValueError,
-    onnx.checker.ValidationError,
-)
+_MALFORMED = ArithmeticError, LookupError, RuntimeError, TypeError, ValueError, ValidationError
 
 
 @dataclass(frozen=True)
@@ -55,7 +48,8 @@ class Walk:
                 self.tensors[tensor.name] = stored(numpy_helper.to_array(tensor))
         for node in graph.node:
             label = node.name or next(iter(node.output), "")
-            op = node_type(node.domain, node.op_type)
+            domain = "" if node.domain in STANDARD_DOMAINS else f"{node.domain}."
+            op = domain + node.op_type
             source = f"{op} node '{label}'"
             self.builder.begin(label, source)
             with blaming(source):
@@ -112,10 +106,9 @@ class Walk:
 
     def _by_definition(self, node: onnx.NodeProto, operands: dict[str, Operand]) -> list[Operand]:
         """Walk the nodes by which the standard defines the op, as parts of this one."""
-        inputs = {name: (self._type(name), x.shape) for name, x in operands.items()}
         types = {name: self.types[name] for name in operands if name in self.types}
         try:
-            model = definition(node, inputs, self.opset)
+            model = self._definition(node, operands)
             if any(part.op_type == node.op_type for part in model.graph.node):
                 raise UnsupportedError
             inner = Walk(self.builder, operands, types, opset_of(model), jumps=self.jumps)
@@ -124,6 +117,18 @@ class Walk:
         except (UnsupportedError, RuntimeError) as error:
             raise UnsupportedError("this op") from error  # The file has none of those nodes.
         return [next(results) if name else stored(np.zeros(0)) for name in node.output]
+
+    def _definition(self, node: onnx.NodeProto, operands: dict[str, Operand]) -> onnx.ModelProto:
+        """A model with the inputs and outputs of `node`, made of the nodes that define its op."""
+        types = {name: helper.np_dtype_to_tensor_dtype(self._type(name)) for name in operands}
+        inputs = [helper.make_tensor_value_info(n, types[n], x.shape) for n, x in operands.items()]
+        outputs = [helper.make_empty_tensor_value_info(name) for name in node.output if name]
+        graph = helper.make_graph([node], "definition", inputs, outputs)
+        model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", self.opset)])
+        # Most old versions of an op were never given a definition.
+        model = version_converter.convert_version(model, onnx.defs.onnx_opset_version())
+        inlined = [("", node.op_type)]
+        return inliner.inline_selected_functions(model, inlined, inline_schema_functions=True)
 
     def _tensor(self, name: str) -> Operand:
         if name not in self.tensors:
@@ -146,7 +151,7 @@ class Walk:
             sources = sources[1:]
         types = [self._type(name) for name in sources]
         if node.op_type == "Cast":
-            types = [onnx.helper.tensor_dtype_to_np_dtype(attribute_values(node.attribute)["to"])]
+            types = [helper.tensor_dtype_to_np_dtype(attribute_values(node.attribute)["to"])]
         elif node.op_type != "If":
             types = [next(filter(is_floating, types), types[0])] * len(node.output)
         pairs = zip(node.output, types, strict=True)
@@ -164,6 +169,14 @@ class Walk:
         context.ir_version = onnx.IR_VERSION
         context.opset_imports = dict.fromkeys(STANDARD_DOMAINS, self.opset)
         onnx.checker.check_node(node, context)
+
+
+def has_definition(op: str, opset: int) -> bool:
+    """The standard defines many ops by simpler ones, so those need no lowering of their own."""
+    if not onnx.defs.has(op, opset):
+        return False
+    newest: Any = onnx.defs.get_schema(op)
+    return bool(newest.has_function or newest.has_context_dependent_function)
 
 
 @contextmanager

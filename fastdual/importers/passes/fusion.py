@@ -1,18 +1,21 @@
 """Finds the layers that models and exporters spell out in several steps.
 
 One relaxation of the whole is usually tighter than one of each part. Each rule gets the last node
-of a formula, and gives the value that replaces it, or None.
+of a formula, and gives the value that replaces it, or None. Reshapes are passed over, since they
+keep the order of the entries. Only fixed numbers count as constants, and the arithmetic is exact,
+so that constants which cancel cannot fake a match.
 """
 
 import math
+from fractions import Fraction
+from typing import NamedTuple
 
 import torch
+from numpy.polynomial import Polynomial
 
 from fastdual.graph.constants import literal
 from fastdual.importers.lower import LONE_ERF, Value, elementwise, lowering, nonlinear
-from fastdual.importers.lower.recipes import is_always
-from fastdual.importers.passes.matching import before_reshapes, lines, polynomial
-from fastdual.importers.passes.shortcuts import places_read
+from fastdual.importers.passes.shortcuts import before_reshapes, places_read
 
 # GELU is x·(1 + f(p(x)))/2 (Hendrycks and Gimpel, 2016). For each f, the layer's `approximate`
 # and the coefficients of the polynomial p.
@@ -21,6 +24,54 @@ _FORMS = {
     LONE_ERF: ("none", [0, math.sqrt(0.5)]),
     "tanh": ("tanh", [0, _ROOT, 0, _ROOT * 0.044715]),
 }
+LONGEST_FORMULA = 8
+
+
+class Line(NamedTuple):
+    """slope·x + offset"""
+
+    x: Value
+    slope: Fraction
+    offset: Fraction
+
+
+def lines(y: Value) -> list[Line]:
+    """y as a line in each value that it is only scaled and shifted from, the nearest first."""
+    found = [Line(before_reshapes(y), Fraction(1), Fraction(0))]
+    while step := last_step(found[-1].x):
+        _, slope, offset = found[-1]
+        found.append(Line(step.x, slope * step.slope, slope * step.offset + offset))
+    return found
+
+
+def polynomial(y: Value, x: Value, depth: int = LONGEST_FORMULA) -> Polynomial | None:
+    """Each entry of y as a polynomial in that entry of x, if a short formula makes it so."""
+    y = before_reshapes(y)
+    if y.index == x.index:
+        return Polynomial([Fraction(0), Fraction(1)])
+    step = last_step(y)
+    is_arithmetic = step or y.node.op in ("add", "product", "square")
+    if not (depth and is_arithmetic and y.node.size == x.node.size):
+        return None
+    operands = [polynomial(source, x, depth - 1) for source in y.sources]
+    first, last = operands[0], operands[-1]
+    if first is None or last is None:
+        return None
+    if step:
+        return first * step.slope + step.offset
+    return first + last if y.node.op == "add" else first * last
+
+
+def last_step(y: Value) -> Line | None:
+    """What the node of y does, if it scales and shifts all entries alike."""
+    weights = y.node.weights
+    if y.node.op != "scale_shift" or not all(
+        w.example.numel() == 1 and w.example.isfinite() and w.is_fixed for w in weights.values()
+    ):
+        return None
+    numbers = {key: Fraction(w.example.item()) for key, w in weights.items()}
+    slope, offset = numbers.get("scale", Fraction(1)), numbers.get("shift", Fraction(0))
+    return Line(before_reshapes(y.sources[0]), slope, offset)
 
 
 def rsqrt(y: Value) -> Value | None:
@@ -33,8 +84,8 @@ def rsqrt(y: Value) -> Value | None:
 def fewer_limits(y: Value) -> Value | None:
     """A clamp's limit at infinity is none, and a lower limit of 0 alone is a ReLU."""
     (x,), far = y.sources, {"low": -math.inf, "high": math.inf}
-    limits = {key: w for key, w in y.node.weights.items() if not is_always(w, far[key])}
-    if set(limits) == {"low"} and is_always(limits["low"], 0):
+    limits = {key: w for key, w in y.node.weights.items() if not w.is_always(far[key])}
+    if set(limits) == {"low"} and limits["low"].is_always(0):
         return lowering.relu(x)
     return nonlinear.clamp(x, limits.get("low"), limits.get("high"))
 

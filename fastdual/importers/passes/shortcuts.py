@@ -8,7 +8,6 @@ from torch import Tensor
 from fastdual.graph.constants import Constant, derive, literal
 from fastdual.graph.node import Node
 from fastdual.importers.lower import Value
-from fastdual.importers.passes.matching import before_reshapes
 
 
 def direct_factors(y: Value) -> Value:
@@ -37,6 +36,10 @@ def _direct(x: Value) -> Value:
         return x
     z = _moved(z, places, x)
     return z if factor is None else x.builder.add("scale_shift", [z], z.shape, {"scale": factor})
+
+
+def before_reshapes(y: Value) -> Value:
+    return before_reshapes(y.sources[0]) if y.node.op == "reshape" else y
 
 
 def places_read(node: Node) -> Tensor | None:

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import fx
 
-from fastdual.graph.constants import Constant, derive, literal
+from fastdual.graph.constants import Constant, literal
 from fastdual.graph.errors import UnsupportedError
-from fastdual.importers.lower import Operand, Value, attention, lowering, operands, spatial
+from fastdual.importers.lower import Operand, Value, lowering, spatial
+from fastdual.importers.lower.nonlinear import attention
 from fastdual.importers.torch import fourier, nonlinear
-from fastdual.importers.torch import registered as module_registered
 from fastdual.importers.torch import spatial as module_spatial
 from fastdual.importers.torch.folding import NUMBERS, dtypes, leaves, named_arguments
 from fastdual.importers.torch.moves import MOVES, each
@@ -56,16 +56,8 @@ CONTINUOUS_ON_CONSTANTS = (
 )
 
 
-def has_lowering(op: str) -> bool:
-    return op in ON_ARGUMENTS or op in MOVES or bool(module_registered.op_of_function(op))
-
-
 def lower(op: str, node: fx.Node, args: Any, kwargs: Any) -> Any:
     """Lower a call with at least one `Value` among its arguments."""
-    if registered := module_registered.op_of_function(op):
-        return module_registered.lower_function(registered, node, args, kwargs)
-    if op in MOVES:
-        return MOVES[op](node, *args, **kwargs)
     named = named_arguments(node, args, kwargs)
     if op == "rms_norm" and named["eps"] is None:
         named["eps"] = torch.finfo(dtypes(node)[0]).eps
@@ -101,12 +93,8 @@ def is_complex(node: fx.Node, args: Any) -> bool:
     return any(d.is_complex for d in dtypes(node)) or bool(leaves(args, fourier.Complex))
 
 
-def _add(a: Number, b: Number, alpha: float) -> Value:
-    return lowering.add(operand(a), operands.scale(operand(b), alpha))
-
-
-def _subtract(a: Number, b: Number, alpha: float) -> Value:
-    return lowering.subtract(operand(a), operands.scale(operand(b), alpha))
+def _with_alpha(combine: Callable[..., Value], a: Number, b: Number, alpha: float) -> Value:
+    return combine(operand(a), lowering.scaled(operand(b), alpha))
 
 
 def _divide(a: Number, b: Number, rounding_mode: str | None = None) -> Value:
@@ -116,19 +104,17 @@ def _divide(a: Number, b: Number, rounding_mode: str | None = None) -> Value:
 
 
 def _addmm(bias: Operand, a: Operand, b: Operand, beta: float = 1, alpha: float = 1) -> Operand:
-    product = operands.scale(operands.matmul(a, b), alpha)
-    return product if beta == 0 else _add(product, bias, beta)
+    product = lowering.scaled(lowering.matmul(a, b), alpha)
+    return product if beta == 0 else lowering.add(product, lowering.scaled(bias, beta))
 
 
 def _linear(x: Operand, weight: Operand, bias: Operand | None) -> Operand:
     plain_bias = bias is None or (isinstance(bias, Constant) and bias.shape == weight.shape[:1])
-    if isinstance(weight, Value):
-        weight = lowering.permute(weight, range(len(weight.shape))[::-1])
-    elif isinstance(x, Value) and len(weight.shape) == 2 and plain_bias:
+    usual = len(weight.shape) == 2 and plain_bias
+    if isinstance(x, Value) and isinstance(weight, Constant) and usual:
         return lowering.linear(x, weight, bias if isinstance(bias, Constant) else None)
-    else:
-        weight = derive(torch.t, weight)
-    return operands.matmul(x, weight) if bias is None else _addmm(bias, x, weight)
+    weight = lowering.transpose(weight, 0)
+    return lowering.matmul(x, weight) if bias is None else _addmm(bias, x, weight)
 
 
 def _batch_norm(x: Value, weight: Any, bias: Any, mean: Any, variance: Any, *rest: float) -> Any:
@@ -144,24 +130,13 @@ def _pad(x: Value, amounts: Sequence[int], mode: str, fill: Any) -> Value:
 def _stack(parts: Sequence[Operand], axis: int) -> Value:
     shape = list(parts[0].shape)
     shape.insert(axis % (len(shape) + 1), 1)
-    return lowering.concat([operands.reshape(x, shape) for x in parts], axis)
-
-
-def _copy(destination: Operand, source: Operand) -> Operand:
-    shape = destination.shape
-    if isinstance(source, Value):
-        return lowering.expand(source, shape)
-    return derive(lambda w: w.expand(shape), lowering.floating(source))
+    return lowering.concat([lowering.reshape(x, shape) for x in parts], axis)
 
 
 def _attention(q: Operand, k: Operand, v: Operand, mask: Any, dropout: float, *rest: Any) -> Value:
     if dropout > 0:
         raise UnsupportedError("it has dropout, which model.eval() turns off")
-    return attention.attention(q, k, v, mask, *rest)
-
-
-def _where(mask: Constant, a: Number, b: Number) -> Value:
-    return lowering.where(mask, operand(a), operand(b))
+    return attention(q, k, v, mask, *rest)
 
 
 # These take an activation as their first argument, and only there.
@@ -182,19 +157,19 @@ ON_ARGUMENTS: dict[str, Callable[..., Any]] = {
     **FIRST_ONLY,
     **nonlinear.ANY_OPERAND,
     "scaled_dot_product_attention": _attention,
-    "add": _add,
-    **each("sub subtract", _subtract),
-    "rsub": lambda a, b, alpha: _subtract(b, a, alpha),
+    "add": partial(_with_alpha, lowering.add),
+    **each("sub subtract", partial(_with_alpha, lowering.subtract)),
+    "rsub": lambda a, b, alpha: _with_alpha(lowering.subtract, b, a, alpha),
     **each("mul multiply", lambda a, b: lowering.multiply(operand(a), operand(b))),
     **each("div divide true_divide", _divide),
-    **each("neg negative _neg_view", lambda x: operands.scale(x, -1)),
+    **each("neg negative _neg_view", lambda x: lowering.scaled(x, -1)),
     "linear": _linear,
     **each("matmul linalg_matmul mm bmm mv dot", lowering.matmul),
     **each("addmm addmv baddbmm", _addmm),
     **each("cat concat concatenate", lowering.concat),
     "stack": _stack,
-    "copy": _copy,
-    "type_as": lambda x, other: x if isinstance(x, Value) else lowering.floating(x),
-    "where": _where,
-    "masked_fill": lambda x, mask, fill: _where(mask, fill, x),
+    "copy": lambda old, new: lowering.expand(lowering.floating(new), old.shape),
+    "type_as": lambda x, other: lowering.floating(x),
+    "where": lambda mask, a, b: lowering.where(mask, operand(a), operand(b)),
+    "masked_fill": lambda x, mask, fill: lowering.where(mask, operand(fill), x),
 }

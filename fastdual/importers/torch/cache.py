@@ -1,89 +1,35 @@
 """Remembers the traces of each module for as long as it lives and keeps its structure."""
 
-from __future__ import annotations
-
 import logging
 from collections.abc import Hashable
-from dataclasses import dataclass, field, replace
-from functools import partial
 from types import ModuleType
-from typing import Any, NoReturn
-from weakref import WeakKeyDictionary, WeakValueDictionary
+from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
-from fastdual.graph.dag import Graph
-from fastdual.graph.tensors import Shape
-from fastdual.importers.lower import Value
-from fastdual.importers.passes import simplified
 from fastdual.importers.torch import state
-from fastdual.importers.torch.run import Held, Runner
+from fastdual.importers.torch.run import Trace
 from fastdual.layers.registry import LAYERS, REGISTERED
 
 PLAIN_TYPES = frozenset({bool, int, str, bytes, type(None)})
+TENSOR_TABLES = ("_parameters", "_buffers")
 DEEPEST_ATTRIBUTE = 4  # also ends the walk through a container that holds itself
 
-
-@dataclass(frozen=True, eq=False)
-class Trace:
-    """A graph without its module: the cache would keep the module alive otherwise."""
-
-    detached: Graph
-    runner: Runner
-    precision: torch.dtype  # the coarsest that the module computes in
-    exported: bool
-
-    @classmethod
-    def of(cls, output: Value, runner: Runner, precision: torch.dtype, exported: bool) -> Trace:
-        output = simplified(output, precision)
-        graph = output.builder.finish(output, _no_module, _no_module)
-        return cls(graph, runner, precision, exported)
-
-    @property
-    def output_shape(self) -> Shape:
-        return self.detached.nodes[self.detached.output].shape
-
-    def holding(self, held: Held) -> Trace:
-        """The same trace, with other values for its inputs that are not floating point."""
-        return replace(self, runner=replace(self.runner, held=held)) if held else self
-
-    def graph(self, module: nn.Module) -> Graph:
-        """The graph that reads `module`: the same object for as long as anyone holds it."""
-        graph = _graphs_in_use.get(self)
-        if graph is None:
-            graph = _graphs_in_use[self] = replace(
-                self.detached,
-                lookup=partial(self.runner.look_up, module),
-                original=partial(self.runner.run, module, self.output_shape),
-                precisions=frozenset([self.precision]),
-            )
-        return graph
+# For each module its fingerprint, and its traces by the signatures of their inputs.
+_entries: WeakKeyDictionary[nn.Module, tuple[object, dict[Hashable, Trace]]] = WeakKeyDictionary()
 
 
-@dataclass
-class _Entry:
-    fingerprint: object
-    traces: dict[Hashable, Trace] = field(default_factory=dict)
+def traces_of(module: nn.Module) -> dict[Hashable, Trace]:
+    """The table to read and add to. It is a new one whenever the structure has changed."""
+    fingerprint = _fingerprint(module)
+    if module not in _entries or _entries[module][0] != fingerprint:
+        _entries[module] = fingerprint, {}
+    return _entries[module][1]
 
 
-_entries: WeakKeyDictionary[nn.Module, _Entry] = WeakKeyDictionary()
-_graphs_in_use: WeakValueDictionary[Trace, Graph] = WeakValueDictionary()
-
-
-def find(module: nn.Module, signature: Hashable, fingerprint: object) -> Trace | None:
-    entry = _entries.get(module)
-    return entry.traces.get(signature) if entry and entry.fingerprint == fingerprint else None
-
-
-def store(module: nn.Module, signature: Hashable, fingerprint: object, trace: Trace) -> None:
-    if module not in _entries or _entries[module].fingerprint != fingerprint:
-        _entries[module] = _Entry(fingerprint)
-    _entries[module].traces[signature] = trace
-
-
-def fingerprint(module: nn.Module) -> object:
+def _fingerprint(module: nn.Module) -> object:
     """All about a module that may shape its graph, but not the values of its named tensors."""
     submodules = list(module.modules())
     places = {id(submodule): place for place, submodule in enumerate(submodules)}
@@ -115,10 +61,7 @@ def fingerprint(module: nn.Module) -> object:
 
     def attributes(submodule: nn.Module) -> object:
         return [
-            (
-                name,
-                summary(value, 0, isinstance(value, Tensor) or name in ("_parameters", "_buffers")),
-            )
+            (name, summary(value, 0, isinstance(value, Tensor) or name in TENSOR_TABLES))
             for name, value in vars(submodule).items()
             if not isinstance(value, dict | set) or value  # most are empty tables of hooks
         ]
@@ -131,7 +74,3 @@ def fingerprint(module: nn.Module) -> object:
     registered = [(op, entry, LAYERS[op]) for op, entry in REGISTERED.items()]
     instances = [(id(type(m)), attributes(m)) for m in submodules]
     return state.global_hooks(), registered, kinds, instances
-
-
-def _no_module(*_: object) -> NoReturn:
-    raise AssertionError("a detached graph was called")

@@ -1,19 +1,16 @@
 """What must hold of a module before it is traced, and of its graph afterwards."""
 
-import math
 import traceback
-from collections.abc import Iterator
 from dataclasses import replace
+from operator import attrgetter
 
 import torch
 from torch import Tensor, nn
 
 from fastdual.graph.dag import Graph
-from fastdual.graph.errors import UnsupportedError
-from fastdual.importers.lower.messages import first_line
+from fastdual.graph.errors import UnsupportedError, first_line
 from fastdual.importers.torch import state
-from fastdual.importers.torch.cache import Trace
-from fastdual.importers.torch.run import only_output
+from fastdual.importers.torch.run import Trace, only_output
 from fastdual.importers.torch.state import describe
 from fastdual.layers.registry import REGISTERED
 
@@ -49,7 +46,7 @@ def _problem(module: nn.Module) -> str | None:
 def check_run(module: nn.Module, examples: tuple[Tensor, ...]) -> None:
     """The module must accept the example, return one tensor and leave its own tensors alone."""
     with state.on_copies(module) as originals:
-        copies = {name: state.look_up(module, name) for name in originals}
+        copies = {name: attrgetter(name)(module) for name in originals}
         try:
             result = module(*(x.clone() for x in examples))
         except Exception as error:
@@ -90,21 +87,21 @@ def compare(module: nn.Module, trace: Trace, examples: tuple[Tensor, ...]) -> bo
     """Refuse a module that differs from its graph. Returns whether it can be run on batches."""
     graph, probes = trace.graph(module), _probes(examples, SPREADS)
     try:
-        together = trace.runner.call(module, *probes)
+        together = trace.call(module, *probes)
     except Exception:
-        together = None  # it takes one example only
-    if together is not None and together.numel() != len(SPREADS) * graph.output_size:
-        together = None
-    for moved, answers in enumerate(() if together is None else _batch_first(together)):
-        if _agrees(graph, probes, answers, trace.precision):
-            return not moved
+        together = torch.empty(0)  # it takes one example only
+    takes_batches = together.numel() == len(SPREADS) * graph.output_size
+    for axis, length in enumerate(together.shape if takes_batches else ()):
+        may_be_batch = axis == 0 or length == len(SPREADS)
+        if may_be_batch and _agrees(graph, probes, together.movedim(axis, 0), trace.precision):
+            return axis == 0
 
-    alone = replace(trace.runner, batched=False).run(module, trace.output_shape, *probes)
+    alone = replace(trace, batched=False).run(module, *probes)
     if not _agrees(graph, probes, alone, trace.precision):
         raise UnsupportedError(
             f"{describe('', module)} differs from its own trace; {_remedy(module, graph)}"
         )
-    if together is not None:
+    if takes_batches:
         tokens_first = any(getattr(part, "batch_first", True) is False for part in module.modules())
         raise UnsupportedError(
             f"{describe('', module)} mixes the examples of a batch; "
@@ -123,11 +120,11 @@ def check_batch_axis(module: nn.Module, trace: Trace, batches: list[Tensor]) -> 
 
     def answers_once(inputs: list[Tensor]) -> bool:
         try:
-            return trace.runner.call(module, *inputs).numel() == math.prod(trace.output_shape)
+            return trace.call(module, *inputs).numel() == trace.detached.output_size
         except Exception:
             return False
 
-    if trace.runner.batched or len(batches[0]) == 1 or not answers_once(batches):
+    if trace.batched or len(batches[0]) == 1 or not answers_once(batches):
         return
     if not answers_once([torch.cat([x, x[:1]]) for x in batches]):
         raise ValueError(
@@ -153,20 +150,12 @@ def _remedy(module: nn.Module, graph: Graph) -> str:
     return remedy
 
 
-def still_agrees(graph: Graph, trace: Trace, examples: tuple[Tensor, ...]) -> bool:
+def still_agrees(module: nn.Module, trace: Trace, examples: tuple[Tensor, ...]) -> bool:
     probes = _probes(examples, SPREADS + WIDE_SPREADS)
     try:
-        return _agrees(graph, probes, graph.original(*probes), trace.precision)
+        return _agrees(trace.graph(module), probes, trace.run(module, *probes), trace.precision)
     except Exception:
         return False  # tracing it again will name the cause
-
-
-def _batch_first(output: Tensor) -> Iterator[Tensor]:
-    """`output` as it is, and with each other axis that may be the batch's moved to the front."""
-    yield output
-    for axis in range(1, output.dim()):
-        if output.shape[axis] == len(SPREADS):
-            yield output.movedim(axis, 0)
 
 
 def _probes(examples: tuple[Tensor, ...], spreads: tuple[float, ...]) -> list[Tensor]:

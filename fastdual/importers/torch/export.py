@@ -7,23 +7,23 @@ import operator
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stderr
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.overrides import TorchFunctionMode
 
 from fastdual.graph.constants import Constant, parameter
-from fastdual.graph.errors import UnsupportedError
+from fastdual.graph.errors import UnsupportedError, first_line
 from fastdual.importers.lower import Builder, Value, lowering
-from fastdual.importers.lower.messages import first_line
+from fastdual.importers.lower.builder import reachable
 from fastdual.importers.torch import aten, folding, fourier, registered, state
 from fastdual.importers.torch.checks import culprit, mutation_error
-from fastdual.importers.torch.decomposition import decomposition, table
-from fastdual.importers.torch.moves import RESHAPES
+from fastdual.importers.torch.moves import MOVES, RESHAPES
 from fastdual.importers.torch.run import only_output
 from fastdual.importers.torch.state import PRECISIONS, describe, qualify
 
@@ -35,6 +35,7 @@ DATA_DEPENDENT = (
     "has control flow or shapes that depend on the values of a tensor; "
     "make it run the same operations for every input"
 )
+_decompositions = cache(torch.export.default_decompositions)
 
 
 class _DataAsDetach(TorchFunctionMode):
@@ -91,7 +92,7 @@ def lower(
         program, made = _capture(module, examples)
     values = _placeholders(program, inputs, originals, made)
     output, labels = _outputs(program)
-    needed, owners = _ancestors(output), _owners(module, program)
+    needed, owners = reachable([output], lambda n: n.all_input_nodes), _owners(module, program)
     _check_program(module, program, owners)
     for node in program.graph.nodes:
         if node in needed and folding.op_name(node.target) == registered.MARKER:
@@ -105,10 +106,8 @@ def lower(
         raise UnsupportedError(f"forward returns complex values; {fourier.REMEDY}")
     builder.begin("output", describe("", module))
     single = any(torch.float32 in folding.dtypes(n) for n in needed if n.all_input_nodes)
-    precision = (
-        torch.float32 if single else next(x.dtype for x in examples if x.is_floating_point())
-    )
-    return lowering.as_value(builder, values[output]), precision
+    own = next(x.dtype for x in examples if x.is_floating_point())
+    return lowering.as_value(builder, values[output]), torch.float32 if single else own
 
 
 def _capture(
@@ -121,7 +120,7 @@ def _capture(
             program = torch.export.export(_Observed(module), examples, strict=False)
             made = _made_in_forward(program)
             # This also turns in-place writes, through views too, into pure operations.
-            return registered.decomposed(program, {op: table()[op] for op in ops}), made
+            return registered.decomposed(program, {op: _decompositions()[op] for op in ops}), made
     except Exception as error:
         if "DataDependent" in type(error).__name__:
             raise UnsupportedError(f"{culprit(module, error)} {DATA_DEPENDENT}") from error
@@ -202,14 +201,6 @@ def _recorded(record: fx.Node, values: dict[Any, Any]) -> Any:
     return values.get(node)
 
 
-def _ancestors(output: fx.Node) -> set[fx.Node]:
-    found = {output}
-    for node in reversed(output.graph.nodes):
-        if node in found:
-            found.update(node.all_input_nodes)
-    return found
-
-
 def _lower_node(
     builder: Builder, node: fx.Node, values: dict[Any, Any], path: str, owner: nn.Module
 ) -> Any:
@@ -244,7 +235,11 @@ def _result(node: fx.Node, args: Any, kwargs: Any) -> Any:
         return folding.fold(node, args, kwargs, aten.is_continuous(op, args, kwargs))
     if aten.is_complex(node, args):
         result = fourier.lower(op, *args, **kwargs)
-    elif aten.has_lowering(op):
+    elif own := registered.op_of_function(op):
+        result = registered.lower_function(own, node, args, kwargs)
+    elif op in MOVES:
+        result = MOVES[op](node, *args, **kwargs)
+    elif op in aten.ON_ARGUMENTS:
         result = aten.lower(op, node, args, kwargs)
     elif aten.public_name(op) in aten.REMEDIES:
         raise UnsupportedError
@@ -257,7 +252,20 @@ def _result(node: fx.Node, args: Any, kwargs: Any) -> Any:
 
 
 def _by_decomposition(node: fx.Node, operands: list[Value | Constant]) -> Any:
-    steps = decomposition(node)
+    """torch defines many ops by simpler ones, so those need no lowering of their own."""
+    arguments = node.args, node.kwargs
+
+    def call(*tensors: Tensor) -> Any:
+        args, kwargs = folding.substitute(arguments, fx.Node, partial(next, iter(tensors)))
+        result = _decompositions()[node.target](*args, **kwargs)
+        return result if isinstance(result, Tensor) else tuple(result)
+
+    examples = [source.meta["val"] for source in folding.leaves(arguments, fx.Node)]
+    try:
+        steps = make_fx(torch.func.functionalize(call), tracing_mode="fake")(*examples).graph
+    except Exception as error:  # It has none for this op, or for these arguments.
+        raise UnsupportedError from error
+    steps.eliminate_dead_code()
     values: dict[Any, Any] = dict(zip(steps.find_nodes(op="placeholder"), operands, strict=True))
     try:
         with lowering.builder_of(*operands).one_step():

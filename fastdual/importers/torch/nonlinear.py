@@ -39,14 +39,6 @@ def power(x: Value, exponent: float | Constant) -> Value:
     return nonlinear.power(x, exponent)
 
 
-def layer_norm(x: Value, shape: Sequence[int], weight: Any, bias: Any, eps: float) -> Value:
-    return nonlinear.layer_norm(x, len(shape), weight, bias, eps)
-
-
-def rms_norm(x: Value, shape: Sequence[int], weight: Constant | None, eps: float) -> Value:
-    return nonlinear.layer_norm(x, len(shape), weight, None, eps, centred=False)
-
-
 def reduction(over: Callable[..., Value], x: Value, axes: Axes = None, keep: bool = False) -> Value:
     """Without `axes`, over all of them."""
     return over(x, [axes] if isinstance(axes, int) else axes or range(len(x.shape)), keep)
@@ -98,8 +90,8 @@ FIRST_ONLY: dict[str, Callable[..., Any]] = {
     "glu": glu,
     "pow": power,
     **dict.fromkeys(("softmax", "_softmax", "special_softmax"), nonlinear.softmax),
-    "layer_norm": layer_norm,
-    "rms_norm": rms_norm,
+    "layer_norm": lambda x, shape, *rest: nonlinear.layer_norm(x, len(shape), *rest),
+    "rms_norm": lambda x, shape, w, eps: nonlinear.layer_norm(x, len(shape), w, None, eps, False),
     "group_norm": spatial.group_norm,
     "amax": partial(reduction, nonlinear.max_over),
     "amin": partial(reduction, nonlinear.min_over),

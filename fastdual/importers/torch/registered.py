@@ -1,8 +1,8 @@
 """Makes one node of each call of a module or function that a user has registered."""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
@@ -37,7 +37,7 @@ class Call:
     path: str
     module: nn.Module
     tensors: tuple[str, ...]  # the names of the arguments that are tensors
-    options: Mapping[str, Any]  # the other arguments
+    options: dict[str, Any]  # the other arguments
     shape: Shape
     in_place: bool
 
@@ -72,7 +72,7 @@ class Call:
             for name, value in vars(self.module).items()
             if name[0] != "_" and name != "training" and _is_plain(value)
         }
-        return builder.add_node(op, inputs, self.shape, weights, {**options, **self.options})
+        return builder.add(op, inputs, self.shape, weights, **(options | self.options))
 
 
 def lower_function(op: str, node: fx.Node, args: Any, kwargs: Any) -> Value:
@@ -83,7 +83,7 @@ def lower_function(op: str, node: fx.Node, args: Any, kwargs: Any) -> Value:
     options = {name: x for name, x in given.items() if not isinstance(x, Value | Constant)}
     if not isinstance(node.meta["val"], Tensor) or not inputs:
         raise UnsupportedError("a registered function takes tensors, not lists, and returns one")
-    return inputs[0].builder.add_node(op, inputs, node.meta["val"].shape, weights, options)
+    return inputs[0].builder.add(op, inputs, node.meta["val"].shape, weights, **options)
 
 
 @contextmanager
@@ -111,16 +111,15 @@ def marked(model: nn.Module, examples: tuple[Tensor, ...]) -> Iterator[list[Call
         result: Tensor = _marker()(tensors, call.shape, number)
         return tensors[0].copy_(result) if call.in_place else result
 
-    with ExitStack() as stack:
-        if found:
-            with state.on_copies(model):
-                for module in found:
-                    module.forward = partial(observe, module)
-                model(*(x.clone() for x in examples))
-            remaining = enumerate(calls)
-            stack.enter_context(state.preserved(model))
+    if found:
+        with state.on_copies(model):
             for module in found:
-                module.forward = partial(mark, module)
+                module.forward = partial(observe, module)
+            model(*(x.clone() for x in examples))
+    remaining = enumerate(calls)
+    with state.preserved(model):
+        for module in found:
+            module.forward = partial(mark, module)
         yield calls
 
 

@@ -1,16 +1,17 @@
-"""Runs the module itself, as the reference for its graph."""
-
-from __future__ import annotations
+"""A trace of a module, and how to run the module itself as the reference for it."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
+from operator import attrgetter
 from typing import Any, TypeVar
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
 
+from fastdual.graph.dag import Graph
 from fastdual.graph.errors import UnsupportedError
-from fastdual.graph.tensors import Shape
 from fastdual.importers.torch import state
 
 T = TypeVar("T")
@@ -42,27 +43,39 @@ def only_output(result: Any) -> Tensor:
     raise UnsupportedError(f"forward returns {found}; wrap the model so that it returns one tensor")
 
 
-@dataclass(frozen=True)
-class Runner:
-    """How to call a module. It holds no reference to one, so that it can be cached."""
+def with_held(inputs: Sequence[Tensor], held: Held) -> tuple[Tensor, ...]:
+    """The floating-point `inputs`, and between them a batch of copies of each held one."""
+    like = inputs[0]
+    copies = {i: x.to(like.device).repeat_interleave(len(like), 0) for i, x in held.items()}
+    return interleave(inputs, copies)
 
+
+@dataclass(frozen=True, eq=False)
+class Trace:
+    """A graph without its module: the cache would keep the module alive otherwise."""
+
+    detached: Graph
+    precision: torch.dtype  # the coarsest that the module computes in
+    exported: bool
     training: tuple[str, ...]  # the submodules that were in training mode when traced
     held: Held
     batched: bool = True  # False for a module that takes one example at a time
 
-    @classmethod
-    def of(cls, module: nn.Module, held: Held) -> Runner:
-        return cls(tuple(path for path, part in module.named_modules() if part.training), held)
+    def graph(self, module: nn.Module) -> Graph:
+        """The graph that reads `module`: the same object for as long as anyone holds it."""
+        graph = _graphs_in_use.get(self)
+        if graph is None:
+            graph = _graphs_in_use[self] = replace(
+                self.detached,
+                lookup=partial(self.look_up, module),
+                original=partial(self.run, module),
+                precisions=frozenset([self.precision]),
+            )
+        return graph
 
     def look_up(self, module: nn.Module, name: str) -> Tensor:
         held = {held_name(position): x for position, x in self.held.items()}
-        return held[name] if name in held else state.look_up(module, name)
-
-    def arguments(self, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
-        """The floating-point `inputs`, and between them a batch of copies of each held one."""
-        like = inputs[0]
-        held = {i: x.to(like.device).repeat_interleave(len(like), 0) for i, x in self.held.items()}
-        return interleave(inputs, held)
+        return held[name] if name in held else attrgetter(name)(module)
 
     def call(self, module: nn.Module, *inputs: Tensor) -> Tensor:
         """One call of `forward`, on copies of `inputs`."""
@@ -73,11 +86,15 @@ class Runner:
             for path, submodule in module.named_modules():
                 if submodule.training != (path in self.training):
                     submodule.training = not submodule.training
-            return only_output(module(*self.arguments(copies)))
+            return only_output(module(*with_held(copies, self.held)))
 
-    def run(self, module: nn.Module, shape: Shape, *inputs: Tensor) -> Tensor:
+    def run(self, module: nn.Module, *inputs: Tensor) -> Tensor:
         """The module's answers for a batch, as (batch, *shape)."""
+        shape = self.detached.nodes[self.detached.output].shape
         if self.batched:
             return self.call(module, *inputs).reshape(len(inputs[0]), *shape)
         rows = zip(*(x.split(1) for x in inputs), strict=True)
         return torch.stack([self.call(module, *row).reshape(shape) for row in rows])
+
+
+_graphs_in_use: WeakValueDictionary[Trace, Graph] = WeakValueDictionary()

@@ -89,20 +89,15 @@ def _stock(x: Value, layer: Any, path: str) -> Value:
 
 
 _ATEN = torch.ops.aten
+_NAMED_AS_THEIR_OPS = (
+    *(nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ReLU, nn.PReLU, nn.SiLU, nn.GELU),
+    *(nn.Tanh, nn.Sigmoid, nn.Hardtanh, nn.Hardsigmoid, nn.Hardswish),
+)
 # The op that each stock layer calls.
 STOCK_MODULES: dict[type[nn.Module], Any] = {
-    nn.Linear: _ATEN.linear.default,
-    nn.ReLU: _ATEN.relu.default,
+    **{kind: getattr(_ATEN, kind.__name__.lower()).default for kind in _NAMED_AS_THEIR_OPS},
     nn.LeakyReLU: _ATEN.leaky_relu.default,
-    nn.PReLU: _ATEN.prelu.default,
-    nn.Hardtanh: _ATEN.hardtanh.default,
     nn.ReLU6: _ATEN.hardtanh.default,
-    nn.Hardsigmoid: _ATEN.hardsigmoid.default,
-    nn.Hardswish: _ATEN.hardswish.default,
-    nn.Tanh: _ATEN.tanh.default,
-    nn.Sigmoid: _ATEN.sigmoid.default,
-    nn.SiLU: _ATEN.silu.default,
-    nn.GELU: _ATEN.gelu.default,
     nn.Softmax: _ATEN.softmax.int,
     nn.LayerNorm: _ATEN.layer_norm.default,
     nn.ConvTranspose1d: _ATEN.conv_transpose1d.default,
@@ -113,7 +108,6 @@ STOCK_MODULES: dict[type[nn.Module], Any] = {
 }
 for n in (1, 2, 3):
     STOCK_MODULES |= {
-        getattr(nn, f"Conv{n}d"): getattr(_ATEN, f"conv{n}d").default,
         getattr(nn, f"BatchNorm{n}d"): _ATEN._native_batch_norm_legit_no_training.default,
         getattr(nn, f"MaxPool{n}d"): getattr(_ATEN, f"max_pool{n}d").default,
         getattr(nn, f"AvgPool{n}d"): getattr(_ATEN, f"avg_pool{n}d").default,

@@ -6,6 +6,7 @@ from typing import Any
 
 from fastdual.graph.constants import Constant
 from fastdual.importers.lower import Value, spatial
+from fastdual.importers.lower.spatial import Window
 
 Sizes = int | Sequence[int]
 
@@ -24,6 +25,11 @@ def edges(padding: Sizes | str, kernel: Sequence[int], dilation: Sizes) -> list[
     return [(p, p) for p in per_axis(0 if isinstance(padding, str) else padding, len(kernel))]
 
 
+def _window(kernel: Sequence[int], stride: Sizes, padding: Sizes | str, dilation: Sizes) -> Window:
+    steps, gaps = (per_axis(sizes, len(kernel)) for sizes in (stride or kernel, dilation))
+    return Window(kernel, steps, edges(padding, kernel, gaps), gaps)
+
+
 def _conv(x: Value, weight: Constant, bias: Constant | None, *geometry: Any) -> Value:
     stride, padding, dilation, groups = geometry
     return _convolution(x, weight, bias, stride, padding, dilation, False, 0, groups)
@@ -35,29 +41,23 @@ def _conv_transpose(x: Value, weight: Constant, bias: Constant | None, *geometry
 
 
 def _convolution(x: Value, weight: Constant, bias: Constant | None, *geometry: Any) -> Value:
-    stride, padding, dilation, transposed, extra, groups = geometry
-    rank, sides = len(weight.shape) - 2, edges(padding, weight.shape[2:], dilation)
+    *motion, transposed, extra, groups = geometry
+    window = _window(weight.shape[2:], *motion)
     if transposed:
-        pairs = zip(sides, per_axis(extra, rank), strict=True)
-        sides = [(before, after - more) for (before, after), more in pairs]
-    steps, gaps = per_axis(stride, rank), per_axis(dilation, rank)
-    return spatial.convolve(x, weight, bias, steps, sides, gaps, groups, transposed)
+        pairs = zip(window.padding, per_axis(extra, len(window.kernel)), strict=True)
+        window = window._replace(padding=[(first, last - more) for (first, last), more in pairs])
+    return spatial.convolve(x, weight, bias, window, groups, transposed)
 
 
 def lowerings(rank: int) -> dict[str, Callable[..., Any]]:
     """Those of the ops over `rank` spatial axes. One that also gives indices gives a tuple."""
 
-    def window(kernel: Sizes, stride: Sizes, padding: Sizes) -> tuple[Any, Any, Any]:
-        sizes = per_axis(kernel, rank)
-        return sizes, per_axis(stride or kernel, rank), edges(padding, sizes, 1)
-
     def average_pool(x: Value, kernel: Sizes, stride: Sizes, padding: Sizes, *rest: Any) -> Value:
-        return spatial.average_pool(x, *window(kernel, stride, padding), *rest)
+        return spatial.average_pool(x, _window(per_axis(kernel, rank), stride, padding, 1), *rest)
 
-    def max_pool(x: Value, kernel: Sizes, stride: Sizes, padding: Sizes, *rest: Any) -> Value:
-        dilation, ceil_mode = rest
-        gaps = per_axis(dilation, rank)
-        return spatial.max_pool(x, *window(kernel, stride, padding), ceil_mode, gaps)
+    def max_pool(x: Value, kernel: Sizes, *geometry: Any) -> Value:
+        *motion, ceil_mode = geometry
+        return spatial.max_pool(x, _window(per_axis(kernel, rank), *motion), ceil_mode)
 
     def adaptive(pool: Callable[..., Value], x: Value, size: Sizes) -> Value:
         """A length of None keeps that axis as it is."""
@@ -73,7 +73,5 @@ def lowerings(rank: int) -> dict[str, Callable[..., Any]]:
         f"max_pool{rank}d_with_indices": lambda *args: (max_pool(*args),),
         f"adaptive_avg_pool{rank}d": partial(adaptive, spatial.adaptive_average_pool),
         f"_adaptive_avg_pool{rank}d": partial(adaptive, spatial.adaptive_average_pool),
-        f"adaptive_max_pool{rank}d": lambda x, size: (
-            adaptive(spatial.adaptive_max_pool, x, size),
-        ),
+        f"adaptive_max_pool{rank}d": lambda *args: (adaptive(spatial.adaptive_max_pool, *args),),
     }

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import reduce
 from typing import Any
 
 import torch
@@ -24,11 +23,6 @@ def describe(path: str, module: nn.Module) -> str:
     """A submodule as messages name it."""
     kind = type(module).__name__
     return f"submodule '{path}' ({kind})" if path else f"the forward of {kind}"
-
-
-def look_up(module: nn.Module, name: str) -> Tensor:
-    found: Any = reduce(getattr, name.split("."), module)
-    return found
 
 
 def named_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:

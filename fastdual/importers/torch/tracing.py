@@ -1,6 +1,6 @@
 """`trace`: from an `nn.Module` to a graph."""
 
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from dataclasses import replace
 
 import torch
@@ -9,9 +9,10 @@ from torch import Tensor, nn
 from fastdual.graph.constants import Constant, parameter
 from fastdual.graph.dag import Graph
 from fastdual.importers.lower import LONE_ERF, Builder, Value
+from fastdual.importers.lower.builder import unbound
+from fastdual.importers.passes import simplified
 from fastdual.importers.torch import aten, cache, checks, sequential, state
-from fastdual.importers.torch.cache import Trace
-from fastdual.importers.torch.run import Held, Runner, held_name, interleave
+from fastdual.importers.torch.run import Held, Trace, held_name, interleave, with_held
 
 
 def trace(module: nn.Module, example: Tensor | tuple[Tensor, ...]) -> Graph:
@@ -25,37 +26,29 @@ def trace(module: nn.Module, example: Tensor | tuple[Tensor, ...]) -> Graph:
     """
     if not isinstance(module, nn.Module):
         raise ValueError(f"the model is a {type(module).__name__}; pass a torch.nn.Module")
-    examples, held = _first_examples(example)
-    signature = (
-        tuple(x.shape for x in examples),
-        tuple((position, x.shape, x.dtype) for position, x in held.items()),
-    )
-    fingerprint = cache.fingerprint(module)
-    known = cache.find(module, signature, fingerprint)
-    known = known and known.holding(held)
-    if known is not None and not known.exported:
+    batches, held = _varying_and_held(example)
+    examples = tuple(x[:1] for x in batches)
+    signature = *(x.shape for x in examples), *((i, x.shape, x.dtype) for i, x in held.items())
+    traces = cache.traces_of(module)
+    known = traces.get(signature)
+    if known and not known.exported:
         return known.graph(module)
+    if known and held:
+        known = replace(known, held=held)
 
     checks.check_submodules(module)
-    with ExitStack() as stack:
-        # What is built here is kept, and a tensor made in inference mode could never be trained on.
-        stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(torch.no_grad())
+    # What is built here is kept, and a tensor made in inference mode could never be trained on.
+    with torch.inference_mode(False), torch.no_grad():
         examples = state.as_module_inputs(module, examples)
-        stack.enter_context(state.computing_on(examples[0].device))
-        # An arbitrary `forward` may read a global, which no fingerprint covers.
-        if known is None or not checks.still_agrees(known.graph(module), known, examples):
-            known = _trace_anew(module, examples, held)
-            cache.store(module, signature, fingerprint, known)
-        if isinstance(example, tuple | list):
-            batches = [x for x in example if x.is_floating_point()]
-        else:
-            batches = [example]
-        checks.check_batch_axis(module, known, batches)
+        with state.computing_on(examples[0].device):
+            # An arbitrary `forward` may read a global, which no fingerprint covers.
+            if known is None or not checks.still_agrees(module, known, examples):
+                known = traces[signature] = _trace_anew(module, examples, held)
+            checks.check_batch_axis(module, known, batches)
     return known.graph(module)
 
 
-def _first_examples(example: Tensor | tuple[Tensor, ...]) -> tuple[tuple[Tensor, ...], Held]:
+def _varying_and_held(example: Tensor | tuple[Tensor, ...]) -> tuple[list[Tensor], Held]:
     batches = tuple(example) if isinstance(example, tuple | list) else (example,)
     if not batches or not all(isinstance(x, Tensor) for x in batches):
         raise ValueError("the example must be a (batch, *shape) tensor, or a tuple of them")
@@ -78,33 +71,35 @@ def _first_examples(example: Tensor | tuple[Tensor, ...]) -> tuple[tuple[Tensor,
             )
     with torch.inference_mode(False):
         held = {i: x[:1].clone() for i, x in enumerate(batches) if not x.is_floating_point()}
-    return tuple(x[:1] for x in batches if x.is_floating_point()), held
+    return [x for x in batches if x.is_floating_point()], held
 
 
 def _trace_anew(module: nn.Module, examples: tuple[Tensor, ...], held: Held) -> Trace:
-    runner = Runner.of(module, held)
+    training = tuple(path for path, part in module.named_modules() if part.training)
+
+    def checked(output: Value, precision: torch.dtype, exported: bool) -> Trace:
+        output = simplified(output, precision)
+        graph = output.builder.finish(output, unbound, unbound)
+        for node in graph.nodes.values():
+            if node.op == LONE_ERF:
+                raise aten.refusal("erf", node.source, "it is not a part of a GELU")
+        draft = Trace(graph, precision, exported, training, held)
+        return replace(draft, batched=checks.compare(module, draft, examples))
+
     if len(examples) == 1 and not held and sequential.is_plain(module):
         # On any failure the general path has the last word, and explains it.
         with suppress(ValueError, RuntimeError, IndexError, TypeError):
-            inputs = _start(examples, held)
-            output = sequential.lower(module, inputs[0], examples[0])
-            draft = Trace.of(output, runner, examples[0].dtype, exported=False)
-            return _checked(module, draft, examples)
+            output = sequential.lower(module, _start(examples, held)[0], examples[0])
+            return checked(output, examples[0].dtype, exported=False)
 
-    arguments = runner.arguments(examples)
+    arguments = with_held(examples, held)
     checks.check_run(module, arguments)
     # Importing torch.export's machinery takes seconds, which plain models never pay.
     from fastdual.importers.torch import export
 
-    inputs = _start(examples, held)
     constants = {position: parameter(held_name(position), x) for position, x in held.items()}
-    operands: tuple[Value | Constant, ...] = interleave(inputs, constants)
-    output, precision = export.lower(module, arguments, operands)
-    draft = Trace.of(output, runner, precision, exported=True)
-    for node in draft.detached.nodes.values():
-        if node.op == LONE_ERF:
-            raise aten.refusal("erf", node.source, "it is not a part of a GELU")
-    return _checked(module, draft, examples)
+    operands: tuple[Value | Constant, ...] = interleave(_start(examples, held), constants)
+    return checked(*export.lower(module, arguments, operands), exported=True)
 
 
 def _start(examples: tuple[Tensor, ...], held: Held) -> list[Value]:
@@ -113,8 +108,3 @@ def _start(examples: tuple[Tensor, ...], held: Held) -> list[Value]:
     names = ["input"] if len(examples) == 1 else [f"input{i}" for i in positions]
     pairs = zip(names, examples, strict=True)
     return [builder.input(name, tuple(x.shape[1:]), tuple(x.shape)) for name, x in pairs]
-
-
-def _checked(module: nn.Module, draft: Trace, examples: tuple[Tensor, ...]) -> Trace:
-    batched = checks.compare(module, draft, examples)
-    return replace(draft, runner=replace(draft.runner, batched=batched))

@@ -11,7 +11,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from fastdual import UnsupportedError
 from fastdual.importers.onnx import LOWERINGS, to_whole_graph
-from fastdual.importers.onnx.functions import has_definition
+from fastdual.importers.onnx.walk import has_definition
 from tests.fastdual.importers.module_cases import assert_follows, side_by_side, weight
 from tests.fastdual.importers.onnx_folding_cases import CASES
 from tests.fastdual.importers.test_onnx_folding import VERSIONS, in_runtime, node_of
