@@ -11,7 +11,6 @@ from fastdual.importers.onnx.folding import FOLDED
 from fastdual.importers.torch import aten, export, fourier, moves
 from fastdual.importers.torch.sequential import STOCK_MODULES
 from fastdual.layers.bilinear import Product
-from fastdual.layers.registry import REGISTERED
 
 PAGE = Path(__file__).with_name("ops.md")
 TEMPLATE = """\
@@ -78,7 +77,7 @@ def page() -> str:
 
 
 def _layer_rows() -> list[str]:
-    built_in = {op: layer for op, layer in layers.LAYERS.items() if op not in REGISTERED}
+    built_in = layers.BUILT_IN
     affine = [op for op, layer in built_in.items() if issubclass(layer, layers.Affine)]
     rows = sorted(
         (_kind(layer), op, _summary(layer)) for op, layer in built_in.items() if op not in affine

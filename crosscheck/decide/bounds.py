@@ -9,8 +9,8 @@ from torch import Tensor
 import fastdual
 from crosscheck.decide.goal import Batch
 from crosscheck.decide.search import Search
-from fastdual.graph import enclosing
-from fastdual.layers import LAYERS, Layer, Nonlinear, Product, Softmax
+from fastdual.graph import enclosing, layer_type
+from fastdual.layers import Layer, Nonlinear, Product, Softmax
 from fastdual.optimize import AFFORDABLE_WORK
 
 # float64 gains up to about this many times a float32 bound's `rounding`. Widened boxes compound,
@@ -111,7 +111,7 @@ def _suits_float32(graph: fastdual.Graph, rows: Tensor) -> bool:
 
 
 def _kinds(graph: fastdual.Graph) -> list[type[Layer]]:
-    return [LAYERS[node.op] for node in graph.nodes.values() if node.inputs]
+    return [layer_type(node.op) for node in graph.nodes.values() if node.inputs]
 
 
 def _in_float32(region: Region) -> Region | None:

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from crosscheck.testing.cases import CASES, GRID
 from crosscheck.testing.subject import LayerCase, Subject
 from fastdual.graph import Shape
-from fastdual.layers import LAYERS, REGISTERED, Affine, Layer, Nonlinear
+from fastdual.layers import BUILT_IN, LAYERS, REGISTERED, Affine, Layer, Nonlinear
 
 # The checks build an affine layer's matrix, and an LP around the layer.
 MOST_ENTRIES = 1024
@@ -47,7 +47,7 @@ def subjects_of(
     reference: Callable[..., Tensor] | None,
 ) -> list[Subject]:
     """The cases of the nearest built-in ancestor, or a plain one, changed as the caller says."""
-    ops = {LAYERS[op]: op for op in CASES}
+    ops = {BUILT_IN[op]: op for op in CASES}
     inherited = [CASES[ops[parent]] for parent in layer.__mro__ if parent in ops]
     cases = inherited[0] if inherited else (LayerCase((GRID,)),)
     changes: dict[str, Any] = {"kinks": tuple(map(float, kinks))}

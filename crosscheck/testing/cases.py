@@ -9,11 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from crosscheck.testing.subject import LayerCase, Range
+from crosscheck.testing.subject import EVERYWHERE, LayerCase, Range
 from fastdual.graph import Shape
 
 GRID: Shape = (3, 2)
 POSITIVE, NEGATIVE = (1e-5, math.inf), (-math.inf, -1e-5)
+WHOLE, HALVES = (-2.0, -1.0, 1.0, 2.0), (-1.5, -0.5, 0.5, 1.5)
 
 
 def _numbers(*shape: int) -> Tensor:
@@ -25,13 +26,31 @@ def _entrywise(reference: Callable[[Tensor], Tensor], **rest: Any) -> LayerCase:
     return LayerCase((GRID,), reference=reference, **rest)
 
 
-def _restricted(reference: Callable[[Tensor], Tensor], domain: Range) -> LayerCase:
-    return _entrywise(reference, domain=domain, guards_domain=True)
+def _restricted(reference: Callable[[Tensor], Tensor], domain: Range, **rest: Any) -> LayerCase:
+    return _entrywise(reference, domain=domain, guards_domain=True, **rest)
 
 
 def _leaky(*slopes: float) -> LayerCase:
     slope = torch.tensor(slopes, dtype=torch.float64).reshape(GRID)
     return _entrywise(lambda z: z.relu() - slope * (-z).relu(), weights={"slope": slope})
+
+
+def _with_options(reference: Callable[..., Tensor], *kinks: float, **options: float) -> LayerCase:
+    return _entrywise(lambda z: reference(z, *options.values()), options=options, kinks=kinks)
+
+
+def _power(domain: tuple[float, float], *exponents: float) -> LayerCase:
+    exponent = torch.tensor(exponents, dtype=torch.float64).reshape(GRID)
+    return _entrywise(
+        lambda z: z**exponent,
+        weights={"exponent": exponent},
+        domain=domain,
+        guards_domain=domain != EVERYWHERE,
+    )
+
+
+def _shrink(z: Tensor, threshold: float, bias: float) -> Tensor:
+    return (z + bias) * (z < -threshold) + (z - bias) * (z > threshold)
 
 
 def _clamp(**limits: list[float]) -> LayerCase:
@@ -72,10 +91,16 @@ _ALL, _KEEP = torch.ones(3, dtype=torch.bool), torch.tensor([[1, 0, 0], [1, 0, 1
 
 CASES: Mapping[str, tuple[LayerCase, ...]] = {
     "abs": (_entrywise(torch.abs),),
+    "acosh": (_restricted(torch.acosh, (1.0, math.inf), kinks=(1.0,)),),
     "add": (LayerCase((GRID, GRID), reference=torch.add),),
+    "asin": (_restricted(torch.asin, (-1.0, 1.0)),),
+    "asinh": (_entrywise(torch.asinh),),
+    "atan": (_entrywise(torch.atan),),
+    "atanh": (_restricted(torch.atanh, (-0.99999, 0.99999)),),
     "batched_matmul": (
         LayerCase(((2, 2, 3),), weights={"weight": _STACK}, reference=lambda z: z @ _STACK),
     ),
+    "ceil": (_entrywise(torch.ceil, kinks=WHOLE),),
     "centre": (
         LayerCase(((2, 3),), reference=lambda z: z - z.sum(-1, keepdim=True) / z.shape[-1]),
     ),
@@ -104,11 +129,16 @@ CASES: Mapping[str, tuple[LayerCase, ...]] = {
             (2, 2, 2), (1, 3, 3), (2, 1, 3, 2), F.conv_transpose2d, stride=(2, 1), padding=(1, 0)
         ),
     ),
+    "cos": (_entrywise(torch.cos, kinks=(math.pi / 2, math.pi)),),
+    "cosh": (_entrywise(torch.cosh),),
     "differences": (
         LayerCase(((2, 3),), (2, 3, 3), reference=lambda s: s[..., None, :] - s[..., None]),
         LayerCase(((2, 3),), (2, 3, 3), {"keep": _KEEP}),
     ),
+    "elu": tuple(_with_options(F.elu, alpha=alpha) for alpha in (1.0, 1.67, -0.5)),
+    "erf": (_entrywise(torch.erf),),
     "exp": (_entrywise(torch.exp),),
+    "floor": (_entrywise(torch.floor, kinks=WHOLE),),
     "fourier": (
         _fourier((3, 4), (-2, -1), "real", "ortho"),
         _fourier((5, 2), (-2,), "real", "backward"),
@@ -126,13 +156,17 @@ CASES: Mapping[str, tuple[LayerCase, ...]] = {
         _entrywise(partial(F.gelu, approximate=form), options={"approximate": form})
         for form in ("none", "tanh")
     ),
+    "hardswish": (_entrywise(F.hardswish, kinks=(-3.0, 3.0)),),
     "leaky_relu": (_leaky(0.01, 0.3, 0.0, 1.0, 2.5, -0.5),),
     "linear": tuple(
         LayerCase((shape,), weights={"weight": _W, "bias": _B}, reference=lambda z: z @ _W.T + _B)
         for shape in ((3,), (2, 3))
     ),
+    "log": (_restricted(torch.log, POSITIVE),),
+    "logit": (_restricted(torch.logit, (1e-5, 0.99999), kinks=(0.5,)),),
     "matmul": (LayerCase(((2, 3), (3, 2)), reference=torch.matmul),),
     "max": (LayerCase(((2, 3),), reference=lambda z: z.max(-1).values),),
+    "mish": (_entrywise(F.mish),),
     "normalise": (
         LayerCase(
             ((2, 3), (2, 1)), options={"limit": 2.0}, reference=torch.mul, output_range=(-2.0, 2.0)
@@ -146,6 +180,12 @@ CASES: Mapping[str, tuple[LayerCase, ...]] = {
             reference=lambda z: z.permute(0, 2, 3, 1),
         ),
     ),
+    "power": (
+        _power(EVERYWHERE, 0, 1, 3, 4, 5, 2),
+        _power((0.0, math.inf), 0.3, 0.7, 1.5, 2.5, 1, 3),
+        _power(POSITIVE, -0.3, -1, -1.5, -2, 0.1, 0),
+        _power(NEGATIVE, -1, -2, -1, -2, 3, 4),
+    ),
     "product": (
         LayerCase(((3,), (3,)), reference=torch.mul),
         LayerCase(((2, 1), (1, 3)), reference=torch.mul),
@@ -153,11 +193,19 @@ CASES: Mapping[str, tuple[LayerCase, ...]] = {
     "reciprocal": tuple(_restricted(lambda z: 1 / z, side) for side in (POSITIVE, NEGATIVE)),
     "relu": (_entrywise(torch.relu),),
     "reshape": (LayerCase((GRID,), (6,), reference=lambda z: z.flatten(1)),),
+    "round": (_entrywise(torch.round, kinks=HALVES),),
     "rsqrt": (_restricted(lambda z: z**-0.5, POSITIVE),),
     "scale_shift": (
         LayerCase((GRID,), weights={"scale": _B, "shift": _W.T}, reference=lambda z: _B * z + _W.T),
     ),
+    "shrink": tuple(
+        _with_options(_shrink, -0.3, 0.3, threshold=0.3, bias=bias) for bias in (0.0, 1.1)
+    ),
     "sigmoid": (_entrywise(torch.sigmoid),),
+    "sign": (_entrywise(torch.sign),),
+    "silu": (_entrywise(F.silu),),
+    "sin": (_entrywise(torch.sin, kinks=(math.pi / 2, math.pi)),),
+    "sinh": (_entrywise(torch.sinh),),
     "softmax": (
         LayerCase(((3, 3),), (3,), reference=partial(_softmax_of_differences, keep=_ALL)),
         LayerCase(
@@ -167,8 +215,14 @@ CASES: Mapping[str, tuple[LayerCase, ...]] = {
             reference=partial(_softmax_of_differences, keep=_KEEP),
         ),
     ),
+    "softplus": tuple(
+        _with_options(lambda z, at: F.softplus(z, 1, at), at, threshold=at) for at in (20.0, 0.7)
+    ),
+    "softshrink": (_with_options(F.softshrink, threshold=0.3),),
+    "softsign": (_entrywise(F.softsign),),
     "sqrt": (_restricted(torch.sqrt, (0.0, math.inf)),),
     "square": (_entrywise(lambda z: z * z),),
+    "step": (_entrywise(lambda z: z.heaviside(z.new_zeros(()))),),
     "sum": (
         LayerCase(
             ((2, 3, 2),),
@@ -177,5 +231,10 @@ CASES: Mapping[str, tuple[LayerCase, ...]] = {
             reference=lambda z: z.sum((1, 3)),
         ),
     ),
+    "tan": tuple(_restricted(torch.tan, branch) for branch in ((-1.57, 1.57), (7.86, 10.99))),
     "tanh": (_entrywise(torch.tanh),),
+    "threshold": tuple(
+        _with_options(F.threshold, 0.1, threshold=0.1, value=value) for value in (0.0, 2.0)
+    ),
+    "trunc": (_entrywise(torch.trunc, kinks=WHOLE),),
 }

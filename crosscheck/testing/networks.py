@@ -17,9 +17,18 @@ from crosscheck.testing.plan import DOUBLE, Plan
 from crosscheck.testing.samples import Sample, Sampler, between
 from crosscheck.testing.subject import Subject
 from crosscheck.testing.trial import Check, Trial, Violation, at_most
-from fastdual.graph import Constant, Shape, literal
+from fastdual.graph import Constant, Shape, layer_type, literal
 from fastdual.importers import Builder, Value, elementwise, lowering
-from fastdual.layers import LAYERS, Affine, Fused, Normalise, Softmax, register, unregister
+from fastdual.layers import (
+    BUILT_IN,
+    REGISTERED,
+    Affine,
+    Fused,
+    Normalise,
+    Softmax,
+    register,
+    unregister,
+)
 
 INPUTS, HIDDEN, OUTPUTS, OBJECTIVES = 3, 3, 2, 2
 ATTACK_STARTS, ATTACK_STEPS = 64, 6
@@ -31,7 +40,7 @@ REACH = 1.0
 @contextmanager
 def op_of(subject: Subject) -> Iterator[str]:
     """The layer's op. A class that has none is registered for the time being."""
-    known = [op for op, layer in LAYERS.items() if layer is subject.layer]
+    known = [op for op in (*BUILT_IN, *REGISTERED) if layer_type(op) is subject.layer]
     if known:
         yield known[0]
         return

@@ -3,7 +3,7 @@
 from fastdual.graph.constants import Constant, Evaluator, literal
 from fastdual.graph.dag import Graph
 from fastdual.graph.interval import Interval, enclosing
-from fastdual.graph.node import INPUT, Node
+from fastdual.graph.node import INPUT, Node, layer_type
 from fastdual.graph.precision import full_precision
 from fastdual.graph.tensors import Shape, one_hot
 
@@ -17,6 +17,7 @@ __all__ = [
     "Shape",
     "enclosing",
     "full_precision",
+    "layer_type",
     "literal",
     "one_hot",
 ]

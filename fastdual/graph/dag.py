@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fastdual.graph.constants import Evaluator, Lookup, RoundedOnce
-from fastdual.graph.node import INPUT, Layer, Node, layer_types
+from fastdual.graph.node import INPUT, Layer, Node, check_overrides, layer_type
 from fastdual.graph.tensors import Shape
 
 
@@ -67,11 +67,13 @@ class Graph:
 
         If `outward`, each weight is computed in float64 and rounded once.
         """
-        types = layer_types(overrides)
+        check_overrides(overrides)
         evaluator = Evaluator(self.lookup, like.dtype, like.device)
         evaluate = RoundedOnce(evaluator) if outward else evaluator
         return {
-            name: types[node.op](node, {key: evaluate(c) for key, c in node.weights.items()})
+            name: layer_type(node.op, overrides)(
+                node, {key: evaluate(c) for key, c in node.weights.items()}
+            )
             for name, node in self.nodes.items()
             if node.op != INPUT
         }

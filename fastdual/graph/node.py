@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
+from collections import ChainMap
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, TypeVar
@@ -68,19 +69,33 @@ class Layer(ABC):
 
 L = TypeVar("L", bound=type[Layer])
 
-# `fastdual.layers` fills it with the built-in layers, and `register` with users' own.
-LAYER_TYPES: dict[str, type[Layer]] = {}
+# `fastdual.layers` fills the first, and `register` the second.
+BUILT_IN_TYPES: dict[str, type[Layer]] = {}
+USERS_TYPES: dict[str, type[Layer]] = {}
+LAYER_TYPES = ChainMap(USERS_TYPES, BUILT_IN_TYPES)
 
 
-def layer_types(overrides: Mapping[str, type[Layer]] | None) -> Mapping[str, type[Layer]]:
-    """The table, with the caller's own classes in place of some."""
+class UsersOp(str):
+    """The name of a registered op. A later release may have a built-in op of the same name, with
+    other options, and one graph may then hold both. So a node's op knows whose it is.
+    """
+
+
+def layer_type(op: str, overrides: Mapping[str, type[Layer]] | None = None) -> type[Layer]:
+    """The class that serves a node. In `overrides`, a name that both have means the user's op."""
+    is_users = isinstance(op, UsersOp) or op not in BUILT_IN_TYPES
+    if overrides and op in overrides and is_users == (op in USERS_TYPES):
+        return overrides[op]
+    return USERS_TYPES[op] if is_users else BUILT_IN_TYPES[op]
+
+
+def check_overrides(overrides: Mapping[str, type[Layer]] | None) -> None:
     for op, layer in (overrides or {}).items():
         if op not in LAYER_TYPES:
             raise ValueError(
                 f"there is no op '{op}' to override; the ops are {', '.join(LAYER_TYPES)}"
             )
         checked_layer(op, layer)
-    return {**LAYER_TYPES, **(overrides or {})}
 
 
 def checked_layer(op: str, layer: L) -> L:

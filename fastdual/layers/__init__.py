@@ -20,6 +20,7 @@ from fastdual.layers.nonlinear import Nonlinear as Nonlinear
 from fastdual.layers.nonlinear import Planes as Planes
 from fastdual.layers.planar import Curve, Vector
 from fastdual.layers.planar import Planar as Planar
+from fastdual.layers.registry import BUILT_IN as BUILT_IN
 from fastdual.layers.registry import LAYERS, register, unregister
 from fastdual.layers.registry import REGISTERED as REGISTERED
 from fastdual.layers.sampled import PiecewiseLinear, Smooth

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from abc import abstractmethod
+from collections.abc import Sequence
 from functools import reduce
 from typing import ClassVar
 
@@ -32,7 +33,7 @@ class Sampled(Curve):
 
     @abstractmethod
     def samples(self, lower: Tensor, upper: Tensor) -> Tensor:
-        """Ascending points from l to u, along a new first axis."""
+        """Points from l to u, along a new first axis. `middle_slope` takes them as ascending."""
 
     def offsets(self, slope: Tensor, z: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
         """The least and the greatest f − slope·z on the box, given the samples y = f(z)."""
@@ -63,26 +64,26 @@ class Sampled(Curve):
         left, right = len(z) // 2 - 1, (len(z) + 1) // 2
         return secant(y[right] - y[left], z[right] - z[left])
 
-    def planes(self, lower: Tensor, upper: Tensor) -> Sides:
-        z = self.samples(lower, upper)
-        y = self.forward(z)
+    def slopes(self, z: Tensor, y: Tensor) -> list[Tensor]:
+        """The lower hull's at l and at u, the upper hull's, and the three that both sides have."""
         chord = secant(y[-1] - y[0], z[-1] - z[0])
         from_left = secant(y[1:] - y[0], z[1:] - z[0], chord)
         to_right = secant(y[-1] - y[:-1], z[-1] - z[:-1], chord)
-        shared = [
-            (slope, self.offsets(slope, z, y))
-            for slope in (chord, self.middle_slope(z, y), torch.zeros_like(chord))
-        ]
-        ends = (from_left.amin(0), to_right.amax(0)), (from_left.amax(0), to_right.amin(0))
-        below, above = (
-            [
-                (first, self.offsets(first, z, y)[side]),
-                *((slope, offsets[side]) for slope, offsets in shared),
-                (last, self.offsets(last, z, y)[side]),
-            ]
-            for side, (first, last) in enumerate(ends)
-        )
+        ends = from_left.amin(0), to_right.amax(0), from_left.amax(0), to_right.amin(0)
+        return [*ends, chord, self.middle_slope(z, y), torch.zeros_like(chord)]
+
+    @staticmethod
+    def arranged(slopes: Sequence[Tensor], offsets: Sequence[tuple[Tensor, ...]]) -> Sides:
+        """Each side's lines in their order, from `slopes` and the two offsets of each."""
+        below = [(slopes[i], offsets[i][0]) for i in (0, 4, 5, 6, 1)]
+        above = [(slopes[i], offsets[i][1]) for i in (2, 4, 5, 6, 3)]
         return below, above
+
+    def planes(self, lower: Tensor, upper: Tensor) -> Sides:
+        z = self.samples(lower, upper)
+        y = self.forward(z)
+        slopes = self.slopes(z, y)
+        return self.arranged(slopes, [self.offsets(slope, z, y) for slope in slopes])
 
     def interval(self, lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor]:
         z = self.samples(lower, upper)
@@ -136,6 +137,23 @@ class Abs(PiecewiseLinear):
 
     def kinks(self) -> list[Tensor | float]:
         return [0.0]
+
+
+class Softshrink(PiecewiseLinear):
+    """The convex hull.
+
+    z moves towards 0 by the option `threshold`, and no further than to 0.
+    """
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        threshold = self.node.options["threshold"]
+        return inputs[0] - inputs[0].clamp(-threshold, threshold)
+
+    def hidden_size(self, image: Interval, *boxes: Interval) -> Tensor | float:
+        return boxes[0].size + super().hidden_size(image, *boxes)
+
+    def kinks(self) -> list[Tensor | float]:
+        return [-self.node.options["threshold"], self.node.options["threshold"]]
 
 
 class Clamp(PiecewiseLinear):

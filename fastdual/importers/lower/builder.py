@@ -18,7 +18,7 @@ from torch import Tensor
 from fastdual.graph.constants import Constant, Lookup
 from fastdual.graph.dag import Graph
 from fastdual.graph.errors import UnsupportedError
-from fastdual.graph.node import INPUT, Node
+from fastdual.graph.node import INPUT, Node, UsersOp
 from fastdual.graph.tensors import Shape
 
 T = TypeVar("T")
@@ -37,6 +37,10 @@ class Value:
     def node(self) -> Node:
         """The node that holds the entries, which may be in another shape."""
         return self.builder.drafts[self.index].node
+
+    def is_op(self, op: str) -> bool:
+        """Whether the node is that built-in op, and not a user's of the same name."""
+        return self.node.op == op and not isinstance(self.node.op, UsersOp)
 
     @property
     def sources(self) -> list[Value]:
@@ -155,7 +159,7 @@ class Builder:
                 places = tuple(map(new._in_shape, sources))
                 place = new._append(node.op, node.shape, places, node.weights, node.options)
             copy = new.value_at(place)
-            results = (rule(copy) for rule in rules.get(node.op, ()))
+            results = (rule(copy) for op in rules if copy.is_op(op) for rule in rules[op])
             copies[index] = replace(next(filter(None, results), copy), shape=copy.shape)
         new._step = self._step
         return copies[last]

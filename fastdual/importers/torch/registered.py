@@ -55,7 +55,8 @@ class Call:
         return cls(path, module, tuple(tensors), options, tuple(result.shape), in_place)
 
     def lower(self, builder: Builder, operands: list[Value | Constant]) -> Value:
-        op = str(op_of_module(self.module))
+        op = op_of_module(self.module)
+        assert op is not None
         builder.begin(self.path or op, state.describe(self.path, self.module))
         weights = {
             name: parameter(state.qualify(self.path, name), tensor)

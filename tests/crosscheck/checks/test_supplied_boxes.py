@@ -107,7 +107,7 @@ def test_no_tolerance_covers_a_positive_dual_where_the_network_is_negative(monke
     assert crosscheck.check(model, region).ok
     report = crosscheck.check(model, region, layers={"relu": LowChord})
     assert report.status("weak duality") == "failed"
-    monkeypatch.setitem(registry.LAYER_TYPES, "relu", LowChord)
+    monkeypatch.setitem(registry.BUILT_IN_TYPES, "relu", LowChord)
     with pytest.warns(RuntimeWarning, match="UNSOUND"):
         study = crosscheck.study(model, region, policies=["crown"])
     assert not study.trials[0].policies["crown"].certified.any()

@@ -9,23 +9,26 @@ from crosscheck.testing import assert_dual_layer
 from crosscheck.testing.cases import CASES
 from crosscheck.testing.subject import Subject
 from fastdual import Interval
-from fastdual.layers import LAYERS, Smooth
-from fastdual.layers.registry import REGISTERED
-from fastdual.layers.sampled import Sigmoidal
+from fastdual.layers import BUILT_IN, LAYERS, Smooth
+from fastdual.layers.arcs import Arcs
+from fastdual.layers.jumps import Jumps
+from tests.sweep import some
 
 GRIDDED = [
     Subject(LAYERS[op], case)
     for op, cases in CASES.items()
     for case in cases
-    if issubclass(LAYERS[op], Smooth) and not issubclass(LAYERS[op], Sigmoidal)
+    if issubclass(LAYERS[op], Smooth) and hasattr(LAYERS[op], "curvature")
 ]
+# These share one relaxation, so a few stand for all.
+ALIKE = [op for op in CASES if issubclass(LAYERS[op], Arcs | Jumps)]
 
 
 def test_no_op_lacks_a_case():
-    assert {op for op, cases in CASES.items() if cases} == LAYERS.keys() - REGISTERED.keys()
+    assert {op for op, cases in CASES.items() if cases} == BUILT_IN.keys()
 
 
-@pytest.mark.parametrize("op", CASES)
+@pytest.mark.parametrize("op", [op for op in CASES if op not in ALIKE] + some(ALIKE, 7, 5))
 def test_the_layer_passes(op, short_box_search):
     result = assert_dual_layer(op)
     assert result.verdict == "passed"

@@ -235,7 +235,7 @@ class Writer:
         weights.pop(self.draws.choice(["low", "high", None, None]), None)
         return self.node("clamp", [z], None, weights)
 
-    def restricted(self, z, op):
+    def restricted(self, z, op, weights=None):
         """Mostly inside the function's domain, and sometimes at its very edge or across it."""
         if self.draws.chance(0.9):
             z = self.node(self.draws.choice(["abs", "square", "relu", "sigmoid"]), [z])
@@ -244,7 +244,27 @@ class Writer:
                 z = self.node("scale_shift", [z], None, {"shift": shift})
         if op == "reciprocal" and self.draws.chance(0.4):
             z = self.node("scale_shift", [z], None, {"scale": self._weight(z, *z.shape)})
-        return self.node(op, [z])
+        return self.node(op, [z], None, weights)
+
+    def with_options(self, z, op, *keys):
+        choices = [0.0, 0.1, 0.5, 1.0, 1.67, 20.0]
+        return self.node(op, [z], **{key: self.draws.choice(choices) for key in keys})
+
+    def squeezed(self, z, op, shift=0.0):
+        """Mostly within 1 of `shift`, and often at the very edge of that."""
+        if self.draws.chance(0.9):
+            z = self.node(self.draws.choice(["sigmoid", "sin", "softsign"]), [z])
+        scale = self.draws.choice([1.0, 0.5, self.draws.nearly_one()])
+        weights = torch.tensor([scale, shift], dtype=self.draws.stored)
+        weights = dict(zip(("scale", "shift"), weights, strict=True))
+        return self.node(op, [self.node("scale_shift", [z], None, weights)])
+
+    def power(self, z):
+        exponent = self.draws.choice([3, 4, 7, 0, 1, -1, -2, -3, 0.1, 1 / 3, 1.5, 2.7, -0.3])
+        weights = {"exponent": torch.tensor(exponent, dtype=self.draws.stored)}
+        if exponent % 1 or (exponent < 0 and self.draws.chance(0.5)):
+            return self.restricted(z, "power", weights)
+        return self.node("power", [z], None, weights)
 
     def product(self, z):
         shape = self.draws.choice([z.shape, z.shape, (*z.shape[:-1], 1)])
@@ -318,15 +338,30 @@ NONLINEAR_BLOCKS = [
     Writer.softmax,
     Writer.normalise,
 ]
+PLAIN_CURVES = ["asinh", "atan", "cos", "cosh", "erf", "hardswish", "mish", "silu", "sin", "sinh"]
+PLAIN_CURVES += ["softsign", "tan", "ceil", "floor", "round", "sign", "step", "trunc"]
+CURVE_BLOCKS = [
+    *(partial(Writer.entrywise, op=op) for op in PLAIN_CURVES),
+    *(partial(Writer.squeezed, op=op) for op in ("asin", "atanh", "logit", "tan")),
+    partial(Writer.squeezed, op="acosh", shift=2.0),
+    partial(Writer.restricted, op="log"),
+    Writer.power,
+    Writer.power,
+    lambda writer, z: writer.with_options(z, "elu", "alpha"),
+    lambda writer, z: writer.with_options(z, "shrink", "threshold", "bias"),
+    lambda writer, z: writer.with_options(z, "softplus", "threshold"),
+    lambda writer, z: writer.with_options(z, "softshrink", "threshold"),
+    lambda writer, z: writer.with_options(z, "threshold", "threshold", "value"),
+]
 
 
-def any_layers(draws):
+def any_layers(draws, nonlinear=NONLINEAR_BLOCKS):
     writer = Writer(draws)
     z = writer.input(draws.randint(1, 4))
     for _ in range(draws.choice([1, 1, 2, 2, 3])):
         if draws.chance(0.7):
             z = draws.choice([Writer.linear, draws.choice(AFFINE_BLOCKS)])(writer, z)
-        z = draws.choice(NONLINEAR_BLOCKS)(writer, z)
+        z = draws.choice(nonlinear)(writer, z)
     if draws.chance(0.6):
         z = draws.choice([Writer.linear, draws.choice(AFFINE_BLOCKS)])(writer, z)
     if draws.chance(0.3):
@@ -377,7 +412,7 @@ def magnifying(draws):
     z = writer.input(width, region=Box(ends.amin(0), ends.amax(0)))
     weight = storable(draws, draws.normals((width, width)) * number.max ** draws.uniform(0.3, 1))
     z = writer.node("linear", [z], None, {"weight": weight})
-    return writer.finish(draws.choice(NONLINEAR_BLOCKS)(writer, z))
+    return writer.finish(draws.choice(NONLINEAR_BLOCKS + CURVE_BLOCKS)(writer, z))
 
 
 def with_batch_norm(draws):
@@ -409,6 +444,7 @@ def with_batch_norm(draws):
 
 
 FAMILIES = (any_layers,) * 7 + (only_relus,) * 2 + (convolutional, narrowing, with_batch_norm)
+FAMILIES += (partial(any_layers, nonlinear=CURVE_BLOCKS),) * 4
 
 
 def random_network(draws):

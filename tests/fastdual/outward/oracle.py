@@ -6,6 +6,7 @@ cancellation fools them. Other functions are right to `FUNCTION_BITS` bits of th
 
 import itertools
 import math
+import sys
 from functools import cache
 
 import mpmath
@@ -50,7 +51,7 @@ def entrywise(function):
 
 @entrywise
 def exp(z):
-    return mp.exp(max(-FARTHEST_EXPONENT, min(z, FARTHEST_EXPONENT)))
+    return mp.exp(near(z))
 
 
 @entrywise
@@ -69,7 +70,7 @@ def reciprocal(z):
 
 @entrywise
 def tanh(z):
-    return mp.tanh(max(-FARTHEST_EXPONENT, min(z, FARTHEST_EXPONENT)))
+    return mp.tanh(near(z))
 
 
 @entrywise
@@ -87,6 +88,48 @@ def gelu(node, z):
         return z * normal_share_below(z)
     # This is (1 + tanh t)/2, without its cancellation.
     return z * sigmoid((z + z**3 * mp.mpf("0.044715")) * (2 * sqrt(2 / mp.pi)))
+
+
+def curve(function, defined=lambda z: True):
+    """An entrywise op without options. No float follows what goes beyond the greatest float."""
+
+    def guarded(z):
+        if abs(z) > sys.float_info.max or not defined(z):
+            raise UndefinedError
+        return function(z)
+
+    return lambda node, z: entrywise(guarded)(z)
+
+
+def near(z):
+    return max(-FARTHEST_EXPONENT, min(z, FARTHEST_EXPONENT))
+
+
+def smooth_softplus(z):
+    return np.maximum(z, ZERO) + entrywise(mp.log1p)(exp(-abs(z)))
+
+
+def softplus(node, z):
+    return np.where(z > node.options["threshold"], z, smooth_softplus(z))
+
+
+def elu(node, z):
+    below = entrywise(lambda z: mp.expm1(near(min(z, ZERO))))(z)
+    return np.where(z > 0, z, below * mp.mpf(node.options["alpha"]))
+
+
+def power(node, z, exponent):
+    def one(z, exponent):
+        if (z < 0 and not mp.isint(exponent)) or (z == 0 and exponent < 0):
+            raise UndefinedError
+        return z**exponent
+
+    with mp.workprec(FUNCTION_BITS):
+        return np.frompyfunc(one, 2, 1)(z, exponent)
+
+
+def shrink(z, threshold, bias):
+    return np.where(z > threshold, z - bias, np.where(z < -threshold, z + bias, ZERO))
 
 
 def clamp(node, z, low=None, high=None):
@@ -180,36 +223,67 @@ def viewed(node, z):
 
 DEFINITIONS = {
     "abs": lambda node, z: abs(z),
+    "acosh": curve(mp.acosh, lambda z: z >= 1),
     "add": lambda node, a, b: a + b,
+    "asin": curve(mp.asin, lambda z: abs(z) <= 1),
+    "asinh": curve(mp.asinh),
+    "atan": curve(mp.atan),
+    "atanh": curve(mp.atanh, lambda z: abs(z) < 1),
     "batched_matmul": lambda node, z, weight: z @ weight,
+    "ceil": curve(mp.ceil),
     "centre": lambda node, z: z - z.sum(-1, keepdims=True) / z.shape[-1],
     "clamp": clamp,
     "concat": concat,
     "conv": conv,
     "conv_transpose": conv_transpose,
+    "cos": curve(mp.cos),
+    "cosh": curve(lambda z: mp.cosh(near(z))),
     "differences": differences,
+    "elu": elu,
+    "erf": curve(lambda z: mp.erf(near(z))),
     "exp": lambda node, z: exp(z),
+    "floor": curve(mp.floor),
     "fourier": fourier,
     "gather": lambda node, z, index: np.append(zeros(1), z)[index],
     "gelu": gelu,
+    "hardswish": lambda node, z: z * clamp(node, z + 3, ZERO, 6 * ONE) / 6,
     "leaky_relu": lambda node, z, slope: np.where(z > 0, z, z * slope),
     "linear": linear,
+    "log": curve(mp.log, lambda z: z > 0),
+    "logit": curve(lambda z: mp.log(z / (1 - z)), lambda z: 0 < z < 1),
     "matmul": lambda node, a, b: a @ b,
     "max": lambda node, z: z.max(-1),
+    "mish": lambda node, z: z * tanh(smooth_softplus(z)),
     "normalise": lambda node, a, b: a * b,
     "permute": lambda node, z: viewed(node, z).transpose(node.options["order"]),
+    "power": power,
     "product": lambda node, a, b: a * b,
     "reciprocal": lambda node, z: reciprocal(z),
     "relu": lambda node, z: np.maximum(z, ZERO),
     "reshape": lambda node, z: z,
+    "round": curve(mp.nint),
     "rsqrt": lambda node, z: reciprocal(sqrt(z)),
     "scale_shift": lambda node, z, scale=1, shift=0: z * scale + shift,
+    "shrink": lambda node, z: shrink(z, **node.options),
     "sigmoid": lambda node, z: sigmoid(z),
+    "sign": curve(mp.sign),
+    "silu": lambda node, z: z * sigmoid(z),
+    "sin": curve(mp.sin),
+    "sinh": curve(lambda z: mp.sinh(near(z))),
     "softmax": softmax,
+    "softplus": softplus,
+    "softshrink": lambda node, z: shrink(z, node.options["threshold"], node.options["threshold"]),
+    "softsign": lambda node, z: z / (1 + abs(z)),
     "sqrt": lambda node, z: sqrt(z),
     "square": lambda node, z: z * z,
+    "step": lambda node, z: np.where(z > 0, ONE, ZERO),
     "sum": lambda node, z: viewed(node, z).sum(tuple(node.options["axes"])),
+    "tan": curve(mp.tan),
     "tanh": lambda node, z: tanh(z),
+    "threshold": lambda node, z: np.where(
+        z > node.options["threshold"], z, mp.mpf(node.options["value"])
+    ),
+    "trunc": curve(lambda z: mp.floor(z) if z > 0 else mp.ceil(z)),
     "user_affine": lambda node, z, scale, shift: (z * scale).cumsum(-1) + shift,
     "user_curve": lambda node, z: (exp(z) + exp(-z)) / 2,
     "user_elementwise": lambda node, z: np.maximum(z, z / 4),
