@@ -41,4 +41,4 @@ def with_and_without_the_kernel(request):
 def short_box_search(monkeypatch):
     """The test kit's search over boxes takes seconds for a layer, which only the sweep spends."""
     if not SWEEP:
-        monkeypatch.setattr("crosscheck.testing.plan.SEARCH_TURNS", 1)
+        monkeypatch.setattr("crosscheck.testing.box_plan.SEARCH_TURNS", 1)

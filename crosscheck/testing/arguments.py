@@ -114,6 +114,7 @@ def _weight(given: Tensor | float) -> Tensor:
 
 
 def _workable(subject: Subject) -> Subject:
+    """Raise ValueError unless `forward` runs, on shapes that are small enough."""
     _require_small(subject.case.shapes)
     try:
         shape = subject.shape

@@ -8,6 +8,7 @@ edges, so `cover` tries boxes all over the plane of (l, u). Where the slack fall
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -18,7 +19,7 @@ from crosscheck.testing.samples import DENSE_ROWS, FARTHEST, Sample, Sampler
 from crosscheck.testing.search import worst_points
 from crosscheck.testing.trial import Check, dot, finite_size
 from fastdual.graph import one_hot
-from fastdual.layers import Fused
+from fastdual.layers import Fused, Planes
 
 ENTRIES_AT_ONCE = 6144  # in one batch of boxes, which then fits the cache
 USUAL_PLANES = 10  # a layer that lists more gets fewer boxes in a batch
@@ -100,6 +101,7 @@ class BoxSearch:
         self.sampler.searched[self.check.name] += len(sample.v)
         v, entrywise = trial.v.double(), trial.subject.entrywise
         total = torch.mul if entrywise else dot
+        handed: Sequence[Tensor]
         if self.check is IMAGE:
             below, above = trial.layer.image(*trial.boxes).per_row()
             handed = [torch.zeros_like(z) for z in trial.points]
@@ -109,6 +111,7 @@ class BoxSearch:
             relaxation = family.relax(alpha)
             handed, h = relaxation.backward(trial.v)
             if entrywise:
+                assert isinstance(relaxation, Planes)
                 h = v * torch.where(v > 0, relaxation.upper_offset, relaxation.lower_offset)
         points = worst_points(trial, handed, self.sampler, thorough)
         y = trial.f(*points)

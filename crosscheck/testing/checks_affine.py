@@ -64,7 +64,7 @@ def magnitude(trial: Trial) -> Iterator[Violation]:
 
 
 def rows(trial: Trial) -> Iterator[Violation]:
-    """Asked for backwards and with a repeat, since the engine asks for any selection."""
+    """The rows are asked for in reverse and with a repeat, as the engine may ask for any."""
     matrix = Matrix(trial)
     outputs = torch.tensor([*reversed(range(len(matrix.bias))), 0])
     expected = matrix.transposed.T[outputs]

@@ -1,7 +1,7 @@
 """The checks of a relaxation.
 
 The engine turns a claim that is not finite into an infinite bound, so only finite claims can be
-false. That they are finite on moderate boxes is the business of the check on gradients.
+false. The check on gradients makes sure that they are finite on moderate boxes.
 """
 
 from collections.abc import Iterator
@@ -78,7 +78,7 @@ def planes(trial: Trial) -> Iterator[Violation]:
 
 
 def alpha_by_row(trial: Trial) -> Iterator[Violation]:
-    """The optimiser gives each objective its own α, and the first row must not feel the others'."""
+    """The optimiser gives each row its own α, so the first row must not depend on the others'."""
     if not isinstance(trial.alpha, Tensor):
         return
     alpha = torch.stack([trial.alpha, *[1 - trial.alpha] * (trial.v.shape[1] - 1)], 1)

@@ -1,7 +1,7 @@
 """The checks of an outward bound: a layer rounds no worse than its kind promises.
 
-They have no tolerance. The truth is computed in float64, so there they rest on the half of each
-error bound that is to spare, and in float32 on nothing.
+They have no tolerance. The true values are computed in float64. That is as good as exact for a
+float32 layer, and for a float64 one their rounding fits in the half that each error bound spares.
 """
 
 from collections.abc import Iterator

@@ -76,7 +76,7 @@ def reference(trial: Trial) -> Iterator[Violation]:
 
 
 def batching(trial: Trial) -> Iterator[Violation]:
-    """An example, and a row, give alone what they give in company."""
+    """An example's row gives the same results alone as within a batch."""
     together = {name: result for name, (result, _) in results(trial).items()}
     batch, rows = trial.v.shape[:2]
     for example, row in {(0, rows - 1), (batch - 1, 0), (batch // 2, rows // 2)}:
@@ -112,6 +112,7 @@ def gradients(trial: Trial) -> Iterator[Violation]:
         yield from finite(f"the gradient in {name}", slope)
 
 
+# The parts of a sample that a check can read.
 EVERYTHING = ("box", "point", "v", "alpha")
 INTERFACE = Check("interface", interface, EVERYTHING)
 REFERENCE = Check("reference", reference, ("point", "reference"))

@@ -117,7 +117,7 @@ def _name(dtype: torch.dtype) -> str:
 
 
 def _shown(value: object) -> str:
-    """Without axes of length 1, and with every digit that a replay needs."""
+    """A tensor is shown without axes of length 1, and with every digit that a replay needs."""
     if not isinstance(value, Tensor):
         return repr(value)
     if value.numel() > NUMBERS_SHOWN:

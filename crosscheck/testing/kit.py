@@ -16,11 +16,12 @@ from torch import Tensor
 
 from crosscheck.common.report import table
 from crosscheck.testing.arguments import layer_class, subjects_of
+from crosscheck.testing.box_plan import box_searches
 from crosscheck.testing.checks_shared import REFERENCE, expected_outputs
 from crosscheck.testing.failure import DualLayerError, Failure
 from crosscheck.testing.looseness import looseness
 from crosscheck.testing.networks import ATTACKS, FIVE_CHECKS, network_checks
-from crosscheck.testing.plan import LAYER_CHECKS, box_searches, layer_checks
+from crosscheck.testing.plan import LAYER_CHECKS, layer_checks
 from crosscheck.testing.samples import Sample, Sampler
 from crosscheck.testing.shrink import Shrinker
 from crosscheck.testing.subject import Subject
@@ -28,7 +29,7 @@ from crosscheck.testing.trial import Check, Trial, Violation
 from fastdual.layers import Affine, Fused, Layer
 
 CHECKS = {check.name: check for check in (*LAYER_CHECKS, *ATTACKS, *FIVE_CHECKS)}
-LAYER_ATTEMPTS, NETWORK_ATTEMPTS = 600, 8  # at shrinking
+LAYER_ATTEMPTS, NETWORK_ATTEMPTS = 600, 8  # how many smaller cases are tried after a failure
 SEARCH_SEED = 1 << 30  # added to the seed for the search over boxes
 
 Verdict = Literal["passed", "not refuted"]

@@ -34,7 +34,7 @@ INPUTS, HIDDEN, OUTPUTS, OBJECTIVES = 3, 3, 2, 2
 ATTACK_STARTS, ATTACK_STEPS = 64, 6
 NETWORKS = ("shallow", "deep")
 # The sum of |weights| of each neuron is 1, so inputs in [−1, 1] keep every value there.
-REACH = 1.0
+INPUT_LIMIT = 1.0
 
 
 @contextmanager
@@ -168,7 +168,7 @@ def network_checks(subject: Subject, sampler: Sampler, deep: bool = True) -> Pla
 
     def regions(*radii: float) -> Sample:
         radius = torch.tensor(radii, dtype=DOUBLE)[:, None]
-        centre = (REACH - radius) * (2 * sampler.uniform(len(radii), INPUTS) - 1)
+        centre = (INPUT_LIMIT - radius) * (2 * sampler.uniform(len(radii), INPUTS) - 1)
         point = centre[:, None].expand(-1, OBJECTIVES, -1)
         c = sampler.normal(len(radii), OBJECTIVES, OUTPUTS)
         return Sample((centre - radius,), (centre + radius,), (point,), c)

@@ -1,7 +1,6 @@
 """Which checks a layer gets, and on which samples."""
 
-import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -9,7 +8,6 @@ import torch
 
 from crosscheck.testing import checks_nonlinear as nonlinear
 from crosscheck.testing import checks_shared as shared
-from crosscheck.testing.box_search import BoxSearch, batch_size
 from crosscheck.testing.checks_affine import AFFINE_CHECKS
 from crosscheck.testing.checks_rounding import FREE_ROUNDING, ROUNDING
 from crosscheck.testing.samples import EVERY_BOX, HUGE, MODERATE, Sample, Sampler
@@ -25,28 +23,24 @@ POLICIES = ("wong-kolter", "crown")
 ALPHAS: tuple[str | float, ...] = (*POLICIES, 0.0, 1.0, "vertex", "random")
 SINGLE_ALPHAS = ("crown", "vertex", "random")  # between them they use every plane
 BOXES_OF_A_KIND = 4
-# The search over boxes takes this many turns, which a layer's cases share. A slow layer stops at
-# the end of the turn in which the processor time runs out.
-SEARCH_TURNS, SEARCH_SECONDS = 24, 4.5
-# What is searched, in turn, on boxes that leave a guarded domain. All such layers are entrywise.
-OUTSIDE_CLAIMS = (
-    (nonlinear.IMAGE, "crown"),
-    (nonlinear.DUAL_INEQUALITY, "vertex"),
-    (nonlinear.FREE_SLOPES, "slopes"),
+LAYER_CHECKS = (
+    *shared.SHARED_CHECKS,
+    *AFFINE_CHECKS,
+    *nonlinear.NONLINEAR_CHECKS,
+    ROUNDING,
+    FREE_ROUNDING,
 )
-LAYER_CHECKS = (*shared.SHARED_CHECKS, *AFFINE_CHECKS, *nonlinear.NONLINEAR_CHECKS)
-LAYER_CHECKS += (ROUNDING, FREE_ROUNDING)
 
 
 def layer_checks(subject: Subject, sampler: Sampler) -> Plan:
     """Plain faults come first, so that each is reported under its own name."""
     affine = issubclass(subject.layer, Affine)
-    free = "crown" if affine or issubclass(subject.layer, Fused) else "random"
+    any_alpha = "crown" if affine or issubclass(subject.layer, Fused) else "random"
     for dtype in (DOUBLE, SINGLE):
         yield shared.INTERFACE, sampler.sample(["ordinary"], 3, "crown", dtype)
     if subject.case.reference is not None:
         yield shared.REFERENCE, sampler.sample(EVERY_BOX, 2, "crown", DOUBLE)
-    yield shared.BATCHING, sampler.sample(["ordinary"], 3, free, DOUBLE)
+    yield shared.BATCHING, sampler.sample(["ordinary"], 3, any_alpha, DOUBLE)
     yield shared.PRECISION, sampler.sample(["ordinary"], 3, "crown", SINGLE)
     for dtype in (DOUBLE, SINGLE):
         if affine:
@@ -54,58 +48,17 @@ def layer_checks(subject: Subject, sampler: Sampler) -> Plan:
             yield from ((check, sample) for check in AFFINE_CHECKS)
         else:
             yield from _relaxation_checks(subject, sampler, dtype)
-        for alpha in dict.fromkeys([free] if affine else [*POLICIES, free]):
+        for alpha in dict.fromkeys([any_alpha] if affine else [*POLICIES, any_alpha]):
             yield shared.GRADIENTS, sampler.sample(MODERATE, BOXES_OF_A_KIND, alpha, dtype)
     for dtype in (SINGLE, DOUBLE):
         yield from _rounding_checks(subject, sampler, dtype)
-
-
-def box_searches(samplers: Sequence[Sampler]) -> Iterator[tuple[Subject, Check, Sample]]:
-    """Far more boxes than `layer_checks` tries, for faults that only a few boxes show."""
-    deadline = time.thread_time() + SEARCH_SECONDS
-    for turn in range(max(SEARCH_TURNS, len(samplers))):
-        sampler = samplers[turn % len(samplers)]
-        for step in _search_turn(sampler, turn // len(samplers)):
-            yield sampler.subject, *step
-        if sampler.subject.case.guards_domain:
-            wider = sampler.beyond_the_domain()
-            check, alpha = OUTSIDE_CLAIMS[turn // len(samplers) % len(OUTSIDE_CLAIMS)]
-            search = BoxSearch(wider, check, alpha, DOUBLE)
-            yield wider.subject, check, search.cover(thorough=True)
-        if time.thread_time() > deadline:
-            return
-
-
-def _search_turn(sampler: Sampler, turn: int) -> Plan:
-    subject = sampler.subject
-    dtype = SINGLE if turn % 4 == 3 else DOUBLE
-    if issubclass(subject.layer, Affine):
-        sample = sampler.sample(["scattered"], batch_size(sampler), "crown", dtype).rows([0])
-        yield from ((check, sample) for check in AFFINE_CHECKS if "box" in check.reads)
-        return
-    alphas = ["vertex", "random", "vertex", POLICIES[turn % 2], "vertex"]
-    if issubclass(subject.layer, Fused):
-        alphas = ["crown"] * len(alphas)
-    searches = [BoxSearch(sampler, nonlinear.DUAL_INEQUALITY, alpha, dtype) for alpha in alphas]
-    searches.insert(2, BoxSearch(sampler, nonlinear.IMAGE, "crown", dtype))
-    for search in searches:
-        yield search.check, search.cover(thorough=False)
-    search = searches[turn % 3]
-    yield search.check, search.cover(thorough=True)
-    if turn % 4 == 1:
-        search = searches[turn // 4 % 3]
-        yield search.check, search.descend()
-    if subject.entrywise:
-        sample = sampler.sample(["scattered"], batch_size(sampler), "random", DOUBLE)
-        yield nonlinear.PROMISES, sample.rows([0, 1])
-        search = BoxSearch(sampler, nonlinear.FREE_SLOPES, "slopes", dtype)
-        yield search.check, search.cover(thorough=turn % 2 == 0)
 
 
 def _relaxation_checks(subject: Subject, sampler: Sampler, dtype: torch.dtype) -> Plan:
     searched = partial(_searched, subject, sampler)
     fused = issubclass(subject.layer, Fused)
     alphas = ALPHAS if dtype == DOUBLE else SINGLE_ALPHAS
+    # A Fused layer has no α, and gets as many samples all the same.
     for alpha in ["crown"] * len(alphas) if fused else alphas:
         sample = sampler.sample(EVERY_BOX, BOXES_OF_A_KIND, alpha, dtype)
         yield nonlinear.DUAL_INEQUALITY, searched(sample)

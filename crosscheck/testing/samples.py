@@ -119,7 +119,7 @@ class Sampler:
         return layer.alpha_shape(like) if isinstance(layer, Nonlinear) else ()
 
     def _ends(self, kind: str, shape: Shape, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        """Two ends, in either order."""
+        """The two ends of boxes of this kind, in either order."""
         if kind == "scattered":
             return self._scattered(shape)
         start = 1.5 * self.normal(*shape)
@@ -183,7 +183,7 @@ class Sampler:
         return z.where(z <= high, 2 * high - z).clamp(low, high)
 
     def duals(self, batch: int, dense_rows: int = DENSE_ROWS) -> Tensor:
-        """Single outputs with each sign, where no other output's slack hides a fault; then all."""
+        """Rows for single outputs, whose faults no other's slack can hide, and then dense rows."""
         size = math.prod(self.subject.shape)
         outputs = self.uniform(batch, size).argsort(1)[:, :SINGLE_OUTPUTS]
         dense = self.normal(batch, dense_rows, size)

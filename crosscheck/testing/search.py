@@ -60,14 +60,14 @@ class _Search:
         shares = torch.linspace(0, 1, points, dtype=torch.float64).reshape(-1, 1, 1, 1)
         kinks = self.trial.subject.kinks(self.trial.subject.shape).flatten(1)[:, None, None]
         grid = between(self.lower, self.upper, shares), kinks.clamp(self.lower, self.upper)
-        self.z, reach = best_of(torch.cat(grid)), (self.upper - self.lower) / (points - 1)
+        self.z, spacing = best_of(torch.cat(grid)), (self.upper - self.lower) / (points - 1)
         moves = torch.linspace(-1, 1, ZOOM_GRID, dtype=torch.float64).reshape(-1, 1, 1, 1)
         for _ in range(zooms):
-            self.z = best_of((self.z + moves * reach).clamp(self.lower, self.upper))
-            reach = reach * 2 / (ZOOM_GRID - 1)
+            self.z = best_of((self.z + moves * spacing).clamp(self.lower, self.upper))
+            spacing = spacing * 2 / (ZOOM_GRID - 1)
 
     def _sample(self, starts: int) -> None:
-        """Corners, inner points, and the corner that −v·z prefers."""
+        """Try corners, inner points, and the corner that −v·z prefers."""
         shares = self.sampler.uniform(starts, *self.lower.shape)
         shares[: starts // 2].round_()
         shares[0], shares[1], shares[-1] = 0.0, 1.0, 0.5

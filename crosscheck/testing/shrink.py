@@ -38,7 +38,7 @@ SMALLER_INPUTS: tuple[Change, ...] = (
 
 @dataclass
 class Shrinker:
-    """Greedy: each step is kept if the check still fails in the same way."""
+    """Tries one simplification after another, and keeps each under which the check still fails."""
 
     check: Check
     subject: Subject
@@ -79,7 +79,7 @@ class Shrinker:
         return any(self._accept(self.sample.examples(half)) for half in halves)
 
     def _fewer(self, select: Callable[[Sample, list[int]], Sample], axis: int) -> None:
-        """The one that failed, alone or with one other; else the first few."""
+        """Keep one example or row, the one that failed first, or else that one and one other."""
         count, index = self.sample.v.shape[axis], self.violation.index
         blamed = index[axis] if len(index) > axis and index[axis] < count else 0
         choices = [[blamed], *([i] for i in range(count) if i != blamed)]

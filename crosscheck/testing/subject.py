@@ -56,7 +56,7 @@ class Subject:
 
     @cached_property
     def shape(self) -> Shape:
-        """The output's."""
+        """The shape of one example's output."""
         if self.case.output_shape is not None:
             return self.case.output_shape
         probe = self.layer(self._node(self.case.shapes[0]), self.weights(torch.float64))

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from crosscheck.testing import DualLayerError, assert_dual_layer, plan, replay
+from crosscheck.testing import DualLayerError, assert_dual_layer, box_plan, replay
 from fastdual.layers import LAYERS
 from tests.crosscheck.testing import patches
 from tests.crosscheck.testing.test_planted_bugs import failure_of
@@ -76,7 +76,7 @@ def test_a_built_in_domain_is_searched_from_outside_too(tmp_path):
 
 
 def test_a_search_that_runs_out_of_time_ends_after_a_turn(monkeypatch):
-    monkeypatch.setattr(plan, "SEARCH_SECONDS", 0.0)
+    monkeypatch.setattr(box_plan, "SEARCH_SECONDS", 0.0)
     state = torch.get_rng_state()
     assert assert_dual_layer("relu", networks=False).checks["dual inequality"] < 10_000
     assert torch.equal(torch.get_rng_state(), state)
