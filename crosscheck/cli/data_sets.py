@@ -25,6 +25,7 @@ from crosscheck.cli.options import (
     Network,
     Norm,
     NormOption,
+    Outputs,
     PixelScale,
     Recovery,
     Scheduler,
@@ -70,6 +71,7 @@ def check(
     html: Html = None,
     split: SplitOption = Split.TEST,
     pixel_scale: PixelScale = None,
+    outputs: Outputs = None,
     layers: Layers = None,
     device: Device = "cpu",
     as_json: Json = False,
@@ -77,7 +79,7 @@ def check(
     """Check the dual's bounds on the margins, or on a query's conditions, against the LP."""
     with exit_status(), layers_from(layers):
         options = float(norm), clip, select, split, pixel_scale, device
-        request = request_of(network, data, eps, *options, as_real)
+        request = request_of(network, data, eps, *options, as_real, outputs)
         from crosscheck.commands.check import run_check
 
         limit, evidence = time_limit if milp else None, Evidence(counterexamples, certificates)
@@ -110,12 +112,15 @@ def certify(
     chunk_size: ChunkSize = None,
     split: SplitOption = Split.TEST,
     pixel_scale: PixelScale = None,
+    outputs: Outputs = None,
     layers: Layers = None,
     device: Device = "cpu",
     as_json: Json = False,
 ) -> None:
     """Count the examples of a data set that a method proves robust."""
-    request = Request(network, data, eps, float(norm), clip, select, split, pixel_scale, device)
+    request = Request(
+        network, data, eps, float(norm), clip, select, split, pixel_scale, device, outputs
+    )
     resuming = (
         "with --records FILE, a run can be resumed"
         if records is None
@@ -143,12 +148,15 @@ def radius(
     chunk_size: ChunkSize = None,
     split: SplitOption = Split.TEST,
     pixel_scale: PixelScale = None,
+    outputs: Outputs = None,
     layers: Layers = None,
     device: Device = "cpu",
     as_json: Json = False,
 ) -> None:
     """Find a certified radius for each example, by bisection."""
-    request = Request(network, data, 0.0, float(norm), clip, select, split, pixel_scale, device)
+    request = Request(
+        network, data, 0.0, float(norm), clip, select, split, pixel_scale, device, outputs
+    )
     with exit_status(), layers_from(layers):
         from crosscheck.commands.radius import run_radius
 
@@ -183,6 +191,7 @@ def alpha(
     html: Html = None,
     split: SplitOption = Split.TEST,
     pixel_scale: PixelScale = None,
+    outputs: Outputs = None,
     layers: Layers = None,
     device: Device = "cpu",
     as_json: Json = False,
@@ -190,7 +199,7 @@ def alpha(
     """Compare policies for alpha by their gap to the LP."""
     with exit_status(), layers_from(layers):
         options = float(norm), clip, select, split, pixel_scale, device
-        request = request_of(network, data, max(eps) if eps else None, *options, as_real)
+        request = request_of(network, data, max(eps) if eps else None, *options, as_real, outputs)
         from crosscheck.commands.alpha import run_alpha
 
         run_alpha(request, eps, policy or [], intermediate.value, html, as_json)

@@ -100,3 +100,9 @@ DataOrQuery = Annotated[
         "--data", "--query", help="An .npz, a folder of MNIST IDX files, or a .vnnlib(.gz) query."
     ),
 ]
+Outputs = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--output", metavar="NAME", help="Use this output of the network, by name or position."
+    ),
+]

@@ -35,6 +35,8 @@ def settings_of(request: Request, task: Task, method: str) -> dict[str, Any]:
         "network_sha256": hashlib.sha256(request.whole_network()).hexdigest(),
         "data_sha256": data.hexdigest(),
     }
+    if request.outputs:
+        settings["outputs"] = list(task.graph.outputs)
     if digest := layers_digest():
         settings["layers_sha256"] = digest
     return settings

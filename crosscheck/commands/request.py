@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -37,6 +38,7 @@ class Request:
     split: str
     pixel_scale: float | None
     device: str = "cpu"
+    outputs: Sequence[str] | None = None
 
     def load(self, most: int | None = None, reach: float = 0.0) -> Task:
         """On the CPU, whatever `device` is. `most` limits the examples if none were selected.
@@ -49,7 +51,12 @@ class Request:
         from crosscheck.bridge.import_check import require_faithful
         from crosscheck.data.datasets import load_dataset
 
-        graph = fastdual.load_onnx(self.network)
+        graph = fastdual.load_onnx(self.network, self.outputs or None)
+        if len(graph.outputs) > 1 and not self.outputs:
+            raise ValueError(
+                f"{self.network}: has the outputs {', '.join(map(repr, graph.outputs))}; "
+                "name the one with the classes' scores, with --output"
+            )
         if len(graph.inputs) != 1 or not 2 <= graph.output_size <= MAX_CLASSES:
             raise ValueError(
                 f"{self.network}: has {len(graph.inputs)} input(s) and {graph.output_size} "
@@ -68,7 +75,7 @@ class Request:
         ball = self.ball(torch.from_numpy(examples.x), graph)
         require_faithful(graph, replace(ball, eps=max(self.eps, reach)))
         labels = torch.from_numpy(examples.y)
-        notes = (*examples.notes, *layer_notes(graph))
+        notes = (*graph.notes, *examples.notes, *layer_notes(graph))
         return Task(graph, ball, labels, examples.indices.tolist(), notes)
 
     def ball(self, x: Tensor, graph: fastdual.Graph) -> fastdual.Ball:
@@ -119,18 +126,21 @@ def request_of(
     pixel_scale: float | None,
     device: str,
     as_real: bool,
+    outputs: Sequence[str] | None = None,
 ) -> Request | QueryRequest:
     if not data.name.lower().endswith((".vnnlib", ".vnnlib.gz")):
         if eps is None:
             raise ValueError(
                 "a data set needs --eps; give it, or a query whose name ends in .vnnlib"
             )
-        return Request(network, data, eps, p, clip, select, split, pixel_scale, device)
+        return Request(network, data, eps, p, clip, select, split, pixel_scale, device, outputs)
     if (eps, p, clip, split, pixel_scale) != (None, math.inf, None, "test", None):
         raise ValueError(
             "a query states its own region; "
             "leave out --eps, --norm, --clip, --split and --pixel-scale"
         )
+    if outputs:
+        raise ValueError("a query declares its own outputs; leave out --output")
     return QueryRequest(network, data, select, as_real, device)
 
 

@@ -1,7 +1,7 @@
 """What a network computes, and the few things that every other folder needs."""
 
 from fastdual.graph.constants import Constant, Evaluator, literal
-from fastdual.graph.dag import Graph
+from fastdual.graph.dag import Graph, Output
 from fastdual.graph.interval import Interval, enclosing
 from fastdual.graph.node import INPUT, Node, layer_type
 from fastdual.graph.precision import full_precision
@@ -14,6 +14,7 @@ __all__ = [
     "Graph",
     "Interval",
     "Node",
+    "Output",
     "Shape",
     "enclosing",
     "full_precision",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import torch
@@ -14,6 +14,14 @@ from fastdual.graph.node import INPUT, Layer, Node, check_overrides, layer_type
 from fastdual.graph.tensors import Shape
 
 
+@dataclass(frozen=True)
+class Output:
+    """One of a model's outputs. It is `graph(x).flatten(1)[:, place]`, as (batch, *shape)."""
+
+    shape: Shape
+    place: slice
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Graph:
     """An immutable DAG, made by `trace` or `load_onnx`. Call it like the model.
@@ -21,7 +29,8 @@ class Graph:
     `nodes` is in topological order. `original` runs the module or ONNX file itself, not the graph,
     on a batch: it takes tensors of any float dtype and answers in the model's own.
     `dtype` is that of an ONNX file's first input, and `precisions` are all those in which the
-    original rounds.
+    original rounds. `outputs` has the model's outputs by name: several are flattened and joined
+    in the one node `output`. `notes` says which were left out.
     """
 
     nodes: Mapping[str, Node]
@@ -31,6 +40,8 @@ class Graph:
     original: Callable[..., Tensor]
     dtype: torch.dtype = torch.float32
     precisions: frozenset[torch.dtype] = frozenset()
+    outputs: Mapping[str, Output] = field(default_factory=dict)
+    notes: tuple[str, ...] = ()
 
     @property
     def input_shapes(self) -> tuple[Shape, ...]:
@@ -104,7 +115,8 @@ class Graph:
             f"  {node.name} = {node.op}({', '.join(node.inputs)}): {list(node.shape)}\n"
             for node in self.nodes.values()
         )
-        return f"Graph(\n{''.join(lines)})"
+        notes = (f"  # {note}\n" for note in self.notes)
+        return f"Graph(\n{''.join(lines)}{''.join(notes)})"
 
 
 def values_at(inputs: Mapping[str, Tensor], layers: Mapping[str, Layer]) -> dict[str, Tensor]:

@@ -7,7 +7,7 @@ the nodes. `passes/` then fuses and simplifies those nodes, wherever they came f
 from fastdual.importers.lower import Builder, Value, elementwise, lowering
 from fastdual.importers.model import Model, graph_of
 from fastdual.importers.torch.checks import BATCH_NORMS
-from fastdual.importers.torch.run import only_output
+from fastdual.importers.torch.forward import only_output
 
 __all__ = [
     "BATCH_NORMS",

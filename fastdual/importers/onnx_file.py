@@ -1,12 +1,16 @@
 """The entry point for ONNX files."""
 
 import os
+from functools import partial
 
 from fastdual.graph.dag import Graph
+from fastdual.importers.lower.outputs import Choice
 
 
-def load_onnx(path: str | os.PathLike[str]) -> Graph:
-    """The graph of an .onnx or .onnx.gz file, of opset 7 or later and with one output.
+def load_onnx(path: str | os.PathLike[str], outputs: Choice = None) -> Graph:
+    """The graph of an .onnx or .onnx.gz file, of opset 7 or later.
+
+    outputs: a name or a position, or a list of them. By default all are flattened and joined.
 
     The graph takes (batch, *shape) for each input, whatever batch size the file has. `shape` is the
     file's without its batch axis, or all of it if there is no such axis. Raises ValueError for a
@@ -16,4 +20,4 @@ def load_onnx(path: str | os.PathLike[str]) -> Graph:
     # Imported here, so that fastdual loads onnx only when a file is read.
     from fastdual.importers.onnx import load_with, to_graph
 
-    return load_with(path, to_graph)
+    return load_with(path, partial(to_graph, outputs=outputs))

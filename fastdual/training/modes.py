@@ -17,7 +17,8 @@ from fastdual.graph.dag import Graph
 from fastdual.graph.errors import UnsupportedError
 from fastdual.importers.model import Groups, Model, graph_of
 from fastdual.importers.torch.checks import BATCH_NORMS
-from fastdual.importers.torch.run import interleave, only_output
+from fastdual.importers.torch.forward import only_output
+from fastdual.importers.torch.run import interleave
 from fastdual.importers.torch.state import as_module_inputs, describe
 from fastdual.regions.shapes import Regions, held_inputs
 

@@ -1,5 +1,6 @@
 """Turns an ONNX model into a graph of one example, after checking that it treats examples apart."""
 
+import math
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -10,10 +11,12 @@ import torch
 
 from fastdual.graph.dag import Graph
 from fastdual.graph.errors import UnsupportedError, ran_out_of_memory
-from fastdual.importers.lower import LONE_ERF, Builder, Operand, lowering, per_example
+from fastdual.importers.lower import LONE_ERF, Builder, Operand
 from fastdual.importers.lower.builder import unbound
+from fastdual.importers.lower.outputs import Choice, joined, joined_answers
 from fastdual.importers.onnx.batch import BatchSplitter
 from fastdual.importers.onnx.model import Input, declared_inputs, opset, read_model
+from fastdual.importers.onnx.outputs import keep_outputs
 from fastdual.importers.onnx.reference import Original
 from fastdual.importers.onnx.walk import Walk, blaming
 from fastdual.importers.passes import simplified
@@ -39,27 +42,29 @@ def load_with(path: str | os.PathLike[str], convert: Callable[[onnx.ModelProto],
         raise
 
 
-def to_graph(model: onnx.ModelProto) -> Graph:
-    if len(model.graph.output) > 1:
-        names = ", ".join(f"'{output.name}'" for output in model.graph.output)
-        raise UnsupportedError(
-            f"the model has several outputs ({names}); keep one, with onnx.utils.extract_model"
-        )
-    inputs = declared_inputs(model.graph)
+def to_graph(model: onnx.ModelProto, outputs: Choice = None) -> Graph:
+    """`model` loses the outputs that are not chosen."""
+    inputs, notes = declared_inputs(model.graph), keep_outputs(model, outputs)
+    return replace(_of_one_example(model, inputs), notes=notes)
+
+
+def to_whole_graph(model: onnx.ModelProto, outputs: Choice = None) -> Graph:
+    """One example of the graph is all that the file takes, even if that is a batch."""
+    inputs, notes = declared_inputs(model.graph), keep_outputs(model, outputs)
+    return replace(_lower(model, inputs, {}), notes=notes)
+
+
+def _of_one_example(model: onnx.ModelProto, inputs: Sequence[Input]) -> Graph:
     if any(spec.dynamic for spec in inputs):
         return _with_dynamic_batch(model, inputs)
     tensors: dict[str, Operand] = {}
     whole = _lower(model, inputs, tensors)
-    # A fixed batch size shows as a first axis that the output shares with all the inputs.
-    leading = {shape[:1] for shape in (*whole.input_shapes, whole.nodes[whole.output].shape)}
+    # A fixed batch size shows as a first axis that all the inputs and outputs share.
+    shapes = *whole.input_shapes, *(output.shape for output in whole.outputs.values())
+    leading = {shape[:1] for shape in shapes}
     if len(leading) > 1 or any(spec.batched or len(spec.shape) < 2 for spec in inputs):
         return whole
     return _with_fixed_batch(model, inputs, whole, BatchSplitter(tensors, inputs[0].shape[0]))
-
-
-def to_whole_graph(model: onnx.ModelProto) -> Graph:
-    """One example of the graph is all that the file takes, even if that is a batch."""
-    return _lower(model, declared_inputs(model.graph), {})
 
 
 def _with_dynamic_batch(model: onnx.ModelProto, inputs: Sequence[Input]) -> Graph:
@@ -114,11 +119,15 @@ def _lower(
     tensors |= {s.name: builder.input(s.name, s.shape, s.file_shape(1)) for s in inputs}
     types = {spec.name: spec.dtype for spec in inputs}
     walk = Walk(builder, tensors, types, opset(model), splitter)
-    (result,) = walk.outputs(model.graph)
+    names = [value.name for value in model.graph.output]
+    results = dict(zip(names, walk.outputs(model.graph), strict=True))
+    if len(results) > 1:
+        builder.begin("output", "the outputs")
+    result, outputs = joined(builder, results)
     # Exporters round the constants of a formula to float32, whatever the type of the file.
-    output = simplified(lowering.as_value(builder, result), torch.float32)
+    output = simplified(result, torch.float32)
     rows = splitter.rows if splitter else 1
-    original = Original(model, inputs, per_example(output.shape), rows, walk.custom)
+    original = Original(model, inputs, outputs, rows, walk.custom)
     graph = output.builder.finish(output, unbound, original)
     for node in graph.nodes.values():
         if node.op == LONE_ERF:
@@ -131,7 +140,7 @@ def _lower(
         node.op == "gelu" for node in graph.nodes.values()
     ):
         dtypes.append(torch.float32)
-    return replace(graph, dtype=dtypes[0], precisions=frozenset(dtypes))
+    return replace(graph, dtype=dtypes[0], precisions=frozenset(dtypes), outputs=outputs)
 
 
 def _check_weights(graph: Graph) -> None:
@@ -153,8 +162,11 @@ def _treats_apart(whole: Graph, graph: Graph, rows: int) -> bool:
 
     NaN in the other rows exposes any path from them, even through a ReLU that is off.
     """
-    if whole.output_size != rows * graph.output_size:
-        return False
+    for name, output in graph.outputs.items():
+        # One of several outputs may be a constant, which has no batch axis.
+        sizes = (rows, 1) if len(graph.outputs) > 1 else (rows,)
+        if math.prod(whole.outputs[name].shape) / math.prod(output.shape) not in sizes:
+            return False
     generator = torch.Generator().manual_seed(0)
     samples = [
         torch.randn(1, *shape, dtype=torch.float64, generator=generator)
@@ -173,7 +185,9 @@ def _treats_apart(whole: Graph, graph: Graph, rows: int) -> bool:
             x if x.shape[1:] == shape else x + spoil.reshape(rows, *[1] * len(shape))
             for x, shape in pairs
         ]
-        error = (whole(*spoiled).reshape(rows, -1) - expected)[kept]
+        flat = whole(*spoiled).flatten()
+        answers = [flat[output.place].reshape(output.shape) for output in whole.outputs.values()]
+        error = (joined_answers(answers, graph.outputs, rows).reshape(rows, -1) - expected)[kept]
         if not error.abs().max() <= 1e-8 * (1 + expected.abs().max()):
             return False
     return True

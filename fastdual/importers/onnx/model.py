@@ -121,7 +121,7 @@ def _declared(value: onnx.ValueInfoProto) -> Input:
 def _sort(graph: onnx.GraphProto, path: Path) -> None:
     """The standard puts each node after those that it reads, but not every exporter does."""
     makers = {name: i for i, node in enumerate(graph.node) for name in node.output if name}
-    earlier = {i: [makers[x] for x in _reads(n) if x in makers] for i, n in enumerate(graph.node)}
+    earlier = {i: [makers[x] for x in reads(n) if x in makers] for i, n in enumerate(graph.node)}
     if all(j < i for i in earlier for j in earlier[i]):
         return  # The graph's layers then keep the order of the file.
     try:
@@ -132,11 +132,11 @@ def _sort(graph: onnx.GraphProto, path: Path) -> None:
     graph.node.extend(nodes)
 
 
-def _reads(node: onnx.NodeProto) -> list[str]:
+def reads(node: onnx.NodeProto) -> list[str]:
     """A branch may read any tensor of the graph around it."""
     inner = [part for attribute in node.attribute for part in attribute.g.node]
     own = {name for part in inner for name in part.output}
-    return [*node.input, *(name for part in inner for name in _reads(part) if name not in own)]
+    return [*node.input, *(name for part in inner for name in reads(part) if name not in own)]
 
 
 def _read_bytes(path: Path) -> bytes:

@@ -11,8 +11,9 @@ import torch
 from onnx.inliner import inline_local_functions
 from torch import Tensor
 
+from fastdual.graph.dag import Output
 from fastdual.graph.errors import UnsupportedError, first_line
-from fastdual.graph.tensors import Shape
+from fastdual.importers.lower.outputs import joined_answers
 from fastdual.importers.onnx.model import STANDARD_DOMAINS, Input
 from fastdual.importers.onnx.registered import RegisteredNode
 
@@ -62,7 +63,7 @@ class Original:
 
     model: onnx.ModelProto
     inputs: Sequence[Input]
-    output_shape: Shape
+    outputs: Mapping[str, Output]
     rows: int | None  # how many examples one run takes; None for any number
     custom: Mapping[str, RegisteredNode]  # by the name of the node's output
 
@@ -78,17 +79,22 @@ class Original:
         if self.rows:  # A file with a fixed batch size needs its last run filled up.
             arrays = [x[np.arange(count + -count % rows) % count] for x in arrays]
         runs = (self._run([x[i : i + rows] for x in arrays]) for i in range(0, count, rows))
-        outputs = np.concatenate([*runs])[:count]
-        if outputs.dtype.name == "bfloat16":
-            return torch.from_numpy(outputs.astype(np.float32)).to(inputs[0].device, torch.bfloat16)
-        return torch.from_numpy(outputs).to(inputs[0].device)
+        return torch.cat([*runs])[:count].to(inputs[0].device)
 
-    def _run(self, arrays: list[np.ndarray]) -> np.ndarray:
+    def _run(self, arrays: list[np.ndarray]) -> Tensor:
         rows = len(arrays[0])
         with np.errstate(all="ignore"):
             feed = {
                 spec.name: x.astype(spec.dtype).reshape(spec.file_shape(rows))
                 for spec, x in zip(self.inputs, arrays, strict=True)
             }
-            (output,) = self._evaluator.run(None, feed)
-        return output.reshape(rows, *self.output_shape)
+            answers = [*map(_as_tensor, self._evaluator.run(None, feed))]
+        first, *others = self.outputs.values()
+        shape = (-1,) if others else first.shape
+        return joined_answers(answers, self.outputs, rows).reshape(rows, *shape)
+
+
+def _as_tensor(array: np.ndarray) -> Tensor:
+    if array.dtype.name == "bfloat16":
+        return torch.from_numpy(array.astype(np.float32)).to(torch.bfloat16)
+    return torch.from_numpy(np.array(array))

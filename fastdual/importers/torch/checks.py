@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from fastdual.graph.dag import Graph
 from fastdual.graph.errors import UnsupportedError, first_line
 from fastdual.importers.torch import state
-from fastdual.importers.torch.run import Trace, only_output
+from fastdual.importers.torch.forward import Forward
+from fastdual.importers.torch.run import Trace
 from fastdual.importers.torch.state import describe
 from fastdual.layers.registry import REGISTERED
 
@@ -43,23 +44,26 @@ def _problem(module: nn.Module) -> str | None:
     return None
 
 
-def check_run(module: nn.Module, examples: tuple[Tensor, ...]) -> None:
-    """The module must accept the example, return one tensor and leave its own tensors alone."""
+def check_run(module: nn.Module, examples: tuple[Tensor, ...], forward: Forward) -> tuple[str, ...]:
+    """The module must accept the example, have the outputs, and leave its own tensors alone.
+
+    Gives the notes on outputs that are left out.
+    """
     with state.on_copies(module) as originals:
         copies = {name: attrgetter(name)(module) for name in originals}
         try:
-            result = module(*(x.clone() for x in examples))
+            result = forward.call(module, [x.clone() for x in examples])
         except Exception as error:
             shapes = " and ".join(str(tuple(x.shape)) for x in examples)
             raise ValueError(
                 f"{culprit(module, error)} fails on one example of shape {shapes}: "
                 f"{first_line(error)}; pass (batch, *shape) with the shape that the model expects"
             ) from error
-        only_output(result)
         buffers = dict(module.named_buffers())
         for name, before in originals.items():
             if not _identical(before, buffers.get(name, copies[name])):
                 raise mutation_error(module, name)
+    return forward.chosen(result)[1]
 
 
 def mutation_error(module: nn.Module, name: str) -> UnsupportedError:

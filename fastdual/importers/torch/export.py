@@ -23,8 +23,8 @@ from fastdual.importers.lower import Builder, Value, lowering
 from fastdual.importers.lower.builder import reachable
 from fastdual.importers.torch import aten, folding, fourier, registered, state
 from fastdual.importers.torch.checks import culprit, mutation_error
+from fastdual.importers.torch.forward import Forward
 from fastdual.importers.torch.moves import MOVES, RESHAPES
-from fastdual.importers.torch.run import only_output
 from fastdual.importers.torch.state import PRECISIONS, describe, qualify
 
 # torch rewrites these as it exports, so their layers go by their steps, such as `bmm`. Any other op
@@ -47,13 +47,13 @@ class _DataAsDetach(TorchFunctionMode):
 
 
 class _Observed(nn.Module):
-    """Returns the model's output, and then that of each call of a leaf module, to name them."""
+    """Returns the model's outputs, and then that of each call of a leaf module, to name them."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, calling: Forward) -> None:
         super().__init__()
-        self.model = model
+        self.model, self.calling = model, calling
 
-    def forward(self, *inputs: Tensor) -> tuple[Tensor, list[dict[str, Tensor]]]:
+    def forward(self, *inputs: Tensor) -> tuple[dict[str, Tensor], list[dict[str, Tensor]]]:
         results: list[dict[str, Tensor]] = []
 
         def record(path: str, _module: nn.Module, _inputs: Any, result: Any) -> None:
@@ -67,7 +67,8 @@ class _Observed(nn.Module):
                 if isinstance(module, nn.TransformerEncoder | nn.TransformerDecoder):
                     hook = _without_causal_guess
                     hooks.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
-            return only_output(self.model(*(x.clone() for x in inputs))), results
+            result = self.calling.call(self.model, [x.clone() for x in inputs])
+        return self.calling.chosen(result)[0], results
 
 
 def _without_causal_guess(stack: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
@@ -83,16 +84,20 @@ def _without_causal_guess(stack: nn.Module, args: Any, kwargs: Any) -> tuple[Any
 
 
 def lower(
-    module: nn.Module, examples: tuple[Tensor, ...], inputs: Sequence[Value | Constant]
-) -> tuple[Value, torch.dtype]:
-    """The module's output as a function of `inputs`, and the coarsest dtype on the way there."""
+    module: nn.Module,
+    examples: tuple[Tensor, ...],
+    inputs: Sequence[Value | Constant],
+    forward: Forward,
+) -> tuple[dict[str, Value | Constant], torch.dtype]:
+    """The module's outputs as functions of `inputs`, and the coarsest dtype on the way there."""
     builder = lowering.builder_of(*inputs)
-    marked = registered.marked(module, examples)
+    marked = registered.marked(module, examples, forward)
     with marked as calls, state.on_copies(module) as originals:
-        program, made = _capture(module, examples)
+        program, made = _capture(module, examples, forward)
     values = _placeholders(program, inputs, originals, made)
-    output, labels = _outputs(program)
-    needed, owners = reachable([output], lambda n: n.all_input_nodes), _owners(module, program)
+    outputs, labels = _outputs(program)
+    needed = reachable(outputs.values(), lambda n: n.all_input_nodes)
+    owners = _owners(module, program)
     _check_program(module, program, owners)
     for node in program.graph.nodes:
         if node in needed and folding.op_name(node.target) == registered.MARKER:
@@ -102,22 +107,22 @@ def lower(
             values[node] = _lower_node(builder, node, values, *owners[node])
         elif node in labels and isinstance(result := _recorded(node, values), Value):
             builder.name_result(lowering.reshape(result, node.meta["val"].shape), labels[node])
-    if isinstance(values[output], fourier.Complex):
+    if any(isinstance(values[node], fourier.Complex) for node in outputs.values()):
         raise UnsupportedError(f"forward returns complex values; {fourier.REMEDY}")
     builder.begin("output", describe("", module))
     single = any(torch.float32 in folding.dtypes(n) for n in needed if n.all_input_nodes)
     own = next(x.dtype for x in examples if x.is_floating_point())
-    return lowering.as_value(builder, values[output]), torch.float32 if single else own
+    return {name: values[node] for name, node in outputs.items()}, torch.float32 if single else own
 
 
 def _capture(
-    module: nn.Module, examples: tuple[Tensor, ...]
+    module: nn.Module, examples: tuple[Tensor, ...], forward: Forward
 ) -> tuple[ExportedProgram, set[Tensor]]:
     """The program, and those of its tensors that `forward` makes itself, as by `torch.tensor`."""
     ops = [getattr(torch.ops.aten, name).default for name in DECOMPOSED]
     try:
         with _quiet(), torch.enable_grad():
-            program = torch.export.export(_Observed(module), examples, strict=False)
+            program = torch.export.export(_Observed(module, forward), examples, strict=False)
             made = _made_in_forward(program)
             # This also turns in-place writes, through views too, into pure operations.
             return registered.decomposed(program, {op: _decompositions()[op] for op in ops}), made
@@ -184,13 +189,13 @@ def _placeholders(
     return values
 
 
-def _outputs(program: ExportedProgram) -> tuple[fx.Node, dict[fx.Node, str]]:
-    """The model's output, and the path of the leaf module behind each recorded result."""
+def _outputs(program: ExportedProgram) -> tuple[dict[str, fx.Node], dict[fx.Node, str]]:
+    """The model's outputs, and the path of the leaf module behind each recorded result."""
     returned: Any = program.graph.output_node().args[0]
     specs = zip(returned, program.graph_signature.output_specs, strict=True)
     nodes = [node for node, spec in specs if spec.kind == OutputKind.USER_OUTPUT]
-    output, results = program.call_spec.out_spec.unflatten(nodes)
-    return output, {node: path for result in results for path, node in result.items()}
+    outputs, results = program.call_spec.out_spec.unflatten(nodes)
+    return outputs, {node: path for result in results for path, node in result.items()}
 
 
 def _recorded(record: fx.Node, values: dict[Any, Any]) -> Any:

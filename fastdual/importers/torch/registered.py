@@ -16,6 +16,7 @@ from fastdual.graph.tensors import Shape
 from fastdual.importers.lower import Builder, Value, lowering
 from fastdual.importers.torch import state
 from fastdual.importers.torch.folding import dtypes, leaves, named_arguments, op_name, substitute
+from fastdual.importers.torch.forward import Forward
 from fastdual.layers.registry import newest_op
 
 MARKER = "registered_call"
@@ -88,7 +89,9 @@ def lower_function(op: str, node: fx.Node, args: Any, kwargs: Any) -> Value:
 
 
 @contextmanager
-def marked(model: nn.Module, examples: tuple[Tensor, ...]) -> Iterator[list[Call]]:
+def marked(
+    model: nn.Module, examples: tuple[Tensor, ...], forward: Forward
+) -> Iterator[list[Call]]:
     """Within this, each registered submodule only leaves a marker with its call's number.
 
     Export never sees their `forward`, which may therefore be any Python.
@@ -116,7 +119,7 @@ def marked(model: nn.Module, examples: tuple[Tensor, ...]) -> Iterator[list[Call
         with state.on_copies(model):
             for module in found:
                 module.forward = partial(observe, module)
-            model(*(x.clone() for x in examples))
+            forward.call(model, [x.clone() for x in examples])
     remaining = enumerate(calls)
     with state.preserved(model):
         for module in found:

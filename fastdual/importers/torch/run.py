@@ -4,15 +4,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from operator import attrgetter
-from typing import Any, TypeVar
+from typing import TypeVar
 from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
 
 from fastdual.graph.dag import Graph
-from fastdual.graph.errors import UnsupportedError
+from fastdual.importers.lower.outputs import joined_answers
 from fastdual.importers.torch import state
+from fastdual.importers.torch.forward import Forward
 
 T = TypeVar("T")
 # The masks and token ids among a model's inputs: one example of each, by position.
@@ -27,20 +28,6 @@ def held_name(position: int) -> str:
 def interleave(varying: Sequence[T], held: Mapping[int, T]) -> tuple[T, ...]:
     remaining = iter(varying)
     return tuple(held[i] if i in held else next(remaining) for i in range(len(varying) + len(held)))
-
-
-def only_output(result: Any) -> Tensor:
-    """The one tensor that `forward` returned, bare or alone in a tuple, list or dict."""
-    if isinstance(result, Tensor):
-        return result
-    parts = list(result.values()) if isinstance(result, dict) else result
-    if not isinstance(parts, tuple | list):
-        found = f"a {type(result).__name__}"
-    elif len(parts) == 1:
-        return only_output(parts[0])
-    else:
-        found = f"{len(parts)} outputs"
-    raise UnsupportedError(f"forward returns {found}; wrap the model so that it returns one tensor")
 
 
 def with_held(inputs: Sequence[Tensor], held: Held) -> tuple[Tensor, ...]:
@@ -59,6 +46,7 @@ class Trace:
     exported: bool
     training: tuple[str, ...]  # the submodules that were in training mode when traced
     held: Held
+    forward: Forward
     batched: bool = True  # False for a module that takes one example at a time
 
     def graph(self, module: nn.Module) -> Graph:
@@ -86,7 +74,10 @@ class Trace:
             for path, submodule in module.named_modules():
                 if submodule.training != (path in self.training):
                     submodule.training = not submodule.training
-            return only_output(module(*with_held(copies, self.held)))
+            answers, _ = self.forward.chosen(
+                self.forward.call(module, with_held(copies, self.held))
+            )
+        return joined_answers([*answers.values()], self.detached.outputs, len(copies[0]))
 
     def run(self, module: nn.Module, *inputs: Tensor) -> Tensor:
         """The module's answers for a batch, as (batch, *shape)."""

@@ -166,7 +166,6 @@ UNSUPPORTED = {
     "Slice node 'y'.*empty tensor": make_model(ROW, op("Slice", "x", ints(2), ints(2), ints(1))),
     "axis 1 of input 'x' is dynamic": make_model(("n", "m"), op("Relu", "x")),
     "input 'x' is not a float": make_model(ROW, op("Neg", "x"), dtype=TensorProto.INT64),
-    "several outputs": make_model(ROW, op("Split", "x", out="y z", axis=1), outputs=("y", "z")),
 }
 
 

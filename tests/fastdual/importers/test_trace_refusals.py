@@ -54,7 +54,6 @@ REFUSED = {
     r"'0' \(BatchNorm1d\) is in training mode": lambda: nn.Sequential(nn.BatchNorm1d(4)),
     "no running statistics": lambda: nn.BatchNorm1d(4, track_running_stats=False).eval(),
     "'block'.*control flow": lambda: inside(lambda m, x: x if x.sum() > 0 else -x),
-    "returns 2 outputs": lambda: inside(lambda m, x: (x, -x)),
     "returns a NoneType": lambda: inside(lambda m, x: None),
     "'block'.*changes its tensor 'count'": lambda: inside(
         counting, buffers={"count": torch.zeros(())}

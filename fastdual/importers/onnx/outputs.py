@@ -1,0 +1,35 @@
+"""Cuts an ONNX model down to the outputs that are to be bounded."""
+
+import onnx
+
+from fastdual.importers.lower.builder import reachable
+from fastdual.importers.lower.outputs import Choice, choose
+from fastdual.importers.onnx.model import reads
+from fastdual.importers.onnx.ops import FLOAT_TYPES
+
+
+def keep_outputs(model: onnx.ModelProto, choice: Choice) -> tuple[str, ...]:
+    """Delete the other outputs, and the nodes that only they need. Gives notes for the user."""
+    graph = model.graph
+    declared = {(value.name,): value for value in graph.output}
+    if len(declared) < len(graph.output):
+        raise ValueError("the model lists an output twice; export it with each output once")
+    places, notes = choose({place: _obstacle(value) for place, value in declared.items()}, choice)
+    graph.ClearField("output")
+    graph.output.extend(declared[place] for place in places)
+    sources = {name: reads(node) for node in graph.node for name in node.output if name}
+    needed = reachable((value.name for value in graph.output), lambda name: sources.get(name, ()))
+    needed.discard("")  # It stands for an optional tensor that is left out.
+    for index in reversed(range(len(graph.node))):
+        if needed.isdisjoint(graph.node[index].output):
+            del graph.node[index]
+    return notes
+
+
+def _obstacle(value: onnx.ValueInfoProto) -> str | None:
+    kind, number = value.type.WhichOneof("value"), value.type.tensor_type.elem_type
+    if kind not in (None, "tensor_type"):
+        return f"a {kind.removesuffix('_type')}"
+    if number in (onnx.TensorProto.UNDEFINED, *FLOAT_TYPES):
+        return None
+    return f"a tensor of {onnx.TensorProto.DataType.Name(number).lower()}"
