@@ -30,6 +30,7 @@ class Attack:
     starts: how many random points to descend from. Without any, the start is the centre.
     samples: each case's starts are the best of so many random points.
     last_step: as a share of the region's radius.
+    every_region: however many cases are open, the nearest of each region is among the targets.
     """
 
     aim: Literal["nearest", "all", "each"]
@@ -37,11 +38,15 @@ class Attack:
     starts: int = 0
     samples: int = 0
     last_step: float = 0.004
+    every_region: bool = False
 
     def __call__(self, search: Search) -> None:
         goal, each = search.goal, self.aim == "each"
-        nearest = ranks(search.group, search.upper.nan_to_num().where(search.open, torch.inf))
-        for batch in search.batches(nearest < MOST_TARGETS if each else True):
+        distances = search.upper.nan_to_num().where(search.open, torch.inf)
+        nearest = ranks(search.group, distances) < MOST_TARGETS
+        if self.every_region:
+            nearest |= ranks(goal.owner, distances) == 0
+        for batch in search.batches(nearest if each else True):
             targets = batch.cases.view(-1, 1) if each else batch.cases
             pool = self._pool(goal.inner.lower, goal.lines_at_once(batch.cases.shape[1]))
             chosen = torch.arange(len(pool), device=pool.device).expand(len(targets), -1)

@@ -90,7 +90,9 @@ def _stages(few_inputs: bool) -> Iterator[Stage]:
     # With few inputs, random points cover a box well.
     yield "attack", Attack("each", 20, 8, samples=1000) if few_inputs else Attack("each", 20, 2)
     yield "optimized", QUICK
-    yield "attack", Attack("each", 60, 64, samples=8000) if few_inputs else Attack("each", 60, 16)
+    # With many inputs this may be the last stage that can find a witness.
+    last = Attack("each", 60, 16, every_region=True)
+    yield "attack", Attack("each", 60, 64, samples=8000) if few_inputs else last
     yield "splitting", split_inputs
     yield "optimized", THOROUGH
     from crosscheck.decide.solvers import solve_milps

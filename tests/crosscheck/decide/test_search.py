@@ -155,3 +155,13 @@ def test_a_region_with_too_many_boxes_does_not_take_the_others_with_it(monkeypat
     search = Search(goal).run([("splitting", split_inputs)])
     assert search.violated.tolist() == [False, True]
     assert list(search.obstacles) == [0]
+
+
+def test_a_box_is_attacked_however_many_others_seem_nearer(monkeypatch):
+    monkeypatch.setattr("crosscheck.decide.attack.MOST_TARGETS", 1)
+    # The output is flat around the centre of both boxes, and no MILP takes the tanh.
+    first, last = linear([[1] + [0] * 13]), linear([[1], [0]])
+    graph = traced(nn.Sequential(first, nn.ReLU(), nn.Tanh(), last), 14)
+    tie, far = "(and (<= X_0 -1) (< Y_1 0))", "(and (<= X_0 5) (>= Y_0 0.9))"
+    outcome = verify(graph, either(14, [tie, far]), Clock(100))
+    assert (outcome.verdict, outcome.stage) == ("sat", "attack")
