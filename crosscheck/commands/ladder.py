@@ -13,7 +13,6 @@ from numpy.typing import NDArray
 from crosscheck.commands.objectives import Objectives
 from crosscheck.common.report import Report, plain, table
 from crosscheck.decide.attack import Attack
-from crosscheck.decide.bounds import tighten_boxes
 from crosscheck.decide.classifier import ATTACKS, MILP_BOXES
 from crosscheck.decide.search import Search
 from crosscheck.decide.solvers import solve_milps
@@ -64,8 +63,7 @@ def climb(
         if time_limit is not None:
             search.given_up = objectives.goal.owner != example  # one at a time, to show progress
             # The dual under test gives the boxes, but none of its bounds is taken.
-            boxes = partial(tighten_boxes, boxes=MILP_BOXES)
-            search.run([("boxes", boxes), ("milp", partial(solve_milps, seconds=time_limit))])
+            search.run([("milp", partial(solve_milps, seconds=time_limit, boxes=MILP_BOXES))])
         advance(1)
     lower, upper = (search.by_region(end, "amin") for end in (search.lower, search.upper))
     witnesses, ladder = search.witness_by_region(), []

@@ -80,17 +80,6 @@ def optimize(
             search.given_up[batch.cases[batch.by_case(feasible).amin(1) <= 0]] = True
 
 
-def tighten_boxes(search: Search, boxes: fastdual.Optimizer) -> None:
-    """Find boxes for a solver, and leave every bound to it."""
-    goal, boxes = search.goal, replace(boxes, max_work=AFFORDABLE_WORK)
-    for batch in search.batches():
-        region = goal.region[batch.regions]
-        found = fastdual.bound(
-            goal.graph, region, batch.rows, intermediate=boxes, upper=False, outward=True
-        )
-        search.boxes.append((batch.regions, dict(found.intermediate)))
-
-
 def _most_in_float64(
     graph: fastdual.Graph, region: Region, batch: Batch, bounds: fastdual.Bounds
 ) -> Tensor:

@@ -21,6 +21,7 @@ from crosscheck.decide.bounds import fixed_policy, optimize
 from crosscheck.decide.goal import Goal, at_once
 from crosscheck.decide.search import Search, Stage
 from fastdual.dual import slices
+from fastdual.optimize import AFFORDABLE_WORK
 
 Verdict = Literal["misclassified", "attacked", "certified", "not certified", "undecided"]
 
@@ -32,7 +33,7 @@ ATTACKS: list[Stage] = [
 # Steps for each box and for the margins. Most examples are clear after very few.
 EFFORTS = ((0, 10), (20, 30), (100, 300), (500, 2000))
 EFFORTS_BEFORE_MILP = 2
-MILP_BOXES = fastdual.Optimizer(steps=100)
+MILP_BOXES = fastdual.Optimizer(steps=100, max_work=AFFORDABLE_WORK)
 TOLERANCE = 1e-5
 
 
@@ -86,14 +87,6 @@ def decide(
     return decisions
 
 
-def milp_stages(seconds: float) -> Iterator[Stage]:
-    """Tight boxes, and the MILP over them."""
-    from crosscheck.decide.solvers import solve_milps
-
-    yield "milp", partial(optimize, rows=MILP_BOXES, boxes=MILP_BOXES)
-    yield "milp", partial(solve_milps, seconds=seconds)
-
-
 def _stages(method: str, attack: bool, time_limit: float) -> Iterator[Stage]:
     if method not in OPTIMIZING:
         yield method, partial(fixed_policy, policy=method)
@@ -107,7 +100,10 @@ def _stages(method: str, attack: bool, time_limit: float) -> Iterator[Stage]:
         boxes = fixed_boxes or fastdual.Optimizer(box_steps, tolerance=TOLERANCE)
         yield "optimized", partial(optimize, rows=rows, boxes=boxes, give_up=method != "milp")
     if method == "milp":
-        yield from milp_stages(time_limit)
+        from crosscheck.decide.solvers import solve_milps
+
+        yield "milp", partial(optimize, rows=MILP_BOXES, boxes=MILP_BOXES)
+        yield "milp", partial(solve_milps, seconds=time_limit)
     elif method != "optimized":
         from crosscheck.decide.solvers import solve_lps
 

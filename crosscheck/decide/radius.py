@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
 import fastdual
-from crosscheck.decide.classifier import Decision, Verdict, decide
+from crosscheck.decide.classifier import decide
 
 FIRST_EPS = 2**-6
 
@@ -39,18 +40,14 @@ def find_radii(
     searching = ~misclassified
     while searching.any():
         decisions = decide(graph, replace(ball, eps=trial)[searching], labels[searching], method)
-        proved = _having("certified", decisions, searching)
+        verdicts = np.full(len(labels), "", dtype=object)
+        verdicts[searching.cpu().numpy()] = [decision.verdict for decision in decisions]
+        proved = searching.new_tensor(verdicts == "certified")
         low, high = trial.where(proved, low), trial.where(searching & ~proved, high)
-        misclassified = misclassified | _having("misclassified", decisions, searching)
-        undecided = undecided | _having("undecided", decisions, searching)
+        misclassified |= searching.new_tensor(verdicts == "misclassified")
+        undecided |= searching.new_tensor(verdicts == "undecided")
         trial = torch.where(high.isinf(), (2 * low).clamp(max=max_eps), low + (high - low) / 2)
         # The trial meets an end at the cap, and where no float lies between the two.
         searching = ~misclassified & (high - low > tolerance) & (low < trial) & (trial < high)
     columns = (low, misclassified, low == max_eps, undecided)
     return [Radius(*row) for row in zip(*(column.tolist() for column in columns), strict=True)]
-
-
-def _having(verdict: Verdict, decisions: list[Decision], searching: Tensor) -> Tensor:
-    """A mask over all examples. `decisions` are those of the ones in `searching`."""
-    has = searching.new_tensor([decision.verdict == verdict for decision in decisions])
-    return searching.masked_scatter(searching, has)

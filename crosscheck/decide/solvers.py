@@ -22,17 +22,19 @@ from exact.lp.proved import Prover
 from exact.lp.reduced import minimiser
 from fastdual.layers import Affine, Max, PiecewiseLinear
 
+BoxMethod = fastdual.Optimizer | str
+
 
 def solve_lps(search: Search, boxes: str) -> None:
     """Bound each row by its LP over these boxes, and give up the regions where that fails."""
     _each_region(search, partial(_solve_lp, search, boxes))
 
 
-def solve_milps(search: Search, seconds: float = math.inf) -> None:
+def solve_milps(search: Search, seconds: float = math.inf, boxes: BoxMethod = "crown") -> None:
     """Find each case's sign, or its minimum if the search asks for that. `seconds` is by region."""
     with _noting_failure(search, search.open):
         require_piecewise_linear(search.goal.graph)
-        _each_region(search, partial(_solve_milp, search, seconds))
+        _each_region(search, partial(_solve_milp, search, seconds, boxes))
 
 
 def require_piecewise_linear(graph: fastdual.Graph) -> None:
@@ -81,10 +83,12 @@ def _solve_lp(search: Search, boxes: str, problem: Case, cases: Tensor) -> None:
         search.given_up[cases] |= batch.by_case(feasible).min() <= 0
 
 
-def _solve_milp(search: Search, seconds: float, problem: Case, cases: Tensor) -> None:
+def _solve_milp(
+    search: Search, seconds: float, boxes: BoxMethod, problem: Case, cases: Tensor
+) -> None:
     """The case with the lowest bound goes first."""
-    goal = search.goal
-    milp = exact.MILP(problem.network, problem.exact_regions(0), _tightest_boxes(search, problem))
+    goal, tightest = search.goal, _tightest_boxes(search, problem, boxes)
+    milp = exact.MILP(problem.network, problem.exact_regions(0), tightest)
     clock = Clock(min(seconds, search.clock.left))
     terms, offsets = goal.terms[cases], goal.offsets[cases]
     for index in search.lower[cases].argsort(stable=True).tolist():
@@ -107,13 +111,12 @@ def _solve_milp(search: Search, seconds: float, problem: Case, cases: Tensor) ->
         search.try_points(goal.batch(case.view(1, 1)), point)
 
 
-def _tightest_boxes(search: Search, problem: Case) -> dict[str, exact.Box]:
-    """CROWN's boxes for this one region, cut down to all that the optimiser has found for it."""
-    boxes = dict(problem.bound(upper=False, outward=True).intermediate)
+def _tightest_boxes(search: Search, problem: Case, method: BoxMethod) -> dict[str, exact.Box]:
+    """The method's boxes for this one region, cut down to all that earlier stages have found."""
+    boxes = dict(problem.bound(intermediate=method, upper=False, outward=True).intermediate)
     for regions, found in search.boxes:
         if (own := regions == problem.first).any():
             for name in boxes.keys() & found.keys():
-                (l, u), (lower, upper) = boxes[name], found[name].pick(own)
-                boxes[name] = fastdual.Interval(l.fmax(lower), u.fmin(upper))
+                boxes[name] = boxes[name].intersect(found[name].pick(own))
     require_finite(boxes)
     return to_boxes(uncrossed(boxes), 0)

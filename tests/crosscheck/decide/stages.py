@@ -2,10 +2,11 @@
 
 from functools import partial
 
-from crosscheck.decide.classifier import milp_stages
+from crosscheck.decide.bounds import optimize
+from crosscheck.decide.classifier import MILP_BOXES
 from crosscheck.decide.goal import Goal
 from crosscheck.decide.search import Search
-from crosscheck.decide.solvers import solve_lps
+from crosscheck.decide.solvers import solve_lps, solve_milps
 
 
 def least_bounds(graph, region, c, *stages):
@@ -17,4 +18,8 @@ def lp_bounds(graph, region, c, boxes):
 
 
 def milp_bounds(graph, region, c):
-    return least_bounds(graph, region, c, *milp_stages(10))
+    boxes, milp = (
+        partial(optimize, rows=MILP_BOXES, boxes=MILP_BOXES),
+        partial(solve_milps, seconds=10),
+    )
+    return least_bounds(graph, region, c, ("milp", boxes), ("milp", milp))
