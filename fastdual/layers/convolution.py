@@ -1,7 +1,6 @@
 """Convolutions in one to three dimensions. Nodes have the shape (*leading, channels, *spatial)."""
 
 import math
-from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from functools import cached_property
 
@@ -32,17 +31,10 @@ class Convolution(Weighted):
         taps, channels = math.prod(self.weights["weight"].shape[2:]), -self.rank - 1
         return taps * self.node.input_shapes[0][channels], taps * self.node.shape[channels]
 
-    @abstractmethod
-    def _apply(self, z: Tensor, weight: Tensor) -> Tensor:
-        """The linear part, on (count, channels, *spatial)."""
-
     def forward(self, *inputs: Tensor) -> Tensor:
         y = self.linear(inputs[0], self.weights["weight"])
         bias = self.weights.get("bias")
         return y if bias is None else y + bias.reshape(-1, *[1] * self.rank)
-
-    def linear(self, z: Tensor, weight: Tensor) -> Tensor:
-        return self._apply(self._maps(z), weight).reshape(len(z), *self.node.shape)
 
     def _maps(self, z: Tensor) -> Tensor:
         return z.reshape(-1, *z.shape[-self.rank - 1 :])
@@ -74,8 +66,8 @@ class Convolution(Weighted):
 
 
 class Conv(Convolution):
-    def _apply(self, z: Tensor, weight: Tensor) -> Tensor:
-        return self._gather(z, weight)
+    def linear(self, z: Tensor, weight: Tensor) -> Tensor:
+        return self._gather(self._maps(z), weight).reshape(len(z), *self.node.shape)
 
     def transpose(self, v: Tensor) -> tuple[Tensor, ...]:
         (shape,) = self.node.input_shapes
@@ -112,8 +104,9 @@ class Conv(Convolution):
 class ConvTranspose(Convolution):
     """`padding` is what is cropped from the full output; a negative value adds zeros."""
 
-    def _apply(self, z: Tensor, weight: Tensor) -> Tensor:
-        return self._scatter(z, weight, self._starts, self.node.shape[-self.rank :])
+    def linear(self, z: Tensor, weight: Tensor) -> Tensor:
+        maps = self._scatter(self._maps(z), weight, self._starts, self.node.shape[-self.rank :])
+        return maps.reshape(len(z), *self.node.shape)
 
     def transpose(self, v: Tensor) -> tuple[Tensor, ...]:
         (shape,) = self.node.input_shapes

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from fastdual.bounds import bound, interval_bound
 from fastdual.dual.policies import DEFAULT_POLICY, Alpha
 from fastdual.dual.problem import margins
-from fastdual.importers.model import Groups, Model
+from fastdual.importers.model import Model
 from fastdual.optimize.settings import Optimizer
 from fastdual.regions.shapes import Ball, Regions, as_regions
 from fastdual.training.modes import as_trained
@@ -67,8 +67,13 @@ def robust_loss(
     c = margins(labels, groups.graphs[0].output_size)
     terms = []
     if clean_weight < 1:
-        lower = _lower_bounds(groups, region, c, alpha, method, memory)
-        terms.append((1 - clean_weight) * F.pad(-lower, (1, 0)).logsumexp(1))
+        if method == "ibp":
+            found = interval_bound(groups, region, c, memory=memory)
+        else:
+            boxes = "interval" if method == "crown-ibp" else None
+            groups = replace(groups, for_loss=True)
+            found = bound(groups, region, c, alpha, intermediate=boxes, upper=False, memory=memory)
+        terms.append((1 - clean_weight) * F.pad(-found.lower, (1, 0)).logsumexp(1))
     if clean_weight > 0:
         assert outputs is not None
         terms.append(clean_weight * F.cross_entropy(outputs, labels.long(), reduction="none"))
@@ -87,18 +92,3 @@ class RobustLoss(nn.Module):
 
     def forward(self, region: Regions, labels: Tensor, *arguments: Any, **options: Any) -> Tensor:
         return robust_loss(self.model, region, labels, *arguments, **options)
-
-
-def _lower_bounds(
-    groups: Groups,
-    region: Regions,
-    c: Tensor,
-    alpha: Alpha | Optimizer,
-    method: str,
-    memory: int | None,
-) -> Tensor:
-    if method == "ibp":
-        return interval_bound(groups, region, c, memory=memory).lower
-    boxes = "interval" if method == "crown-ibp" else None
-    groups = replace(groups, for_loss=True)
-    return bound(groups, region, c, alpha, intermediate=boxes, upper=False, memory=memory).lower

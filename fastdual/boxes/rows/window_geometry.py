@@ -63,18 +63,15 @@ class Grid:
     def places(self, window: Window, extent: tuple[int, ...]) -> Tensor:
         """The flat cell under each entry of each position's window; one past the last if none."""
         if (window, extent) not in self._places:
-            rank, device = len(extent), self.device
-            cells = torch.zeros((), dtype=torch.long, device=device)
-            inside = torch.ones((), dtype=torch.bool, device=device)
-            for axis, length in enumerate(extent):
-                origins = torch.arange(self.positions[axis], device=device) * window.steps[axis]
-                index = origins[:, None] + torch.arange(window.lengths[axis], device=device)
-                view = [1] * 2 * rank
-                view[axis], view[rank + axis] = index.shape
-                index = index.reshape(view) + window.starts[axis]
-                cells, inside = cells * length + index, inside & (index >= 0) & (index < length)
-            cells = torch.where(inside, cells, math.prod(extent))
-            self._places[window, extent] = cells.flatten(0, rank - 1)
+            size = math.prod(extent)
+            axes = zip(self.positions, window.steps, window.ends, extent, strict=True)
+            after = ((count - 1) * step + end - length for count, step, end, length in axes)
+            padding = [(-start, more) for start, more in zip(window.starts, after, strict=True)]
+            # Counted back from the end, so that the padding's 0 is one past the last.
+            cells = pad_axes(torch.arange(-size, 0, device=self.device).view(extent), padding)
+            for axis, step in enumerate(window.steps):
+                cells = cells.unfold(axis, window.lengths[axis], step)
+            self._places[window, extent] = size + cells.contiguous().flatten(0, len(extent) - 1)
         return self._places[window, extent]
 
 
