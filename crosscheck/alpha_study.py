@@ -11,13 +11,14 @@ from torch import Tensor, nn
 
 import fastdual
 from crosscheck.bridge.case import Case
+from crosscheck.bridge.network import ball_of
 from crosscheck.bridge.rules import rule_uses
 from crosscheck.studies.result import StudyResults
 from crosscheck.studies.tables import alerts, as_text
 from crosscheck.studies.trial import TrialRun
 from fastdual.dual import Alpha, Boxes
 from fastdual.importers import Model, graph_of
-from fastdual.regions import Regions
+from fastdual.regions import Region, Regions
 
 DEFAULT_POLICIES = ("wong-kolter", "crown", "zero", "one", "optimized")
 
@@ -118,22 +119,23 @@ def _resized(case: Case, eps: float | Sequence[float]) -> list[Case]:
     radii = np.atleast_1d(np.asarray(eps, dtype=float))
     if radii.ndim != 1 or radii.size == 0:
         raise ValueError(f"eps is {eps!r}; give a list of one or more radii")
-    if not any(isinstance(entry, fastdual.Ball) for entry in case.regions):
+    if not any(map(ball_of, case.regions)):
         raise ValueError("eps replaces the radius of a Ball; give a Ball, or leave out eps")
     return [
-        replace(
-            case,
-            regions=tuple(
-                replace(entry, eps=radius) if isinstance(entry, fastdual.Ball) else entry
-                for entry in case.regions
-            ),
-        )
+        replace(case, regions=tuple(_with_radius(entry, radius) for entry in case.regions))
         for radius in radii.tolist()
     ]
 
 
+def _with_radius(region: Region, eps: float) -> Region:
+    if (ball := ball_of(region)) is None:
+        return region
+    ball = replace(ball, eps=eps)
+    return replace(region, region=ball) if isinstance(region, fastdual.Constrained) else ball
+
+
 def _radius(case: Case) -> float | None:
     """The radius that all the case's balls share, if there is one."""
-    balls = (entry for entry in case.regions if isinstance(entry, fastdual.Ball))
+    balls = filter(None, map(ball_of, case.regions))
     radii = {radius for ball in balls for radius in ball.radius().unique().tolist()}
     return radii.pop() if len(radii) == 1 else None

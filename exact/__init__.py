@@ -16,7 +16,7 @@ from exact.lp.solution import Solution
 from exact.problem.errors import SolverError, TooLarge
 from exact.problem.network import Affine, Input, Network, Relu
 from exact.problem.nonlinear import Function, Product
-from exact.problem.regions import Ball, Box
+from exact.problem.regions import Ball, Box, Constrained, Substitutions
 from exact.problem.relaxation import Relaxation
 
 if TYPE_CHECKING:
@@ -31,6 +31,7 @@ __all__ = [
     "Affine",
     "Ball",
     "Box",
+    "Constrained",
     "Function",
     "Input",
     "Multipliers",
@@ -41,6 +42,7 @@ __all__ = [
     "Relu",
     "Solution",
     "SolverError",
+    "Substitutions",
     "TooLarge",
     "audit_boxes",
     "audit_planes",

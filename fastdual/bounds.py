@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
+import torch
 from torch import Tensor
 
 from fastdual.boxes.plan import BoxMethod, BoxPlan
@@ -24,14 +26,14 @@ from fastdual.dual.policies import (
     with_row_axis,
 )
 from fastdual.dual.problem import Boxes, Overrides, Problem
-from fastdual.dual.results import Bounds, join
+from fastdual.dual.results import Bounds, LinearBounds, Plane, join
 from fastdual.dual.rules import AlphaByLayer
 from fastdual.graph.precision import direct_convolutions, full_precision
 from fastdual.importers.model import Groups, Model, graph_of
 from fastdual.layers import Nonlinear
 from fastdual.optimize.driver import Optimization
 from fastdual.optimize.settings import Optimizer, as_optimizer, starting_point
-from fastdual.regions.shapes import Regions, require_finite
+from fastdual.regions.shapes import Regions, as_regions, require_finite
 from fastdual.regions.support import box_support
 
 
@@ -78,7 +80,9 @@ def bound(
     if optimizer and optimizer.boxes is not None and optimizer.boxes is not supplied:
         raise ValueError("alpha's Optimizer has boxes, which intermediate overrides; give only one")
     supplied = supplied if isinstance(supplied, Mapping) else {}
-    problem = replace(problem, may_be_empty=any(efforts) and bool(supplied))
+    problem = replace(
+        problem, may_be_empty=any(efforts) and bool(supplied), keeps_planes=groups.keeps_planes
+    )
     start, start_beta, start_gamma = starting_point(optimizer) if optimizer else (alpha, {}, {})
     policy = Policy.of(start, problem.layers, problem.like)
     if box_optimizer and intermediate is not None:
@@ -115,6 +119,36 @@ def bound(
         beta, gamma = _shared(result.beta), _shared(result.gamma)
         result, alpha = replace(result, beta=beta, gamma=gamma), _shared(alpha)
     return replace(result, alpha=AlphaByLayer(alpha, result.slopes) if result.slopes else alpha)
+
+
+def linear_bound(
+    model: Model,
+    region: Regions,
+    C: Tensor | None = None,
+    alpha: Alpha | Optimizer = DEFAULT_POLICY,
+    **options: Any,
+) -> LinearBounds:
+    """The planes in the input below and above C·model(z), as in CROWN (Zhang et al. 2018).
+
+    It takes the arguments of `bound`, whose values are the planes' extremes over the region.
+    Where a bound is infinite, so is the bias, and the weights are 0.
+    """
+    groups = replace(Groups.of(model, region), keeps_planes=True)
+    found = bound(groups, region, C, alpha, **options)
+    shapes = [own.anchor.shape[1:] for own in as_regions(region)]
+
+    def plane(joined: Tensor, extreme: Tensor) -> Plane:
+        *parts, bias = joined.split([*(shape.numel() for shape in shapes), 1], 2)
+        weights = tuple(
+            part.where(extreme.isfinite()[..., None], 0).unflatten(2, shape)
+            for part, shape in zip(parts, shapes, strict=True)
+        )
+        bias = torch.where(extreme.isfinite(), bias[..., 0], extreme)
+        return Plane(weights if len(weights) > 1 else weights[0], bias)
+
+    lower = plane(found._planes["lower"], found.lower)
+    upper = None if found.upper is None else plane(found._planes["upper"], found.upper)
+    return LinearBounds(lower, upper, replace(found, _planes={}))
 
 
 @full_precision()

@@ -10,7 +10,7 @@ from torch import Tensor
 
 import exact
 import fastdual
-from crosscheck.bridge.network import to_network, to_region
+from crosscheck.bridge.network import ball_of, to_network, to_region
 from crosscheck.bridge.rules import for_float64
 from exact.problem.regions import Region as ExactRegion
 from fastdual.dual import Overrides, Problem
@@ -39,7 +39,7 @@ class Case:
     ) -> Case:
         regions = tuple(entry.to(torch.float64) for entry in as_regions(region))
         problem = Problem.of(graph_of(graph, regions), regions, C, layers)
-        conic = any(isinstance(entry, fastdual.Ball) and entry.p == 2 for entry in regions)
+        conic = any(ball is not None and ball.p == 2 for ball in map(ball_of, regions))
         tolerance = CONIC_TOLERANCE if conic else LP_TOLERANCE
         network = to_network(graph, layers)  # first, since it refuses what is too large
         c = problem.rows(slice(0, problem.objectives))

@@ -11,6 +11,7 @@ import fastdual
 from crosscheck.bridge.rounding_noise import Limits, Sizes, distance, explained
 from fastdual.dual import slices
 from fastdual.graph import full_precision
+from fastdual.regions import Region
 
 # Besides the centres: so many points in each of at most so many regions.
 POINTS, SAMPLED_EXAMPLES = 16, 8
@@ -25,11 +26,10 @@ class Comparison(NamedTuple):
     agrees: Tensor
 
 
-def require_faithful(graph: fastdual.Graph, region: fastdual.Ball | fastdual.Box) -> None:
+def require_faithful(graph: fastdual.Graph, region: Region) -> None:
     """Raise ArithmeticError if the two differ at a centre, or at one of a few other points."""
-    centres = region.x if isinstance(region, fastdual.Ball) else region.lower / 2 + region.upper / 2
     # The many centres go in the cheaper dtype, and the few other points test the graph in float64.
-    centres = centres.to(torch.promote_types(graph.dtype, torch.float32))
+    centres = region.centre.to(torch.promote_types(graph.dtype, torch.float32))
     others = points_in(region[:: math.ceil(len(centres) / SAMPLED_EXAMPLES)], POINTS)
     size = sum(node.size for node in graph.nodes.values())
     for where, points in ("the centre of a region", centres), ("a point of a region", others):
@@ -45,13 +45,10 @@ def require_faithful(graph: fastdual.Graph, region: fastdual.Ball | fastdual.Box
                 )
 
 
-def points_in(
-    region: fastdual.Ball | fastdual.Box, count: int, generator: torch.Generator | None = None
-) -> Tensor:
+def points_in(region: Region, count: int, generator: torch.Generator | None = None) -> Tensor:
     """`count` random points in the box around each example's region. Every other is a corner."""
     generator = generator or torch.Generator().manual_seed(0)
-    hull = region.hull() if isinstance(region, fastdual.Ball) else region
-    lower, upper = (end.repeat_interleave(count, 0) for end in hull)
+    lower, upper = (end.repeat_interleave(count, 0) for end in region.hull())
     share = torch.rand(lower.shape, generator=generator, dtype=lower.dtype, device="cpu")
     share[1::2] = share[1::2].round()
     share = share.to(lower.device)

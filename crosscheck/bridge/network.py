@@ -36,7 +36,7 @@ from fastdual.layers import (
     ScaleShift,
     Sum,
 )
-from fastdual.regions import Region
+from fastdual.regions import Region, Substitutions
 
 # Without their bias, these layers answer a unit vector with a column of W, to the last bit.
 UNWEIGHTED = (Add, Concat, Differences, Gather, Permute, Reshape, Sum)
@@ -125,8 +125,25 @@ def _probe(layer: Affine, like: Tensor, variables: int, nonzeros: int) -> exact.
 
 def to_region(region: Region, example: int) -> ExactRegion:
     """One example's region, from the user's own numbers. A box is rounded outward."""
+    if isinstance(region, Substitutions):
+        words, options = to_numpy(region.x[example]), to_numpy(region.options[example])
+        return exact.Substitutions(words, options, int(region.budget[example]))
+    if isinstance(region, fastdual.Constrained):
+        A, b = to_numpy(region.A[example]), to_numpy(region.b[example])
+        return exact.Constrained(_box_or_ball(region.region, example), A, b)
+    return _box_or_ball(region, example)
+
+
+def ball_of(region: Region) -> fastdual.Ball | None:
+    """The ball that a region is, or is a part of."""
+    base = region.region if isinstance(region, fastdual.Constrained) else region
+    return base if isinstance(base, fastdual.Ball) else None
+
+
+def _box_or_ball(region: Region, example: int) -> exact.Box | exact.Ball:
     if isinstance(region, fastdual.Box):
         return exact.Box(*(to_numpy(end[example]).ravel() for end in region))
+    assert isinstance(region, fastdual.Ball)
     x, eps, low, high = (
         to_numpy(tensor.expand_as(region.x)[example]).ravel()
         for tensor in (region.x, region.radius(), *region.limits())

@@ -11,6 +11,7 @@ class Norm(StrEnum):
     INF = "inf"
     TWO = "2"
     ONE = "1"
+    ZERO = "0"
 
 
 class Split(StrEnum):
@@ -49,7 +50,10 @@ class Recovery(StrEnum):
 Network = Annotated[Path, typer.Argument(metavar="NET.onnx", help="The network.")]
 Data = Annotated[Path, typer.Option(help="An .npz with x and y, or a folder of MNIST IDX files.")]
 Eps = Annotated[float, typer.Option(help="The radius of the ball around each example.")]
-NormOption = Annotated[Norm, typer.Option("--norm", help="The ball's norm.")]
+NormOption = Annotated[
+    Norm,
+    typer.Option("--norm", help="The ball's norm. With 0, eps entries may change within --clip."),
+]
 Clip = Annotated[
     tuple[float, float] | None, typer.Option(metavar="LO HI", help="Keep inputs in this range.")
 ]

@@ -34,7 +34,7 @@ class Objectives:
     boxes: tuple[Region, ...] = ()
 
     @property
-    def region(self) -> fastdual.Ball | fastdual.Box:
+    def region(self) -> fastdual.regions.Region:
         return self.goal.region
 
     def by_case(self, example: int, rows: NDArray) -> NDArray:

@@ -8,8 +8,10 @@ TIME_LIMIT = 60.0  # seconds for one example's MILPs
 
 
 def require_milp_norm(p: float) -> None:
-    if p == 2:
-        raise ValueError("the MILP takes --norm inf and 1, but not 2; use the LP for an l-2 ball")
+    if p in (0, 2):
+        raise ValueError(
+            f"the MILP takes --norm inf and 1, but not {p:g}; use the LP for an l-{p:g} ball"
+        )
 
 
 def require_seconds(option: str, seconds: float) -> None:

@@ -9,11 +9,9 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-import fastdual
 from crosscheck.decide.goal import Batch, Goal
 from crosscheck.decide.search import Search, ranks
-from fastdual.optimize import UnitRegion, scale_of
-from fastdual.regions import support_of
+from fastdual.regions import Region
 
 # As shares of the region's radius. The starts take turns: a long first step leaves a plateau,
 # and a short one stays near a good sample.
@@ -46,9 +44,10 @@ class Attack:
         nearest = ranks(search.group, distances) < MOST_TARGETS
         if self.every_region:
             nearest |= ranks(goal.owner, distances) == 0
+        size = goal.region[:1].support().coordinates().size
         for batch in search.batches(nearest if each else True):
             targets = batch.cases.view(-1, 1) if each else batch.cases
-            pool = self._pool(goal.inner.lower, goal.lines_at_once(batch.cases.shape[1]))
+            pool = self._pool(size, goal.lines_at_once(batch.cases.shape[1])).to(targets.device)
             chosen = torch.arange(len(pool), device=pool.device).expand(len(targets), -1)
             if each and len(pool) > self.starts > 0:
                 chosen = _best_samples(goal, batch, pool, self.starts)
@@ -59,40 +58,38 @@ class Attack:
                     own, start = goal.batch(targets[lines]), pool[chosen[lines, turns]]
                     self.descend(search, own, goal.region[own.regions], start, turns)
 
-    def _pool(self, like: Tensor, most: int) -> Tensor:
+    def _pool(self, size: int, most: int) -> Tensor:
         """Points of the unit box, drawn on the CPU so that every device gets the same."""
         if not self.starts:
-            return torch.zeros_like(like[:1].flatten(1), dtype=torch.float32)
+            return torch.zeros(1, size, dtype=torch.float32, device="cpu")
         count = max(self.starts, min(self.samples, most))
         generator = torch.Generator().manual_seed(self.starts)
-        draws = torch.rand(count, 1 + like[0].numel(), generator=generator, device="cpu").float()
+        draws = torch.rand(count, 1 + size, generator=generator, device="cpu").float()
         # Up to two thirds of the coordinates land on the box's faces, where witnesses often are.
         spread = 1 + 2 * draws[:, :1]
-        return (spread * (2 * draws[:, 1:] - 1)).clamp(-1, 1).to(like.device)
+        return (spread * (2 * draws[:, 1:] - 1)).clamp(-1, 1)
 
     def descend(
         self,
         search: Search,
         batch: Batch,
-        region: fastdual.Ball | fastdual.Box,
+        region: Region,
         start: Tensor,
         turns: Tensor,
     ) -> None:
-        """One descent for each line, in float32, on t in the unit region: x = centre + scale·t.
+        """One descent for each line, in float32, in the coordinates t of the region's hull.
 
         `turns` picks each descent's first step. The best point of each goes to the search.
         """
-        support = support_of(region)
-        unit, centre, scale = UnitRegion.of([support]), support.centre, scale_of(support)
-        centre32, scale32 = centre.float(), scale.float()
+        unit = region.support().coordinates()
         batch32 = batch._replace(rows=batch.rows.float(), offsets=batch.offsets.float())
-        t = unit.project_(start.float()[:, None].clone())
+        t = unit.feasible(start.float()[:, None])
         best, momentum, least = t.clone(), torch.zeros_like(t), t.new_full((len(t),), torch.inf)
         first = t.new_tensor(FIRST_STEPS)[turns % len(FIRST_STEPS), None, None]
         for step in range(self.steps + 1):
+            x = unit.point(unit.member(t))[:, 0].detach()
             with torch.enable_grad():
-                x = centre32.addcmul(scale32, t.view(centre.shape)).requires_grad_()
-                values = batch32.values(search.goal.graph(x))
+                values = batch32.values(search.goal.graph(x.requires_grad_()))
                 nearest = values.amin(1)
                 loss = (-(-values).logsumexp(1) if self.aim == "all" else nearest).sum()
             improved = nearest < least
@@ -101,12 +98,12 @@ class Attack:
             if step == self.steps or not search.clock.left:
                 break
             (gradient,) = torch.autograd.grad(loss, x, materialize_grads=True)
-            gradient = gradient.reshape(t.shape)
+            gradient = unit.cost(gradient[:, None])
             gradient = (gradient / gradient.abs().amax(2, keepdim=True)).nan_to_num_(0.0)
             momentum = gradient.add_(momentum, alpha=0.5)
             size = first * (self.last_step / first) ** (step / self.steps)
-            t = unit.project_(t.addcmul_(size, unit.minimiser(momentum).float()))
-        search.try_points(batch, centre + scale * unit.project_(best.double()).view(centre.shape))
+            t = unit.step(t, momentum, size)
+        search.try_points(batch, unit.point(unit.member(unit.feasible(best.double())))[:, 0])
 
 
 def _best_samples(goal: Goal, batch: Batch, pool: Tensor, count: int) -> Tensor:
@@ -114,8 +111,8 @@ def _best_samples(goal: Goal, batch: Batch, pool: Tensor, count: int) -> Tensor:
     most, best = max(1, goal.lines_at_once(batch.cases.shape[1]) // len(pool)), []
     for lines in torch.arange(len(batch.cases), device=pool.device).split(most):
         own = batch.pick(lines.repeat_interleave(len(pool)))
-        lower, upper = (end.float() for end in goal.inner.pick(own.regions))
-        points = lower.lerp(upper, (pool.repeat(len(lines), 1).view(lower.shape) + 1) / 2)
+        unit = goal.region[batch.regions[lines]].support().coordinates()
+        points = unit.point(unit.member(unit.feasible(pool.repeat(len(lines), 1, 1)))).flatten(0, 1)
         values = own.values(goal.graph(points)).view(len(lines), len(pool), -1)
         best.append(values.mT.topk(count, largest=False).indices.flatten(0, 1))
     return torch.cat(best)

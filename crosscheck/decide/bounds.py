@@ -1,17 +1,16 @@
 """The stages that bound the open cases by the dual: under a fixed policy, and optimised."""
 
-import math
 from dataclasses import replace
 
-import torch
 from torch import Tensor
 
 import fastdual
 from crosscheck.decide.goal import Batch
 from crosscheck.decide.search import Search
-from fastdual.graph import enclosing, layer_type
+from fastdual.graph import layer_type
 from fastdual.layers import Layer, Nonlinear, Product, Softmax
 from fastdual.optimize import AFFORDABLE_WORK
+from fastdual.regions import Region
 
 # float64 gains up to about this many times a float32 bound's `rounding`. Widened boxes compound,
 # which may double that for each nonlinear layer, up to this share of the gap to a real value.
@@ -19,8 +18,6 @@ from fastdual.optimize import AFFORDABLE_WORK
 ROUNDINGS, SHARE_OF_THE_GAP = 4, 0.4
 # Under the other policies a bound jumps when rounding makes a neuron unstable.
 STEADY = ("interval", "wong-kolter", "crown")
-
-Region = fastdual.Ball | fastdual.Box
 
 
 def fixed_policy(search: Search, policy: str = "crown", boxes: str | None = None) -> None:
@@ -39,7 +36,7 @@ def fixed_policy(search: Search, policy: str = "crown", boxes: str | None = None
 
     hopeful = search.open
     for batch in search.batches() if _suits_float32(graph, goal.rows) else ():
-        if (region := _in_float32(goal.region[batch.regions])) is not None:
+        if (region := goal.region[batch.regions].in_float32()) is not None:
             found = bound(region, batch)
             if policy in STEADY:
                 hopeless = batch.by_case(_most_in_float64(graph, region, batch, found)) < 0
@@ -86,7 +83,7 @@ def _most_in_float64(
     """About the highest that float64 can raise these float32 bounds to."""
     assert bounds.rounding is not None
     lower, gain = bounds.lower.double(), ROUNDINGS * bounds.rounding.double()
-    centre = region.x if isinstance(region, fastdual.Ball) else region.lower / 2 + region.upper / 2
+    centre = region.centre
     at_centre = (batch.rows @ graph(centre).reshape(len(centre), -1, 1).double()).squeeze(2)
     depth = sum(issubclass(kind, Nonlinear) for kind in _kinds(graph))
     compounded = gain * 2.0 ** min(depth, 100)
@@ -101,18 +98,3 @@ def _suits_float32(graph: fastdual.Graph, rows: Tensor) -> bool:
 
 def _kinds(graph: fastdual.Graph) -> list[type[Layer]]:
     return [layer_type(node.op) for node in graph.nodes.values() if node.inputs]
-
-
-def _in_float32(region: Region) -> Region | None:
-    """A region in float32 that holds this one, unless that would leave float32's range."""
-    lower, upper = region.outward_hull() if isinstance(region, fastdual.Ball) else region
-    if not upper.amax().maximum(-lower.amin()) < torch.finfo(torch.float32).max / 4:
-        return None
-    if isinstance(region, fastdual.Box) or region.p == math.inf:
-        return fastdual.Box(*enclosing(lower, upper, lower[:1].float()))
-    # The ball grows by the ℓ1 distance that its centre has moved, which is at least the ℓ2 one.
-    x = region.x.float()
-    moved = (region.x - x).abs().flatten(1).sum(1)
-    eps = (region.radius().flatten() + 2 * moved).nextafter(moved.new_tensor(math.inf))
-    fits = eps.amax() < torch.finfo(torch.float32).max / 4
-    return fastdual.Ball(x, eps, region.p, region.clip) if fits else None

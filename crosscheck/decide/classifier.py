@@ -22,6 +22,7 @@ from crosscheck.decide.goal import Goal, at_once
 from crosscheck.decide.search import Search, Stage
 from fastdual.dual import slices
 from fastdual.optimize import AFFORDABLE_WORK
+from fastdual.regions import Region
 
 Verdict = Literal["misclassified", "attacked", "certified", "not certified", "undecided"]
 
@@ -51,35 +52,35 @@ class Decision:
     witness: NDArray | None = field(default=None, compare=False, repr=False)
 
 
-def margin_goal(graph: fastdual.Graph, ball: fastdual.Ball, labels: Tensor) -> Goal:
-    return Goal.of_rows(graph, ball, fastdual.margins(labels, graph.output_size))
+def margin_goal(graph: fastdual.Graph, region: Region, labels: Tensor) -> Goal:
+    return Goal.of_rows(graph, region, fastdual.margins(labels, graph.output_size))
 
 
-def attacked(graph: fastdual.Graph, ball: fastdual.Ball, labels: Tensor) -> Tensor:
-    """Whether a point of each example's ball was found that the model misclassifies."""
-    search = Search(margin_goal(graph, ball, labels)).run(ATTACKS)
+def attacked(graph: fastdual.Graph, region: Region, labels: Tensor) -> Tensor:
+    """Whether a point of each example's region was found that the model misclassifies."""
+    search = Search(margin_goal(graph, region, labels)).run(ATTACKS)
     return search.violated.view(len(labels), -1).any(1)
 
 
 @torch.no_grad()
 def decide(
     graph: fastdual.Graph,
-    ball: fastdual.Ball,
+    region: Region,
     labels: Tensor,
     method: str,
     attack: bool = True,
     time_limit: float = TIME_LIMIT,
 ) -> list[Decision]:
-    """`ball` is in float64. `method` is a fixed policy, "interval", or one of `OPTIMIZING`."""
+    """`region` is in float64. `method` is a fixed policy, "interval", or one of `OPTIMIZING`."""
     if method == "milp":
         from crosscheck.decide.solvers import require_piecewise_linear
 
         require_piecewise_linear(graph)
     decisions = []
     for chunk in slices(len(labels), at_once(graph, graph.output_size**2, labels.device)):
-        search = Search(margin_goal(graph, ball[chunk], labels[chunk]))
+        search = Search(margin_goal(graph, region[chunk], labels[chunk]))
         # In float64, so that neither TF32 nor autocast can change a prediction.
-        outputs = graph(ball.x[chunk]).flatten(1)
+        outputs = graph(region[chunk].centre).flatten(1)
         wrong = (outputs.argmax(1) != labels[chunk]) | outputs.isnan().any(1)
         search.given_up |= wrong[search.goal.owner]
         search.run(_stages(method, attack, time_limit))

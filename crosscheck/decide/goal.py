@@ -11,6 +11,7 @@ from torch import Tensor
 import fastdual
 from crosscheck.common.devices import batch_factor
 from crosscheck.decide.outcome import Witness
+from fastdual.regions import Region
 
 ELEMENTS_AT_ONCE = 1 << 23
 
@@ -50,14 +51,14 @@ class Goal:
     """
 
     graph: fastdual.Graph
-    region: fastdual.Ball | fastdual.Box
+    region: Region
     rows: Tensor  # (rows, outputs)
     owner: Tensor  # (cases,), the region of each case, in ascending order
     terms: Tensor  # (cases, terms), as positions among the rows; a short case repeats a term
     offsets: Tensor  # (cases, terms)
 
     @staticmethod
-    def of_rows(graph: fastdual.Graph, region: fastdual.Ball | fastdual.Box, c: Tensor) -> "Goal":
+    def of_rows(graph: fastdual.Graph, region: Region, c: Tensor) -> "Goal":
         """That every row of c (regions, rows, outputs) is positive, as margins must be."""
         rows = c.flatten(0, 1).double()
         cases = torch.arange(len(rows), device=c.device)
@@ -67,20 +68,15 @@ class Goal:
     @cached_property
     def inner(self) -> fastdual.Interval:
         """The box that a counterexample keeps to, in each region."""
-        region = self.region
-        return fastdual.Interval(*(region.hull() if isinstance(region, fastdual.Ball) else region))
+        return fastdual.Interval(*self.region.hull())
 
     def replay(self, cases: Tensor, points: Tensor) -> dict[int, Witness]:
         """The cases that the graph and the original model both meet, each at its rounded point."""
-        graph, region, batch = self.graph, self.region, self.batch(cases[:, None])
-        lower, upper = self.inner.pick(batch.regions)
-        if isinstance(region, fastdual.Ball) and region.p != math.inf:
-            # Rounding must not leave an ℓ1 or ℓ2 ball, so there it goes towards the centre.
-            centres = region.x[batch.regions]
-            lower, upper = centres.minimum(points), centres.maximum(points)
-        x = _rounded_within(points, lower, upper, graph.dtype)
+        graph, batch = self.graph, self.batch(cases[:, None])
+        region = self.region[batch.regions]
+        x = region.rounded(points, graph.dtype, self.inner.pick(batch.regions))
         outputs = [run(x).to(x).reshape(len(x), -1) for run in (graph, graph.original)]
-        met = self.is_met(batch, x, outputs)
+        met = self.is_met(batch, x, outputs) & region.contains(x)
         witnesses = map(Witness, x.flatten(1)[met].tolist(), outputs[1][met].tolist())
         return dict(zip(cases[met].tolist(), witnesses, strict=True))
 
@@ -110,13 +106,3 @@ def at_once(graph: fastdual.Graph, extra: int, device: torch.device) -> int:
     """How many runs of the graph fit in memory, if each holds `extra` further numbers."""
     size = extra + sum(node.size for node in graph.nodes.values())
     return max(1, batch_factor(device) * ELEMENTS_AT_ONCE // size)
-
-
-def _rounded_within(points: Tensor, lower: Tensor, upper: Tensor, dtype: torch.dtype) -> Tensor:
-    """Float64 points in the box, with values of `dtype` wherever the box holds one."""
-    points = points.clamp(lower, upper)
-    nearest = points.to(dtype)
-    inward = torch.where(nearest.double() > upper, -math.inf, math.inf).to(dtype)
-    for candidate in (nearest.nextafter(inward).double(), nearest.double()):
-        points = candidate.where((lower <= candidate) & (candidate <= upper), points)
-    return points

@@ -33,9 +33,13 @@ def find_radii(
     """`ball` is in float64, and its own ε is ignored.
 
     Unless it is capped, each radius is within `tolerance` of an ε that was not certified.
+    An ℓ0 ball's radius is a whole number.
     """
+    first, counts = FIRST_EPS, ball.p == 0
+    if counts:
+        first, max_eps = 1.0, max_eps // 1
     low = ball.x.new_zeros(len(labels))
-    high, trial = low + torch.inf, low + min(FIRST_EPS, max_eps)
+    high, trial = low + torch.inf, low + min(first, max_eps)
     misclassified, undecided = low.bool(), low.bool()
     searching = ~misclassified
     while searching.any():
@@ -47,7 +51,13 @@ def find_radii(
         misclassified |= searching.new_tensor(verdicts == "misclassified")
         undecided |= searching.new_tensor(verdicts == "undecided")
         trial = torch.where(high.isinf(), (2 * low).clamp(max=max_eps), low + (high - low) / 2)
+        trial = trial.floor() if counts else trial
         # The trial meets an end at the cap, and where no float lies between the two.
-        searching = ~misclassified & (high - low > tolerance) & (low < trial) & (trial < high)
+        searching = (
+            ~misclassified
+            & (high - low > (0 if counts else tolerance))
+            & (low < trial)
+            & (trial < high)
+        )
     columns = (low, misclassified, low == max_eps, undecided)
     return [Radius(*row) for row in zip(*(column.tolist() for column in columns), strict=True)]

@@ -158,14 +158,9 @@ def _halves(boxes: Boxes, axis: Tensor) -> Boxes:
 def _shrunk(graph: fastdual.Graph, batch: Batch, boxes: Boxes) -> tuple[Boxes, Tensor, Tensor]:
     """The boxes that stay open, the mean slope of each one's planes, and its lowest corner."""
     region, every = boxes.region(graph), torch.arange(len(boxes.line), device=boxes.line.device)
-    bounds = fastdual.bound(graph, region, batch.rows, upper=False, outward=True)
-    # A plane's height and its slopes must come from one pass, since each pass rounds its own way.
-    laid_open = fastdual.dual_pass(graph, region, batch.rows, bounds)
-    duals, height = laid_open.v, laid_open.objective
-    height = height.where(height.isfinite() & bounds.lower.isfinite(), -math.inf)
-    slopes = torch.zeros_like(batch.rows[:, :, :1] * boxes.lower[:, None])
-    if graph.inputs[0] in duals:
-        slopes = -duals[graph.inputs[0]].flatten(2).nan_to_num(0.0, 0.0, 0.0)
+    planes = fastdual.linear_bound(graph, region, batch.rows, upper=False, outward=True)
+    assert isinstance(planes.lower.weight, Tensor)
+    height, slopes = planes.bounds.lower, planes.lower.weight.flatten(2)
     # By (boxes, cases, terms): term ≥ least + Σ |slope|·(distance from the plane's lowest corner).
     least, slopes = batch.by_term(height), slopes[every[:, None, None], batch.terms]
     low, high = boxes.lower[:, None, None], boxes.upper[:, None, None]

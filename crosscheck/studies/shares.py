@@ -14,6 +14,7 @@ import numpy as np
 import exact
 from crosscheck.common.report import Array
 from crosscheck.studies.result import ALPHA_EDGES
+from exact.problem.regions import base_of
 from exact.problem.support import support_term
 
 # A dual below this share of its layer's largest is the solver's noise.
@@ -28,7 +29,9 @@ def gap_shares(
     for name, region in relaxation.regions.items():
         split = m.xi_plus[name], m.xi_minus[name], m.ball[name]
         dual = m.xi_plus[name] - m.xi_minus[name] + m.ball[name]
-        shares[name] = np.array([support_term(region, *split) - dual @ z[name]])
+        shares[name] = np.array([support_term(base_of(region), *split) - dual @ z[name]])
+        if isinstance(region, exact.Constrained):
+            shares[name] += m.conditions[name] @ (region.b - region.A @ z[name])
     for name, relu in relaxation.triangles.items():
         z_hat = z[relu.source]
         below_chord = relu.u * (z_hat - relu.l) - (relu.u - relu.l) * z[name]

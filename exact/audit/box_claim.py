@@ -6,7 +6,7 @@ import numpy as np
 
 from exact.problem.arrays import Array, Mask
 from exact.problem.network import Affine, Relu
-from exact.problem.regions import Ball
+from exact.problem.regions import Box
 from exact.problem.relaxation import Relaxation
 
 # Two computations of one number may differ by this share of the numbers that make it up.
@@ -60,7 +60,7 @@ def replay_error(relaxation: Relaxation, values: Mapping[str, Array]) -> Array:
         elif hull := relaxation.hulls.get(name):
             steepest = np.abs(hull.slopes).max(0)
             sizes[name] = np.abs(values[name]) + (steepest * hull.read(sizes)).sum(-1)
-        elif isinstance(relaxation.regions[name], Ball):
+        elif not isinstance(relaxation.regions[name], Box):
             sizes[name] = relaxation.units[name]  # since rounding may put a point outside a ball
         else:
             sizes[name] = np.abs(values[name])

@@ -16,7 +16,7 @@ from exact.problem.errors import SolverError
 from exact.problem.hull import Hull, hull_of, image_of
 from exact.problem.network import Affine, Matrix, Network, Relu
 from exact.problem.nonlinear import Planar
-from exact.problem.regions import Ball, Box, Region, Regions, checked_regions
+from exact.problem.regions import Box, Region, Regions, checked_regions
 from exact.problem.relaxation import Relaxation, relax_up_to
 from exact.problem.rounding import error_bound
 
@@ -29,11 +29,11 @@ _FEW_TERMS = 64
 def interval_boxes(network: Network, region: Regions) -> dict[str, Box]:
     """A box for every source of a nonlinear layer by interval arithmetic.
 
-    Over an ℓ1 or ℓ2 ball, the affine image of the inputs gets its exact range instead.
+    Over a region that is no box, the affine image of the inputs gets its exact range instead.
     """
     regions = checked_regions(network, region)
-    has_ball = any(isinstance(one, Ball) for one in regions.values())
-    return _boxes(network, regions, _affine_images(network) if has_ball else ())
+    only_boxes = all(isinstance(one, Box) for one in regions.values())
+    return _boxes(network, regions, () if only_boxes else _affine_images(network))
 
 
 def lp_boxes(network: Network, region: Regions) -> dict[str, Box]:

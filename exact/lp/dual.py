@@ -8,7 +8,7 @@ from exact.lp.full import Primal, checked_rows, run, scaled_variable, value_of
 from exact.lp.solution import Hints, Solution, sound_solution
 from exact.problem.arrays import Array
 from exact.problem.errors import SolverError
-from exact.problem.regions import Ball
+from exact.problem.regions import Ball, Substitutions, base_of
 from exact.problem.relaxation import Relaxation
 
 # The duality gap that counts as zero, as a share of the objective's unit.
@@ -31,9 +31,12 @@ class Dual:
         self._y = free + scaled_variable((self.present & rows.inequality) / rows.unit, nonneg=True)
         self.objective = rows.constant @ self._y
         for name, region in relaxation.regions.items():
-            if isinstance(region, Ball):
-                w = free[rows.places["ball", name]]
-                self.objective -= cp.norm(region.eps * w, region.dual_p)
+            base, w = base_of(region), free[rows.places["ball", name]]
+            if isinstance(base, Ball):
+                self.objective -= cp.norm(base.eps * w, base.dual_p)
+            elif isinstance(base, Substitutions):
+                gains = cp.reshape(base.moves.T @ w, base.options.shape[:2], order="C")
+                self.objective -= cp.sum_largest(cp.max(gains, axis=1), base.budget)
         cost = np.zeros(rows.matrix.shape[1])
         cost[rows.columns[relaxation.network.output]] = c / self.unit
         self._units = np.concatenate(list(relaxation.units.values()))

@@ -16,7 +16,7 @@ from exact.lp.solution import Hints, Solution, sound_solution
 from exact.lp.warm import HIGHS_OPTIONS
 from exact.problem.arrays import Array, Indices, Mask, positive
 from exact.problem.errors import SolverError, check_size, checked_seconds, empty_lp
-from exact.problem.regions import Ball
+from exact.problem.regions import Ball, Substitutions, base_of
 from exact.problem.relaxation import Relaxation
 
 _NO_OPTIMUM = ("infeasible", "unbounded", "infeasible_or_unbounded")
@@ -51,11 +51,15 @@ class Primal:
         step = scaled_variable(np.concatenate(list(scales.values())))
         self.z = centre + step
         self.output = self.z[rows.columns[relaxation.network.output]]
-        self.constraints = [
-            cp.norm(step[rows.columns[name]] / region.eps, region.p) <= 1
-            for name, region in relaxation.regions.items()
-            if isinstance(region, Ball)
-        ]
+        self.constraints: list[cp.Constraint] = []
+        for name, region in relaxation.regions.items():
+            base, own = base_of(region), step[rows.columns[name]]
+            if isinstance(base, Ball):
+                self.constraints.append(cp.norm(own / base.eps, base.p) <= 1)
+            elif isinstance(base, Substitutions):
+                shares = cp.Variable(base.moves.shape[1], nonneg=True)
+                missed = cp.multiply(1 / positive(scales[name]), own - base.moves @ shares)
+                self.constraints += [missed == 0, base.limits @ shares <= 1]
         self._added: list[tuple[Indices, cp.Constraint]] = []
 
     def add(self, chosen: Mask) -> None:

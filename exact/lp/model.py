@@ -5,10 +5,12 @@ all lie in [0, 1] or [−1, 1], whatever the size of the weights:
 
     input in a box       z = centre + (upper − centre)·t
     input in an ℓ1 ball  z = centre + (upper − centre)·a + (lower − centre)·b, within the budget ε
+    substituted input    z = centre + moves @ shares, within the limits on the shares
     unstable neuron      (ẑ, z) = a·(u, u) + b·(l, 0), a + b ≤ 1: a mixture of its three corners
     output with planes   z = centre + scale·t, where the planes keep t within half of its range
 
 One row per unstable neuron ties its ẑ to the earlier columns, and each plane is a row.
+So is each linear condition on an input.
 """
 
 from collections.abc import Mapping
@@ -22,9 +24,9 @@ from exact.problem.arrays import Array, Indices, Mask
 from exact.problem.backward import walk_back
 from exact.problem.errors import check_size
 from exact.problem.network import Matrix, walk_forward
-from exact.problem.regions import Ball, Region
+from exact.problem.regions import Ball, Base, Constrained, Region, Substitutions, base_of
 from exact.problem.relaxation import Relaxation
-from exact.problem.rounding import sum_down, sum_up
+from exact.problem.rounding import error_bound, sum_down, sum_up
 
 # Rows are divided by their largest entry, but at least by this share of their neuron's unit:
 # magnified further, rounding would look like infeasibility.
@@ -45,12 +47,13 @@ class Columns:
         self.lower: Array = np.zeros(1)
         # The columns a and b of each Relu's unstable neurons, as (2, unstable).
         self.corners: dict[str, Indices] = {}
+        self.shares: dict[str, Indices] = {}  # the columns of each substituted input
         # The value of each input and each hull where all columns are 0.
         self.centres: dict[str, Array] = {}
         # What the columns add to each input and each hull, and to each Relu's unstable neurons.
         self.basis: dict[str, sp.csr_array] = {}
         for name, region in relaxation.regions.items():
-            self._add_input(name, region)
+            self._add_input(name, base_of(region))
         for name in relaxation.network.layers:
             relu = relaxation.triangles.get(name)
             if relu and relu.unstable.any():
@@ -66,7 +69,7 @@ class Columns:
         for basis in self.basis.values():
             basis.resize(basis.shape[0], self.width)
 
-    def _add_input(self, name: str, region: Region) -> None:
+    def _add_input(self, name: str, region: Base) -> None:
         # Rounded outward, so that the columns reach every point of the region.
         up, down = sum_up(region.upper, -region.centre), sum_down(region.lower, -region.centre)
         self.centres[name] = region.centre
@@ -74,6 +77,10 @@ class Columns:
             a, b = self._add(up > 0, up), self._add(down < 0, down)
             a.resize(b.shape)
             self.basis[name] = a + b
+        elif isinstance(region, Substitutions):
+            ones = np.ones(region.moves.shape[1])
+            shares = self._add(ones > 0, ones)
+            self.basis[name], self.shares[name] = region.moves @ shares, shares.indices
         else:
             radius = np.maximum(up, -down)
             self.basis[name] = self._add(radius > 0, radius, lower=-1)
@@ -150,10 +157,8 @@ class ReducedModel:
         self.boxes: list[tuple[str, Indices, Block]] = []
         sources: dict[str, Expression] = {}
         for name, size in relaxation.network.sizes.items():
-            region = relaxation.regions.get(name)
-            if isinstance(region, Ball):
-                steps = abs(self.columns.basis[name]).sum(0)
-                self._add(sp.csr_array([steps / region.eps]), -np.inf, 1)
+            if name in relaxation.regions:
+                self._add_region(name, relaxation.regions[name])
             elif name in self.columns.corners:
                 self._add_relu(name)
             elif name in relaxation.hulls:
@@ -170,6 +175,20 @@ class ReducedModel:
         lower, upper = box.lower[neurons] - constant, box.upper[neurons] - constant
         self.boxes.append((name, neurons, self._add(matrix, lower, upper, unit[neurons])))
         return matrix, constant
+
+    def _add_region(self, name: str, region: Region) -> None:
+        base, basis = base_of(region), self.columns.basis[name]
+        if isinstance(base, Ball):
+            self._add(sp.csr_array([abs(basis).sum(0) / base.eps]), -np.inf, 1)
+        elif isinstance(base, Substitutions):
+            shares = unit_rows(self.columns.shares[name], self.columns.width)
+            self._add(base.limits @ shares, -np.inf, 1)
+        if isinstance(region, Constrained):
+            # Raised by its own rounding, so that the rows hold at every point of the region.
+            room = (
+                region.b - region.A @ region.centre + error_bound(region.units, basis.shape[0] + 4)
+            )
+            self._add(sp.csr_array(region.A) @ basis, -np.inf, room, region.units)
 
     def _add_relu(self, name: str) -> None:
         relu = self.relaxation.triangles[name]

@@ -9,8 +9,9 @@ from numpy.typing import ArrayLike
 
 from exact.problem.arrays import Array, as_vector
 from exact.problem.network import Affine, Relu
+from exact.problem.regions import Constrained, base_of
 from exact.problem.relaxation import Relaxation
-from exact.problem.support import region_multipliers, support_term
+from exact.problem.support import condition_multipliers, region_multipliers, support_term
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,7 +26,9 @@ class Multipliers:
         lam        Relu      (u − l)z − uẑ + ul ≤ 0 where unstable
         xi_plus    Input     z − upper ≤ 0, on the box that encloses the region
         xi_minus   Input     lower − z ≤ 0
-        ball       Input     ‖z − centre‖ ≤ ε, which enters L as w·(z − centre) − ε‖w‖_*
+        ball       Input     ‖z − centre‖ ≤ ε, which enters L as w·(z − centre) − ε‖w‖_*.
+                             Substitutions have their `gain(w)` in place of the last term
+        conditions Input     Az − b ≤ 0, one for each row of a Constrained region
         box_lower  boxed     l − z ≤ 0
         box_upper  boxed     z − u ≤ 0
 
@@ -48,6 +51,7 @@ class Multipliers:
     box_upper: dict[str, Array] = field(default_factory=dict)
     planes: dict[str, Array] = field(default_factory=dict)
     gamma: dict[str, Array] = field(default_factory=dict)
+    conditions: dict[str, Array] = field(default_factory=dict)
 
 
 def backward_multipliers(
@@ -90,7 +94,10 @@ def backward_multipliers(
                 dual = dual - np.repeat(m.gamma[name], hull.simplex)
             m.planes[name] = hull.multipliers(alphas.get(name, np.ones_like(hull.offsets)), dual)
         else:
-            split = region_multipliers(relaxation.regions[name], dual)
+            if isinstance(region := relaxation.regions[name], Constrained):
+                m.conditions[name] = condition_multipliers(region, dual)
+                dual = dual - m.conditions[name] @ region.A
+            split = region_multipliers(base_of(region), dual)
             m.xi_plus[name], m.xi_minus[name], m.ball[name] = split
     for name in relaxation.boxes:
         shift = betas.get(name, np.zeros(sizes[name]))
@@ -120,7 +127,7 @@ def _vectors(
 def dual_terms(relaxation: Relaxation, multipliers: Multipliers) -> dict[str, float]:
     """Each layer's term of the dual objective, without those of the box multipliers.
 
-    Affine: −v·b. Relu: Σ λul. Input: −ξ⁺·upper + ξ⁻·lower − w·centre − ε‖w‖_*.
+    Affine: −v·b. Relu: Σ λul. Input: −ξ⁺·upper + ξ⁻·lower − w·centre − ε‖w‖_* − λ·b.
     Planes: Σ multiplier × b over the lower ones, minus that over the upper ones, minus Σγ.
     """
     m, terms = multipliers, {}
@@ -135,7 +142,9 @@ def dual_terms(relaxation: Relaxation, multipliers: Multipliers) -> dict[str, fl
             terms[name] = -float(offsets + np.sum(m.gamma.get(name, 0.0)))
         else:
             split = m.xi_plus[name], m.xi_minus[name], m.ball[name]
-            terms[name] = -float(support_term(relaxation.regions[name], *split))
+            terms[name] = -float(support_term(base_of(region := relaxation.regions[name]), *split))
+            if isinstance(region, Constrained):
+                terms[name] -= float(m.conditions[name] @ region.b)
     return terms
 
 

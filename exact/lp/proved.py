@@ -18,7 +18,7 @@ from exact.lp.substitution import side_bounds
 from exact.problem.arrays import Array
 from exact.problem.backward import walk_back
 from exact.problem.network import Affine, Relu, checked_objective
-from exact.problem.regions import Ball
+from exact.problem.regions import Ball, Box, Constrained, Substitutions, base_of
 from exact.problem.relaxation import Relaxation
 from exact.problem.rounding import UNDERFLOW, error_bound, sum_up
 from exact.problem.support import support_term
@@ -33,6 +33,8 @@ class Prover:
         planes = sum(hull.slopes.size for hull in relaxation.hulls.values())
         # No sum has more terms than the network has neurons, and a term enters only a few sums.
         self._roundings = 2 * (sum(network.sizes.values()) + planes) + 8 * len(network.layers)
+        cut = (one for one in relaxation.regions.values() if isinstance(one, Constrained))
+        self._roundings += 2 * sum(region.b.size for region in cut)
         self._sizes: dict[str, Array] = {}  # at least |z|
         # What a dual of 1 on each neuron is charged: in `lower`, and in a plain substitution.
         self._errors: dict[str, Array] = {}
@@ -40,7 +42,11 @@ class Prover:
         for name, layer in network.layers.items():
             size = self._size_of(name)
             region, box = relaxation.regions.get(name), relaxation.boxes.get(name)
-            terms = size + region.eps if isinstance(region, Ball) else size
+            terms, base = size, region and base_of(region)
+            if isinstance(base, Ball):
+                terms = size + base.eps
+            elif isinstance(base, Substitutions):
+                terms = 3 * size  # a move is up to twice the size
             stated = layer.inaccuracy(size, self._sizes) if isinstance(layer, Affine) else 0
             self._errors[name] = self._error(terms) + stated
             # A substitution sums over one layer's neurons, and then at most twice over the layers.
@@ -50,7 +56,7 @@ class Prover:
             self._sizes[name] = np.fmin(size + self._errors[name], in_box)
         # A dual that underflows is lost whole, and with it its product with a neuron.
         self._underflow = sum((UNDERFLOW * (1 + size)).sum() for size in self._sizes.values())
-        for region in relaxation.regions.values():
+        for region in map(base_of, relaxation.regions.values()):
             if isinstance(region, Ball) and region.p == 2:
                 # The squares in its norm underflow long before the dual does.
                 self._underflow += region.eps * math.sqrt(UNDERFLOW)
@@ -119,9 +125,14 @@ class Prover:
         for name, affine in network.affines.items():
             value -= duals[name] @ affine.bias
         for name, region in relaxation.regions.items():
-            w = m.ball[name] if isinstance(region, Ball) else np.zeros_like(duals[name])
+            base = base_of(region)
+            w = np.zeros_like(duals[name]) if isinstance(base, Box) else m.ball[name]
             rest = duals[name] - w
-            value -= float(support_term(region, np.maximum(rest, 0), np.maximum(-rest, 0), w))
+            if isinstance(region, Constrained):
+                lam = np.maximum(m.conditions[name], 0)
+                rest, value = rest - lam @ region.A, value - float(lam @ region.b)
+                scale += 2 * lam @ region.units
+            value -= float(support_term(base, np.maximum(rest, 0), np.maximum(-rest, 0), w))
             error += 2 * np.abs(w) @ self._errors[name]
         error += sum(np.abs(duals[name]) @ own for name, own in self._errors.items())
         bound = float(value - (error + self._error(scale + error)))

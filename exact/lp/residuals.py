@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from exact.lp.multipliers import Multipliers
 from exact.lp.rows import Rows, rows_of
 from exact.problem.arrays import Array, Indices, as_vector
-from exact.problem.regions import Ball
+from exact.problem.regions import Box, base_of
 from exact.problem.relaxation import Relaxation
 
 # A multiplier that moves the objective by less than this share of its unit is measured against
@@ -61,12 +61,11 @@ def kkt_residuals(
     violation = np.where(present, excess, 0) / rows.unit
     products = np.where(rows.inequality, np.abs(y * left), 0)
     for name, region in relaxation.regions.items():
-        if isinstance(region, Ball):
+        if not isinstance(base := base_of(region), Box):
             place = rows.places["ball", name]
             w, step = y[place], left[place]
-            outside = np.linalg.norm(step, region.p) - region.eps
-            violation[place] = np.maximum(outside, 0) / rows.unit[place].max()
-            products[place.start] = abs(region.eps * np.linalg.norm(w, region.dual_p) - w @ step)
+            violation[place] = base.excess(step) / rows.unit[place].max()
+            products[place.start] = abs(base.gain(w) - w @ step)
 
     cost, unit = np.zeros(z.size), relaxation.objective_unit(objective)
     cost[rows.columns[network.output]] = objective

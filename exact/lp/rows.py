@@ -13,7 +13,7 @@ import scipy.sparse as sp
 from exact.lp.multipliers import Multipliers
 from exact.problem.arrays import Array, Mask, positive
 from exact.problem.network import Affine, Matrix, Relu
-from exact.problem.regions import Ball
+from exact.problem.regions import Box, Constrained, base_of
 from exact.problem.relaxation import Relaxation
 
 
@@ -52,7 +52,9 @@ def _blocks(relaxation: Relaxation, name: str) -> Iterator[_Block]:
         region = relaxation.regions[name]
         yield _Block("xi_plus", {name: 1}, -region.upper)
         yield _Block("xi_minus", {name: -1}, region.lower)
-        yield _Block("ball", {name: 1}, -region.centre, isinstance(region, Ball))
+        yield _Block("ball", {name: 1}, -region.centre, not isinstance(base_of(region), Box))
+        if isinstance(region, Constrained):
+            yield _Block("conditions", {name: sp.csr_array(region.A)}, -region.b, unit=region.units)
     if box := relaxation.boxes.get(name):
         yield _Block("box_lower", {name: -1}, box.lower, present=False)
         yield _Block("box_upper", {name: 1}, -box.upper, present=False)

@@ -17,6 +17,7 @@ from exact.problem.arrays import Array
 from exact.problem.backward import walk_back
 from exact.problem.errors import SolverError
 from exact.problem.network import Point
+from exact.problem.regions import Substitutions
 from exact.problem.relaxation import Relaxation, Triangles
 from exact.problem.support import pull_inside
 
@@ -154,7 +155,9 @@ def sound_solution(
     if not np.isfinite(value):
         raise SolverError("the bound overflows float64: rescale the weights or the region")
     inputs = {name: pull_inside(one, activations[name]) for name, one in relaxation.regions.items()}
-    point = {**activations, **inputs}
+    # A mixture of substitutes is a point of the LP, though not of the region.
+    mixed = {name for name, one in relaxation.regions.items() if isinstance(one, Substitutions)}
+    point = {**activations, **{name: z for name, z in inputs.items() if name not in mixed}}
     return Solution(
-        value, float(c @ point[layer]), point, relaxation.network.point(point), multipliers, c
+        value, float(c @ point[layer]), point, relaxation.network.point(inputs), multipliers, c
     )

@@ -21,7 +21,7 @@ from exact.milp.relus import require_piecewise_linear, with_relus_only
 from exact.problem.arrays import Array, as_vector
 from exact.problem.errors import SolverError, checked_seconds
 from exact.problem.network import Network, Point
-from exact.problem.regions import Box, Regions, checked_regions
+from exact.problem.regions import Box, Regions, Substitutions, checked_regions
 from exact.problem.relaxation import Relaxation
 from exact.problem.support import pull_inside
 
@@ -57,6 +57,8 @@ class MILP:
     ) -> None:
         self.network, self.regions = network, checked_regions(network, region)
         require_piecewise_linear(network)
+        if any(isinstance(one, Substitutions) for one in self.regions.values()):
+            raise ValueError("the MILP takes no ℓ0 ball and no substitutions; use the LP")
         boxes = lp_boxes(network, region) if boxes is None else boxes
         relaxation = Relaxation(network, region, boxes)
         if relaxation.is_conic:

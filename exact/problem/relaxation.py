@@ -10,7 +10,15 @@ from numpy.typing import ArrayLike
 from exact.problem.arrays import Array, Mask, as_vector, positive
 from exact.problem.hull import Hull, hull_of
 from exact.problem.network import Affine, Network, Relu
-from exact.problem.regions import Ball, Box, Region, Regions, checked_boxes, checked_regions
+from exact.problem.regions import (
+    Ball,
+    Box,
+    Region,
+    Regions,
+    base_of,
+    checked_boxes,
+    checked_regions,
+)
 from exact.problem.rounding import UNDERFLOW
 
 # A triangle with a side this short, relative to its source's unit, is a segment to a solver.
@@ -94,7 +102,8 @@ class Relaxation:
 
     @property
     def is_conic(self) -> bool:
-        return any(isinstance(one, Ball) and one.p == 2 for one in self.regions.values())
+        bases = map(base_of, self.regions.values())
+        return any(isinstance(base, Ball) and base.p == 2 for base in bases)
 
     @cached_property
     def triangles(self) -> dict[str, Triangles]:

@@ -21,7 +21,6 @@ from fastdual.dual.problem import Problem
 from fastdual.graph.interval import Interval
 from fastdual.layers import Affine, Elementwise, Entrywise, Layer, Nonlinear, Planar
 from fastdual.layers.base import Weighted
-from fastdual.regions.support import BoxSupport
 
 
 @dataclass(frozen=True)
@@ -109,7 +108,7 @@ class BoxPlan:
 
         # Where a screen is the dual's own box, and where the node's entries vary independently.
         exact = set(graph.inputs)
-        independent = {name for name, s in problem.supports.items() if isinstance(s, BoxSupport)}
+        independent = {name for name, s in problem.supports.items() if s.box_radius is not None}
         nodes = {}
         for name, node in graph.nodes.items():
             layer, screen, box, rows = layers.get(name), None, None, None

@@ -26,7 +26,7 @@ from fastdual.graph.interval import Interval
 from fastdual.layers import Entrywise, Layer
 from fastdual.layers.base import Weighted, form_of
 from fastdual.layers.forms import Dense, Diagonal
-from fastdual.regions.support import BoxSupport, Support
+from fastdual.regions.support import Support
 
 # The first layer must narrow its input by this much, or the screen costs as much as the rows.
 NARROWING = 3
@@ -99,7 +99,7 @@ class DenseScreen:
         With that factor in L, its entries underflow no sooner than the network's own values.
         """
         (support,) = self.network.supports.values()
-        weight, radius = self._weight(self.chain[0]), support.enclosure()[1].flatten(1)
+        weight, radius = self._weight(self.chain[0]), support.enclosure().radius.flatten(1)
         rows, factor = _enclosing_ellipsoid(weight, radius, (lines.slope != 0).any(0))
         self._ellipsoid = list(rows[:, None].split(most))
         # Rounding is relative to the ellipsoid, which can be far larger than a neuron's box, as
@@ -156,7 +156,7 @@ def dense_chain(
     """The dense layers that the screen follows: none unless it would pay."""
     (name, support), *others = supports.items()
     # The ellipsoid takes float64, which Apple's devices lack.
-    if others or not isinstance(support, BoxSupport) or support.centre.is_mps:
+    if others or support.box_radius is None or support.centre.is_mps:
         return ()
     most = min(MOST_DIRECTIONS, graph.nodes[name].size // NARROWING)
     path: list[Layer] = []  # the layers from the input to the first fork, without leading reshapes

@@ -44,10 +44,7 @@ class BoxSweep:
             self.rounding = Outward.start(graph, layers, supports)
         self.centred = CentredNetwork(graph, layers, supports, self.rounding)
         self.second_screen = DenseScreen(self.centred, self.plan.dense_chain, budget)
-        self.screens = {
-            name: s if isinstance(s, BoxSupport) else BoxSupport(*s.enclosure(), s.ends)
-            for name, s in supports.items()
-        }
+        self.screens = {name: support.enclosure() for name, support in supports.items()}
         self.input_radii = [screen.radius for screen in self.screens.values()]
         self.boxes: dict[str, Interval] = {}
         self.zeros = ExactZeros(graph, layers, self.rounding, self.screens, self.boxes)

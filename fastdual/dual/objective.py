@@ -17,6 +17,8 @@ from fastdual.dual.results import Bounds, join
 from fastdual.graph.interval import Interval, mark_empty
 from fastdual.layers import Entrywise
 
+PLANE = "plane"  # it takes the place of a pass's duals, to be joined as they would be
+
 
 def evaluate(
     problem: Problem,
@@ -32,19 +34,27 @@ def evaluate(
 
     row_chunks = slices(problem.objectives, capacity)
 
+    planes = {}
+
+    def run(part: DualNetwork, c: Tensor, parameters: Parameters) -> DualPass:
+        found = part.run(c, parameters, keep=problem.keeps_planes)
+        kept = {PLANE: _plane(part, found)} if problem.keeps_planes else {}
+        return replace(found, v=kept, h={}, gamma={})
+
     def side(sign: int, parameters: Parameters) -> DualPass:
         parameters.require_rows(problem.objectives)
         blocks = []
         for examples in slices(len(problem.like), max(1, capacity // problem.objectives)):
             part, rows_of = network[examples], problem[examples].rows
             passes = [
-                replace(part.run(sign * rows_of(r), parameters.pick(examples, r)), h={}, gamma={})
-                for r in row_chunks
+                run(part, sign * rows_of(r), parameters.pick(examples, r)) for r in row_chunks
             ]
             blocks.append(_along_rows(passes, keep_slopes=sign > 0))
         whole = join(blocks)
         # An overflow can have either sign, so +∞ proves no more than NaN.
         value = whole.objective.masked_fill(~whole.objective.isfinite() | overflowed, -math.inf)
+        if problem.keeps_planes:
+            planes["lower" if sign > 0 else "upper"] = sign * whole.v[PLANE]
         return replace(whole, objective=sign * value)
 
     found = side(1, for_lower)
@@ -75,7 +85,20 @@ def evaluate(
         rounding=rounding,
         empty=empty,
         slopes=found.slopes,
+        _planes=planes,
     )
+
+
+def _plane(network: DualNetwork, found: DualPass) -> Tensor:
+    """J without the inputs' terms is the bias of a plane, whose weights are their −v."""
+    weights, bias = [], found.objective
+    for name in network.graph.inputs:
+        if name in found.v:
+            weights.append(-found.v[name].flatten(2))
+            bias = bias + found.h[name]
+        else:
+            weights.append(bias.new_zeros(*bias.shape, network.graph.nodes[name].size))
+    return torch.cat([*weights, bias[..., None]], 2)
 
 
 def _along_rows(passes: Sequence[DualPass], keep_slopes: bool) -> DualPass:

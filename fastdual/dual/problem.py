@@ -15,14 +15,13 @@ from fastdual.graph.interval import Interval, enclosing
 from fastdual.graph.tensors import one_hot
 from fastdual.layers import Layer
 from fastdual.regions.shapes import (
-    Ball,
     Regions,
     as_regions,
     broadcasts,
     require,
     require_finite,
 )
-from fastdual.regions.support import Support, support_of
+from fastdual.regions.support import Support
 
 Boxes = Mapping[str, Iterable[Tensor | None]]  # (lower, upper) by layer name
 Overrides = Mapping[str, type[Layer]]
@@ -57,6 +56,7 @@ class Problem:
     centres: Mapping[str, Tensor]  # of the regions, before any clipping
     outward: bool = False
     may_be_empty: bool = False  # a crossed box then proves its example, and is no error
+    keeps_planes: bool = False
 
     @staticmethod
     def of(
@@ -68,10 +68,8 @@ class Problem:
     ) -> Problem:
         """The region must fit the graph, as `graph_of` ensures."""
         regions = dict(zip(graph.inputs, as_regions(region), strict=True))
-        supports = {name: support_of(own, outward) for name, own in regions.items()}
-        centres = {
-            k: r.x if isinstance(r, Ball) else supports[k].centre for k, r in regions.items()
-        }
+        supports = {name: own.support(outward) for name, own in regions.items()}
+        centres = {name: own.centre for name, own in regions.items()}
         like = supports[graph.inputs[0]].centre
         objectives = None if c is None else _objectives(c, like, graph.output_size)
         bound = graph.bind(like, layers, outward)

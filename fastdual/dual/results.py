@@ -32,6 +32,26 @@ class Convergence:
 
 
 @dataclass(frozen=True, eq=False)
+class Plane:
+    """weight·z + bias for each objective. `bias` is (batch, objectives).
+
+    `weight` is (batch, objectives, *the input's shape), or a tuple of those for several inputs.
+    """
+
+    weight: Tensor | tuple[Tensor, ...]
+    bias: Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class LinearBounds:
+    """lower(z) ≤ C·model(z) ≤ upper(z) for z in the region. `bounds` has their extremes there."""
+
+    lower: Plane
+    upper: Plane | None
+    bounds: Bounds
+
+
+@dataclass(frozen=True, eq=False)
 class Bounds:
     """lower ≤ C·output ≤ upper over the region, each (batch, objectives). Never NaN.
 
@@ -53,6 +73,8 @@ class Bounds:
     rounding: Tensor | None = None
     empty: Tensor | None = None
     slopes: Mapping[str, Tensor] = field(default_factory=dict)
+    # For `linear_bound`, by side: the weights of all inputs and then the bias, along one axis.
+    _planes: Mapping[str, Tensor] = field(default_factory=dict, repr=False)
 
 
 def join(parts: Sequence[T], axis: int = 0, order: Tensor | None = None) -> T:

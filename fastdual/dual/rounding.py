@@ -20,7 +20,7 @@ from fastdual.graph.interval import RADIUS_ROUNDINGS, Interval, room_near_zero, 
 from fastdual.graph.tensors import per_example, row_dot
 from fastdual.layers import Affine, Fused, Layer
 from fastdual.layers.nonlinear import Errors, Family, Nonlinear, Relaxation
-from fastdual.regions.support import BallSupport, Support
+from fastdual.regions.support import Support
 
 # For each node, besides those of its sums: casting its weights, and centre ± radius.
 NODE_ROUNDINGS = 12
@@ -109,20 +109,17 @@ class Outward(Rounding):
             )
         # A row sums over the nonlinear nodes and the inputs, and J over one whole node at a time.
         terms = sum(j.node.size for j in layers.values() if isinstance(j, Nonlinear))
-        for name, support in supports.items():
-            terms += graph.nodes[name].size * (3 if isinstance(support, BallSupport) else 1)
+        inputs = {name: support.sizes() for name, support in supports.items()}
+        terms += sum(graph.nodes[name].size * own.terms for name, own in inputs.items())
         terms = max(terms, *(node.size for node in graph.nodes.values()))
         terms += 2 * len(graph.nodes) + NODE_ROUNDINGS
         # Each consumer adds to a node's dual, and so does β.
         per_node = NODE_ROUNDINGS + 2 * max(map(len, graph.consumers.values()))
         outward = Outward(_limited(terms * number.eps), number.eps, per_node)
-        for name, support in supports.items():
-            if isinstance(support, BallSupport):
-                deviation, extent = support.below.maximum(support.above), support.eps
-            else:
-                deviation = extent = support.radius
-            size = (support.centre.abs() + deviation).detach()
-            outward._store(name, size, per_node * number.eps, extent.detach().flatten(1).sum(1))
+        for name, own in inputs.items():
+            size = (supports[name].centre.abs() + own.deviation).detach()
+            share = (per_node + own.cancelling) * number.eps
+            outward._store(name, size, share, own.extent.detach().flatten(1).sum(1))
         return outward
 
     def __getitem__(self, examples: slice | Tensor) -> Outward:

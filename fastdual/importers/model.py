@@ -52,6 +52,7 @@ class Groups:
     graphs: tuple[Graph, ...] = ()
     examples: tuple[Tensor, ...] = ()  # those that each graph serves
     for_loss: bool = False  # only the objectives' bounds will be read
+    keeps_planes: bool = False  # the planes in the input will be read too
 
     @staticmethod
     def of(model: Model | Groups, region: Regions) -> Groups:

@@ -69,7 +69,14 @@ class Optimization:
         history = result.convergence if is_condensable(network) else None
         if history is not None and self.boxes is None:
             history = replace(history, ceiling=None)
-        return replace(result, convergence=history)
+        # Where the start's bound has stayed the best, it is the start's plane that attains it.
+        planes = {
+            side: first._planes[side].where(
+                (getattr(first, side) == getattr(result, side))[..., None], plane
+            )
+            for side, plane in result._planes.items()
+        }
+        return replace(result, convergence=history, _planes=planes)
 
     def _improve(
         self,

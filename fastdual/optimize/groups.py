@@ -70,7 +70,7 @@ def worth_rows(network: DualNetwork, plan: BoxPlan, name: str) -> Tensor:
 
 def condensed_width(network: DualNetwork, neurons: int) -> int:
     """The entries of one row over a condensed LP of this many neurons."""
-    return 2 * neurons + sum(support.centre[0].numel() for support in network.supports.values())
+    return 2 * neurons + sum(support.coordinates().size for support in network.supports.values())
 
 
 def ascent_width(network: DualNetwork) -> int:

@@ -1,27 +1,100 @@
-"""The input regions that users build: boxes and balls, checked when they are made."""
+"""The input regions that users build, checked when they are made: the contract, boxes and balls."""
 
 from __future__ import annotations
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Self
 
 import torch
 from torch import Tensor
 
-from fastdual.graph.interval import enclosing, rounded_towards
+from fastdual.graph.interval import Interval, enclosing, rounded_towards
+from fastdual.graph.tensors import per_example
+from fastdual.regions.support import BallSupport, BoxSupport, Support, box_support
+
+# The shares of the way to its deepest point by which a point is moved, until it stays in a region.
+RETREATS = 1e-12, 1e-9, 1e-6, 1e-4, 1e-2
+
+
+class Region(ABC):
+    """A set of inputs for each example of a batch. Points have the shape (batch, *shape)."""
+
+    @abstractmethod
+    def __getitem__(self, examples: slice | Tensor) -> Self: ...
+
+    @abstractmethod
+    def to(self, dtype: torch.dtype) -> Self: ...
+
+    @property
+    @abstractmethod
+    def anchor(self) -> Tensor:
+        """A tensor with the region's shape, dtype and device."""
+
+    @property
+    def centre(self) -> Tensor:
+        """The unperturbed input."""
+        return self.anchor
+
+    @abstractmethod
+    def hull(self) -> tuple[Tensor, Tensor]:
+        """A box around the region."""
+
+    def outward_hull(self) -> tuple[Tensor, Tensor]:
+        """One that holds it over the reals."""
+        return self.hull()
+
+    @abstractmethod
+    def support(self, outward: bool = False) -> Support:
+        """If `outward`, it holds the region over the reals."""
+
+    def in_float32(self) -> Region | None:
+        """A region in float32 that holds this one and little more, if there is one."""
+        return None
+
+    def contains(self, points: Tensor) -> Tensor:
+        """(batch,), for points in float64."""
+        lower, upper = self.hull()
+        return ((lower <= points) & (points <= upper)).flatten(1).all(1)
+
+    def deepest(self) -> Tensor:
+        """A point that is far from the boundary."""
+        return self.centre
+
+    def rounding_box(self, points: Tensor) -> Interval:
+        """Where points that are in the region, but for rounding, may be rounded to."""
+        return Interval(*self.hull())
+
+    def rounded(self, points: Tensor, dtype: torch.dtype, limits: Interval) -> Tensor:
+        """Float64 points near these and within `limits`, in the region if that can be had.
+
+        An entry has a value of `dtype`, unless the region leaves it none.
+        """
+
+        def attempt(moved: Tensor) -> Tensor:
+            return _rounded_within(moved, limits.intersect(self.rounding_box(moved)), dtype)
+
+        found = attempt(points)
+        for share in RETREATS:
+            if (inside := self.contains(found)).all():
+                break
+            again = attempt(points.lerp(self.deepest().double(), share))
+            found = found.where(per_example(inside, points.shape[1:]), again)
+        return found
 
 
 @dataclass(frozen=True, eq=False)
-class Box:
+class Box(Region):
     """lower ≤ x ≤ upper, both of shape (batch, *shape)."""
 
     lower: Tensor
     upper: Tensor
 
     def __post_init__(self) -> None:
-        _require_batch(self.lower, "the input box's lower end")
-        _require_batch(self.upper, "the input box's upper end")
+        require_batch(self.lower, "the input box's lower end")
+        require_batch(self.upper, "the input box's upper end")
         if self.lower.shape != self.upper.shape or self.lower.dtype != self.upper.dtype:
             raise ValueError(
                 f"the input box's ends differ: {tuple(self.lower.shape)} {self.lower.dtype} and "
@@ -38,13 +111,31 @@ class Box:
     def to(self, dtype: torch.dtype) -> Box:
         return Box(self.lower.to(dtype), self.upper.to(dtype))
 
+    @property
+    def anchor(self) -> Tensor:
+        return self.lower
+
+    @property
+    def centre(self) -> Tensor:
+        return self.lower / 2 + self.upper / 2
+
+    def hull(self) -> tuple[Tensor, Tensor]:
+        return self.lower, self.upper
+
+    def support(self, outward: bool = False) -> Support:
+        return box_support(self.lower, self.upper)
+
+    def in_float32(self) -> Box | None:
+        return _float32_box(*self)
+
 
 @dataclass(frozen=True, eq=False)
-class Ball:
-    """‖z − x‖_p ≤ eps around each example of x (batch, *shape), for p = ∞, 2 or 1.
+class Ball(Region):
+    """‖z − x‖_p ≤ eps around each example of x (batch, *shape), for p = ∞, 2, 1 or 0.
 
     A 1-D `eps` is per example; one of x's rank is per coordinate (p = ∞ only). `clip` intersects
-    the ball with a box whose two ends are numbers, or tensors that broadcast to x.
+    the ball with a box whose two ends are numbers, or tensors that broadcast to x. With p = 0,
+    at most `eps` entries change, each to any value within `clip`.
     """
 
     x: Tensor
@@ -53,9 +144,9 @@ class Ball:
     clip: tuple[float | Tensor, float | Tensor] | None = None
 
     def __post_init__(self) -> None:
-        _require_batch(self.x, "the input x")
-        if self.p not in (1, 2, math.inf):
-            raise ValueError(f"the input ball has p = {self.p!r}; choose math.inf, 2 or 1")
+        require_batch(self.x, "the input x")
+        if self.p not in (0, 1, 2, math.inf):
+            raise ValueError(f"the input ball has p = {self.p!r}; choose math.inf, 2, 1 or 0")
         eps = self.radius()
         require(eps.isfinite() & (eps >= 0), "eps is negative or not finite", "give eps ≥ 0")
         if self.clip is not None:
@@ -66,6 +157,8 @@ class Ball:
                 "the input x lies outside clip",
                 "scale the data to that range, or change clip",
             )
+        if self.p == 0 and not all(end.isfinite().all() for end in self.limits()):
+            raise ValueError("an l-0 ball is unbounded without a finite clip; give one, as (0, 1)")
 
     def __getitem__(self, examples: slice | Tensor) -> Ball:
         low, high = (end.expand_as(self.x)[examples] if end.dim() else end for end in self.limits())
@@ -73,7 +166,8 @@ class Ball:
         return Ball(self.x[examples], self.radius()[examples], self.p, clip)
 
     def to(self, dtype: torch.dtype) -> Ball:
-        ball = Ball(self.x.to(dtype), self.eps, self.p)
+        # An ℓ0 ball cannot be without a clip, and meets one where an ℓ1 ball does.
+        ball = Ball(self.x.to(dtype), self.eps, self.p or 1)
         if self.clip is None:
             return ball
         # An x on the clip's edge in one dtype can be a rounding outside it in another.
@@ -81,6 +175,10 @@ class Ball:
         if not ball._meets(low, high).all():
             low, high = low.minimum(ball.x + ball._leeway()), high.maximum(ball.x - ball._leeway())
         return Ball(ball.x, self.eps, self.p, (low, high))
+
+    @property
+    def anchor(self) -> Tensor:
+        return self.x
 
     def radius(self) -> Tensor:
         """eps as a tensor of x's rank, with a full batch axis."""
@@ -105,7 +203,7 @@ class Ball:
 
     def hull(self) -> tuple[Tensor, Tensor]:
         """The smallest box around the region."""
-        eps = self.radius()
+        eps = self._reach_of_entries()
         if self.clip is None:
             return self.x - eps, self.x + eps
         low, high = self.limits()
@@ -118,11 +216,55 @@ class Ball:
 
     def outward_hull(self) -> tuple[Tensor, Tensor]:
         """`hull`, widened by the one rounding of x ± eps."""
+        if self.p == 0:
+            return self.hull()
         eps, (low, high) = self.radius(), self.limits()
         share = torch.finfo(eps.dtype).eps * eps.detach().sign()
         lower, upper = self.x - eps, self.x + eps
         lower, upper = lower - share * lower.abs(), upper + share * upper.abs()
         return lower.maximum(low), upper.minimum(high)
+
+    def support(self, outward: bool = False) -> Support:
+        ball = self.rounded_outward() if outward else self
+        x, eps, ends = ball.x, ball.radius().expand_as(ball.x), None
+        if ball.clip is not None:
+            ends = Interval(*(ball.outward_hull() if outward else ball.hull()))
+        if ball.p == math.inf:
+            return BoxSupport(x, eps) if ends is None else box_support(*ends)
+        (low, high), most = ball.limits(), ball._reach_of_entries()
+        below, above = torch.minimum(x - low, most), torch.minimum(high - x, most)
+        return BallSupport(x, below, above, eps.floor() if ball.p == 0 else eps, ball.p, ends)
+
+    def in_float32(self) -> Region | None:
+        box = _float32_box(*self.outward_hull())
+        if box is None or self.p == math.inf:
+            return box
+        # The ball grows by the ℓ1 distance that its centre has moved, which is at least the ℓ2 one.
+        x = self.x.float()
+        moved = (self.x - x).abs().flatten(1).sum(1)
+        if self.p == 0:
+            return None if moved.any() else Ball(x, self.eps, 0, self.clip)
+        eps = (self.radius().flatten() + 2 * moved).nextafter(moved.new_tensor(math.inf))
+        return Ball(x, eps, self.p, self.clip) if _fits_float32(eps) else None
+
+    def contains(self, points: Tensor) -> Tensor:
+        inside = super().contains(points)
+        if self.p == math.inf:
+            return inside
+        step = (points - self.x).flatten(1)
+        rounding = (step.shape[1] + 2) * torch.finfo(step.dtype).eps if self.p else 0.0
+        length = torch.linalg.vector_norm(step, self.p, dim=1) * (1 + rounding)
+        return inside & (length <= self.radius().flatten())
+
+    def rounding_box(self, points: Tensor) -> Interval:
+        """In a ball that is not a box, an entry may only move towards the centre."""
+        hull = Interval(*self.hull())
+        return hull if self.p == math.inf else hull.intersect(Interval(self.x, points).sorted())
+
+    def _reach_of_entries(self) -> Tensor:
+        """How far any one entry may move, before the clip."""
+        eps = self.radius()
+        return torch.zeros_like(eps).masked_fill(eps >= 1, math.inf) if self.p == 0 else eps
 
     def _meets(self, low: Tensor, high: Tensor) -> Tensor:
         """Where the ball reaches into these limits."""
@@ -144,7 +286,6 @@ class Ball:
         return torch.as_tensor(value, dtype=self.x.dtype, device=self.x.device)
 
 
-Region = Box | Ball
 Regions = Region | Tensor | tuple[Region | Tensor, ...]
 
 
@@ -174,7 +315,27 @@ def held_inputs(given: Regions) -> dict[int, Tensor]:
 
 def anchor(region: Region) -> Tensor:
     """A tensor with the region's shape, dtype and device."""
-    return region.x if isinstance(region, Ball) else region.lower
+    return region.anchor
+
+
+def _fits_float32(sizes: Tensor) -> bool:
+    return bool(sizes.amax() < torch.finfo(torch.float32).max / 4)
+
+
+def _float32_box(lower: Tensor, upper: Tensor) -> Box | None:
+    fits = _fits_float32(upper.maximum(-lower))
+    return Box(*enclosing(lower, upper, lower[:1].float())) if fits else None
+
+
+def _rounded_within(points: Tensor, box: Interval, dtype: torch.dtype) -> Tensor:
+    """Float64 points in the box, with values of `dtype` wherever the box holds one."""
+    lower, upper = box
+    points = points.clamp(lower, upper)
+    nearest = points.to(dtype)
+    inward = torch.where(nearest.double() > upper, -math.inf, math.inf).to(dtype)
+    for candidate in (nearest.nextafter(inward).double(), nearest.double()):
+        points = candidate.where((lower <= candidate) & (candidate <= upper), points)
+    return points
 
 
 def broadcasts(tensor: Tensor, shape: tuple[int, ...]) -> bool:
@@ -195,7 +356,7 @@ def require_finite(tensor: Tensor, name: str) -> None:
         require(tensor.isfinite(), f"{name} is NaN or infinite", "give finite values")
 
 
-def _require_batch(tensor: Tensor, name: str) -> None:
+def require_batch(tensor: Tensor, name: str) -> None:
     if not isinstance(tensor, Tensor):
         raise ValueError(f"{name} is a {type(tensor).__name__}; give a torch tensor")
     if tensor.dtype not in (torch.float32, torch.float64):

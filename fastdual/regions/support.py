@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import math
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,16 +12,63 @@ from torch import Tensor
 from fastdual.graph.interval import Interval
 from fastdual.graph.tensors import row_dot
 from fastdual.layers.nonlinear import PerGroup
-from fastdual.regions.shapes import Ball, Region
+from fastdual.regions.coordinates import Coordinates, Cube, Mixture, UnitBall
+from fastdual.regions.norms import clipped_ball, dual_norm
+
+
+class Sizes(NamedTuple):
+    """What `outward` must know of a support function. docs/rounding.md has the argument."""
+
+    deviation: Tensor  # at least |z − centre|
+    extent: Tensor  # the most that an entry of v is multiplied by, which scales its underflow
+    terms: int  # for each entry, the roundings that are relative to σ itself
+    cancelling: int = 0  # the roundings that are only relative to |v|·deviation
+
+
+class Support(ABC):
+    """All that the engine, the optimiser and the attack know of a region."""
+
+    centre: Tensor
+    symmetric = False  # whether σ(−v) = σ(v)
+    # Whether σ can be taken over a convolution's window. It then passes only tensors of the input's
+    # shape through `per_group`, and entries at which they are 0 add nothing.
+    takes_windows = False
+
+    @abstractmethod
+    def __call__(self, v: Tensor, per_group: PerGroup, overwrite: bool = False) -> Tensor:
+        """σ ≥ 0 for v of shape (groups, rows, *shape). `per_group` picks each group's example."""
+
+    @abstractmethod
+    def __getitem__(self, examples: slice | Tensor) -> Support: ...
+
+    @abstractmethod
+    def enclosure(self) -> BoxSupport:
+        """A box around the region."""
+
+    @abstractmethod
+    def sizes(self) -> Sizes: ...
+
+    @abstractmethod
+    def coordinates(self) -> Coordinates: ...
+
+    @property
+    def box_radius(self) -> Tensor | None:
+        """r, if σ(v) = |v|·r. The entries then vary independently, and faster paths apply."""
+        return None
+
+    def maximiser(self, v: Tensor) -> Tensor:
+        """For each row of v, a point of the region at which v·z is greatest."""
+        coordinates = self.coordinates()
+        return coordinates.point(coordinates.minimiser(coordinates.cost(-v)))
 
 
 @dataclass(frozen=True, eq=False)
-class BoxSupport:
+class BoxSupport(Support):
     centre: Tensor
     radius: Tensor
     ends: Interval | None = None  # as they were given: centre − radius can lose a small one
 
-    symmetric = True
+    symmetric = takes_windows = True
 
     def __call__(self, v: Tensor, per_group: PerGroup, overwrite: bool = False) -> Tensor:
         return row_dot(v.abs_() if overwrite else v.abs(), per_group(self.radius))
@@ -29,70 +77,21 @@ class BoxSupport:
         ends = self.ends and self.ends.pick(examples)
         return BoxSupport(self.centre[examples], self.radius[examples], ends)
 
+    def enclosure(self) -> BoxSupport:
+        return self
+
+    def sizes(self) -> Sizes:
+        return Sizes(self.radius, self.radius, terms=1)
+
+    def coordinates(self) -> Coordinates:
+        return Cube(self.centre, self.radius)
+
+    @property
+    def box_radius(self) -> Tensor:
+        return self.radius
+
     def maximiser(self, v: Tensor) -> Tensor:
-        """For each row of v, a point of the region at which v·z is greatest."""
         return torch.addcmul(self.centre.unsqueeze(1), v.sign(), self.radius.unsqueeze(1))
-
-    def enclosure(self) -> tuple[Tensor, Tensor]:
-        """The centre and radius of the smallest box around the region."""
-        return self.centre, self.radius
-
-
-@dataclass(frozen=True, eq=False)
-class BallSupport:
-    """An ℓ1 or ℓ2 ball. `below` and `above` are how far each entry can move, at most eps."""
-
-    centre: Tensor
-    below: Tensor
-    above: Tensor
-    eps: Tensor  # eps at every entry, so that a window of it is zero over a convolution's padding
-    p: float
-    symmetric: bool
-    ends: Interval | None = None  # of a box around a clipped ball
-
-    def __call__(self, v: Tensor, per_group: PerGroup, overwrite: bool = False) -> Tensor:
-        v = v.flatten(2)
-        eps = per_group(self.eps).flatten(2)
-        if self.symmetric:
-            return eps.amax(-1) * _dual_norm(v * eps.sign(), self.p)
-        room = torch.where(
-            v > 0, per_group(self.above).flatten(2), per_group(self.below).flatten(2)
-        )
-        clipped = _clipped_l2 if self.p == 2 else _clipped_l1
-        return clipped(v.abs(), room, eps.amax(-1, keepdim=True))
-
-    def __getitem__(self, examples: slice | Tensor) -> BallSupport:
-        tensors = (self.centre, self.below, self.above, self.eps)
-        centre, below, above, eps = (tensor[examples] for tensor in tensors)
-        ends = self.ends and self.ends.pick(examples)
-        return BallSupport(centre, below, above, eps, self.p, self.symmetric, ends)
-
-    def maximiser(self, v: Tensor) -> Tensor:
-        slope = torch.func.grad(lambda w: self(w, lambda tensor: tensor.unsqueeze(1)).sum())
-        return self.centre.unsqueeze(1) + slope(v)
-
-    def enclosure(self) -> tuple[Tensor, Tensor]:
-        return self.centre + (self.above - self.below) / 2, (self.above + self.below) / 2
-
-
-Support = BoxSupport | BallSupport
-
-
-def support_of(region: Region, outward: bool = False) -> Support:
-    """If `outward`, it holds the region over the reals."""
-    if outward and isinstance(region, Ball):
-        region = region.rounded_outward()
-    if not isinstance(region, Ball):
-        return box_support(*region)
-    x, eps = region.x, region.radius().expand_as(region.x)
-    ends = None
-    if region.clip is not None:
-        ends = Interval(*(region.outward_hull() if outward else region.hull()))
-    if region.p == math.inf:
-        return BoxSupport(x, eps) if ends is None else box_support(*ends)
-    low, high = region.limits()
-    below, above = torch.minimum(x - low, eps), torch.minimum(high - x, eps)
-    return BallSupport(x, below, above, eps, region.p, symmetric=ends is None, ends=ends)
 
 
 def box_support(lower: Tensor, upper: Tensor) -> BoxSupport:
@@ -100,44 +99,61 @@ def box_support(lower: Tensor, upper: Tensor) -> BoxSupport:
     return BoxSupport(lower + radius, radius, Interval(lower, upper))
 
 
-def _dual_norm(v: Tensor, p: float) -> Tensor:
-    largest = v.abs().amax(-1, keepdim=True)
-    if p == 1:
-        return largest.squeeze(-1)
-    scale = largest.detach().clamp(min=torch.finfo(v.dtype).tiny)  # keeps the squares in range
-    return scale.squeeze(-1) * torch.linalg.vector_norm(v / scale, dim=-1)
+@dataclass(frozen=True, eq=False)
+class BallSupport(Support):
+    """An ℓ0, ℓ1 or ℓ2 ball. `below` and `above` are how far each entry can move."""
+
+    centre: Tensor
+    below: Tensor
+    above: Tensor
+    eps: Tensor  # eps at every entry, so that a window of it is zero over a convolution's padding
+    p: float
+    ends: Interval | None  # of a box around the ball, if it is clipped
+
+    takes_windows = True
+
+    @property
+    def symmetric(self) -> bool:  # type: ignore[override]
+        return self.ends is None
+
+    def __call__(self, v: Tensor, per_group: PerGroup, overwrite: bool = False) -> Tensor:
+        v = v.flatten(2)
+        eps = per_group(self.eps).flatten(2)
+        if self.symmetric:
+            return eps.amax(-1) * dual_norm(v * eps.sign(), self.p)
+        room = torch.where(
+            v > 0, per_group(self.above).flatten(2), per_group(self.below).flatten(2)
+        )
+        return clipped_ball(v.abs(), room, eps.amax(-1, keepdim=True), self.p)
+
+    def __getitem__(self, examples: slice | Tensor) -> BallSupport:
+        tensors = (self.centre, self.below, self.above, self.eps)
+        centre, below, above, eps = (tensor[examples] for tensor in tensors)
+        return BallSupport(
+            centre, below, above, eps, self.p, self.ends and self.ends.pick(examples)
+        )
+
+    def enclosure(self) -> BoxSupport:
+        centre = self.centre + (self.above - self.below) / 2
+        return BoxSupport(centre, (self.above + self.below) / 2, self.ends)
+
+    def sizes(self) -> Sizes:
+        deviation = self.below.maximum(self.above)
+        return Sizes(deviation, deviation if self.p == 0 else self.eps, terms=3)
+
+    def coordinates(self) -> Coordinates:
+        below, above, eps = (part.flatten(1) for part in (self.below, self.above, self.eps))
+        if self.p == 0:
+            moves = torch.stack([above, -below], 2).unsqueeze(3)
+            return Mixture(self.centre, moves, eps[:, :1, None])
+        unit = eps.where(eps > 0, 1.0)
+        return UnitBall(self.centre, self.eps, below / unit, above / unit, self.p)
+
+    def maximiser(self, v: Tensor) -> Tensor:
+        slope = torch.func.grad(lambda w: self(w, lambda tensor: tensor.unsqueeze(1)).sum())
+        return self.centre.unsqueeze(1) + slope(v)
 
 
-def _clipped_l1(gain: Tensor, room: Tensor, eps: Tensor) -> Tensor:
-    """max gain·δ over 0 ≤ δ ≤ room, Σδ ≤ ε, as min over t ≥ 0 of tε + room·[gain − t]₊.
-
-    Every t gives a valid bound. The best is the gain at which the greedy filling runs out of ε.
-    """
-    gain, order = gain.sort(descending=True)
-    room = room.gather(-1, order)
-    filled = (room.cumsum(-1) < eps).sum(-1, keepdim=True)
-    t = torch.nn.functional.pad(gain, (0, 1)).gather(-1, filled)
-    return (t * eps).squeeze(-1) + (room * (gain - t).relu()).sum(-1)
-
-
-def _clipped_l2(gain: Tensor, room: Tensor, eps: Tensor) -> Tensor:
-    """max gain·δ over 0 ≤ δ ≤ room, ‖δ‖ ≤ ε, as min over t ≥ 0 of gain·δ + t(ε² − ‖δ‖²)/2.
-
-    There δ = min(room, gain/t), and every t gives a valid bound. Supposing that the first k entries
-    by gain/room are at their limit gives a t that is never too small, so the best is the least.
-    """
-    tiny = torch.finfo(gain.dtype).tiny
-    unit = eps.detach().clamp(min=tiny)  # this and `scale` keep the squares in range
-    room, eps = room / unit, eps / unit
-    with torch.no_grad():
-        scale = gain.amax(-1, keepdim=True).clamp(min=tiny)
-        order = (room / gain.clamp(min=tiny)).argsort()
-        rooms, gains = room.gather(-1, order) ** 2, (gain / scale).gather(-1, order) ** 2
-        left = eps**2 - torch.nn.functional.pad(rooms.cumsum(-1), (1, 0))
-        free = torch.nn.functional.pad(gains.flip(-1).cumsum(-1).flip(-1), (0, 1))
-        squares = torch.where(left > 0, free / left, math.inf).amin(-1, keepdim=True)
-        t = (scale * squares.sqrt()).nan_to_num(nan=0.0, posinf=0.0)
-        unclipped = gain / t.clamp(min=tiny)
-    step = torch.where(unclipped < room, unclipped, room)
-    slack = eps**2 - (step**2).sum(-1, keepdim=True)
-    return (unit * ((gain * step).sum(-1, keepdim=True) + t * slack / 2)).squeeze(-1)
+def examples_of(per_group: PerGroup, like: Tensor) -> Tensor:
+    """The example that each group belongs to."""
+    return per_group(torch.arange(len(like), device=like.device))[:, 0]

@@ -14,7 +14,7 @@ from fastdual.dual.policies import DEFAULT_POLICY, Alpha
 from fastdual.dual.problem import margins
 from fastdual.importers.model import Model
 from fastdual.optimize.settings import Optimizer
-from fastdual.regions.shapes import Ball, Regions, as_regions
+from fastdual.regions.shapes import Regions, as_regions
 from fastdual.training.modes import as_trained
 
 METHODS = ("dual", "crown-ibp", "ibp")
@@ -54,9 +54,7 @@ def robust_loss(
             "a bound never calls the model's forward, so DistributedDataParallel would not average "
             "its gradients; wrap fastdual.RobustLoss(model) in it instead, and call that"
         )
-    centres = [
-        r.x if isinstance(r, Ball) else r.lower / 2 + r.upper / 2 for r in as_regions(region)
-    ]
+    centres = [own.centre for own in as_regions(region)]
     groups, outputs = as_trained(model, region, centres, run=clean_weight > 0)
     labels = torch.as_tensor(labels, device=centres[0].device)
     if labels.shape != centres[0].shape[:1]:

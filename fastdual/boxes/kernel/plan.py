@@ -21,7 +21,6 @@ from fastdual.layers import Layer
 from fastdual.layers.base import Weighted
 from fastdual.layers.convolution import Conv
 from fastdual.layers.forms import Dense, Diagonal
-from fastdual.regions.support import BoxSupport
 
 
 class Axis(NamedTuple):
@@ -95,7 +94,7 @@ def plan_rows(network: CentredNetwork, target: str) -> Plan | None:
 def _is_known(network: CentredNetwork, name: str) -> bool:
     layer = network.layers.get(name)
     if layer is None:
-        return type(network.supports[name]) is BoxSupport
+        return network.supports[name].box_radius is not None
     if type(layer) is Conv:  # a user's subclass must go through its own transpose
         plain = layer.node.options["groups"] == 1 and layer.rank <= 2
         return plain and math.prod(layer.node.shape[: -layer.rank - 1]) == 1
@@ -154,8 +153,8 @@ def _as_map(shape: Shape, rank: int) -> Shape:
 
 def _stage(network: CentredNetwork, name: str, shape: Shape) -> Stage:
     middle = network.middle[name]
-    if isinstance(support := network.supports.get(name), BoxSupport):
-        parts: tuple[Tensor | None, ...] = None, None, support.radius
+    if name in network.supports:
+        parts: tuple[Tensor | None, ...] = None, None, network.supports[name].box_radius
     elif lines := network.lines.get(name):
         parts = lines.slope, lines.skew, lines.gap
     elif (scale := network.scale(name)) is not None:

@@ -13,7 +13,6 @@ from fastdual.boxes.relaxations import CentredLines
 from fastdual.dual.backward import unit_duals, walk
 from fastdual.layers import Affine
 from fastdual.layers.forms import Antisymmetric, Dense
-from fastdual.regions.support import BoxSupport
 
 # Copying a row of W costs as much as multiplying it with this many duals.
 PRUNE_OVERHEAD = 30
@@ -56,8 +55,9 @@ class DenseRows:
         network, name = self.network, self.node.name
 
         def step(name: str, v: Tensor) -> tuple[Sequence[Tensor], Tensor | None]:
-            if isinstance(support := network.supports.get(name), BoxSupport):
-                return (), support.radius.flatten(1) @ v[0].flatten(1).abs().T
+            if name in network.supports:
+                radius = network.supports[name].enclosure().radius
+                return (), radius.flatten(1) @ v[0].flatten(1).abs().T
             handed, term = network.step(name, v, lambda tensor: tensor)
             return handed, None if term is None else term.expand(len(wanted), -1)
 
@@ -100,7 +100,9 @@ class DenseRows:
 def rows_are_shared(network: CentredNetwork, target: str) -> bool:
     """Whether the node is affine in inputs that are boxes, so all examples have the same rows."""
     return all(
-        isinstance(network.layers.get(name) or network.supports[name], Affine | BoxSupport)
+        network.supports[name].box_radius is not None
+        if name in network.supports
+        else isinstance(network.layers[name], Affine)
         for name in network.graph.ancestors(target)
     )
 

@@ -90,7 +90,7 @@ class WindowRows:
             return layer.rank == len(self.positions)
         if isinstance(self.network.forms[name], Diagonal):
             return node.input_shapes[0] == node.shape
-        return layer is None or name in self.network.lines
+        return name in self.network.lines if layer else self.network.supports[name].takes_windows
 
     def _handed(self, name: str, window: Window) -> Window:
         layer = self.network.layers.get(name)

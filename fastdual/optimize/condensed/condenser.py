@@ -18,7 +18,7 @@ from fastdual.graph.tensors import row_dot
 from fastdual.layers import Affine
 from fastdual.layers.relu import Relu
 from fastdual.optimize.condensed.lp import CondensedLP, Rows
-from fastdual.optimize.inputs import UnitRegion, scale_of
+from fastdual.optimize.inputs import Inputs
 from fastdual.optimize.neurons import Neurons
 
 THINNEST = 1e-6  # the least radius of a cut's box, as a share of how far its neuron can move
@@ -33,7 +33,8 @@ class Condenser:
 
     def __init__(self, network: DualNetwork, budget: Budget, with_inner: bool) -> None:
         self.network, self.budget, self.like = network, budget, network.like
-        self.lp = CondensedLP.empty(UnitRegion.of(network.supports.values()), self.like, with_inner)
+        self.inputs = {name: support.coordinates() for name, support in network.supports.items()}
+        self.lp = CondensedLP.empty(Inputs(tuple(self.inputs.values())), self.like, with_inner)
         self.relus: dict[str, Neurons] = {}  # the unstable neurons, by ReLU
         self._on: dict[str, Tensor] = {}
         self._blocks: list[tuple[str, Neurons]] = []  # the layer whose box each block has
@@ -107,12 +108,12 @@ class Condenser:
 
     def _express(self, duals: dict[str, Tensor]) -> Rows:
         shape = next(iter(duals.values())).shape[:2]
-        supports, found = self.network.supports, {}
+        found = {}
 
         def step(name: str, v: Tensor) -> tuple[Sequence[Tensor], Tensor | None]:
-            if name in supports:
-                found[name] = (v * scale_of(supports[name])[:, None]).flatten(2)
-                return (), row_dot(v, supports[name].centre[:, None])
+            if name in self.inputs:
+                found[name] = self.inputs[name].cost(v)
+                return (), row_dot(v, self.inputs[name].origin[:, None].to(v.dtype))
             if name in self.relus:
                 found[name] = self.relus[name].read(v)
                 return (v * self._on[name],), None
@@ -125,7 +126,7 @@ class Condenser:
 
         terms = walk(self.network.graph, duals, step)
         return Rows(
-            joined({name: support.centre[0].numel() for name, support in supports.items()}),
+            joined({name: own.size for name, own in self.inputs.items()}),
             joined({name: neurons.index.shape[1] for name, neurons in self.relus.items()}),
             sum(terms.values(), self.like.new_zeros(shape)),
         )

@@ -59,7 +59,7 @@ class Finisher(Method[str]):
             # Far from the optimum, the dual network at the hint's α is usually better.
             nu = lp.backward_pass(c, lp.parameters(c, nu)[0])[0]
             best.offer(places, {"nu": nu}, lp.dual_value(c, nu))
-        self._offer_point(places, lp.region.project_(t.clone()), y)
+        self._offer_point(places, lp.region.feasible(t), y)
         if earlier := [step for step in best.history if step <= best.step - PATIENCE]:
             gain = best.lower - best.history[earlier[-1]][0]
             best.stalled |= best.upper.isinf() & (gain <= self.tolerance * (1 + best.lower.abs()))

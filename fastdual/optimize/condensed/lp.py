@@ -25,7 +25,7 @@ from torch import Tensor
 
 from fastdual.graph.interval import Interval
 from fastdual.layers.relu import chord_slope
-from fastdual.optimize.inputs import UnitRegion
+from fastdual.optimize.inputs import Inputs
 
 
 class Rows(NamedTuple):
@@ -50,14 +50,14 @@ class Rows(NamedTuple):
 class CondensedLP:
     """`inner`, if known, holds values of z that points of the LP with LP-tight boxes attain."""
 
-    region: UnitRegion
+    region: Inputs
     z: Rows
     box: Interval  # (examples, 1, neurons), like `inner`
     inner: Interval | None
     blocks: tuple[slice, ...] = ()
 
     @staticmethod
-    def empty(region: UnitRegion, like: Tensor, with_inner: bool) -> CondensedLP:
+    def empty(region: Inputs, like: Tensor, with_inner: bool) -> CondensedLP:
         count = len(like)
         z = Rows(*map(like.new_zeros, [(count, 0, region.size), (count, 0, 0), (count, 0)]))
         box = Interval(*like.new_zeros(2, count, 1, 0))

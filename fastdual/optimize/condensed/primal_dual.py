@@ -3,8 +3,9 @@
 It is the hybrid gradient method of Chambolle and Pock (2011), reflected and drawn to Halpern's
 anchor as in Lu and Yang (2024).
 
-The variables w = (t, z/σ, y/σ) lie in a product of simple sets, and the equations Q w + q = 0 have
-been given orthonormal rows. That preconditioning is shared by all the objectives of an example.
+The variables w = (t, z/σ, y/σ, s) lie in a product of simple sets, where s ≥ 0 are the slacks of a
+region's linear conditions. The equations Q w + q = 0 have been given orthonormal rows. That
+preconditioning is shared by all the objectives of an example.
 
     w⁺ = Π(w − γc − Qᵀλ),    λ⁺ = λ + Q(2w⁺ − w) + q
 
@@ -14,6 +15,7 @@ Its points are only ever hints: `CondensedLP` turns them into bounds, in the pro
 from __future__ import annotations
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fastdual.optimize.condensed.lp import CondensedLP, Rows
@@ -22,6 +24,7 @@ RESTART_EVERY = 40
 # These two were tuned on the MNIST networks. Three times more or less costs up to twice the steps.
 NEURON_SCALE = 0.28
 FIRST_STEP = 2.0
+SHORTEST_CUT = 1e-3  # a row of zeros, as padding has, must not be divided by its length
 LEAST_SHARE = 0.1  # of the mean, for a neuron's weight in the objectives
 
 
@@ -34,18 +37,27 @@ class PrimalDual:
         self, lp: CondensedLP, c: Rows, nu: Tensor, point: tuple[Tensor, ...], dtype: torch.dtype
     ) -> None:
         """Start from the multipliers ν and the point (t, z, y)."""
-        of_t, a = lp.costs(c, nu)
+        (of_t, a), (cuts, limits) = lp.costs(c, nu), lp.region.cuts()
+        # A slack is measured as a distance in t, so that one step size suits both.
+        lengths = cuts.norm(dim=2).clamp(min=SHORTEST_CUT)
+        cuts, limits = cuts / lengths[..., None], limits / lengths
+        prices = lp.region.prices(of_t) * lengths[:, None]
+        of_t = of_t + (prices @ cuts).to(of_t.dtype)
         sigma = _neuron_scales(lp, of_t, a)
         per_row = sigma.mT
         identity = torch.eye(lp.neurons, dtype=nu.dtype, device=nu.device).expand_as(lp.z.y)
         equations = torch.cat([lp.z.t / per_row, -identity, lp.z.y * (sigma / per_row)], 2).double()
+        equations = torch.cat([equations, F.pad(cuts, (0, 2 * lp.neurons))], 1)
+        unit = torch.eye(equations.shape[1], dtype=torch.float64, device=nu.device)
+        equations = torch.cat([equations, unit[:, lp.neurons :].expand(len(nu), -1, -1)], 2)
+        constants = torch.cat([lp.z.constant[:, None] / sigma, -limits[:, None]], 2)
         factor = torch.linalg.cholesky_ex(equations @ equations.mT).L
-        inverse = torch.linalg.solve_triangular(factor, identity.double(), upper=False)
+        inverse = torch.linalg.solve_triangular(factor, unit, upper=False)
 
         self.region, self.since_restart = lp.region, 0
         self.q_matrix = (inverse @ equations).to(dtype)
-        self.q = ((lp.z.constant[:, None] / sigma).double() @ inverse.mT).to(dtype)
-        self.to_nu = (inverse / sigma).to(dtype)
+        self.q = (constants @ inverse.mT).to(dtype)
+        self.to_nu = (inverse[..., : lp.neurons] / sigma).to(dtype)
         self.sigma = sigma.to(dtype)
         self.lower, self.upper = ((end / sigma).to(dtype) for end in lp.box)
 
@@ -57,9 +69,12 @@ class PrimalDual:
         gamma = (FIRST_STEP * gamma).nan_to_num(1.0, 1.0)
         t, z, y = point
         self.gamma = gamma.to(dtype)
-        self.cost = (gamma * torch.cat([c.t, torch.zeros_like(c.y), c.y * sigma], 2)).to(dtype)
-        self.w = self.w_anchor = self.w_next = torch.cat([t, z / sigma, y / sigma], 2).to(dtype)
-        lam = (gamma * nu * sigma).double() @ factor
+        slacks = (limits[:, None] - t.double() @ cuts.mT).relu().to(t.dtype)
+        cost = torch.cat([c.t, torch.zeros_like(c.y), c.y * sigma, torch.zeros_like(slacks)], 2)
+        self.cost = (gamma * cost).to(dtype)
+        self.w = torch.cat([t, z / sigma, y / sigma, slacks], 2).to(dtype)
+        self.w_anchor = self.w_next = self.w
+        lam = (gamma * torch.cat([nu * sigma, prices], 2)) @ factor
         self.lam = self.lam_anchor = self.lam_next = lam.to(dtype)
 
     def step(self) -> None:
@@ -85,7 +100,7 @@ class PrimalDual:
 
     def hints(self) -> tuple[Tensor, Tensor, Tensor]:
         """ν, t and y."""
-        t, _, y = self._parts(self.w_next)
+        t, _, y, _ = self._parts(self.w_next)
         return self.lam_next @ self.to_nu / self.gamma, t, y * self.sigma
 
     def _restart(self) -> None:
@@ -100,12 +115,13 @@ class PrimalDual:
         self.since_restart = 0
 
     def _parts(self, w: Tensor) -> tuple[Tensor, ...]:
-        neurons = self.q.shape[2]
-        return w.split([self.region.size, neurons, neurons], 2)
+        neurons = self.sigma.shape[2]
+        return w.split([self.region.size, neurons, neurons, self.q.shape[2] - neurons], 2)
 
     def _project_(self, w: Tensor) -> Tensor:
-        t, z, y = self._parts(w)
+        t, z, y, slacks = self._parts(w)
         self.region.project_(t)
+        slacks.relu_()
         for part, nearest in zip((z, y), onto_triangle(z, y, self.lower, self.upper), strict=True):
             part.copy_(nearest)
         return w

@@ -18,7 +18,6 @@ from fastdual.boxes.rows import in_torch as torch_rows
 from fastdual.boxes.rows.ragged import map_rows
 from fastdual.dual.budget import Budget
 from fastdual.layers import spreading
-from fastdual.regions import support_of
 from tests.fastdual.importers.module_cases import CASES
 from tests.fastdual.plain_dual import plain_boxes
 from tests.networks import FAMILIES, Lambda, mlp, random_network, random_region
@@ -224,7 +223,7 @@ def test_the_second_screen_encloses_the_duals_boxes(policy, eps):
     model[0].weight[1], model[0].weight[2] = model[0].weight[0], 0  # a singular first layer
     graph, region, together = assert_equals_plain_dual(model, (48,), policy, batch=3, eps=eps)
     assert (
-        len(screen.dense_chain(graph, graph.bind(region.x), {graph.inputs[0]: support_of(region)}))
+        len(screen.dense_chain(graph, graph.bind(region.x), {graph.inputs[0]: region.support()}))
         == 5
     )
     alone = fastdual.bound(graph, region[-1:], alpha=policy).intermediate

@@ -7,8 +7,9 @@ from unittest import mock
 import torch
 
 import fastdual
-from fastdual import POLICIES, Ball, Box, Optimizer
+from fastdual import POLICIES, Ball, Box, Constrained, Optimizer
 from fastdual.layers.nonlinear import Nonlinear
+from fastdual.regions import Substitutions
 from tests.fastdual.outward.networks import hull, storable
 
 METHODS = ("policy",) * 8 + ("number", "rule", "given", "given", "optimizer", "optimizer")
@@ -35,7 +36,7 @@ class Call:
     recorded: bool  # whether autograd follows the region
     reuses_boxes: bool = False
 
-    def run(self, network, outward):
+    def run(self, network, outward, planes=False):
         regions = tuple(map(_recorded, network.regions)) if self.recorded else network.regions
         function = fastdual.interval_bound if self.method == "interval_bound" else fastdual.bound
         # The argument is left out when false, so that a release without it can be judged too.
@@ -48,11 +49,14 @@ class Call:
             if self.reuses_boxes:
                 boxes = function(network.graph, regions, self.c, **arguments).intermediate
                 arguments = {**arguments, "intermediate": boxes}
+            function = fastdual.linear_bound if planes else function
             return function(network.graph, regions, self.c, **arguments)
 
 
 def _recorded(region):
-    if isinstance(region, Ball):
+    if isinstance(region, Constrained):
+        return replace(region, region=_recorded(region.region))
+    if isinstance(region, Ball | Substitutions):
         return replace(region, x=region.x.clone().requires_grad_())
     if isinstance(region, Box):
         return Box(*(end.clone().requires_grad_() for end in region))

@@ -6,7 +6,8 @@ import random
 import numpy as np
 import torch
 
-from fastdual import Ball, Box
+from fastdual import Ball, Box, Constrained
+from fastdual.regions import Substitutions
 
 DECADES = 20
 HEADROOM = 100  # keeps the ends of a region finite
@@ -22,6 +23,7 @@ class Draws(random.Random):
         self.dtype = self.choice([torch.float32, torch.float64])
         self.stored = self.choice([self.dtype, self.dtype, torch.float64])
         self.scales = self.choice(SCALES)
+        self.has_plain_regions, self.wants_planes = seed % 5 != 3, seed % 3 == 0
 
     def chance(self, probability):
         return self.random() < probability
@@ -70,6 +72,47 @@ class Draws(random.Random):
 
     def region(self, shape):
         """`shape` has the batch axis."""
+        if self.has_plain_regions:
+            return self._box_or_ball(shape)
+        if len(shape) == 3 and self.chance(0.7):
+            return self._substitutions(shape)
+        if self.chance(0.3):
+            return self._few_changes(shape)
+        return self._constrained(self._box_or_ball(shape))
+
+    def _substitutions(self, shape):
+        x = self.numbers(shape)
+        options = self.numbers((*shape[:2], self.randint(1, 3), shape[2]))
+        options = x[:, :, None] + options * self.choice([1, 0.1, self.thinness()])
+        budget = self.uniforms(shape[:1], 0, 4).long()
+        return Substitutions(x.to(self.dtype), options.to(self.dtype), budget)
+
+    def _few_changes(self, shape):
+        first, second = self._ends(shape)
+        lower, upper = first.minimum(second), first.maximum(second)
+        x = lower.lerp(upper, self.uniforms(shape, -0.3, 1.3).clamp(0, 1)).to(self.dtype)
+        clip = lower.minimum(x).to(self.stored), upper.maximum(x).to(self.stored)
+        return Ball(x, self.uniforms(shape[:1], 0, 4), 0, clip)
+
+    def _constrained(self, region):
+        """Conditions that the centre keeps to, some of them only just."""
+        centre, (lower, upper) = region.centre.double(), region.hull()
+        A = self.normals((len(centre), self.randint(1, 4), centre[0].numel()))
+        if self.chance(0.5):
+            scaled = self.numbers(A.shape).to(self.stored).double()
+            # Numbers near the ends of the range would make b infinite.
+            A = scaled.where((scaled.abs() * centre.abs().max().clamp(min=1) < 1e300), A)
+        terms = A * centre.flatten(1)[:, None]
+        reach = (A.abs() * (upper - lower).flatten(1)[:, None]).sum(2).clamp(max=1e300)
+        slack = self.choice([0.0, 0.01, 0.1]) * reach + 1e-14 * terms.abs().sum(2)
+        slack = slack + A.abs().sum(2) * 1e-322 + 1e-320
+        rounding = torch.finfo(self.dtype)
+        if isinstance(region, Box):  # whose real centre is no float
+            size = upper.double().maximum(-lower.double()) + rounding.tiny
+            slack = slack + (A.abs() * (2 * rounding.eps * size).flatten(1)[:, None]).sum(2)
+        return Constrained(region, A, terms.sum(2) + slack)
+
+    def _box_or_ball(self, shape):
         if self.chance(0.35):
             return self._ball(shape)
         first, second = self._ends(shape)

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import fastdual
-from fastdual import Ball, Box, Graph
+from fastdual import Box, Graph
 from fastdual.graph.constants import literal
 from fastdual.graph.node import INPUT, Node
 from fastdual.layers import LAYERS
@@ -28,7 +28,7 @@ class Network:
 def hull(region):
     if isinstance(region, torch.Tensor):
         return region, region
-    return region.hull() if isinstance(region, Ball) else tuple(region)
+    return region.hull()
 
 
 def probes_of(region):

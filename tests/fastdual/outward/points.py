@@ -8,16 +8,27 @@ import math
 import numpy as np
 import torch
 
-from fastdual import Ball
+from fastdual import Ball, Constrained
 from fastdual.layers.nonlinear import Nonlinear
+from fastdual.regions import Substitutions
 from tests.fastdual.outward.networks import hull
 from tests.fastdual.outward.oracle import FUNCTION_BITS, ZERO, mp, real, reciprocal, sqrt, zeros
 
 JUST_INSIDE = 1 - mp.ldexp(1, 20 - FUNCTION_BITS)  # makes up for the rounding of a root
 
 
+def real_region(region, example):
+    if isinstance(region, Constrained):
+        return RealConstrained(region, example)
+    if isinstance(region, Substitutions) or getattr(region, "p", None) == 0:
+        return RealChanges(region, example)
+    return RealRegion(region, example)
+
+
 class RealRegion:
     """One example's region: a box, cut by an ℓ1 or ℓ2 ball if p is finite. Its arrays are flat."""
+
+    is_convex = True
 
     def __init__(self, region, example):
         like = hull(region)[0]
@@ -55,6 +66,62 @@ class RealRegion:
     def nearest_to_zero(self):
         point = np.minimum(np.maximum(self.lower, ZERO), self.upper)
         return (point if self.contains(point) else self.centre).reshape(self.shape)
+
+
+class RealConstrained(RealRegion):
+    """The centre keeps to the conditions, so any point can be drawn in towards it."""
+
+    def __init__(self, region, example):
+        super().__init__(region.region, example)
+        self.A, self.b = real(region.A[example]), real(region.b[example])
+        self.support = region[example : example + 1].support()
+
+    def contains(self, point):
+        return super().contains(point) and (self.A @ point.ravel() <= self.b).all()
+
+    def farthest(self, direction):
+        """The product's own maximiser is the hint, and is then made to lie in the region."""
+        hint = self.support.maximiser(direction.nan_to_num(0.0).double()[None, None])
+        step = np.minimum(np.maximum(real(hint.nan_to_num(0.0)).ravel(), self.lower), self.upper)
+        step = step - self.centre
+        limits = [*zip(self.b - self.A @ self.centre, self.A @ step, strict=True)]
+        if self.p != math.inf:
+            limits.append((self.eps, abs(step).sum() if self.p == 1 else sqrt(step @ step)))
+        shares = [room * reciprocal(used) for room, used in limits if used > room * JUST_INSIDE]
+        return (self.centre + step * (min([1, *shares]) * JUST_INSIDE)).reshape(self.shape)
+
+
+class RealChanges:
+    """At most `budget` positions take one of their options. An ℓ0 ball's are the clip's ends."""
+
+    is_convex = False
+
+    def __init__(self, region, example):
+        self.shape = region.x.shape[1:]
+        if isinstance(region, Ball):
+            ends = [end.double().expand_as(region.x)[example].flatten() for end in region.clip]
+            options, self.budget = torch.stack(ends, 1)[..., None], int(region.eps[example])
+        else:
+            options, self.budget = region.options[example], int(region.budget[example])
+        self.options, self.centre = real(options), real(region.x[example]).reshape(len(options), -1)
+
+    def contains(self, point):
+        point = point.reshape(self.centre.shape)
+        changed = (point != self.centre).any(1)
+        is_option = (self.options == point[:, None]).all(2).any(1)
+        return changed.sum() <= self.budget and is_option[changed].all()
+
+    def farthest(self, direction):
+        direction = real(direction.nan_to_num(0.0)).reshape(self.centre.shape)
+        gains = ((self.options - self.centre[:, None]) * direction[:, None]).sum(2)
+        point = self.centre.copy()
+        for i in np.argsort(-gains.max(1), kind="stable")[: self.budget]:
+            if gains[i].max() > 0:
+                point[i] = self.options[i, gains[i].argmax()]
+        return point.reshape(self.shape)
+
+    def nearest_to_zero(self):
+        return self.centre.reshape(self.shape)
 
 
 def _l1_steps(gain, room, eps):

@@ -11,14 +11,14 @@ from tests.fastdual.outward.calls import random_call
 from tests.fastdual.outward.draws import Draws
 from tests.fastdual.outward.networks import hull, random_network
 from tests.fastdual.outward.oracle import Oracle, mp, real
-from tests.fastdual.outward.points import RealRegion, at_a_kink, steepest_directions
+from tests.fastdual.outward.points import at_a_kink, real_region, steepest_directions
 
-OBJECTIVES = "objectives"
+OBJECTIVES, PLANES = "objectives", "planes"
 
 
 @dataclass(frozen=True)
 class Violation:
-    """`claim` is a node's name or `OBJECTIVES`."""
+    """`claim` is a node's name, `OBJECTIVES` or `PLANES`."""
 
     claim: str
     example: int
@@ -59,8 +59,14 @@ class Trial:
         )
 
     @cached_property
+    def planes(self):
+        if self.draws.wants_planes and self.outward and self.call.method != "interval_bound":
+            return self.call.run(self.network, self.outward, planes=True)
+        return None
+
+    @cached_property
     def bounds(self):
-        return self.call.run(self.network, self.outward)
+        return self.planes.bounds if self.planes else self.call.run(self.network, self.outward)
 
     @cached_property
     def claims(self):
@@ -86,9 +92,16 @@ class Trial:
             for values in self.visit(example):
                 if (output := values.get(self.network.graph.output)) is not None:
                     values[OBJECTIVES] = output if rows is None else rows @ output.ravel()
-                for name, (lower, upper) in self.claims.items():
+                claims = {
+                    k: [end[example].tolist() for end in box] for k, box in self.claims.items()
+                }
+                if self.planes and OBJECTIVES in values:
+                    values[PLANES], claims[PLANES] = (
+                        values[OBJECTIVES],
+                        self._heights(example, values),
+                    )
+                for name, ends in claims.items():
                     if name in values and name not in found:
-                        ends = lower[example].tolist(), upper[example].tolist()
                         entries = enumerate(zip(*ends, values[name].flat, strict=True))
                         for entry, (low, high, value) in entries:
                             if not low <= value <= high:
@@ -96,13 +109,25 @@ class Trial:
                                 break
         return list(found.values())
 
+    def _heights(self, example, values):
+        """Those of the lower and of the upper planes at this point."""
+
+        def height(plane):
+            weights = plane.weight if isinstance(plane.weight, tuple) else (plane.weight,)
+            pairs = zip(weights, self.network.graph.inputs, strict=True)
+            terms = (real(w[example].flatten(1)) @ values[name].ravel() for w, name in pairs)
+            return sum(terms, real(plane.bias[example]))
+
+        lower = height(self.planes.lower)
+        return lower, height(self.planes.upper) if self.planes.upper else [math.inf] * len(lower)
+
     def visit(self, example):
         """The nodes' values at sharp points. The first example gets most: the biases aim at it."""
-        regions = [RealRegion(region, example) for region in self.network.regions]
+        regions = [real_region(region, example) for region in self.network.regions]
         visited = []
 
         def add(point):
-            assert all(map(RealRegion.contains, regions, point))
+            assert all(region.contains(z) for region, z in zip(regions, point, strict=True))
             key = [list(z.flat) for z in point]
             if all(key != [list(z.flat) for z in seen] for seen, _ in visited):
                 visited.append((point, self.oracle.values(point)))
@@ -114,7 +139,7 @@ class Trial:
             add([region.centre.reshape(region.shape) for region in regions])
             add([region.nearest_to_zero() for region in regions])
             layers = self.network.graph.bind(self.like)
-            for _ in range(2 if len(visited) > 1 else 0):
+            for _ in range(2 if len(visited) > 1 and all(r.is_convex for r in regions) else 0):
                 if point := at_a_kink(self.draws, layers, visited):
                     add(point)
         return [values for _, values in visited]

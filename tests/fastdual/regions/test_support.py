@@ -8,7 +8,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fastdual
-from fastdual.regions.support import support_of
 
 # Few distinct values, so that ties, zeros and points on the edge of the clip are common.
 coordinates = st.tuples(st.sampled_from([0, 0.1, 0.5, 1]), st.sampled_from([-2, -1, 0, 0.3, 1]))
@@ -21,7 +20,7 @@ def test_ball_meets_box(p, pairs, eps):
     step = cp.Variable(len(x))
     limits = [cp.norm(step, p) <= eps, x + step >= 0, x + step <= 1]
     expected = cp.Problem(cp.Maximize(v @ step), limits).solve(solver="CLARABEL")
-    support = support_of(fastdual.Ball(torch.tensor(x)[None], eps, p, clip=(0, 1)))
+    support = fastdual.Ball(torch.tensor(x)[None], eps, p, clip=(0, 1)).support()
     for scale in (1, 1e-170, 1e170):
         dual = torch.tensor(scale * v)[None, None].requires_grad_()
         value = support(dual, lambda tensor: tensor[:, None])
