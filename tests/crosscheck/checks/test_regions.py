@@ -16,11 +16,13 @@ from crosscheck.decide.radius import find_radii
 from crosscheck.decide.search import Search
 from tests.fastdual.regions.cases import REGIONS, extreme_points, small_problem
 from tests.networks import linear
-from tests.sweep import some
+from tests.sweep import SWEEP, some
+
+KINDS = list(REGIONS) if SWEEP else ["conditions", "l0", "words"]
 
 
 @pytest.mark.parametrize("bend", some([nn.ReLU, nn.Tanh], 2))
-@pytest.mark.parametrize("kind", REGIONS)
+@pytest.mark.parametrize("kind", KINDS)
 def test_the_five_checks_pass_with_equality(kind, bend):
     model, region, c = small_problem(kind, bend)
     report = crosscheck.check(model, region[1:], c[1:, :1])
@@ -31,7 +33,7 @@ def test_the_five_checks_pass_with_equality(kind, bend):
     assert (report.replayed >= report.lp - 1e-6).all()
 
 
-@pytest.mark.parametrize("kind", REGIONS)
+@pytest.mark.parametrize("kind", KINDS)
 def test_the_optimiser_and_every_form_of_the_lp_agree(kind):
     model, region, c = small_problem(kind)
     case = Case.of(fastdual.trace(model, region.anchor), region, c)
@@ -53,7 +55,7 @@ def test_a_study_explains_the_gap(kind):
     assert "crown" in str(study)
 
 
-@pytest.mark.parametrize("kind", ["conditions", "conditions in l1", "an equality"])
+@pytest.mark.parametrize("kind", some(["conditions", "conditions in l1", "an equality"], 2))
 def test_the_milp_keeps_to_the_conditions(kind):
     model, region, c = small_problem(kind)
     case, row = Case.of(fastdual.trace(model, region.anchor), region, c), c[0, 0].double()
@@ -81,7 +83,7 @@ def test_the_residuals_see_a_point_outside_the_hull():
         assert (residuals.primal.size < 1e-12) == is_inside
 
 
-@pytest.mark.parametrize("kind", [kind for kind in REGIONS if kind != "an equality"])
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "an equality"])
 def test_every_witness_lies_in_its_region(kind):
     """The labels are those that the network likes least, so that any point is a witness."""
     model, region, _ = small_problem(kind, dtype=torch.float32)
