@@ -58,6 +58,7 @@ def points_in(region: Region, count: int, generator: torch.Generator | None = No
 @torch.no_grad()
 @full_precision()  # TF32 would fail a sound import.
 def compare(graph: fastdual.Graph, inputs: Sequence[Tensor]) -> Comparison:
+    graph = graph.whole or graph
     try:
         original = graph.original(*inputs)
     except (LookupError, RuntimeError, TypeError, ValueError) as error:

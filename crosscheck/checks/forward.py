@@ -17,8 +17,8 @@ def check_import(case: Case, ledger: Ledger, generator: torch.Generator) -> None
     graph, inputs = case.graph, [points_in(region, POINTS, generator) for region in case.regions]
     values = graph.activations(*inputs)
 
-    def errors_of(layer: str, other: Array) -> Array:
-        ours = to_numpy(values[layer]).reshape(len(other), -1)
+    def errors_of(tensor: torch.Tensor, other: Array) -> Array:
+        ours = to_numpy(tensor).reshape(len(other), -1)
         return np.abs(other.reshape(ours.shape) - ours).max(1) / (1 + np.abs(ours).max(1))
 
     def finding(layer: str, what: str, errors: Array) -> Finding:
@@ -27,10 +27,10 @@ def check_import(case: Case, ledger: Ledger, generator: torch.Generator) -> None
         return Finding("import", layer, errors.max(), example, message)
 
     def judge(layer: str, what: str, other: Array) -> None:
-        ledger.judge(finding(layer, what, errors_of(layer, other)), FLOAT64_TOLERANCE)
+        ledger.judge(finding(layer, what, errors_of(values[layer], other)), FLOAT64_TOLERANCE)
 
     found = compare(graph, inputs)
-    errors, agrees = errors_of(graph.output, to_numpy(found.original)), found.agrees.all(1).tolist()
+    errors, agrees = errors_of(found.graph, to_numpy(found.original)), found.agrees.all(1).tolist()
     if all(agrees):
         # An overflow in the original's precision leaves no size to report.
         sizes = np.where(np.isfinite(errors), errors, 0)

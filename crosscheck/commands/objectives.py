@@ -17,7 +17,7 @@ from crosscheck.data.datasets import selection
 from crosscheck.decide.goal import Goal
 from crosscheck.decide.query import query_goal
 from crosscheck.vnnlib import Region, read_query
-from fastdual.graph import Node, literal, one_hot
+from fastdual.graph import Node, literal, logits_of, one_hot
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ def load_objectives(request: Request | QueryRequest, most: int | None = None) ->
     if isinstance(request, QueryRequest):
         return _of_query(request, device)
     task = request.load(most)
-    graph, labels = graph_on(task.graph, device), task.labels.to(device)
+    graph, labels = logits_of(graph_on(task.graph, device)), task.labels.to(device)
     ball = replace(task.ball, x=task.ball.x.to(device))
     c = fastdual.margins(labels, graph.output_size).double()
     what = f"{request.network.name}: the margins of {len(c)} example(s)"
@@ -75,7 +75,7 @@ def _of_query(request: QueryRequest, device: torch.device) -> Objectives:
     goal = query_goal(network, boxes, device)
     c = one_hot(torch.tensor(numbers.ravel()[chosen], device=device), len(distinct), goal.rows)
     conditions = c.new_tensor(distinct)
-    graph = _with_conditions(network, conditions[:, :-1], conditions[:, -1])
+    graph = _with_conditions(goal.graph, conditions[:, :-1], conditions[:, -1])
     what = f"{request.network.name}: the conditions of {request.query.name}, in {len(c)} box(es)"
     return Objectives(goal, graph, c, indices, layer_notes(network), what, boxes=boxes)
 

@@ -21,6 +21,7 @@ from crosscheck.decide.bounds import fixed_policy, optimize
 from crosscheck.decide.goal import Goal, at_once
 from crosscheck.decide.search import Search, Stage
 from fastdual.dual import slices
+from fastdual.graph import logits_of
 from fastdual.optimize import AFFORDABLE_WORK
 from fastdual.regions import Region
 
@@ -53,7 +54,7 @@ class Decision:
 
 
 def margin_goal(graph: fastdual.Graph, region: Region, labels: Tensor) -> Goal:
-    return Goal.of_rows(graph, region, fastdual.margins(labels, graph.output_size))
+    return Goal.of_rows(logits_of(graph), region, fastdual.margins(labels, graph.output_size))
 
 
 def attacked(graph: fastdual.Graph, region: Region, labels: Tensor) -> Tensor:
@@ -72,6 +73,7 @@ def decide(
     time_limit: float = TIME_LIMIT,
 ) -> list[Decision]:
     """`region` is in float64. `method` is a fixed policy, "interval", or one of `OPTIMIZING`."""
+    graph = logits_of(graph)
     if method == "milp":
         from crosscheck.decide.solvers import require_piecewise_linear
 

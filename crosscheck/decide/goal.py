@@ -81,8 +81,15 @@ class Goal:
         return dict(zip(cases[met].tolist(), witnesses, strict=True))
 
     def is_met(self, batch: Batch, points: Tensor, outputs: list[Tensor]) -> Tensor:
-        """Whether each line's one case holds for all these outputs. A tie does not count."""
-        return torch.cat([batch.values(y) for y in outputs], 1).amax(1) < 0
+        """Whether each line's one case holds for the graph's outputs, and for the original's.
+
+        A tie counts only after a final softmax or sigmoid, where rounding makes one of a gap.
+        """
+        ours, original = outputs
+        if self.graph.whole is None:
+            return torch.cat([batch.values(ours), batch.values(original)], 1).amax(1) < 0
+        original = original - 0.5 if self.graph.output_size == 1 else original
+        return ((batch.values(ours) < 0) & (batch.values(original) <= 0)).all(1)
 
     def batch(self, cases: Tensor) -> Batch:
         """`cases` is (lines, cases). A row that several terms share is listed once."""

@@ -17,6 +17,7 @@ from crosscheck.decide.outcome import Clock, Outcome
 from crosscheck.decide.search import Search, Stage
 from crosscheck.decide.splitting import has_few_inputs, split_inputs
 from crosscheck.vnnlib import Query, Region
+from fastdual.graph import logits_of
 
 QUICK = partial(optimize, rows=fastdual.Optimizer(30), boxes=fastdual.Optimizer(5), share=0.2)
 THOROUGH = partial(optimize, rows=fastdual.Optimizer(300), boxes=fastdual.Optimizer(60), share=0.4)
@@ -61,10 +62,17 @@ def query_goal(
     every_row = tensor(np.concatenate([box.rows for box in boxes]))
     rows, numbers = every_row.unique(dim=0, return_inverse=True)
     offsets = tensor(np.concatenate([box.offsets for box in boxes]))[tensor(conditions)]
+    if _only_compare(rows) and not offsets.any():
+        graph = logits_of(graph)
     # The query's own offsets are decimals, and none of them is below these.
     offsets = offsets - torch.finfo(offsets.dtype).eps * offsets.abs()
     terms = numbers[tensor(conditions)]
     return QueryGoal(graph, region, rows, tensor(owner), terms, offsets, boxes)
+
+
+def _only_compare(rows: Tensor) -> bool:
+    """Whether each row is a multiple of one output minus another."""
+    return bool((((rows != 0).sum(1) == 2) & (rows.sum(1) == 0)).all())
 
 
 def verify(

@@ -14,6 +14,7 @@ from crosscheck.train.distributed import World
 from crosscheck.train.recipe import Job
 from crosscheck.train.trainer import ball
 from fastdual.dual import slices
+from fastdual.graph import logits_of
 
 EXAMPLES_AT_ONCE = 100
 ROUNDING = 0.1  # room for float32's error in a loss
@@ -47,7 +48,7 @@ def _sums(graph: fastdual.Graph, examples: Examples, job: Job) -> list[float]:
         robust = fastdual.robust_loss(graph, region, labels, job.certify_by, reduction="none")
     precise = region.to(torch.float64)
     require_faithful(graph, precise)
-    outputs = graph(precise.x).flatten(1)
+    outputs = logits_of(graph)(precise.x).flatten(1)
     wrong = (outputs.argmax(1) != labels) | outputs.isnan().any(1)
     # Positive margins keep the loss under log(classes), so the other examples need no second bound.
     hopeful = ~wrong & ((robust < math.log(graph.output_size) + ROUNDING) | ~robust.isfinite())

@@ -13,7 +13,7 @@ from crosscheck.train.data import Examples, draw_epoch, shifted, steps_per_epoch
 from crosscheck.train.distributed import World
 from crosscheck.train.recipe import Recipe
 from fastdual.importers import BATCH_NORMS, only_output
-from fastdual.training import evaluating
+from fastdual.training import evaluating, logits_of_run
 
 WARM_UP = 0.05  # the share of the run over which the rate rises; then it falls to 0
 BETAS = 0.9, 0.99
@@ -32,7 +32,8 @@ class Losses(nn.Module):
 
     def forward(self, x: Tensor, y: Tensor, method: str, eps: float) -> Tensor:
         if method == "standard" or eps == 0:
-            return F.cross_entropy(only_output(self.model(x)).flatten(1), y, reduction="none")
+            logits = logits_of_run(lambda: only_output(self.model(x)))
+            return F.cross_entropy(logits.flatten(1), y, reduction="none")
         return fastdual.robust_loss(
             self.model,
             ball(self.recipe, x, eps),

@@ -3,6 +3,7 @@
 from fastdual.graph.constants import Constant, Evaluator, literal
 from fastdual.graph.dag import Graph, Output
 from fastdual.graph.interval import Interval, enclosing
+from fastdual.graph.logits import logits_of
 from fastdual.graph.node import INPUT, Node, layer_type
 from fastdual.graph.precision import full_precision
 from fastdual.graph.tensors import Shape, one_hot
@@ -20,5 +21,6 @@ __all__ = [
     "full_precision",
     "layer_type",
     "literal",
+    "logits_of",
     "one_hot",
 ]

@@ -30,7 +30,9 @@ class Graph:
     on a batch: it takes tensors of any float dtype and answers in the model's own.
     `dtype` is that of an ONNX file's first input, and `precisions` are all those in which the
     original rounds. `outputs` has the model's outputs by name: several are flattened and joined
-    in the one node `output`. `notes` says which were left out.
+    in the one node `output`. `notes` says which were left out. `classes` has the labels of the
+    outputs, if a file gives them. A graph from `logits_of` keeps the `whole` one that it was cut
+    from, and its `original` is still the whole model.
     """
 
     nodes: Mapping[str, Node]
@@ -42,6 +44,8 @@ class Graph:
     precisions: frozenset[torch.dtype] = frozenset()
     outputs: Mapping[str, Output] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
+    classes: tuple[int | str, ...] = ()
+    whole: Graph | None = None
 
     @property
     def input_shapes(self) -> tuple[Shape, ...]:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -12,14 +13,14 @@ from fastdual.dual.budget import slices
 from fastdual.dual.problem import Overrides, Problem
 from fastdual.graph.dag import Graph
 from fastdual.importers.torch.run import interleave
-from fastdual.importers.torch.tracing import trace
+from fastdual.importers.torch.tracing import Example, trace
 from fastdual.regions.shapes import Regions, anchor, as_regions, held_inputs
 
 Model = nn.Module | Graph
 
 
 def graph_of(model: Model, region: Regions) -> Graph:
-    """The model's graph, after checking that the region fits it."""
+    """The model's graph, after checking that the region fits it. Its inputs go in that order."""
     anchors = tuple(anchor(entry) for entry in as_regions(region))
     if not isinstance(model, Model):
         raise ValueError(
@@ -29,14 +30,41 @@ def graph_of(model: Model, region: Regions) -> Graph:
         raise ValueError("the inputs differ in dtype or device; convert them to the same")
     held = held_inputs(region)
     if isinstance(model, nn.Module):
-        model = trace(model, interleave(anchors, held))
+        model = trace(model, _keyed_as(region, interleave(anchors, held)))
     elif held:
         raise ValueError(
-            f"input {min(held)} has dtype {held[min(held)].dtype}, but a graph takes only "
-            "floating-point inputs; give the module itself, or leave that input out"
+            f"input {_label(region, min(held))} has dtype {held[min(held)].dtype}, but a graph "
+            "takes only floating-point inputs; give the module itself, or leave that input out"
         )
+    elif isinstance(region, Mapping):
+        model = _in_order(model, tuple(region))
     model.check_inputs(*anchors)
     return model
+
+
+def _keyed_as(region: Regions, tensors: tuple[Tensor, ...]) -> Example:
+    return dict(zip(region, tensors, strict=True)) if isinstance(region, Mapping) else tensors
+
+
+def _label(region: Regions, position: int) -> str:
+    return repr([*region][position] if isinstance(region, Mapping) else position)
+
+
+def _in_order(graph: Graph, names: tuple[str, ...]) -> Graph:
+    if names == graph.inputs:
+        return graph
+    if set(names) != set(graph.inputs):
+        raise ValueError(
+            f"the regions are for {', '.join(map(repr, names))}; give one for each of the model's "
+            f"inputs, which are {', '.join(map(repr, graph.inputs))}"
+        )
+    original = partial(_reordered, graph.original, [names.index(name) for name in graph.inputs])
+    whole = graph.whole and _in_order(graph.whole, names)
+    return replace(graph, inputs=names, original=original, whole=whole)
+
+
+def _reordered(function: Callable[..., Tensor], order: list[int], *inputs: Tensor) -> Tensor:
+    return function(*(inputs[position] for position in order))
 
 
 @dataclass(frozen=True)
@@ -66,16 +94,14 @@ class Groups:
         for position, x in fixed.items():
             if x.shape[:1] != (batch,) or x.numel() == 0:
                 raise ValueError(
-                    f"input {position} has shape {tuple(x.shape)}; give one row for each of the "
-                    f"{batch} examples"
+                    f"input {_label(region, position)} has shape {tuple(x.shape)}; give one row "
+                    f"for each of the {batch} examples"
                 )
         rows = torch.cat([x.reshape(batch, -1).cpu().long() for x in fixed.values()], 1)
         values, kinds = rows.unique(dim=0, return_inverse=True)
         examples = [(kinds == kind).nonzero()[:, 0] for kind in range(len(values))]
-        graphs = tuple(
-            trace(model, interleave(firsts, {i: x[own[:1]] for i, x in fixed.items()}))
-            for own in examples
-        )
+        held = ({i: x[own[:1]] for i, x in fixed.items()} for own in examples)
+        graphs = tuple(trace(model, _keyed_as(region, interleave(firsts, one))) for one in held)
         if len({repr(graph) for graph in graphs}) > 1:
             raise ValueError("the model's layers change from one call to the next; make it fixed")
         device = anchor(regions[0]).device

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Self
 
@@ -286,12 +286,12 @@ class Ball(Region):
         return torch.as_tensor(value, dtype=self.x.dtype, device=self.x.device)
 
 
-Regions = Region | Tensor | tuple[Region | Tensor, ...]
+Regions = Region | Tensor | tuple[Region | Tensor, ...] | Mapping[str, Region | Tensor]
 
 
 def as_regions(given: Regions) -> tuple[Region, ...]:
     """One region for each floating-point input of a model. A tensor stands for a fixed input."""
-    entries = given if isinstance(given, tuple | list) else (given,)
+    entries = _entries(given)
     if not entries or not all(isinstance(entry, Region | Tensor) for entry in entries):
         raise ValueError("each input needs a region: a Ball, a Box, or a tensor to hold it fixed")
     if not any(isinstance(entry, Region) for entry in entries):
@@ -304,13 +304,20 @@ def as_regions(given: Regions) -> tuple[Region, ...]:
 
 def held_inputs(given: Regions) -> dict[int, Tensor]:
     """The boolean and integer tensors that stand beside regions, by position."""
-    entries = given if isinstance(given, tuple | list) else ()
+    entries = _entries(given)
     held = {
         position: entry
         for position, entry in enumerate(entries)
         if isinstance(entry, Tensor) and not entry.is_floating_point()
     }
     return held if len(held) < len(entries) else {}
+
+
+def _entries(given: Regions) -> tuple[Region | Tensor, ...]:
+    """A dict keeps its order. `graph_of` gives a graph that takes its inputs in that order."""
+    if isinstance(given, Mapping):
+        return tuple(given.values())
+    return tuple(given) if isinstance(given, tuple | list) else (given,)
 
 
 def anchor(region: Region) -> Tensor:

@@ -41,6 +41,7 @@ def robust_loss(
     clean_weight: the share of the result that is the plain cross-entropy at the region's centre.
     reduction: "mean", "sum", or "none" for (batch,).
 
+    A final softmax, log-softmax or sigmoid is skipped: the loss is that of the logits before it.
     In training mode BatchNorm takes its statistics from the centres, and they hold for the whole
     region. Dropout acts on the clean term only. A bound that overflows gives an infinite loss.
     """

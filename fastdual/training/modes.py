@@ -4,7 +4,7 @@ It is the module in evaluation mode, with the clean batch's statistics in place 
 running ones. That is one fixed function of each example, so its bounds are sound.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -15,18 +15,20 @@ from torch import Tensor, nn
 
 from fastdual.graph.dag import Graph
 from fastdual.graph.errors import UnsupportedError
+from fastdual.graph.logits import logits_of
 from fastdual.importers.model import Groups, Model, graph_of
 from fastdual.importers.torch.checks import BATCH_NORMS
-from fastdual.importers.torch.forward import only_output
+from fastdual.importers.torch.forward import Forward, only_output, require_one_output
 from fastdual.importers.torch.run import interleave
 from fastdual.importers.torch.state import as_module_inputs, describe
 from fastdual.regions.shapes import Regions, held_inputs
+from fastdual.training.clean import logits_of_run
 
 
 def as_trained(
     model: Model, region: Regions, centres: Sequence[Tensor], run: bool
 ) -> tuple[Groups, Tensor | None]:
-    """The graphs to bound and, at least if `run`, the model's (batch, outputs) at the centres."""
+    """The graphs to bound and, at least if `run`, the model's (batch, logits) at the centres."""
     if not isinstance(model, nn.Module) or not any(m.training for m in model.modules()):
         groups = _traced(model, region)
         return groups, groups.outputs(centres).reshape(len(centres[0]), -1) if run else None
@@ -47,7 +49,13 @@ def as_trained(
             stack.enter_context(norm.register_forward_pre_hook(partial(_measure, statistics, name)))
         (like,) = as_module_inputs(model, [centres[0][:0]])
         held = {i: x.to(like.device, copy=True) for i, x in held_inputs(region).items()}
-        outputs = only_output(model(*interleave([x.to(like, copy=True) for x in centres], held)))
+        inputs = interleave([x.to(like, copy=True) for x in centres], held)
+        forward = Forward(tuple(region) if isinstance(region, Mapping) else ())
+
+        def scores() -> Tensor:
+            return only_output(forward.call(model, inputs))
+
+        outputs = logits_of_run(scores) if groups.graphs[0].whole else scores()
 
     def measured(graph: Graph) -> Graph:
         def lookup(name: str) -> Tensor:
@@ -66,7 +74,12 @@ def _traced(model: Model, region: Regions) -> Groups:
     """With at least one graph, so that no bound reads the module's mode again."""
     groups = Groups.of(model, region)
     graph = graph_of(groups.model, groups.region)
-    return replace(groups, model=graph, graphs=groups.graphs or (graph,))
+    require_one_output(graph.outputs)
+    graphs = groups.graphs or (graph,)
+    # The groups must keep the same layers, and a mask may hide a class from only some of them.
+    if len({cut.output for cut in map(logits_of, graphs)}) == 1:
+        graphs = tuple(map(logits_of, graphs))
+    return replace(groups, model=graphs[0], graphs=graphs)
 
 
 @contextmanager

@@ -28,8 +28,17 @@ class Forward:
 
 def only_output(result: Any) -> Tensor:
     """The scores among what a classifier's `forward` returned."""
-    (scores,) = Forward().chosen(result)[0].values()
-    return scores
+    outputs, _ = Forward().chosen(result)
+    require_one_output(outputs)
+    return next(iter(outputs.values()))
+
+
+def require_one_output(outputs: Mapping[str, object]) -> None:
+    if len(outputs) > 1:
+        raise ValueError(
+            f"the model has the outputs {', '.join(map(repr, outputs))}, and only one can hold the "
+            "classes' scores; return only that, or choose it with trace(model, x, outputs=...)"
+        )
 
 
 def _leaves(result: Any, place: Place) -> Iterator[tuple[Place, Any]]:
