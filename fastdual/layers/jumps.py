@@ -29,7 +29,7 @@ class Jumps(Sampled):
         """The jumps that can be corners of the hull, each as a float at it or next to it."""
 
     def forward(self, *inputs: Tensor) -> Tensor:
-        finite = inputs[0].nan_to_num()
+        finite = inputs[0].masked_fill(inputs[0].isinf(), 0.0)
         return self.value(inputs[0].detach()) + (finite - finite.detach())
 
     def samples(self, lower: Tensor, upper: Tensor) -> Tensor:

@@ -2,6 +2,5 @@
 
 from fastdual.importers.lower.builder import Builder, Value, per_example
 from fastdual.importers.lower.lowering import Operand, elementwise
-from fastdual.importers.lower.nonlinear import LONE_ERF
 
-__all__ = ["LONE_ERF", "Builder", "Operand", "Value", "elementwise", "per_example"]
+__all__ = ["Builder", "Operand", "Value", "elementwise", "per_example"]

@@ -17,11 +17,6 @@ from fastdual.importers.lower.builder import Value, per_example
 from fastdual.importers.lower.lowering import Operand, elementwise, reshape
 from fastdual.importers.lower.masks import both, unmasked, without_hidden
 
-# No layer has this op. It holds the place of an erf, which must turn out to be a part of a GELU.
-LONE_ERF = "lone_erf"
-HIGHEST_POWER = 16
-ROOTS = {0.5: "sqrt", -0.5: "rsqrt"}
-
 # A maximum of n entries has n planes of n slopes, so a longer one is taken in groups.
 LONGEST_MAX = 32
 
@@ -33,24 +28,6 @@ def clamp(x: Operand, low: Operand | None, high: Operand | None) -> Value:
         y = maximum(y, low) if low else y
         return minimum(y, high) if high else y
     return elementwise("clamp", y, {"low": low, "high": high}) if low or high else y
-
-
-def power(x: Value, exponent: float) -> Value:
-    if exponent in ROOTS:
-        return elementwise(ROOTS[exponent], x)
-    if not (abs(exponent) <= HIGHEST_POWER and exponent == int(exponent)):
-        raise UnsupportedError(
-            f"the exponent {exponent}; only ±0.5 and integers up to ±{HIGHEST_POWER} are covered"
-        )
-    if exponent < 0:
-        # The reciprocal comes first: the box of a product may reach 0 where that of x does not.
-        return power(elementwise("reciprocal", x), -exponent)
-    if exponent == 0:
-        return lowering.scale_shift(x, literal(0.0), literal(1.0))
-    if exponent == 1:
-        return x
-    even = elementwise("square", power(x, exponent // 2))
-    return lowering.multiply(even, x) if exponent % 2 else even
 
 
 def maximum(a: Operand, b: Operand) -> Value:

@@ -11,7 +11,7 @@ import torch
 
 from fastdual.graph.dag import Graph
 from fastdual.graph.errors import UnsupportedError, ran_out_of_memory
-from fastdual.importers.lower import LONE_ERF, Builder, Operand
+from fastdual.importers.lower import Builder, Operand
 from fastdual.importers.lower.builder import unbound
 from fastdual.importers.lower.outputs import Choice, joined, joined_answers
 from fastdual.importers.onnx.batch import BatchSplitter
@@ -129,15 +129,11 @@ def _lower(
     rows = splitter.rows if splitter else 1
     original = Original(model, inputs, outputs, rows, walk.custom)
     graph = output.builder.finish(output, unbound, original)
-    for node in graph.nodes.values():
-        if node.op == LONE_ERF:
-            with blaming(node.source):
-                raise UnsupportedError("this op, but as a part of GELU")
     _check_weights(graph)
     dtypes = [getattr(torch, dtype.name) for dtype in types.values()]
     # The standard and the exporters write these with float32 constants, even in a float64 file.
-    if any(call.op in ("Attention", "HardSwish") for call in walk.made_by.values()) or any(
-        node.op == "gelu" for node in graph.nodes.values()
+    if any(call.op == "Attention" for call in walk.made_by.values()) or any(
+        node.op in ("gelu", "hardswish") for node in graph.nodes.values()
     ):
         dtypes.append(torch.float32)
     return replace(graph, dtype=dtypes[0], precisions=frozenset(dtypes), outputs=outputs)

@@ -11,8 +11,9 @@ from onnx.helper import tensor_dtype_to_np_dtype as np_type
 from fastdual.graph.constants import Constant, derive, literal
 from fastdual.graph.errors import UnsupportedError
 from fastdual.importers.lower import Operand, Value, lowering
-from fastdual.importers.lower.nonlinear import LONE_ERF, max_over, maximum, min_over, minimum
+from fastdual.importers.lower.nonlinear import max_over, maximum, min_over, minimum
 from fastdual.importers.lower.spatial import batch_norm
+from fastdual.importers.onnx import ops_entrywise as entrywise
 from fastdual.importers.onnx import ops_fourier as fourier
 from fastdual.importers.onnx import ops_layout as layout
 from fastdual.importers.onnx import ops_nonlinear as nonlinear
@@ -22,11 +23,6 @@ from fastdual.importers.onnx.folding import as_run
 from fastdual.importers.onnx.ops_einsum import einsum
 
 FLOAT_TYPES = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, TensorProto.BFLOAT16)
-_ENTRYWISE = ("Abs", "Exp", "Reciprocal", "Relu", "Sigmoid", "Sqrt", "Tanh")
-
-
-def _entrywise(op: str, call: Call) -> Value:
-    return lowering.elementwise(op, call.x)
 
 
 def _binary(operation: Callable[[Operand, Operand], Operand]) -> Lowering:
@@ -97,7 +93,7 @@ def _shape(call: Call) -> Constant:
 
 
 LOWERINGS: dict[str, Lowering] = {
-    **{op: partial(_entrywise, op.lower()) for op in _ENTRYWISE},
+    **entrywise.LOWERINGS,
     "Add": _binary(lowering.add),
     "Attention": nonlinear.attention,
     "AveragePool": spatial.pool,
@@ -112,7 +108,6 @@ LOWERINGS: dict[str, Lowering] = {
     "Div": _binary(lowering.divide),
     "Dropout": _dropout,
     "Einsum": einsum,
-    "Erf": partial(_entrywise, LONE_ERF),
     "Expand": layout.expand,
     "Flatten": layout.flatten,
     "Gather": fourier.gather,
@@ -123,7 +118,6 @@ LOWERINGS: dict[str, Lowering] = {
     "GlobalMaxPool": partial(spatial.global_pool, max_over),
     "GroupNormalization": nonlinear.group_norm,
     "HardSigmoid": nonlinear.hard_sigmoid,
-    "HardSwish": lambda call: lowering.multiply(call.x, nonlinear.hard_sigmoid(call)),
     "Identity": lambda call: call.x,
     "InstanceNormalization": nonlinear.instance_norm,
     "IsNaN": nonlinear.is_nan,
@@ -137,7 +131,6 @@ LOWERINGS: dict[str, Lowering] = {
     "Mul": _binary(lowering.multiply),
     "Neg": lambda call: lowering.scaled(call.x, -1.0),
     "Pad": spatial.pad,
-    "Pow": nonlinear.power,
     "PRelu": nonlinear.leaky_relu,
     "ReduceMax": partial(_reduce, max_over),
     "ReduceMean": partial(_reduce, lowering.mean_over),

@@ -2,13 +2,20 @@
 
 import math
 
-import torch
 from numpy import broadcast_shapes
 from torch import Tensor
 
-from fastdual.graph.constants import Constant, derive, literal
+from fastdual.graph.constants import Constant, literal
 from fastdual.graph.errors import UnsupportedError
-from fastdual.importers.lower import Operand, Value, elementwise, lowering, nonlinear, spatial
+from fastdual.importers.lower import (
+    Operand,
+    Value,
+    elementwise,
+    entrywise,
+    lowering,
+    nonlinear,
+    spatial,
+)
 from fastdual.importers.onnx.call import Call
 
 
@@ -26,9 +33,7 @@ def gelu(call: Call) -> Value:
 
 
 def hard_sigmoid(call: Call) -> Value:
-    """HardSwish has no attributes, and uses the one with these defaults."""
-    slope, offset = call.attributes.get("alpha", 1 / 6), call.attributes.get("beta", 0.5)
-    line = lowering.scale_shift(call.x, literal(slope), literal(offset))
+    line = entrywise.line(call.x, call.attributes["alpha"], call.attributes["beta"])
     return nonlinear.clamp(line, literal(0.0), literal(1.0))
 
 
@@ -38,19 +43,6 @@ def clip(call: Call) -> Value:
         for position, name, far in ((1, "min", -math.inf), (2, "max", math.inf))
     )
     return nonlinear.clamp(call.operands[0], low, high)
-
-
-def power(call: Call) -> Value:
-    base, exponent = call.operands[0], call.operands[1]
-    if isinstance(exponent, Value):
-        if isinstance(base, Value) or not (base.example > 0).all():
-            raise UnsupportedError("an activation as the exponent, but of a constant above 0")
-        return elementwise("exp", lowering.multiply(exponent, derive(torch.log, base)))
-    first = exponent.example.flatten()[0].item()
-    if not (exponent.example == first).all():
-        raise UnsupportedError("exponents that differ between entries")
-    y = nonlinear.power(call.x, first)
-    return lowering.expand(y, broadcast_shapes(y.shape, exponent.shape))
 
 
 def layer_norm(call: Call, centred: bool) -> Value:
@@ -93,7 +85,9 @@ def is_nan(call: Call) -> Constant:
 
 
 def where(call: Call) -> Value:
-    mask = call.constant(0)
+    mask = call.operands[0]
+    if isinstance(mask, Value):
+        return entrywise.where(mask, call.operands[1], call.operands[2])
     a = _without_nan(call, call.operands[1], mask.example)
     b = _without_nan(call, call.operands[2], ~mask.example)
     for x, chosen in ((a, mask.example), (b, ~mask.example)):

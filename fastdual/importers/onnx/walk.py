@@ -20,6 +20,7 @@ from fastdual.importers.onnx.jumps import Jumps, RuntimeDependent
 from fastdual.importers.onnx.model import STANDARD_DOMAINS
 from fastdual.importers.onnx.model import opset as opset_of
 from fastdual.importers.onnx.ops import LOWERINGS
+from fastdual.importers.onnx.ops_entrywise import COMPARISONS, READ_INTEGERS
 from fastdual.importers.onnx.reference import is_floating
 from fastdual.importers.onnx.registered import RegisteredNode, registered_op
 
@@ -86,6 +87,13 @@ class Walk:
         own = None if fixed else registered_op(op)
         if not (own or op in LOWERINGS or (has_definition(op, self.opset) and not fixed)):
             raise UnsupportedError("this op")
+        if (
+            op == "Cast"
+            and attributes.get("to") == onnx.TensorProto.BOOL
+            and self._type(node.input[0]) == np.bool_
+        ):
+            return [operands[0]]  # Exporters put one before each logical op.
+        self._check_types(op, node, operands)
         if node.domain in STANDARD_DOMAINS and onnx.defs.has(op):
             self._check(node)
         if self.splitter:
@@ -139,8 +147,18 @@ class Walk:
         x = self._tensor(name)
         return as_run(x).dtype if isinstance(x, Constant) else self.types[name]
 
+    def _check_types(self, op: str, node: onnx.NodeProto, operands: dict[int, Operand]) -> None:
+        """The graph holds only real numbers, so nothing may compute in integers."""
+        for position, x in operands.items():
+            is_branch = op == "Where" and position > 0
+            if isinstance(x, Value) or is_branch:
+                dtype = self._type(node.input[position])
+                is_read = op in READ_INTEGERS or (op == "CastLike" and position == 0)
+                if not is_floating(dtype) and (is_branch or not is_read):
+                    raise UnsupportedError(f"this op on an activation in {dtype}")
+
     def _note_types(self, node: onnx.NodeProto) -> None:
-        """But for casts and branches, a result has the type of the first floating-point operand."""
+        """But for the ops named here, a result has the type of the first floating-point operand."""
         results = [name for name in node.output if isinstance(self.tensors.get(name), Value)]
         if not results:
             return
@@ -152,6 +170,10 @@ class Walk:
         types = [self._type(name) for name in sources]
         if node.op_type == "Cast":
             types = [helper.tensor_dtype_to_np_dtype(attribute_values(node.attribute)["to"])]
+        elif node.op_type in COMPARISONS:
+            types = [np.dtype(bool)]
+        elif node.op_type == "QuantizeLinear":
+            types = types[2:] or [np.dtype(np.uint8)]
         elif node.op_type != "If":
             types = [next(filter(is_floating, types), types[0])] * len(node.output)
         pairs = zip(node.output, types, strict=True)

@@ -16,7 +16,11 @@ def simplified(output: Value, precision: torch.dtype) -> Value:
         "add": [fusion.centre],
         "clamp": [fusion.fewer_limits],
         "matmul": [shortcuts.direct_factors],
-        "product": [partial(fusion.gelu, tolerance=tolerance), fusion.normalisation],
+        "product": [
+            partial(fusion.gelu, tolerance=tolerance),
+            partial(fusion.gated, tolerance=tolerance),
+            fusion.normalisation,
+        ],
         "reciprocal": [fusion.rsqrt],
         "scale_shift": [fusion.halved_gelu],
     }

@@ -14,14 +14,14 @@ import torch
 from numpy.polynomial import Polynomial
 
 from fastdual.graph.constants import literal
-from fastdual.importers.lower import LONE_ERF, Value, elementwise, lowering, nonlinear
+from fastdual.importers.lower import Value, elementwise, lowering, nonlinear
 from fastdual.importers.passes.shortcuts import before_reshapes, places_read
 
 # GELU is x·(1 + f(p(x)))/2 (Hendrycks and Gimpel, 2016). For each f, the layer's `approximate`
 # and the coefficients of the polynomial p.
 _ROOT = math.sqrt(2 / math.pi)
 _FORMS = {
-    LONE_ERF: ("none", [0, math.sqrt(0.5)]),
+    "erf": ("none", [0, math.sqrt(0.5)]),
     "tanh": ("tanh", [0, _ROOT, 0, _ROOT * 0.044715]),
 }
 LONGEST_FORMULA = 8
@@ -50,7 +50,9 @@ def polynomial(y: Value, x: Value, depth: int = LONGEST_FORMULA) -> Polynomial |
     if y.index == x.index:
         return Polynomial([Fraction(0), Fraction(1)])
     step = last_step(y)
-    is_arithmetic = step or y.node.op in ("add", "product", "square")
+    exponent = y.node.weights["exponent"] if y.is_op("power") else None
+    is_cube = exponent is not None and exponent.is_always(3)
+    is_arithmetic = step or is_cube or y.node.op in ("add", "product", "square")
     if not (depth and is_arithmetic and y.node.size == x.node.size):
         return None
     operands = [polynomial(source, x, depth - 1) for source in y.sources]
@@ -59,6 +61,8 @@ def polynomial(y: Value, x: Value, depth: int = LONGEST_FORMULA) -> Polynomial |
         return None
     if step:
         return first * step.slope + step.offset
+    if is_cube:
+        return first * first * first
     return first + last if y.node.op == "add" else first * last
 
 
@@ -94,7 +98,7 @@ def gelu(y: Value, tolerance: float) -> Value | None:
     """Any multiple of GELU, in its exact form or in that with tanh."""
     for a, b in (y.sources, y.sources[::-1]):
         gate = lines(b)[-1]
-        if gate.x.node.op not in _FORMS or gate.slope != gate.offset:
+        if not any(map(gate.x.is_op, _FORMS)) or gate.slope != gate.offset:
             continue
         form, expected = _FORMS[gate.x.node.op]
         for x, slope, offset in lines(a):
@@ -106,6 +110,61 @@ def gelu(y: Value, tolerance: float) -> Value | None:
                 fused = elementwise("gelu", lowering.reshape(x, y.shape), approximate=form)
                 factor = float(2 * gate.slope * slope)
                 return fused if factor == 1 else lowering.scale_shift(fused, literal(factor))
+    return None
+
+
+def gated(y: Value, tolerance: float) -> Value | None:
+    """Any multiple of SiLU, Mish, Softsign or Hardswish, each of which is z times a gate of z."""
+    for a, b in (y.sources, y.sources[::-1]):
+        found = _gate(lines(b)[-1], tolerance)
+        if found is None or not a.node.size == b.node.size == y.node.size:
+            continue
+        op, gate_input, height = found
+        x, slope, offset = lines(a)[-1]
+        inner, inner_slope, inner_offset = lines(gate_input.x)[-1]
+        # The gate reads z = stretch·x + shift, and the other factor must be a multiple of that.
+        stretch = gate_input.slope * inner_slope
+        shift = gate_input.slope * inner_offset + gate_input.offset
+        if inner.index == x.index and slope and stretch and shift * slope == offset * stretch:
+            z = lowering.scaled(lowering.reshape(a, y.shape), float(stretch / slope))
+            return lowering.scaled(elementwise(op, z), float(height * slope / stretch))
+    return None
+
+
+def _gate(gate: Line, tolerance: float) -> tuple[str, Line, Fraction] | None:
+    """The op whose gate this is a multiple of, that op's input, and the multiple."""
+    y = gate.x
+    if not y.sources:
+        return None
+    z, slope, offset = lines(y.sources[0])[-1]
+    one, zero = Fraction(1), Fraction(0)
+    if y.is_op("clamp"):
+        return _ramp(gate, tolerance)
+    if gate.offset:
+        return None
+    if y.is_op("sigmoid"):
+        return "silu", Line(z, slope, offset), gate.slope
+    if y.is_op("reciprocal") and z.is_op("abs") and slope == offset == 1:
+        return "softsign", Line(z.sources[0], one, zero), gate.slope
+    # Beyond 20, a tanh hides torch's jump from every float64.
+    is_softplus = z.is_op("softplus") and z.node.options["threshold"] >= 20
+    if y.is_op("tanh") and is_softplus and (slope, offset) == (1, 0):
+        return "mish", Line(z.sources[0], one, zero), gate.slope
+    return None
+
+
+def _ramp(gate: Line, tolerance: float) -> tuple[str, Line, Fraction] | None:
+    """Hardswish's gate rises from 0 at −3 to 1 at 3."""
+    limits = [gate.x.node.weights.get(key) for key in ("low", "high")]
+    if not all(w and w.example.numel() == 1 and w.is_fixed for w in limits):
+        return None
+    low, high = (w.example.item() for w in limits if w)
+    z, slope, offset = lines(gate.x.sources[0])[-1]
+    bottom, top = (gate.slope * end + gate.offset for end in (low, high))
+    ends = zip((offset - 3 * slope, offset + 3 * slope), (low, high), strict=True)
+    fits = all(abs(ours - right) < tolerance * (high - low) for ours, right in ends)
+    if fits and abs(bottom) < tolerance * abs(top):
+        return "hardswish", Line(z, Fraction(1), Fraction(0)), Fraction(top)
     return None
 
 

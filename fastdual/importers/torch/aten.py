@@ -12,9 +12,9 @@ from torch import fx
 
 from fastdual.graph.constants import Constant, literal
 from fastdual.graph.errors import UnsupportedError
-from fastdual.importers.lower import Operand, Value, lowering, spatial
+from fastdual.importers.lower import Operand, Value, entrywise, lowering, spatial
 from fastdual.importers.lower.nonlinear import attention
-from fastdual.importers.torch import fourier, nonlinear
+from fastdual.importers.torch import fourier, jumps, nonlinear
 from fastdual.importers.torch import spatial as module_spatial
 from fastdual.importers.torch.folding import NUMBERS, dtypes, leaves, named_arguments
 from fastdual.importers.torch.moves import MOVES, each
@@ -49,7 +49,7 @@ PUBLIC_NAMES = {
 }
 # Continuous ops that no layer covers, but that models compute their weights with.
 CONTINUOUS_ON_CONSTANTS = (
-    *("cos", "cumsum", "elu", "expm1", "log", "log1p", "log_softmax", "sin", "softplus"),
+    *("cumsum", "log_softmax"),
     *("diag", "diag_embed", "embedding", "lerp", "lift_fresh", "norm", "numpy_T", "mT", "prod"),
     *("_weight_norm", "_weight_norm_interface", "truediv", "vdot", *NUMBERS),
     *("_conj", "resolve_conj", "view_as_real", *fourier.TRANSFORMS),
@@ -61,6 +61,9 @@ def lower(op: str, node: fx.Node, args: Any, kwargs: Any) -> Any:
     named = named_arguments(node, args, kwargs)
     if op == "rms_norm" and named["eps"] is None:
         named["eps"] = torch.finfo(dtypes(node)[0]).eps
+    if op in jumps.THRESHOLDS:
+        (dtype,) = dtypes(node.all_input_nodes[0])
+        named = {name: jumps.as_compared(value, dtype) for name, value in named.items()}
     x, *others = (value for name, value in named.items() if name not in IGNORED)
     if op in FIRST_ONLY and (not isinstance(x, Value) or leaves(others, Value)):
         raise UnsupportedError("its weights depend on the input")
@@ -84,7 +87,11 @@ def is_continuous(op: str, args: Any, kwargs: Any) -> bool:
     if op in ("norm", "linalg_vector_norm"):  # That of order 0 counts the entries that are not 0.
         order = args[1] if len(args) > 1 else kwargs.get("ord", kwargs.get("p"))
         return order != 0 and not isinstance(order, Constant)
-    if kwargs.get("rounding_mode") or (op == "view" and leaves(args, torch.dtype)):
+    if (
+        op in jumps.ALL
+        or kwargs.get("rounding_mode")
+        or (op == "view" and leaves(args, torch.dtype))
+    ):
         return False
     return op in ON_ARGUMENTS or op in MOVES or op in CONTINUOUS_ON_CONSTANTS
 
@@ -95,12 +102,6 @@ def is_complex(node: fx.Node, args: Any) -> bool:
 
 def _with_alpha(combine: Callable[..., Value], a: Number, b: Number, alpha: float) -> Value:
     return combine(operand(a), lowering.scaled(operand(b), alpha))
-
-
-def _divide(a: Number, b: Number, rounding_mode: str | None = None) -> Value:
-    if rounding_mode is not None:
-        raise UnsupportedError("division with rounding")
-    return lowering.divide(operand(a), operand(b))
 
 
 def _addmm(bias: Operand, a: Operand, b: Operand, beta: float = 1, alpha: float = 1) -> Operand:
@@ -142,6 +143,7 @@ def _attention(q: Operand, k: Operand, v: Operand, mask: Any, dropout: float, *r
 # These take an activation as their first argument, and only there.
 FIRST_ONLY: dict[str, Callable[..., Any]] = {
     **nonlinear.FIRST_ONLY,
+    **jumps.FIRST_ONLY,
     **{op: f for rank in (1, 2, 3) for op, f in module_spatial.lowerings(rank).items()},
     "_native_batch_norm_legit_no_training": _batch_norm,
     "pad": _pad,
@@ -156,12 +158,13 @@ FIRST_ONLY: dict[str, Callable[..., Any]] = {
 ON_ARGUMENTS: dict[str, Callable[..., Any]] = {
     **FIRST_ONLY,
     **nonlinear.ANY_OPERAND,
+    **jumps.ALL,
     "scaled_dot_product_attention": _attention,
     "add": partial(_with_alpha, lowering.add),
     **each("sub subtract", partial(_with_alpha, lowering.subtract)),
     "rsub": lambda a, b, alpha: _with_alpha(lowering.subtract, b, a, alpha),
     **each("mul multiply", lambda a, b: lowering.multiply(operand(a), operand(b))),
-    **each("div divide true_divide", _divide),
+    **each("div divide true_divide", jumps.divide),
     **each("neg negative _neg_view", lambda x: lowering.scaled(x, -1)),
     "linear": _linear,
     **each("matmul linalg_matmul mm bmm mv dot", lowering.matmul),
@@ -170,6 +173,6 @@ ON_ARGUMENTS: dict[str, Callable[..., Any]] = {
     "stack": _stack,
     "copy": lambda old, new: lowering.expand(lowering.floating(new), old.shape),
     "type_as": lambda x, other: lowering.floating(x),
-    "where": lambda mask, a, b: lowering.where(mask, operand(a), operand(b)),
-    "masked_fill": lambda x, mask, fill: lowering.where(mask, operand(fill), x),
+    "where": lambda mask, a, b: entrywise.where(mask, operand(a), operand(b)),
+    "masked_fill": lambda x, mask, fill: entrywise.where(mask, operand(fill), x),
 }

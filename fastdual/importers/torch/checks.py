@@ -13,6 +13,7 @@ from fastdual.importers.torch import state
 from fastdual.importers.torch.forward import Forward
 from fastdual.importers.torch.run import Trace
 from fastdual.importers.torch.state import describe
+from fastdual.layers.jumps import Jumps
 from fastdual.layers.registry import REGISTERED
 
 BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
@@ -23,6 +24,7 @@ DROPOUTS = (
 SPREADS = (0.1, 2.0, 0.0, 0.5, 1.0)  # of the probes around the example, relative to its size
 WIDE_SPREADS = (10.0, 1000.0)  # to wake ReLUs that are off near the example
 ROUNDING_MARGIN = 64
+JUMP_MARGIN = 8  # The effects of several jumps partly cancel when all are crossed at once.
 
 
 def check_submodules(module: nn.Module) -> None:
@@ -179,7 +181,7 @@ def _probes(examples: tuple[Tensor, ...], spreads: tuple[float, ...]) -> list[Te
 def _agrees(graph: Graph, probes: list[Tensor], answers: Tensor, precision: torch.dtype) -> bool:
     """Equal up to rounding in `precision`, wherever neither side overflows."""
     ours = graph(*probes).reshape(len(probes[0]), -1)
-    error = _finite(ours - answers.reshape(ours.shape)).amax(1)
+    error = _finite(ours - answers.reshape(ours.shape).to(ours)).amax(1)
     eps = torch.finfo(precision).eps
     allowed = ROUNDING_MARGIN * eps * _finite(ours).amax(1)
     if (error <= allowed).all():
@@ -187,7 +189,20 @@ def _agrees(graph: Graph, probes: list[Tensor], answers: Tensor, precision: torc
     # Cancellation makes rounding large beside the output. Measure it on the graph itself.
     single, double = (graph(*(x.to(dtype) for x in probes)) for dtype in state.PRECISIONS)
     rounding = _finite(single - double).max() * eps / torch.finfo(torch.float32).eps
-    return bool((error <= allowed + ROUNDING_MARGIN * rounding).all())
+    across = (_across_jumps(graph, probes, side * ROUNDING_MARGIN * eps) for side in (-1, 1))
+    jumped = torch.maximum(*(_finite(y - ours).amax(1) for y in across))
+    return bool((error <= allowed + ROUNDING_MARGIN * rounding + JUMP_MARGIN * jumped).all())
+
+
+def _across_jumps(graph: Graph, probes: list[Tensor], share: float) -> Tensor:
+    """The output, if what lies within rounding of a jump falls on one side of it."""
+    values = dict(zip(graph.inputs, probes, strict=True))
+    for name, layer in graph.bind(probes[0]).items():
+        inputs = [values[source] for source in layer.node.inputs]
+        if isinstance(layer, Jumps):
+            inputs = [z + share * _finite(z).max() for z in inputs]
+        values[name] = layer.forward(*inputs)
+    return values[graph.output].flatten(1)
 
 
 def _finite(values: Tensor) -> Tensor:

@@ -21,7 +21,7 @@ from fastdual.graph.constants import Constant, parameter
 from fastdual.graph.errors import UnsupportedError, first_line
 from fastdual.importers.lower import Builder, Value, lowering
 from fastdual.importers.lower.builder import reachable
-from fastdual.importers.torch import aten, folding, fourier, registered, state
+from fastdual.importers.torch import aten, folding, fourier, jumps, registered, state
 from fastdual.importers.torch.checks import culprit, mutation_error
 from fastdual.importers.torch.forward import Forward
 from fastdual.importers.torch.moves import MOVES, RESHAPES
@@ -240,6 +240,8 @@ def _result(node: fx.Node, args: Any, kwargs: Any) -> Any:
         return folding.fold(node, args, kwargs, aten.is_continuous(op, args, kwargs))
     if aten.is_complex(node, args):
         result = fourier.lower(op, *args, **kwargs)
+    elif op not in jumps.READ_BOOLEANS and _reads_comparison(node, args, kwargs):
+        raise UnsupportedError("it takes a comparison of activations, so cast that to float first")
     elif own := registered.op_of_function(op):
         result = registered.lower_function(own, node, args, kwargs)
     elif op in MOVES:
@@ -250,10 +252,26 @@ def _result(node: fx.Node, args: Any, kwargs: Any) -> Any:
         raise UnsupportedError
     else:
         result = _by_decomposition(node, folding.leaves((args, kwargs), Value | Constant))
-    for dtype in folding.dtypes(node) if isinstance(result, Value) else ():
-        if dtype not in PRECISIONS:
-            raise UnsupportedError(f"a cast to {dtype}")
+    if isinstance(result, Value):
+        _check_type(op, node)
     return result
+
+
+def _reads_comparison(node: fx.Node, args: Any, kwargs: Any) -> bool:
+    sources = folding.leaves((node.args, node.kwargs), fx.Node)
+    operands = folding.leaves((args, kwargs), Value | Constant)
+    pairs = zip(sources, operands, strict=True)
+    return any(isinstance(x, Value) and torch.bool in folding.dtypes(n) for n, x in pairs)
+
+
+def _check_type(op: str, node: fx.Node) -> None:
+    """The graph holds only real numbers. They can stand for floats, and for some booleans."""
+    given = [dtype for source in node.all_input_nodes for dtype in folding.dtypes(source)]
+    keeps_booleans = op in jumps.KEEP_BOOLEANS and set(given) == {torch.bool}
+    for dtype in folding.dtypes(node):
+        is_boolean = dtype == torch.bool and (keeps_booleans or op in jumps.COMPARISONS)
+        if dtype not in PRECISIONS and not is_boolean:
+            raise UnsupportedError(f"a cast to {dtype}")
 
 
 def _by_decomposition(node: fx.Node, operands: list[Value | Constant]) -> Any:

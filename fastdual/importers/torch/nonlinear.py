@@ -7,10 +7,19 @@ from typing import Any
 
 from fastdual.graph.constants import Constant, literal
 from fastdual.graph.errors import UnsupportedError
-from fastdual.importers.lower import Operand, Value, elementwise, lowering, nonlinear, spatial
+from fastdual.importers.lower import (
+    Operand,
+    Value,
+    elementwise,
+    entrywise,
+    lowering,
+    nonlinear,
+    spatial,
+)
 
 Number = Operand | float
 Axes = int | Sequence[int] | None
+SELU_ALPHA, SELU_SCALE = 1.6732632423543772, 1.0507009873554805  # Klambauer et al., 2017
 
 
 def operand(x: Number) -> Operand:
@@ -33,10 +42,13 @@ def glu(x: Value, axis: int) -> Value:
     return lowering.multiply(first, elementwise("sigmoid", second))
 
 
-def power(x: Value, exponent: float | Constant) -> Value:
-    if isinstance(exponent, Constant):
-        raise UnsupportedError("a tensor as the exponent, in place of a Python number")
-    return nonlinear.power(x, exponent)
+def _logit(x: Value, eps: float | None) -> Value:
+    return elementwise("logit", x if eps is None or eps < 0 else clamp(x, eps, 1 - eps))
+
+
+def _rrelu(x: Value, lower: float, upper: float, *_: Any) -> Value:
+    """In eval mode. In training mode it is refused before, for being random."""
+    return elementwise("leaky_relu", x, {"slope": literal((lower + upper) / 2)})
 
 
 def reduction(over: Callable[..., Value], x: Value, axes: Axes = None, keep: bool = False) -> Value:
@@ -73,22 +85,31 @@ def _norm(x: Value, order: float, axes: Axes, keep: bool) -> Value:
     return elementwise("sqrt", total) if order == 2 else total
 
 
-PLAIN = ("abs", "exp", "reciprocal", "relu", "rsqrt", "sigmoid", "sqrt", "square", "tanh")
 # These take an activation as their first argument, and only there.
 FIRST_ONLY: dict[str, Callable[..., Any]] = {
-    **{op: partial(elementwise, op) for op in PLAIN},
+    **entrywise.CURVES,
+    **{op: partial(elementwise, op) for op in ("hardswish", "rsqrt", "silu", "square")},
     "absolute": partial(elementwise, "abs"),
-    "erf": partial(elementwise, nonlinear.LONE_ERF),
+    "erfc": lambda x: entrywise.line(elementwise("erf", x), -1, 1),
+    "exp2": lambda x: entrywise.power(literal(2.0), x),
+    "log2": lambda x: lowering.scaled(elementwise("log", x), 1 / math.log(2)),
+    "log10": lambda x: lowering.scaled(elementwise("log", x), 1 / math.log(10)),
+    "logit": _logit,
+    "elu": entrywise.elu,
+    "celu": entrywise.celu,
+    "selu": lambda x: entrywise.elu(x, SELU_ALPHA, SELU_SCALE),
+    "softplus": entrywise.softplus,
+    "log_sigmoid": lambda x: entrywise.softplus(x, beta=-1),
+    "log_sigmoid_forward": lambda x: (entrywise.softplus(x, beta=-1),),
+    "softshrink": lambda x, threshold: entrywise.shrink(x, threshold, threshold),
+    "rrelu": _rrelu,
     "relu6": lambda x: clamp(x, 0.0, 6.0),
     "hardtanh": clamp,
     "hardsigmoid": hardsigmoid,
-    "hardswish": lambda x: lowering.multiply(x, hardsigmoid(x)),
     "leaky_relu": lambda x, slope: elementwise("leaky_relu", x, {"slope": literal(float(slope))}),
     "prelu": lambda x, w: elementwise("leaky_relu", x, {"slope": spatial.per_channel(w, x)}),
-    "silu": lambda x: lowering.multiply(x, elementwise("sigmoid", x)),
     "gelu": lambda x, form: elementwise("gelu", x, approximate=form),
     "glu": glu,
-    "pow": power,
     **dict.fromkeys(("softmax", "_softmax", "special_softmax"), nonlinear.softmax),
     "layer_norm": lambda x, shape, *rest: nonlinear.layer_norm(x, len(shape), *rest),
     "rms_norm": lambda x, shape, w, eps: nonlinear.layer_norm(x, len(shape), w, None, eps, False),
@@ -102,6 +123,7 @@ FIRST_ONLY: dict[str, Callable[..., Any]] = {
 ANY_OPERAND: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("clamp", "clip", "clamp_min"), clamp),
     "clamp_max": lambda x, high: clamp(x, None, high),
+    "pow": lambda base, exponent: entrywise.power(operand(base), operand(exponent)),
     "maximum": nonlinear.maximum,
     "minimum": nonlinear.minimum,
     "max": partial(_extreme, nonlinear.maximum, nonlinear.max_over),

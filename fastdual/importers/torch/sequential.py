@@ -74,7 +74,10 @@ def _stock(x: Value, layer: Any, path: str) -> Value:
     if op is _ATEN.view.default:
         return lowering.reshape(x, layer(torch.empty(x.shape, device="cpu")).shape)
     names = [entry.name for entry in op._schema.arguments[1:] if entry.name not in aten.IGNORED]
-    arguments = {name: getattr(layer, name) for name in names}
+    # ELU's op has two more arguments, which the layer leaves at their defaults.
+    arguments = {
+        name: getattr(layer, name) for name in (names[:1] if op is _ATEN.elu.default else names)
+    }
     if getattr(layer, "padding_mode", "zeros") != "zeros":
         source = state.describe(path, layer)
         x.builder.begin(f"{path}.pad", source)
@@ -91,12 +94,14 @@ def _stock(x: Value, layer: Any, path: str) -> Value:
 _ATEN = torch.ops.aten
 _NAMED_AS_THEIR_OPS = (
     *(nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ReLU, nn.PReLU, nn.SiLU, nn.GELU),
-    *(nn.Tanh, nn.Sigmoid, nn.Hardtanh, nn.Hardsigmoid, nn.Hardswish),
+    *(nn.Tanh, nn.Sigmoid, nn.Hardtanh, nn.Hardsigmoid, nn.Hardswish, nn.Mish, nn.Softplus),
+    *(nn.ELU, nn.SELU, nn.CELU, nn.Softshrink),
 )
 # The op that each stock layer calls.
 STOCK_MODULES: dict[type[nn.Module], Any] = {
     **{kind: getattr(_ATEN, kind.__name__.lower()).default for kind in _NAMED_AS_THEIR_OPS},
     nn.LeakyReLU: _ATEN.leaky_relu.default,
+    nn.LogSigmoid: _ATEN.log_sigmoid.default,
     nn.ReLU6: _ATEN.hardtanh.default,
     nn.Softmax: _ATEN.softmax.int,
     nn.LayerNorm: _ATEN.layer_norm.default,

@@ -9,11 +9,11 @@ from torch import Tensor, nn
 
 from fastdual.graph.constants import Constant, parameter
 from fastdual.graph.dag import Graph
-from fastdual.importers.lower import LONE_ERF, Builder, Operand, Value
+from fastdual.importers.lower import Builder, Operand, Value
 from fastdual.importers.lower.builder import unbound
 from fastdual.importers.lower.outputs import Choice, as_tuple, joined, name_of
 from fastdual.importers.passes import simplified
-from fastdual.importers.torch import aten, cache, checks, sequential, state
+from fastdual.importers.torch import cache, checks, sequential, state
 from fastdual.importers.torch.forward import Forward
 from fastdual.importers.torch.run import Held, Trace, held_name, interleave, with_held
 
@@ -98,9 +98,6 @@ def _trace_anew(
         output = simplified(output, precision)
         graph = output.builder.finish(output, unbound, unbound)
         graph = replace(graph, outputs=outputs, notes=notes)
-        for node in graph.nodes.values():
-            if node.op == LONE_ERF:
-                raise aten.refusal("erf", node.source, "it is not a part of a GELU")
         draft = Trace(graph, precision, exported, training, held, forward)
         return replace(draft, batched=checks.compare(module, draft, examples))
 

@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
 
@@ -34,6 +35,11 @@ FORMULAS = [
     (["gelu"], lambda m, x: x * (1 + torch.erf(x / torch.tensor(2.0).sqrt())) / 2),
     (["gelu"], lambda m, x: 0.5 * x * (1 + torch.tanh(ROOT * (x + 0.044715 * x**3)))),
     (["gelu"], lambda m, x: x * (0.5 + 0.5 * torch.tanh(x * ROOT * (1 + 0.044715 * x * x)))),
+    (["silu"], lambda m, x: x * x.sigmoid()),
+    (["scale_shift", "silu", "scale_shift"], lambda m, x: (1.5 * x).sigmoid() * x),
+    (["mish"], lambda m, x: x * F.softplus(x).tanh()),
+    (["softsign"], lambda m, x: F.softsign(x)),
+    (["hardswish"], lambda m, x: x * F.hardsigmoid(x)),
     (NORM, lambda m, x: x * torch.rsqrt((x * x).mean(-1, keepdim=True) + 0.125)),
     (["centre", *NORM], lambda m, x: layer_norm(x)),
     (["centre", *NORM], lambda m, x: layer_norm(x, (1, 2))),
@@ -69,6 +75,9 @@ def test_near_misses_keep_their_meaning():
         lambda m, x: x * (1 + torch.tanh(ROOT * (x + 0.0447 * x**3))),
         lambda m, x: x * (2 + torch.tanh(ROOT * (x + 0.044715 * x**3))),
         lambda m, x: (x + 1) * (1 + torch.tanh(ROOT * (x + 0.044715 * x**3))),
+        lambda m, x: x * (x + 1).sigmoid() + x * (x.sigmoid() + 1) + x * x.mT.sigmoid(),
+        lambda m, x: x * F.softplus(x, threshold=1).tanh() + x / (2 + x.abs()),
+        lambda m, x: x * F.relu6(x + 2.9) + x * x.clamp(-3, 3),
         lambda m, x: x * rms(x, 1),
         lambda m, x: x * rms(x, keepdim=False)[:, None],
         lambda m, x: x * rms(x - x.mean(-1, keepdim=True)),
@@ -77,7 +86,7 @@ def test_near_misses_keep_their_meaning():
         lambda m, x: by_variance(x),
     ]
     graph = assert_follows(side_by_side(near_misses), torch.randn(2, 3, 3))
-    assert not {"gelu", "normalise"} & set(ops(graph))
+    assert not {"gelu", "silu", "mish", "softsign", "hardswish", "normalise"} & set(ops(graph))
 
 
 def test_a_number_that_may_change_is_no_part_of_a_formula():
