@@ -46,6 +46,13 @@ class Arcs(Smooth):
         offsets = self.offsets_of(torch.stack(slopes), lower, upper)
         return self.arranged(slopes, list(zip(*offsets, strict=True)))
 
+    def middle_slope(self, z: Tensor, y: Tensor) -> Tensor:
+        """f′ itself, since so short a secant loses digits. The secant's gradient stays finite."""
+        secant = super().middle_slope(z, y)
+        with torch.no_grad():
+            correction = self.derivative(z[1] / 2 + z[-2] / 2) - secant
+        return secant + correction.where(z[1] < z[-2], 0.0).nan_to_num(0.0, 0.0, 0.0)
+
     def interval(self, lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor]:
         return self.offsets_of(torch.zeros_like(lower), lower, upper)
 

@@ -100,7 +100,7 @@ def test_the_hull_is_the_lp_over_the_points():
 @pytest.mark.parametrize(
     ("layer", "arguments", "words"),
     [
-        ("softsign", {}, "there is no op 'softsign'"),
+        ("lgamma", {}, "there is no op 'lgamma'"),
         (nn.ReLU, {}, "is not a dual layer"),
         (PiecewiseLinear, {}, "lacks forward, kinks"),
         (Prelu, {}, r"KeyError\('weight'\).*weights="),

@@ -63,6 +63,6 @@ def test_every_onnx_definition_that_loads_agrees_with_onnxruntime_in_every_opset
 
 
 def test_the_nodes_of_a_definition_are_parts_of_the_files_node(tmp_path):
-    model = make_model(("n", 4), op("Softsign", "x", name="act"), opset=9)
+    model = make_model(("n", 4), op("ReduceL1", "x", axes=[1], name="norm"), opset=9)
     graph = assert_matches_runtime(save(tmp_path, model))
-    assert list(graph.nodes) == ["x", "act/abs", "act/scale_shift", "act/reciprocal", "act"]
+    assert list(graph.nodes) == ["x", "norm/abs", "norm"]

@@ -13,7 +13,6 @@ from onnx import TensorProto, helper
 
 from fastdual.graph.errors import UnsupportedError
 from fastdual.importers.onnx_file import load_onnx
-from tests.fastdual.importers.test_onnx_nonlinear import erf_gelu
 from tests.onnx_models import ints, make_model, op, save, scalar, weights
 
 ROW, SERIES = ("n", 4), ("n", 2, 8)
@@ -134,18 +133,12 @@ def test_local_functions_are_inlined(tmp_path):
 
 SAME = {"auto_pad": "SAME_UPPER"}
 UNSUPPORTED = {
-    "Sin node 'y'": make_model(ROW, op("Sin", "x")),
-    "Shrink node 'y': no dual layer covers this op;": make_model(ROW, op("Shrink", "x")),
+    "Det node 'y': no dual layer covers this op;": make_model(("n", 2, 2), op("Det", "x")),
     "LogSoftmax node 'p'": make_model(ROW, op("LogSoftmax", "x", name="p")),
-    "Erf node 'y'.*part of GELU": make_model(ROW, op("Erf", "x")),
-    "Erf node 'e'": make_model(ROW, *erf_gelu(root=1.414), op("Mul", "x", "gate")),
     "IsNaN node 'y'.*after a Softmax": make_model(ROW, op("IsNaN", "x")),
-    "Greater node 'y'": make_model(ROW, op("Greater", "x", weights(4))),
     "MaxPool.*Indices": make_model(SERIES, op("MaxPool", "x", out="y i", kernel_shape=[2])),
     "InvStdDev": make_model(ROW, op("LayerNormalization", "x", weights(4), out="y mean")),
     "eps=0": make_model(ROW, op("LayerNormalization", "x", weights(4), epsilon=0.0)),
-    "the exponent 1.5": make_model(ROW, op("Pow", "x", scalar(1.5))),
-    "exponents that differ": make_model(ROW, op("Pow", "x", ints(1, 2, 2, 2))),
     "activation as the exponent": make_model(ROW, op("Pow", scalar(-2), "x")),
     "cache of keys": make_model(HEADS, op("Attention", *"xxx", "", *"xx"), opset=23),
     "shorter than the keys": make_model(HEADS, op("Attention", *"xxx", weights(3, 2)), opset=24),

@@ -6,7 +6,6 @@ import torch.nn.functional as F
 from onnx import helper
 
 import fastdual
-from fastdual.graph.errors import UnsupportedError
 from fastdual.importers.onnx_file import load_onnx
 from fastdual.layers import Affine, Smooth, register, unregister
 from tests.onnx_models import assert_matches_runtime, make_model, op, save, weights
@@ -44,10 +43,10 @@ def registered():
 @pytest.mark.parametrize("attributes", [{}, {"alpha": 0.5}])
 def test_attributes_and_their_defaults_are_options(attributes, registered, tmp_path):
     path = save(tmp_path, make_model(ROW, op("Elu", "x", **attributes)))
-    with pytest.raises(UnsupportedError, match="Elu node 'y'"):
-        load_onnx(path)
+    assert load_onnx(path).nodes["y"].op == "elu"
     registered(Elu, "Elu")
     graph = assert_matches_runtime(path)
+    assert graph.nodes["y"].op == "mine"
     assert graph.nodes["y"].options == {"alpha": attributes.get("alpha", 1.0)}
 
 

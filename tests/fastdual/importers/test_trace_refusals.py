@@ -31,12 +31,11 @@ def clipping(m, x):
 
 
 REFUSED = {
-    r"'mish' in submodule '1' \(Mish\).*fastdual.register": lambda: nn.Sequential(
-        nn.ReLU(), nn.Mish()
+    r"'lgamma' in submodule 'block' \(Function\).*fastdual.register": lambda: inside(
+        lambda m, x: x.lgamma()
     ),
-    "'erf' in submodule 'block'.*GELU": lambda: inside(lambda m, x: x.erf()),
-    "'frac' in submodule 'block'": lambda: inside(lambda m, x: x.frac()),
-    "'pow' in submodule 'block'.*exponent 1.5": lambda: inside(lambda m, x: x.abs() ** 1.5),
+    "'special_erfinv' in submodule 'block'": lambda: inside(lambda m, x: torch.special.erfinv(x)),
+    "'pow' in submodule 'block'.*above 0": lambda: inside(lambda m, x: (-2) ** x),
     "indices of 'max' in submodule 'block'": lambda: inside(lambda m, x: x.max(1)[1] * 1.0),
     "'abs'.*complex values.*take .real": lambda: inside(lambda m, x: torch.fft.fft(x).abs()),
     "'fft_ifft'.*second transform": lambda: inside(
