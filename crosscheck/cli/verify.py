@@ -13,7 +13,8 @@ from crosscheck.common.terminal import note, show
 def verify(
     query: Annotated[Path, typer.Argument(metavar="QUERY", help="A .vnnlib or .vnnlib.gz file.")],
     network: Annotated[
-        list[str], typer.Option(metavar="NAME=MODEL.onnx", help="The network. NAME= is optional.")
+        list[str],
+        typer.Option(metavar="NAME=MODEL.onnx", help="A network. For one, NAME= is optional."),
     ],
     timeout: Annotated[
         float | None, typer.Option(metavar="SECONDS", help="Give up by then.")

@@ -3,12 +3,11 @@
 _FIXED = {
     "--onnx-element-types": ["real"],
     "--vnnlib-versions": ["1.0", "2.0"],
-    "--hidden-node-theories": ["NH"],
-    "--multiple-input-output-theories": ["SIO"],
-    "--multiple-network-theories": ["SNET"],
-    "--multiple-node-comparison-theories": ["SNC"],
-    # Linear terms are read on outputs only, which is less than the standard's LIN.
-    "--arithmetic-complexity-theories": ["BND", "OUTC"],
+    "--hidden-node-theories": ["NH", "H"],
+    "--multiple-input-output-theories": ["SIO", "MIO"],
+    "--multiple-network-theories": ["SNET", "MENET", "MINET", "MNET"],
+    "--multiple-node-comparison-theories": ["SNC", "MNC"],
+    "--arithmetic-complexity-theories": ["BND", "OUTC", "LIN"],
     # A query is multiplied out, which the standard does not count as optimised.
     "--optimised-disjunctive-reasoning": ["false"],
     "--serialise-assignments": ["false"],

@@ -14,10 +14,11 @@ from crosscheck.common.devices import graph_on, usable_device
 from crosscheck.common.layer_files import layer_notes
 from crosscheck.common.limits import MAX_CLASSES
 from crosscheck.data.datasets import selection
+from crosscheck.decide.composition import Nodes
 from crosscheck.decide.goal import Goal
 from crosscheck.decide.query import query_goal
-from crosscheck.vnnlib import Region, read_query
-from fastdual.graph import Node, literal, logits_of, one_hot
+from crosscheck.vnnlib import Query, Region, read_query
+from fastdual.graph import logits_of, one_hot
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,8 @@ def load_objectives(request: Request | QueryRequest, most: int | None = None) ->
 def _of_query(request: QueryRequest, device: torch.device) -> Objectives:
     """Each box of the query is an example. One with fewer rows than another repeats its last."""
     query = read_query(request.query, request.as_real)
-    network = graph_on(load_model(request.network, query), device)
+    _require_plain(request, query)
+    network = graph_on(load_model([request.network], query), device)
     if not query.regions:
         raise ValueError(f"{request.query}: no input satisfies its bounds; mend them")
     indices = selection(request.select, len(query.regions)).tolist()
@@ -80,19 +82,30 @@ def _of_query(request: QueryRequest, device: torch.device) -> Objectives:
     return Objectives(goal, graph, c, indices, layer_notes(network), what, boxes=boxes)
 
 
+def _require_plain(request: QueryRequest, query: Query) -> None:
+    """Reports and certificates are about one file's output over a box."""
+    network = query.networks[0]
+    is_coupled = len(query.mixed) or len(set(query.sources.tolist())) < len(query.sources)
+    for found, what in (
+        (len(query.networks) > 1, "several networks"),
+        (len(network.inputs) + len(network.outputs) > 2, "several inputs or outputs"),
+        (network.hidden, "hidden nodes"),
+        (
+            is_coupled or any(box.constraints for box in query.regions),
+            "a condition that couples an input with another variable",
+        ),
+    ):
+        if found:
+            raise ValueError(f"{request.query} has {what}; only dualcheck verify takes that")
+
+
 def _with_conditions(graph: fastdual.Graph, rows: Tensor, offsets: Tensor) -> fastdual.Graph:
     """The graph, followed by rows·output + offsets."""
-    name = "conditions"
-    while any(taken.startswith(name) for taken in graph.nodes):
-        name += "'"
-    output, shape = graph.nodes[graph.output], (graph.output_size,)
-    flat = Node(f"{name} input", "reshape", shape, (output.name,), (output.shape,))
-    weights = {"weight": literal(rows), "bias": literal(offsets)}
-    last = Node(name, "linear", (len(rows),), (flat.name,), (shape,), weights=weights)
+    nodes = Nodes(graph.nodes)
+    name = nodes.linear(nodes.flat(graph.output, "conditions input"), rows, offsets, "conditions")
 
     def original(x: Tensor) -> Tensor:
         y = graph.original(x).reshape(len(x), -1)
         return y @ rows.T.to(y) + offsets.to(y)
 
-    nodes = {**graph.nodes, flat.name: flat, name: last}
     return replace(graph, nodes=nodes, output=name, original=original)

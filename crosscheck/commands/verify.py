@@ -33,7 +33,7 @@ class _Work:
 
     def __call__(self) -> Outcome:
         self.query = read_query(self.query_file, self.as_real)
-        model = _model_path(self.query, self.networks)
+        paths = _model_paths(self.query, self.networks)
         # Loading torch takes seconds, so it counts against the time-out too.
         from crosscheck.commands.query_network import load_model
         from crosscheck.common.devices import graph_on, usable_device
@@ -41,7 +41,7 @@ class _Work:
 
         device = usable_device(self.device)
         with layers_from(self.layers):
-            graph = graph_on(load_model(model, self.query), device)
+            graph = graph_on(load_model(paths, self.query), device)
             self.notes = layer_notes(graph)
             return verify(graph, self.query, self.clock, device)
 
@@ -70,7 +70,7 @@ def run_verify(
     printed = filed = ""
     if witness is not None:
         printed = _assignment(work.query, witness)
-        filed = _flat_assignment(witness) if work.query.network is None else printed
+        filed = _flat_assignment(witness) if work.query.networks[0].name is None else printed
     _write_result(result_file, f"{verdict.replace('timed-out', 'timeout')}\n{filed}")
     document = {"format": "dualcheck-verify", "version": 1, **asdict(outcome)}
     show(json.dumps(document) if as_json else f"{verdict}\n{printed}".rstrip(), flush=True)
@@ -94,21 +94,31 @@ def _within(seconds: float, work: Callable[[], Outcome]) -> Outcome | None:
     return result.result() if wait([result], min(seconds, threading.TIMEOUT_MAX)).done else None
 
 
-def _model_path(query: Query, networks: list[str]) -> Path:
-    wanted = f"--network {query.network or 'NAME'}=MODEL.onnx"
-    if len(networks) != 1:
-        raise ValueError(f"the query has one network; give {wanted} once")
-    name, mapped, path = networks[0].partition("=")
-    if not mapped or Path(networks[0]).is_file():
-        return Path(networks[0])
-    if query.network not in (None, name):
-        raise ValueError(f"the query declares no network {name!r}; give {wanted}")
-    return Path(path)
+def _model_paths(query: Query, given: list[str]) -> list[Path]:
+    """The file of each network. One that is equal to another has none of its own."""
+    needed = [network.name for network in query.networks if network.equal_to is None]
+    wanted = " ".join(f"--network {name or 'NAME'}=MODEL.onnx" for name in needed)
+    if len(given) != len(needed):
+        raise ValueError(f"the query takes {len(needed)} network file(s); give {wanted}")
+    paths: dict[str | None, Path] = {}
+    for option in given:
+        name, mapped, path = option.partition("=")
+        if len(needed) == 1 and (not mapped or Path(option).is_file()):
+            paths[needed[0]] = Path(option)
+        elif needed == [None]:
+            paths[None] = Path(path)
+        elif not mapped or name in paths:
+            raise ValueError(f"each network needs one file, under its name; give {wanted}")
+        elif name not in needed:
+            raise ValueError(f"the query declares no network {name!r} with a file; give {wanted}")
+        else:
+            paths[name] = Path(path)
+    return [paths[network.equal_to or network.name] for network in query.networks]
 
 
 def _assignment(query: Query, witness: Witness) -> str:
     lines = []
-    for tensor, values in (query.input, witness.x), (query.output, witness.y):
+    for tensor, values in query.assignment(witness.x, witness.y):
         shape = ",".join(map(str, tensor.shape))
         lines += [f"{tensor.name} {tensor.kind or 'real'} [{shape}]", *map(_decimal, values)]
     return "\n".join(lines) + "\n"

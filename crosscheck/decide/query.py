@@ -1,8 +1,9 @@
 """A VNN-LIB query's verdict: all its boxes and cases as one goal, and the stages of `verify`."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from itertools import compress
 
 import numpy as np
 import torch
@@ -12,28 +13,46 @@ import fastdual
 from crosscheck.bridge.import_check import require_faithful
 from crosscheck.decide.attack import Attack
 from crosscheck.decide.bounds import fixed_policy, optimize
+from crosscheck.decide.composition import Nodes
+from crosscheck.decide.conjunctions import combine_terms
+from crosscheck.decide.exact_points import exact_point
 from crosscheck.decide.goal import Batch, Goal
-from crosscheck.decide.outcome import Clock, Outcome
-from crosscheck.decide.search import Search, Stage
+from crosscheck.decide.outcome import Clock, Outcome, Witness
+from crosscheck.decide.search import NEARLY, Search, Stage
 from crosscheck.decide.splitting import has_few_inputs, split_inputs
 from crosscheck.vnnlib import Query, Region
 from fastdual.graph import logits_of
 
 QUICK = partial(optimize, rows=fastdual.Optimizer(30), boxes=fastdual.Optimizer(5), share=0.2)
 THOROUGH = partial(optimize, rows=fastdual.Optimizer(300), boxes=fastdual.Optimizer(60), share=0.4)
+EPS = torch.finfo(torch.float64).eps
 TIE = "The minimum is within rounding of 0; try moving the output bounds a little"
 
 
 @dataclass(frozen=True, eq=False)
 class QueryGoal(Goal):
-    """Bounds hold on a box around each of the query's. Witnesses are tested in exact numbers."""
+    """Bounds hold on a set around each of the query's. Witnesses are tested in exact numbers."""
 
     boxes: Sequence[Region]
+    conditions: Tensor  # (cases, terms), as positions among the query's own
 
     @cached_property
     def inner(self) -> fastdual.Interval:
         ends = self.rows.new_tensor(np.stack([box.inner for box in self.boxes], 1))
         return fastdual.Interval(*ends.reshape(2, -1, *self.graph.input_shapes[0]))
+
+    def replay(self, cases: Tensor, points: Tensor) -> dict[int, Witness]:
+        if isinstance(self.region, fastdual.Constrained):
+            regions, dtype = self.owner[cases], self.graph.dtype
+            region = self.region[regions]
+            points = region.rounded(points, dtype, self.inner.pick(regions))
+            pairs = torch.stack([points, region.deepest()], 1).flatten(2).cpu().numpy()
+            moved = [
+                exact_point(self.boxes[number], point, deepest, dtype)
+                for number, (point, deepest) in zip(regions.tolist(), pairs, strict=True)
+            ]
+            points = points.new_tensor(np.stack(moved)).view_as(points)
+        return super().replay(cases, points)
 
     def is_met(self, batch: Batch, points: Tensor, outputs: list[Tensor]) -> Tensor:
         cases = batch.cases[:, 0] - torch.searchsorted(self.owner, batch.regions)
@@ -50,24 +69,37 @@ def query_goal(
 ) -> QueryGoal:
     """Raises ArithmeticError if the graph differs from the original model in these boxes."""
     tensor = partial(torch.tensor, device=device)
-    ends = tensor(np.stack([box.outer for box in boxes], 1))
-    region = fastdual.Box(*ends.reshape(2, -1, *graph.input_shapes[0]))
-    require_faithful(graph, region)
-    longest = max(len(case) for box in boxes for case in box.cases)
-    owner, conditions, first = [], [], 0
-    for number, box in enumerate(boxes):
-        owner += [number] * len(box.cases)
-        conditions += [[first + k for k in c + c[:1] * (longest - len(c))] for c in box.cases]
-        first += len(box.rows)
-    every_row = tensor(np.concatenate([box.rows for box in boxes]))
-    rows, numbers = every_row.unique(dim=0, return_inverse=True)
-    offsets = tensor(np.concatenate([box.offsets for box in boxes]))[tensor(conditions)]
+    region = _region(graph, boxes, device)
+    require_faithful(graph, fastdual.Box(*region.hull()))
+    cases = [case for box in boxes for case in box.conjunctions]
+    owner = tensor([number for number, box in enumerate(boxes) for _ in box.conjunctions])
+    longest, table = max(map(len, cases)), boxes[0].on_outputs
+    conditions = tensor([case + case[:1] * (longest - len(case)) for case in cases])
+    used, terms = tensor(table.row)[conditions].unique(return_inverse=True)
+    rows, offsets = tensor(table.rows)[used], tensor(table.offsets)[conditions]
     if _only_compare(rows) and not offsets.any():
         graph = logits_of(graph)
     # The query's own offsets are decimals, and none of them is below these.
-    offsets = offsets - torch.finfo(offsets.dtype).eps * offsets.abs()
-    terms = numbers[tensor(conditions)]
-    return QueryGoal(graph, region, rows, tensor(owner), terms, offsets, boxes)
+    offsets = offsets - EPS * offsets.abs()
+    return QueryGoal(graph, region, rows, owner, terms, offsets, boxes, conditions)
+
+
+def _region(
+    graph: fastdual.Graph, boxes: Sequence[Region], device: torch.device | str
+) -> fastdual.Box | fastdual.Constrained:
+    ends = torch.tensor(np.stack([box.outer for box in boxes], 1), device=device)
+    region = fastdual.Box(*ends.reshape(2, -1, *graph.input_shapes[0]))
+    most, table = max(len(box.constraints) for box in boxes), boxes[0].on_inputs
+    if not most:
+        return region
+    A, b = np.zeros((len(boxes), most, ends.shape[2])), np.ones((len(boxes), most))
+    for number, box in enumerate(boxes):
+        own = list(box.constraints)
+        rows, limits = table.rows[table.row[own]], -table.offsets[own]
+        # There is room for the query's decimals to have been rounded.
+        room = EPS * (abs(limits) + abs(rows) @ abs(box.outer).max(0))
+        A[number, : len(own)], b[number, : len(own)] = rows, limits + 2 * room
+    return fastdual.Constrained(region, ends.new_tensor(A), ends.new_tensor(b))
 
 
 def _only_compare(rows: Tensor) -> bool:
@@ -78,12 +110,19 @@ def _only_compare(rows: Tensor) -> bool:
 def verify(
     graph: fastdual.Graph, query: Query, clock: Clock, device: torch.device | str = "cpu"
 ) -> Outcome:
-    if not query.regions:
+    """`graph` maps the query's x to its y, followed by its mixed inputs."""
+    boxes = query.regions
+    if any(box.constraints for box in boxes):
+        region = _region(graph, boxes, device)
+        assert isinstance(region, fastdual.Constrained)
+        boxes = tuple(compress(boxes, (~region.is_empty()).tolist()))
+    if not boxes:
         return Outcome("unsat", "reading", reason="no input satisfies the query's own bounds")
-    goal = query_goal(graph, query.regions, device)
+    goal = query_goal(graph, boxes, device)
     search = Search(goal, "goal", clock).run(_stages(bool(has_few_inputs(goal).all())))
-    if search.witnesses:
-        return Outcome("sat", clock.stage, next(iter(search.witnesses.values())))
+    for found in search.witnesses.values():
+        x, y = np.array(found.x)[query.sources], found.y[: len(found.y) - len(query.mixed)]
+        return Outcome("sat", clock.stage, Witness(x.tolist(), y))
     if search.ruled_out.all():
         return Outcome("unsat", clock.stage)
     if not clock.left:
@@ -92,17 +131,48 @@ def verify(
     return Outcome("unknown", clock.stage, reason=f"{clock.progress}. {obstacle}")
 
 
+def rule_out_ties(search: Search) -> None:
+    """A strict term cannot hold where its least value is exactly 0.
+
+    The dual makes room for rounding, so it never shows that. Interval arithmetic keeps an end that
+    no step has rounded, such as a ReLU's 0, and the term is then bounded in exact numbers.
+    """
+    goal = search.goal
+    assert isinstance(goal, QueryGoal)
+    table, nodes = goal.boxes[0].on_outputs, Nodes(goal.graph.nodes)
+    is_strict = torch.tensor(table.strict, device=goal.rows.device)[goal.conditions]
+    # Only what a nonlinearity reads gets a box.
+    outputs = nodes.flat(goal.graph.output)
+    last = nodes.add("relu", [outputs], nodes[outputs].shape)
+    graph = replace(goal.graph, nodes=nodes, output=last)
+    for batch in search.batches(is_strict.any(1)):
+        region = fastdual.Box(*goal.region[batch.regions].hull())
+        found = fastdual.interval_bound(graph, region, batch.rows[:, :1], outward=True)
+        lower, upper = (end[:, None] for end in found.intermediate[outputs])
+        ends = lower.where(batch.rows > 0, upper).where(batch.rows != 0, 0.0)
+        least = batch.by_term((batch.rows * ends).sum(2))
+        is_near = least.isfinite() & (least >= -NEARLY * (1 + batch.offsets.abs()))
+        for line, column, term in (is_near & is_strict[batch.cases]).nonzero().tolist():
+            case, values = batch.cases[line, column], ends[line, batch.terms[line, column, term]]
+            if not table[int(goal.conditions[case, term])].holds(values.tolist()):
+                search.ruled_out[case] = True
+
+
 def _stages(few_inputs: bool) -> Iterator[Stage]:
     yield "attack", Attack("nearest", steps=10)
     yield "crown", fixed_policy
+    yield "interval", rule_out_ties
     # With few inputs, random points cover a box well.
     yield "attack", Attack("each", 20, 8, samples=1000) if few_inputs else Attack("each", 20, 2)
     yield "optimized", QUICK
+    if not few_inputs:
+        yield "combined", partial(combine_terms, optimizer=fastdual.Optimizer(100), share=0.2)
     # With many inputs this may be the last stage that can find a witness.
     last = Attack("each", 60, 16, every_region=True)
     yield "attack", Attack("each", 60, 64, samples=8000) if few_inputs else last
     yield "splitting", split_inputs
     yield "optimized", THOROUGH
+    yield "combined", partial(combine_terms, optimizer=fastdual.Optimizer(1000), share=0.3)
     from crosscheck.decide.solvers import solve_milps
 
     yield "milp", solve_milps

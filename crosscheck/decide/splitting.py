@@ -1,7 +1,7 @@
 """The stage that branches on the inputs, over many boxes of many regions at a time.
 
 The dual of a box gives each row a plane below it. A case can hold only where all its planes are at
-most 0, so the box first shrinks to that part, and is then halved.
+most 0 and the region's constraints hold, so the box first shrinks to that part, and is then halved.
 """
 
 import math
@@ -14,6 +14,7 @@ from torch import Tensor
 import fastdual
 from crosscheck.common.devices import batch_factor
 from crosscheck.decide.attack import Attack
+from crosscheck.decide.conjunctions import cannot_all_hold, with_constraints
 from crosscheck.decide.goal import Batch, Goal, at_once
 from crosscheck.decide.search import Search
 from fastdual.layers import Affine
@@ -47,6 +48,13 @@ class Boxes(NamedTuple):
     def region(self, graph: fastdual.Graph) -> fastdual.Box:
         return fastdual.Box(*(end.view(-1, *graph.input_shapes[0]) for end in self[:2]))
 
+    def parts(self, goal: Goal, batch: Batch) -> fastdual.Box | fastdual.Constrained:
+        """What each box holds of its region."""
+        whole, regions = goal.region, batch.regions[self.line]
+        if not isinstance(whole, fastdual.Constrained):
+            return self.region(goal.graph)
+        return fastdual.Constrained(self.region(goal.graph), whole.A[regions], whole.b[regions])
+
 
 def has_few_inputs(goal: Goal) -> Tensor:
     """By region. An input that is fixed at a decimal lies between two floats, but is not free."""
@@ -54,19 +62,20 @@ def has_few_inputs(goal: Goal) -> Tensor:
 
 
 def split_inputs(search: Search) -> None:
-    """Takes the regions, which must be boxes, that have few free inputs, and leaves none open."""
+    """Takes the regions, boxes or parts of boxes, that have few free inputs. None stays open."""
     for batch in search.batches(has_few_inputs(search.goal)[search.goal.owner]):
         _split(search, batch)
 
 
 def _split(search: Search, batch: Batch) -> None:
     goal, graph, device = search.goal, search.goal.graph, batch.cases.device
-    assert isinstance(goal.region, fastdual.Box)
-    lower, upper = (end.flatten(1) for end in goal.region[batch.regions])
+    lower, upper = (end.flatten(1) for end in goal.region[batch.regions].hull())
     bounds = search.lower[batch.cases]
     waiting = Boxes(lower, upper, torch.arange(len(lower), device=device), bounds, bounds.amin(1))
     width, influence, done = upper - lower, _influence(goal, batch.regions), 0
-    fitting = at_once(graph, batch.terms[0].numel() * lower.shape[1], device) // batch.rows.shape[1]
+    constraints = goal.region.b.shape[1] if isinstance(goal.region, fastdual.Constrained) else 0
+    planes = batch.cases.shape[1] * (batch.terms.shape[2] + constraints)
+    fitting = at_once(graph, planes * lower.shape[1], device) // batch.rows.shape[1]
     most = max(1, min(batch_factor(device) * BOXES_AT_ONCE, fitting))
     for rounds in count(1):
         _take_bounds(search, batch, waiting)
@@ -82,7 +91,7 @@ def _split(search: Search, batch: Batch) -> None:
         first[waiting.distance.topk(min(most, len(first)), largest=False).indices] = True
         boxes, waiting, done = waiting.pick(first), waiting.pick(~first), done + int(first.sum())
         boxes = boxes._replace(bounds=boxes.bounds.where(still_open[boxes.line], math.inf))
-        boxes, steepness, corners = _shrunk(graph, batch.pick(boxes.line), boxes)
+        boxes, steepness, corners = _shrunk(goal, batch, boxes)
         if not len(boxes.line):
             continue
         boxes = _tried(search, batch, boxes, corners, attack=rounds % ROUNDS_PER_ATTACK == 0)
@@ -115,23 +124,32 @@ def _give_up(search: Search, cases: Tensor, obstacle: str) -> None:
 
 def _tried(search: Search, batch: Batch, boxes: Boxes, corners: Tensor, attack: bool) -> Boxes:
     """Try each box's middle and its corner, given as ±1, and perhaps descend from the best."""
-    graph, twice = search.goal.graph, boxes.joined(boxes)
-    starts = torch.cat([corners, torch.zeros_like(corners)])
-    points = twice.lower.lerp(twice.upper, (starts + 1) / 2).view(-1, *graph.input_shapes[0])
+    goal, twice = search.goal, boxes.joined(boxes)
+    unit = boxes.parts(goal, batch).support().coordinates()
+    starts = unit.feasible(torch.stack([corners, torch.zeros_like(corners)], 1))
+    points, starts = (one.transpose(0, 1).flatten(0, 1) for one in (unit.point(starts), starts))
     distances = search.try_points(batch.pick(twice.line), points).amin(1)
     if attack and search.open.any():
         nearest = distances.argsort()[:ATTACKED_BOXES]
         own = twice.pick(nearest)
-        ATTACK.descend(search, batch.pick(own.line), own.region(graph), starts[nearest], nearest)
+        ATTACK.descend(
+            search, batch.pick(own.line), own.parts(goal, batch), starts[nearest], nearest
+        )
     return boxes._replace(distance=distances.view(2, -1).amin(0))
 
 
 def _influence(goal: Goal, regions: Tensor) -> Tensor:
-    """(regions, inputs): how fast each input moves what the first nonlinearity reads."""
+    """(regions, inputs): how fast each input moves what the first nonlinearities read."""
     graph = goal.graph
     lower, upper = (end.flatten(1) for end in goal.inner.pick(regions))
-    nonlinear = (one.node for one in graph.bind(lower).values() if not isinstance(one, Affine))
-    names = next((node.inputs for node in nonlinear), (graph.output,))
+    is_linear, names = set(graph.inputs), []
+    for name, layer in graph.bind(lower).items():
+        if is_linear.issuperset(layer.node.inputs):
+            if isinstance(layer, Affine):
+                is_linear.add(name)
+            else:
+                names += layer.node.inputs
+    names = names or [graph.output]
 
     def read(points: Tensor) -> Tensor:
         values = graph.activations(points.view(-1, *graph.input_shapes[0]))
@@ -155,22 +173,30 @@ def _halves(boxes: Boxes, axis: Tensor) -> Boxes:
     return left.joined(boxes._replace(lower=middle.where(cut, boxes.lower)))
 
 
-def _shrunk(graph: fastdual.Graph, batch: Batch, boxes: Boxes) -> tuple[Boxes, Tensor, Tensor]:
+def _shrunk(goal: Goal, whole: Batch, boxes: Boxes) -> tuple[Boxes, Tensor, Tensor]:
     """The boxes that stay open, the mean slope of each one's planes, and its lowest corner."""
+    graph, batch = goal.graph, whole.pick(boxes.line)
     region, every = boxes.region(graph), torch.arange(len(boxes.line), device=boxes.line.device)
     planes = fastdual.linear_bound(graph, region, batch.rows, upper=False, outward=True)
     assert isinstance(planes.lower.weight, Tensor)
     height, slopes = planes.bounds.lower, planes.lower.weight.flatten(2)
     # By (boxes, cases, terms): term ≥ least + Σ |slope|·(distance from the plane's lowest corner).
     least, slopes = batch.by_term(height), slopes[every[:, None, None], batch.terms]
+    (case_bounds, term), steepness = least.max(2), slopes.abs().mean(2)
+    is_joint = (batch.terms != batch.terms[..., :1]).any(2)
+    if isinstance(parts := boxes.parts(goal, whole), fastdual.Constrained):
+        least, slopes = with_constraints(least, slopes, parts)
+        is_joint = torch.ones_like(is_joint)
     low, high = boxes.lower[:, None, None], boxes.upper[:, None, None]
     # How far from that corner the plane stays at most 0, rounded outward.
     extent = -least[..., None] / slopes.abs() * (1 + 8 * DOUBLE.eps)
     extent = extent + 4 * DOUBLE.eps * low.abs().maximum(high.abs()) + DOUBLE.tiny
     case_lower = (high - extent).where(slopes < 0, low).maximum(low).amax(2)
     case_upper = (low + extent).where(slopes > 0, high).minimum(high).amin(2)
-    case_bounds, term = least.max(2)
-    still = (boxes.bounds < math.inf) & ~(case_bounds > 0) & ~(case_lower > case_upper).any(2)
+    still = (boxes.bounds < math.inf) & ~(least > 0).any(2) & ~(case_lower > case_upper).any(2)
+    if (is_joint := is_joint & still).any():
+        own = region[is_joint.nonzero()[:, 0]]
+        still[is_joint] = ~cannot_all_hold(least[is_joint], slopes[is_joint], own)
     case = case_bounds.where(still, math.inf).argmin(1)
     corners = 1 - 2 * (slopes[every, case, term[every, case]] > 0).double()
     shrunk = boxes._replace(
@@ -178,5 +204,9 @@ def _shrunk(graph: fastdual.Graph, batch: Batch, boxes: Boxes) -> tuple[Boxes, T
         upper=case_upper.where(still[..., None], -math.inf).amax(1),
         bounds=case_bounds.maximum(boxes.bounds).where(still, math.inf),
     )
-    steepness, kept = (slopes.abs().mean(2) * still[..., None]).sum(1), still.any(1)
+    steepness, kept = (steepness * still[..., None]).sum(1), still.any(1)
+    if isinstance(parts, fastdual.Constrained) and kept.any():
+        parts = shrunk.pick(kept).parts(goal, whole)
+        assert isinstance(parts, fastdual.Constrained)
+        kept[kept.clone()] = ~parts.is_empty()
     return shrunk.pick(kept), steepness[kept], corners[kept]

@@ -1,53 +1,64 @@
-"""An assertion as a disjunction of conjunctions of linear inequalities, with exact numbers."""
+"""An assertion as a disjunction of conjunctions of linear comparisons, with exact numbers."""
 
 import itertools
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from fractions import Fraction
 
+from crosscheck.vnnlib.comparisons import RELATIONS, Comparisons
 from crosscheck.vnnlib.declarations import Declarations
-from crosscheck.vnnlib.query import Atom, Variable
-from crosscheck.vnnlib.syntax import Form, QueryError, Word, shown
+from crosscheck.vnnlib.query import Variable
+from crosscheck.vnnlib.syntax import Form, Item, QueryError, Stretch, Word, shown
 
-MAX_DISJUNCTS = 10_000
-MAX_ATOMS = 2_000_000  # in all disjuncts together
+MAX_DISJUNCTS = 100_000
+MAX_COMPARISONS = 20_000_000  # in all disjuncts together
 MAX_BITS = 4096  # of a numerator or a denominator
+_LARGEST, _SMALLEST = Fraction(10**300), Fraction(1, 10**300)
 
-Disjuncts = list[tuple[Atom, ...]]
+Disjuncts = list[tuple[range, ...]]  # each as places in the table of comparisons
 Linear = dict[Variable | None, Fraction]  # the constant is under None
 
 _NUMBER = re.compile(r"[-+]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE]([-+]?[0-9]+))?")
-# For left − right: alternatives, each a list of (sign, strict) that mean sign·difference ≤ or < 0.
-_COMPARISONS = {
-    "<=": [[(1, False)]],
-    "<": [[(1, True)]],
-    ">=": [[(-1, False)]],
-    ">": [[(-1, True)]],
-    "==": [[(1, False), (-1, False)]],
-    "=": [[(1, False), (-1, False)]],
-    "!=": [[(1, True)], [(-1, True)]],
-}
+_PLAIN_CONDITION = re.compile(r"\(and(?:[^)]*+\))+?\s*+\)|\([^)]*+\)")
+_MIRRORED = str.maketrans("<>", "><")
 
 
-def disjuncts(item: Word | Form, names: Declarations) -> Disjuncts:
-    if isinstance(item, Word) or item.head not in ("and", "or", *_COMPARISONS):
+def disjuncts(item: Item, names: Declarations, table: Comparisons) -> Disjuncts:
+    if not isinstance(item, Form) or item.head not in ("and", "or", "!=", *RELATIONS):
         raise QueryError(
             item.line,
             f"{shown(item)} is not supported as a condition; use and, or, <, <=, >, >=, == or !=",
         )
-    if item.head in _COMPARISONS:
-        return _comparison(item, names)
+    if item.head not in ("and", "or"):
+        return _comparison(item, names, table)
     if not item.items:
         raise QueryError(item.line, f"'{item.head}' has nothing to join")
     parts: list[Disjuncts] = []
-    count, atoms = int(item.head == "and"), 0
-    for part in (disjuncts(inner, names) for inner in item.items):
+    count, comparisons = int(item.head == "and"), 0
+    for part in _parts(item.head, item.items, names, table):
         count = count * len(part) if item.head == "and" else count + len(part)
-        atoms += sum(map(len, part))
-        _require_few(item.line, count, atoms)
+        comparisons += _size(part)
+        _require_few(item.line, count, comparisons)
         parts.append(part)
     return conjoined(item.line, parts) if item.head == "and" else [*itertools.chain(*parts)]
+
+
+def _parts(
+    joint: str, items: Iterable[Item], names: Declarations, table: Comparisons
+) -> Iterator[Disjuncts]:
+    for item in items:
+        if not isinstance(item, Stretch):
+            yield disjuncts(item, names, table)
+        elif (places := table.add_in_bulk(item.text, names.variables)) is None:
+            yield from _parts(joint, item.forms(), names, table)
+        elif joint == "and":
+            yield [(places,)]
+        else:
+            # An `and` has one opening parenthesis more than it has comparisons.
+            counts = (max(1, text.count("(") - 1) for text in _PLAIN_CONDITION.findall(item.text))
+            ends = itertools.accumulate(counts, initial=places.start)
+            yield [(range(start, end),) for start, end in itertools.pairwise(ends)]
 
 
 def conjoined(line: int, parts: Sequence[Disjuncts]) -> Disjuncts:
@@ -55,47 +66,54 @@ def conjoined(line: int, parts: Sequence[Disjuncts]) -> Disjuncts:
     if not all(parts):
         return []
     count = math.prod(map(len, parts))
-    _require_few(line, count, sum(sum(map(len, part)) * count // len(part) for part in parts))
-    shared = tuple(atom for part in parts if len(part) == 1 for atom in part[0])
+    _require_few(line, count, sum(_size(part) * count // len(part) for part in parts))
+    shared = tuple(span for part in parts if len(part) == 1 for span in part[0])
     choices = itertools.product(*(part for part in parts if len(part) > 1))
     return [shared + tuple(itertools.chain(*choice)) for choice in choices]
 
 
-def _require_few(line: int, count: int, atoms: int) -> None:
-    if count > MAX_DISJUNCTS or atoms > MAX_ATOMS:
+def _size(formula: Disjuncts) -> int:
+    return sum(map(len, itertools.chain.from_iterable(formula)))
+
+
+def _require_few(line: int, count: int, comparisons: int) -> None:
+    if count > MAX_DISJUNCTS or comparisons > MAX_COMPARISONS:
         raise QueryError(
             line,
             f"multiplied out, the query has more than {MAX_DISJUNCTS:,} disjuncts or "
-            f"{MAX_ATOMS:,} comparisons; split it into several queries",
+            f"{MAX_COMPARISONS:,} comparisons; split it into several queries",
         )
 
 
-def _comparison(form: Form, names: Declarations) -> Disjuncts:
+def _comparison(form: Form, names: Declarations, table: Comparisons) -> Disjuncts:
     if len(form.items) != 2:
         raise QueryError(form.line, f"'{form.head}' takes two terms, not {len(form.items)}")
     difference = _linear(Form(form.line, "-", form.items), names)
-    constant = difference.pop(None, Fraction(0))
-    terms = [(variable, factor) for variable, factor in difference.items() if variable and factor]
-    if len(terms) > 1 and not all(variable.is_output for variable, _ in terms):
-        raise QueryError(
-            form.line,
-            f"this '{form.head}' couples an input with another variable, which is not supported; "
-            "bound each input by numbers",
-        )
-    found = [
-        tuple(
-            Atom(tuple((v, sign * f) for v, f in terms), sign * constant, strict, form.line)
-            for sign, strict in alternative
-        )
-        for alternative in _COMPARISONS[form.head]
-    ]
-    if terms:
-        return found
-    # A comparison of numbers is true, which is one empty conjunction, or false, which is none.
-    return [() for atoms in found if all(atom.holds([]) for atom in atoms)]
+    number = -difference.pop(None, Fraction(0))
+    terms = {variable: f for variable, f in difference.items() if variable is not None and f}
+    relations = ["<", ">"] if form.head == "!=" else [form.head]
+    if not terms:
+        # A comparison of numbers is true, which is one empty conjunction, or false, which is none.
+        truth = "<" if number > 0 else ">" if number < 0 else "="
+        return [() for relation in relations if truth in relation]
+    (first, factor), *others = terms.items()
+    right: Variable | Fraction
+    if not others and not first & 1:
+        right = number / factor
+        if abs(right) > _LARGEST:
+            raise QueryError(form.line, "this bound is beyond 1e300; rescale the input")
+    elif [f for _, f in others] == [-factor] and not (number or (first | others[0][0]) & 1):
+        right = others[0][0]  # Two inputs are compared, and may turn out to be one.
+    elif all(_SMALLEST <= abs(f) <= _LARGEST for f in (number, *terms.values()) if f):
+        return [(table.add(relation, terms, number),) for relation in relations]
+    else:
+        raise QueryError(form.line, "a coefficient is outside 1e-300 to 1e300; rescale it")
+    if factor < 0:
+        relations = [relation.translate(_MIRRORED) for relation in relations]
+    return [(table.add(relation, first, right),) for relation in relations]
 
 
-def _linear(item: Word | Form, names: Declarations) -> Linear:
+def _linear(item: Item, names: Declarations) -> Linear:
     if isinstance(item, Word):
         number = _NUMBER.fullmatch(item.text)
         if number is None:
@@ -103,7 +121,7 @@ def _linear(item: Word | Form, names: Declarations) -> Linear:
         if abs(int(number[1] or 0)) > 400:
             raise QueryError(item.line, f"{shown(item)} is outside the range of float64")
         return {None: _checked(item, Fraction(item.text))}
-    if item.head not in ("+", "-", "*") or not item.items:
+    if isinstance(item, Stretch) or item.head not in ("+", "-", "*") or not item.items:
         raise QueryError(
             item.line, f"{shown(item)} is not supported as a term; use +, - or * with arguments"
         )
@@ -121,14 +139,14 @@ def _linear(item: Word | Form, names: Declarations) -> Linear:
 
 
 def _product(form: Form, left: Linear, right: Linear) -> Linear:
-    if any(right):
+    if right.keys() != {None}:
         left, right = right, left
-    if any(right):
+    if right.keys() != {None}:
         raise QueryError(form.line, "'*' of two variables is not supported; keep the query linear")
     return {key: _checked(form, value * right[None]) for key, value in left.items()}
 
 
-def _checked(item: Word | Form, value: Fraction) -> Fraction:
+def _checked(item: Item, value: Fraction) -> Fraction:
     if max(value.numerator.bit_length(), value.denominator.bit_length()) > MAX_BITS:
         raise QueryError(item.line, f"a number here takes more than {MAX_BITS} bits; round it")
     return value

@@ -1,133 +1,112 @@
-"""Groups a query's disjuncts by their box, and rounds exact numbers to floats on the safe side."""
+"""Groups a query's disjuncts by their inputs: a box, and any constraints within it."""
 
-import math
-from collections.abc import Iterable, Sequence
+import itertools
+from collections.abc import Sequence
 from fractions import Fraction
 
 import numpy as np
 
+from crosscheck.vnnlib.boxes import complete, rounded
+from crosscheck.vnnlib.comparisons import Comparisons, Inequalities
+from crosscheck.vnnlib.conditions import conditions_of, require_room, shared_inputs
 from crosscheck.vnnlib.formula import Disjuncts
-from crosscheck.vnnlib.query import Array, Atom, Region, Tensor
+from crosscheck.vnnlib.numbers import Array, Integers, Numbers
+from crosscheck.vnnlib.query import NO_END, Conditions, Network, Query, Region
 from crosscheck.vnnlib.syntax import QueryError
 
-MAX_NUMBERS = 1 << 24  # in all boxes, rows and cases together
-_LARGEST, _SMALLEST = Fraction(10**300), Fraction(1, 10**300)
-_ALWAYS = Atom((), Fraction(-1), False, 0)
 
-# By (side, input): the tightest bound, with lower ends negated, and whether it may be attained.
-Ends = dict[tuple[int, int], tuple[Fraction, bool]]
-
-
-def regions_of(
-    shared: Sequence[Atom], alternatives: Disjuncts, inputs: Tensor, outputs: Tensor, line: int
-) -> tuple[Region, ...]:
+def query_of(
+    networks: tuple[Network, ...],
+    table: Comparisons,
+    shared: Sequence[range],
+    alternatives: Disjuncts,
+    line: int,
+) -> Query:
     """`shared` holds in every alternative. Regions with an empty box are left out."""
-    limits = tuple(atom for atom in shared if not atom.on_outputs)
-    conditions = tuple(atom for atom in shared if atom.on_outputs)
-    groups: dict[tuple[Atom, ...], Disjuncts] = {}
-    for atoms in alternatives:
-        cases = groups.setdefault(tuple(atom for atom in atoms if not atom.on_outputs), [])
-        cases.append(tuple(atom for atom in atoms if atom.on_outputs))
-    size, width = math.prod(inputs.shape), math.prod(outputs.shape)
-    numbers = sum(
-        4 * size
-        + len(limits)
-        + width * (len(conditions) + len({atom for case in cases for atom in case}))
-        + len(cases) * (len(conditions) + max(map(len, cases)))
-        for cases in groups.values()
+    inputs = sum(tensor.size for network in networks for tensor in network.inputs)
+    outputs = sum(tensor.size for one in networks for tensor in (*one.hidden, *one.outputs))
+    # Disjunct 0 is what all share. The last holds only 0 ≤ 1, for cases with no other condition.
+    disjuncts = [shared, *alternatives, [table.add("<=", {}, Fraction(1))]]
+    numbers, ranks = Numbers.ranked(table.numbers)
+    sources, given = shared_inputs(table.inequalities(disjuncts, ranks), inputs)
+    is_bound = (given.left >= 0) & (given.left & 1 == 0) & (given.other < 0)
+    others = given.pick(~is_bound)
+    on_inputs, on_outputs, mixed, is_constraint = conditions_of(
+        others, table.sums, numbers, sources, outputs, line
     )
-    if numbers > MAX_NUMBERS:
-        raise QueryError(line, f"the query needs more than {MAX_NUMBERS:,} numbers; split it")
-    common = _ends(limits, {})
-    if _is_empty(common, {}):
-        return ()
-    unbounded = np.full((2, 2, size), np.inf)
-    common_box = _rounded(common, unbounded)
-    # Groups whose limits are written differently but give the same box become one region.
-    merged: dict[frozenset, tuple[tuple[Atom, ...], Ends, Disjuncts]] = {}
-    for own, cases in groups.items():
-        ends = _ends(own, common)
-        if not _is_empty(ends, common):
-            _, _, all_cases = merged.setdefault(frozenset(ends.items()), (own, ends, []))
-            all_cases.extend(cases)
-    return tuple(
-        _region(
-            _box(_rounded(ends, common_box), inputs),
-            limits + own,
-            [conditions + case or (_ALWAYS,) for case in cases],
-            width,
-        )
-        for own, ends, cases in merged.values()
-    )
+    ends, box_of = _boxes(given.pick(is_bound), sources, len(alternatives), line)
+    common, *constraints, _ = _by_disjunct(others.disjunct[is_constraint], len(disjuncts))
+    everywhere, *cases, always = _by_disjunct(others.disjunct[~is_constraint], len(disjuncts))
+    longest = len(everywhere) + max(map(len, cases), default=0)
+    require_room(line, 4 * ends.size // 2 + len(cases) * longest)
+
+    is_empty = (ends.sum(1) < 0).any(1).tolist()
+    meanings = _meanings(on_inputs)
+    groups: dict[tuple, tuple[int, tuple[int, ...], list[tuple[int, ...]]]] = {}
+    for box, own, case in zip(box_of, constraints, cases, strict=True):
+        if not is_empty[box]:
+            key = box, own and frozenset(meanings[k] for k in own)
+            groups.setdefault(key, (box, own, []))[2].append(everywhere + case or always)
+    most = len(common) + max(map(len, constraints), default=0)
+    require_room(line, len(groups) * (4 + most) * ends.shape[2])
+
+    ends = ends[[box for box, _, _ in groups.values()]]
+    outer, inner = rounded(ends, numbers)
+    regions = [
+        Region(*box, common + own, conjunctions, on_inputs, on_outputs)
+        for *box, (_, own, conjunctions) in zip(outer, inner, ends, groups.values(), strict=True)
+    ]
+    for index in np.flatnonzero(np.isinf(outer).any((1, 2))):
+        complete(outer[index], inner[index], [on_inputs[k] for k in regions[index].constraints])
+        if (outer[index, 0] <= outer[index, 1]).all():
+            _require_bounded(outer[index], networks, sources)
+    is_left = (outer[:, 0] <= outer[:, 1]).all(1)
+    return Query(networks, sources, mixed, tuple(itertools.compress(regions, is_left)))
 
 
-def _ends(limits: Iterable[Atom], known: Ends) -> Ends:
-    """The ends that these limits name, each at least as tight as its `known` one."""
-    ends: Ends = {}
-    for atom in limits:
-        ((variable, factor),) = atom.terms
-        key, end = (int(factor > 0), variable.position), -atom.constant / abs(factor)
-        if abs(end) > _LARGEST:
-            raise QueryError(atom.line, "this bound is beyond 1e300; rescale the input")
-        new = end, not atom.strict
-        ends[key] = min(new, ends.get(key) or known.get(key, new))
-    return ends
+def _boxes(
+    bounds: Inequalities, sources: Integers, count: int, line: int
+) -> tuple[Integers, list[int]]:
+    """The ends of some boxes as (boxes, 2, inputs), and the first box that each alternative has."""
+    size = int(sources.max()) + 1
+    places = sources.astype(np.int32)[bounds.left >> 1] + np.int32(size) * (bounds.sign > 0)
+    codes = 2 * bounds.number * bounds.sign - bounds.strict
+    starts = bounds.disjunct.searchsorted(np.arange(1, count + 2))
+    common = np.full(2 * size, NO_END, np.int32)
+    np.minimum.at(common, places[: starts[0]], codes[: starts[0]])
+    # Alternatives that write their bounds alike are found first, since each box takes room.
+    pairs = np.column_stack([places, codes]).astype(np.int32, copy=False).tobytes()
+    written: dict[bytes, int] = {}
+    spans = itertools.pairwise((8 * starts).tolist())
+    box_of = np.array([written.setdefault(pairs[a:b], len(written)) for a, b in spans], int)
+    require_room(line, 4 * size * len(written))
+    ends, own = np.tile(common, len(written)), slice(starts[0], None)
+    np.minimum.at(ends, 2 * size * box_of[bounds.disjunct[own] - 1] + places[own], codes[own])
+    ends = ends.reshape(-1, 2, size)
+    equal: dict[bytes, int] = {}
+    firsts = np.array([equal.setdefault(box.tobytes(), k) for k, box in enumerate(ends)], int)
+    return ends, firsts[box_of].tolist()
 
 
-def _is_empty(ends: Ends, known: Ends) -> bool:
-    for (side, position), (end, closed) in ends.items():
-        if other := ends.get((1 - side, position)) or known.get((1 - side, position)):
-            width = end + other[0]
-            if width < 0 or (width == 0 and not (closed and other[1])):
-                return True
-    return False
+def _by_disjunct(owners: Integers, count: int) -> list[tuple[int, ...]]:
+    """The positions at which each disjunct appears among the owners, which are in order."""
+    positions = tuple(range(len(owners)))
+    starts = owners.searchsorted(np.arange(count + 1)).tolist()
+    return [positions[start:end] for start, end in itertools.pairwise(starts)]
 
 
-def _rounded(ends: Ends, base: Array) -> Array:
-    """`base` with these ends rounded outward and inward: (outer or inner, side, input)."""
-    box = base.copy()
-    for (side, position), (end, closed) in ends.items():
-        near = float(end)
-        error = Fraction(near) - end
-        outer = near if error >= 0 else math.nextafter(near, math.inf)
-        inner = near if error < 0 or (error == 0 and closed) else math.nextafter(near, -math.inf)
-        box[:, side, position] = outer, inner
-    return box
+def _meanings(conditions: Conditions) -> list[tuple]:
+    columns = conditions.row, conditions.sign, conditions.rank, conditions.strict
+    return [*zip(*(column.tolist() for column in columns), strict=True)]
 
 
-def _box(ends: Array, inputs: Tensor) -> Array:
-    """Refuses an unbounded input, and undoes the negation of the lower ends."""
-    if np.isinf(ends[0]).any():
-        side, position = np.argwhere(np.isinf(ends[0]))[0].tolist()
-        raise QueryError(
-            inputs.line,
-            f"{inputs.element(position)} has no {('lower', 'upper')[side]} bound; "
-            "bound every input on both sides",
-        )
-    return ends * np.array([[-1.0], [1.0]]) + 0.0
-
-
-def _region(box: Array, limits: tuple[Atom, ...], cases: Disjuncts, width: int) -> Region:
-    outer, inner = box
-    # Where no float lies inside, the witness takes the one that is printed like the bound.
-    gaps = inner[0] > inner[1]
-    for atom in limits if gaps.any() else ():
-        ((variable, factor),) = atom.terms
-        at, near = variable.position, float(-atom.constant / factor)
-        if gaps[at] and outer[0, at] <= near <= outer[1, at]:
-            inner[:, at] = near
-    distinct = dict.fromkeys(atom for case in cases for atom in case)
-    row_of = {atom: row for row, atom in enumerate(distinct)}
-    rows, offsets = np.zeros((len(row_of), width)), np.zeros(len(row_of))
-    for atom, row in row_of.items():
-        offsets[row] = _float(atom.constant, atom)
-        for variable, factor in atom.terms:
-            rows[row, variable.position] = _float(factor, atom)
-    indices = tuple(tuple(row_of[atom] for atom in case) for case in cases)
-    return Region(outer, inner, rows, offsets, indices, tuple(row_of), limits)
-
-
-def _float(value: Fraction, atom: Atom) -> float:
-    if value and not _SMALLEST <= abs(value) <= _LARGEST:
-        raise QueryError(atom.line, "a coefficient is outside 1e-300 to 1e300; rescale it")
-    return float(value)
+def _require_bounded(outer: Array, networks: Sequence[Network], sources: Integers) -> None:
+    for side, position in np.argwhere(np.isinf(outer[:, sources]))[:1].tolist():
+        for tensor in (tensor for network in networks for tensor in network.inputs):
+            if position < tensor.size:
+                raise QueryError(
+                    tensor.line,
+                    f"{tensor.element(position)} has no {('lower', 'upper')[side]} bound; "
+                    "bound every input on both sides",
+                )
+            position -= tensor.size

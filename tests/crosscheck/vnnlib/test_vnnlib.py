@@ -2,6 +2,7 @@
 
 import gzip
 import itertools
+import math
 import random
 import re
 from fractions import Fraction
@@ -9,7 +10,7 @@ from fractions import Fraction
 import numpy as np
 import pytest
 
-from crosscheck.vnnlib import parse_query, read_query, reader
+from crosscheck.vnnlib import parse_query, read_query, reader, syntax
 
 FLAT = """(declare-const X_0 Real)(declare-const X_1 Real)
 (declare-const Y_0 Real) (declare-const Y_1 Real)
@@ -35,7 +36,8 @@ def meaning(query):
 def test_version_2_and_the_rounding_of_its_box():
     query = parse_query(TENSORS)
     (region,) = query.regions
-    assert (query.network, query.input.shape, query.output.name) == ("clf", (1, 2), "score")
+    ((name, (pix,), _, (score,), *_),) = query.networks
+    assert (name, pix.shape, score.name) == ("clf", (1, 2), "score")
     assert (region.rows.tolist(), region.cases) == ([[1, -1, 0], [1, 0, -1]], ((0,), (1,)))
     for position, (low, high) in enumerate([("-0.1", "0.1"), ("0.4", "0.6")]):
         outer, inner = region.outer[:, position].tolist(), region.inner[:, position].tolist()
@@ -63,7 +65,7 @@ def random_condition(rng, depth):
         return f"({joint}{''.join(texts)})", f"({f' {joint} '.join(codes)})"
     relation, number = (
         rng.choice(["<", "<=", ">", ">=", "==", "!="]),
-        rng.choice(["0", "5e-1", "1."]),
+        rng.choice(["0", "5e-1", "1.", "X_0", "Y_1"]),
     )
     text, code = rng.choice(
         [
@@ -71,6 +73,9 @@ def random_condition(rng, depth):
             ("(- 1 (* X_0 2))", "1 - X_0 * 2"),
             ("(+ (- Y_0) (* 2 (- Y_1 .25 0.25) 1) Y_0 Y_0)", "Y_0 + 2 * (Y_1 - .5)"),
             ("(- Y_1 Y_1)", "0"),
+            ("(+ X_0 (* -2 X_1))", "X_0 - 2 * X_1"),
+            ("(- X_1 Y_0)", "X_1 - Y_0"),
+            ("(- X_1 X_0)", "X_1 - X_0"),
         ]
     )
     return f"({relation} {text} {number})", f"{code} {relation} {number}"
@@ -80,10 +85,14 @@ def test_random_formulas_keep_their_truth_table():
     rng, seen = random.Random(0), set()
     for _ in range(40):
         (first, one), (second, other) = random_condition(rng, 3), random_condition(rng, 1)
-        regions = parse_query(f"{FLAT}(assert {first})(assert {second})").regions
+        query = parse_query(f"{FLAT}(assert {first})(assert {second})")
         for point in rng.sample([*itertools.product([0.0, 0.25, 0.5, 1.0], repeat=4)], 30):
             values = dict(zip(["X_0", "X_1", "Y_0", "Y_1"], point, strict=True))
             truth, x, y = eval(f"{one} and {other}", values), point[:2], point[2:]
+            regions = query.regions
+            if query.sources.tolist() == [0, 0]:
+                regions, x = regions if x[0] == x[1] else (), x[:1]
+            y = [*y, *(x[position] for position in query.mixed)]
             assert any(r.contains(x) and r.is_bad(y) for r in regions) == truth
             assert not truth or any(
                 (r.outer[0] <= x).all()
@@ -122,8 +131,9 @@ def test_the_way_a_file_is_saved_changes_nothing(text, tmp_path):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("(assert (<= (+ X_0 X_1) 0.5))", "couples an input"),
-        ("(assert (<= Y_0 X_1))", "couples an input"),
+        ("(assert (<= (* X_0 Y_1) 1))", "'\\*' of two variables"),
+        ("(assert (or (<= Y_0 1) (and (<= X_0 1) (<= Y_0 Y_3))))", "'Y_3' is neither"),
+        ("(assert (<= Y_0 1) (<= Y_1 1))", "takes one condition"),
         ("(assert (<= (* Y_0 Y_1) 1))", "'\\*' of two variables"),
         ("(assert (<= (/ Y_0 2) 1))", "'/' is not supported"),
         ("(assert (not (<= Y_0 1)))", "'not' is not supported"),
@@ -141,9 +151,9 @@ def test_the_way_a_file_is_saved_changes_nothing(text, tmp_path):
         (f"(assert (<= Y_0 (* {'1e400 ' * 9})))", "4096 bits"),
         (f"(assert (<= Y_0 {'1' * 5000}))", "1000 characters"),
         ("(assert " + "(and " * 100_000, "nested more than 64"),
-        ("(assert (!= Y_0 1))" * 14, "10,000 disjuncts"),
-        (f"(assert (and {'(!= Y_0 1)' * 500}))", "10,000 disjuncts"),
-        ("(assert (!= Y_0 1))" * 13 + "(assert (< Y_0 1))" * 3000, "16,777,216 numbers"),
+        ("(assert (!= Y_0 1))" * 17, "100,000 disjuncts"),
+        (f"(assert (and {'(!= Y_0 1)' * 500}))", "100,000 disjuncts"),
+        ("(assert (!= Y_0 1))" * 13 + "(assert (< Y_0 1))" * 9000, "67,108,864 numbers"),
     ],
     ids=lambda text: text[:30],
 )
@@ -156,9 +166,18 @@ def test_refusals_name_the_cause_and_the_line(line, message):
     ("old", "new", "message"),
     [
         ("pix   real", "pix float32", "line 3: .*'float32'.*--as-real"),
-        ("(declare-output", "(declare-hidden", "line 4: 'declare-hidden'"),
-        ("(declare-output", "(declare-input", "line 4: a second 'declare-input'"),
-        ("(assert (or", "(declare-network b)(assert (or", "line 7: a second 'declare-network'"),
+        ("(declare-output", "(declare-hidden", "line 4: write .*NODE OUTPUT"),
+        ("(declare-output", "(declare-input", "line 2: .*needs an input and an output"),
+        ("(assert (or", "(declare-network clf)(assert (or", "line 7: 'clf' is declared twice"),
+        ("score real", "pix real", "line 4: 'pix' is declared twice"),
+        ("network clf", "network clf (equal-to clf)", "line 2: .*an earlier network"),
+        ("[1,2])", "[1,2] initialized)", "line 3: 'initialized' is not supported"),
+        (
+            "(assert (or",
+            "(declare-network b (isomorphic-to clf) (declare-input u real [2]) "
+            "(declare-output v real [1,3]))(assert (or",
+            "line 7: 'b' must declare the same inputs and outputs as 'clf'",
+        ),
         ("score[0,2]", "score[0,3]", "line 7: .*outside the shape"),
         ("score[0,2]", "score[0\n2]", "line 7: .*malformed index"),
         ("score[0,2] score", "score[0,\n\n2] typo", "line 9: 'typo"),
@@ -173,6 +192,45 @@ def test_refusals_name_the_cause_and_the_line(line, message):
 def test_refusals_of_version_2(old, new, message):
     with pytest.raises(ValueError, match=message):
         parse_query(TENSORS.replace(old, new))
+
+
+@pytest.mark.parametrize("stretch", [0, 70, 1 << 20])
+def test_bounds_are_exact_whether_they_are_read_in_bulk_or_word_by_word(stretch, monkeypatch):
+    monkeypatch.setattr(syntax, "STRETCH", stretch)
+    near = ["0.1", "1e-1", "0.10000000000000000001", "0.1000000000000000055", "0.5", "-0.0", "0"]
+    near += ["0.5" + "0" * 30 + "1", "0.1000000000000000055511151231257827021181583404541015625"]
+    for low, high, strict in itertools.product(near, near, [False, True]):
+        text = f"(assert (or (and (>= X_0 {low}) ({'<' if strict else '<='} X_0 {high}))))"
+        regions = parse_query(FLAT + text).regions
+        low, high = Fraction(low), Fraction(high)
+        assert len(regions) == (low < high if strict else low <= high)
+        for region in regions:
+            lower, upper = region.outer[:, 0].tolist()
+            assert lower <= low < math.nextafter(lower, 1)
+            assert math.nextafter(upper, -1) < high <= upper
+    wrong = FLAT + "(assert (<= X_0 1))\n" * 5 + "(assert (and (<= X_0 1)\n(<= X_2 1)))"
+    with pytest.raises(ValueError, match="line 10: 'X_2' is neither"):
+        parse_query(wrong)
+
+
+def test_plain_text_is_not_read_word_by_word(monkeypatch):
+    monkeypatch.setattr(syntax, "MAX_WORDS", 30)
+    boxes = "".join(f"(and (>= pix[0, 0] {k}e-4) (<= score[0,0] score[0,1]))\n" for k in range(99))
+    assert len(parse_query(f"{TENSORS}(assert (or {boxes}))").regions) == 99
+    with pytest.raises(ValueError, match="more than 30 words"):
+        parse_query(TENSORS + "(assert (<= (- pix[0,0]) 1))" * 9)
+
+
+def test_equal_inputs_are_one_and_constraints_supply_missing_bounds():
+    declared = "".join(f"(declare-const X_{i} Real)" for i in (2, 3, 4))
+    equal = "(assert (== X_3 X_0))(assert (<= (- X_4 X_3) 0))(assert (>= X_4 X_0))"
+    near = "(assert (<= (- X_2 X_4) 0.25))(assert (<= (- X_4 (* 2 X_2)) 1))"
+    query = parse_query(FLAT + declared + equal + near)
+    assert query.sources.tolist() == [0, 1, 2, 0, 0]
+    assert query.regions[0].outer.tolist() == [[0, 0, -0.5], [1, 1, 1.25]]
+    either = parse_query(FLAT + "(assert (or (== X_0 X_1) (<= Y_0 0)))")
+    assert either.sources.tolist() == [0, 1]
+    assert [len(region.constraints) for region in either.regions] == [2, 0]
 
 
 def test_files_that_are_no_query(tmp_path, monkeypatch):
