@@ -110,6 +110,10 @@ class Cube(Coordinates):
     def project_(self, t: Tensor) -> Tensor:
         return t.clamp_(-1, 1)
 
+    def minimiser_near(self, cost: Tensor, t: Tensor) -> Tensor:
+        """Where it is free to, the minimiser takes the entries of t."""
+        return self.minimiser(cost).where(cost != 0, t)
+
     def standard_form(self) -> StandardForm:
         """The set as an interior-point method takes it."""
         return StandardForm(-1.0, self.origin.new_full((len(self.origin), 1, self.size), 2.0))
@@ -127,7 +131,17 @@ class UnitBall(Cube):
         return -clipped_ball(cost.abs(), self._room(-cost), cost.new_ones(1), self.p)
 
     def minimiser(self, cost: Tensor) -> Tensor:
-        return self.project_(torch.func.grad(lambda c: self.least(c).sum())(cost))
+        return self.project_(self.minimiser_near(cost, cost))
+
+    def minimiser_near(self, cost: Tensor, t: Tensor) -> Tensor:
+        """No entry is free, since each uses up some of the ball."""
+        if self.p == 2:
+            return torch.func.grad(lambda c: self.least(c).sum())(cost)
+        # Where gains tie, the slope of `least` would put all that is left on one entry.
+        order = cost.abs().argsort(descending=True)
+        room = self._room(-cost).gather(2, order)
+        steps = (1 - room.cumsum(2) + room).relu().minimum(room)
+        return torch.zeros_like(cost).scatter(2, order, steps) * cost.sign().neg()
 
     def project_(self, t: Tensor) -> Tensor:
         """Bisect on the ball's multiplier, and end on the side that is inside."""

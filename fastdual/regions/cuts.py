@@ -36,7 +36,8 @@ class Cut(Coordinates):
         unit = G.abs().sum(2).maximum(h.abs()).detach().clamp(min=torch.finfo(h.dtype).tiny)
         G, h = G / unit[..., None], h / unit
         with torch.no_grad():
-            deepest, lam = _solve(simple, G, h, None, TOLERANCES[torch.float64])
+            every = torch.ones_like(h[:, :1], dtype=torch.bool)
+            deepest, lam = _solve(simple, G, h, None, every, TOLERANCES[torch.float64])
             empty = simple.least(lam @ G) > (lam * h[:, None]).sum(2)
             # A set that is empty by less than can be proved would let λ grow without end.
             missing = ((deepest @ G.mT)[:, 0] - h).relu()
@@ -82,16 +83,20 @@ class Cut(Coordinates):
     def _optimum(self, cost: Tensor, tolerance: float | None = None) -> tuple[Tensor, Tensor]:
         """t and λ. Should the method fail, λ = 0 still gives the simple set's bound."""
         tolerance, cost = tolerance or TOLERANCES[cost.dtype], cost.double()
-        t, lam = _solve(self.simple, self.G, self.h, cost, tolerance)
+        # Often the simple set's own minimiser breaks no cut, least of all if the entries that cost
+        # nothing are the deepest point's.
+        plain = self.simple.minimiser_near(cost, self.deepest)
+        breaks = (plain @ self.G.mT > self.h[:, None]).any(2)
+        t, lam = _solve(self.simple, self.G, self.h, cost, breaks, tolerance)
         value = self.simple.least(cost + lam @ self.G) - (lam * self.h[:, None]).sum(2)
         helps = (value >= self.simple.least(cost)) & value.isfinite()
-        return t, lam.where(helps[..., None], 0)
+        return t.where(breaks[..., None], plain), lam.where(helps[..., None], 0)
 
 
 def _solve(
-    simple: Cube, G: Tensor, h: Tensor, cost: Tensor | None, tolerance: float
+    simple: Cube, G: Tensor, h: Tensor, cost: Tensor | None, wanted: Tensor, tolerance: float
 ) -> tuple[Tensor, Tensor]:
-    """t and λ for each row of costs. Without any, the one row maximises the least slack."""
+    """t and λ for the `wanted` rows. Without costs, the one row maximises the least slack."""
     start, moves, weights, p = simple.standard_form()
     cuts = h.shape[1]
 
@@ -111,26 +116,25 @@ def _solve(
         w = None if w is None else F.pad(w, (0, 1))
     else:
         q = in_x(cost)
-    x, lam = _in_blocks(q, G, h, w, tolerance)
+    x, lam = _in_blocks(q, G, h, w, wanted, tolerance)
     x = x[..., : moves[0].numel()].unflatten(2, moves.shape[1:])
     t = start + (x * moves[:, None]).sum(2)
     return t.nan_to_num(0, 0, 0), lam[..., :cuts].nan_to_num(0, 0, 0).relu()
 
 
 def _in_blocks(
-    q: Tensor, G: Tensor, h: Tensor, w: Tensor | None, tolerance: float
+    q: Tensor, G: Tensor, h: Tensor, w: Tensor | None, wanted: Tensor, tolerance: float
 ) -> tuple[Tensor, Tensor]:
-    """Solves only where the best corner breaks a condition, and only for the entries in one."""
+    """An entry that has no part in any condition just takes its better end."""
     x, lam = (q < 0).to(q.dtype), q.new_zeros(*q.shape[:2], h.shape[1])
-    breaks, linked = (x @ G.mT > h[:, None]).any(2), G.ne(0).any(1).any(0)
+    linked = G.ne(0).any(1).any(0)
     if w is not None:
-        breaks |= (x * w[:, None]).square().sum(2) > 1
         linked |= w.ne(0).any(0)
     (entries,) = linked.nonzero(as_tuple=True)
-    if not (breaks.any() and len(entries)):
+    if not (wanted.any() and len(entries)):
         return x, lam
     G, w = G[..., entries], None if w is None else w[:, entries]
-    for block in breaks.nonzero().split(max(1, BLOCK_ENTRIES // G[0].numel())):
+    for block in wanted.nonzero().split(max(1, BLOCK_ENTRIES // G[0].numel())):
         examples, rows = block.T
         places = examples[:, None], rows[:, None], entries
         own = None if w is None else w[examples]

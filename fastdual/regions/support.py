@@ -33,6 +33,7 @@ class Support(ABC):
     # Whether σ can be taken over a convolution's window. It then passes only tensors of the input's
     # shape through `per_group`, and entries at which they are 0 add nothing.
     takes_windows = False
+    takes_shared_rows = False  # whether it has `of_shared_rows`
 
     @abstractmethod
     def __call__(self, v: Tensor, per_group: PerGroup, overwrite: bool = False) -> Tensor:
@@ -56,6 +57,10 @@ class Support(ABC):
         """r, if σ(v) = |v|·r. The entries then vary independently, and faster paths apply."""
         return None
 
+    def of_shared_rows(self, v: Tensor) -> Tensor:
+        """σ as (batch, rows), for rows (rows, *shape) that all examples share."""
+        raise NotImplementedError
+
     def maximiser(self, v: Tensor) -> Tensor:
         """For each row of v, a point of the region at which v·z is greatest."""
         coordinates = self.coordinates()
@@ -68,7 +73,7 @@ class BoxSupport(Support):
     radius: Tensor
     ends: Interval | None = None  # as they were given: centre − radius can lose a small one
 
-    symmetric = takes_windows = True
+    symmetric = takes_windows = takes_shared_rows = True
 
     def __call__(self, v: Tensor, per_group: PerGroup, overwrite: bool = False) -> Tensor:
         return row_dot(v.abs_() if overwrite else v.abs(), per_group(self.radius))
@@ -89,6 +94,9 @@ class BoxSupport(Support):
     @property
     def box_radius(self) -> Tensor:
         return self.radius
+
+    def of_shared_rows(self, v: Tensor) -> Tensor:
+        return self.radius.flatten(1) @ v.flatten(1).abs().T
 
     def maximiser(self, v: Tensor) -> Tensor:
         return torch.addcmul(self.centre.unsqueeze(1), v.sign(), self.radius.unsqueeze(1))

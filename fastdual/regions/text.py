@@ -11,8 +11,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastdual.graph.interval import Interval
+from fastdual.graph.tensors import in_blocks
 from fastdual.layers.nonlinear import PerGroup
 from fastdual.regions.coordinates import Mixture
+from fastdual.regions.norms import sum_of_largest
 from fastdual.regions.shapes import (
     Ball,
     Box,
@@ -138,9 +140,28 @@ class SubstitutionSupport(Support):
     mixture: Mixture
     box: BoxSupport
 
+    takes_shared_rows = True
+
     def __call__(self, v: Tensor, per_group: PerGroup, overwrite: bool = False) -> Tensor:
         own = self.mixture[examples_of(per_group, self.centre)]
         return -own.least(-own.cost(v))
+
+    def of_shared_rows(self, v: Tensor) -> Tensor:
+        """Each token meets only the rows that read it, which in a convolution are few."""
+        moves, budget = self.mixture.moves, self.mixture.budget
+        reads = v.detach().ne(0).any(2).T
+        rows = reads.byte().topk(max(1, int(reads.sum(1).max()))).indices
+        readers = v.transpose(0, 1).take_along_dim(rows[..., None], 1)
+
+        def of_block(examples: Tensor) -> Tensor:
+            gains = torch.einsum("epmw,prw->epmr", moves[examples], readers).max(2).values.relu()
+            every = gains.new_zeros(len(examples), *reads.shape)
+            every = every.scatter(2, rows.expand_as(gains), gains)
+            return sum_of_largest(every.mT, budget[examples])
+
+        examples = torch.arange(len(moves), device=v.device)
+        width = rows.numel() * moves.shape[2] + reads.numel()
+        return torch.cat([of_block(block) for block in in_blocks(examples, width)])
 
     def __getitem__(self, examples: slice | Tensor) -> SubstitutionSupport:
         return SubstitutionSupport(

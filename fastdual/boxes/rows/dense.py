@@ -50,23 +50,28 @@ class DenseRows:
 
         return total(walk(network.graph, duals, step))
 
-    def shared_deviation(self, wanted: Tensor, capacity: int) -> tuple[Tensor, Tensor]:
-        """The flat indices of `wanted` (batch, neurons) and their H, by one row for each neuron."""
+    def shared_deviation(
+        self, wanted: Tensor, signs: Tensor | None, capacity: int
+    ) -> tuple[Tensor, Tensor]:
+        """The flat indices of `wanted` (batch, neurons) and their H, by one row for each neuron.
+
+        All examples take the first one's `signs`.
+        """
         network, name = self.network, self.node.name
 
         def step(name: str, v: Tensor) -> tuple[Sequence[Tensor], Tensor | None]:
             if name in network.supports:
-                radius = network.supports[name].enclosure().radius
-                return (), radius.flatten(1) @ v[0].flatten(1).abs().T
+                return (), network.supports[name].of_shared_rows(v[0])
             handed, term = network.step(name, v, lambda tensor: tensor)
             return handed, None if term is None else term.expand(len(wanted), -1)
 
-        columns, layer = wanted.any(0).nonzero()[:, 0], network.layers.get(name)
-        parts = (
-            unit_duals(self.node, layer, part[None], network.middle[name])
-            for part in columns.split(capacity)
-        )
-        deviations = torch.cat([total(walk(network.graph, duals, step)) for duals in parts], 1)
+        def run(part: Tensor) -> Tensor:
+            seeds = unit_duals(self.node, network.layers.get(name), part, network.middle[name])
+            own = None if signs is None else signs[part]
+            return total(walk(network.graph, {k: signed(v, own) for k, v in seeds.items()}, step))
+
+        columns = wanted.any(0).nonzero()[:, 0]
+        deviations = torch.cat([run(part[None]) for part in columns.split(capacity)], 1)
         examples, places = wanted[:, columns].nonzero(as_tuple=True)
         return self.flat_index(examples, columns[places]), deviations[examples, places]
 
@@ -100,7 +105,7 @@ class DenseRows:
 def rows_are_shared(network: CentredNetwork, target: str) -> bool:
     """Whether the node is affine in inputs that are boxes, so all examples have the same rows."""
     return all(
-        network.supports[name].box_radius is not None
+        network.supports[name].takes_shared_rows
         if name in network.supports
         else isinstance(network.layers[name], Affine)
         for name in network.graph.ancestors(target)

@@ -26,9 +26,12 @@ class BoxRows:
         self.name, self.rounding, self.radius = name, network.rounding, radius.flatten()
         self.middle = network.middle[name].flatten()
         target, self.scale = _source_of_rows(network, name)
-        shared = rows_are_shared(network, target)
-        self.symmetric = network.symmetric or shared
-        kernel = None if shared else KernelRows.of(network, target, budget)
+        self.shared = rows_are_shared(network, target)
+        self.symmetric = network.symmetric
+        if self.shared:
+            inputs = network.supports.keys() & network.graph.ancestors(target)
+            self.symmetric = all(network.supports[own].symmetric for own in inputs)
+        kernel = None if self.shared else KernelRows.of(network, target, budget)
         self.rows = kernel or TorchRows(network, target, budget)
 
     def both_ends(self, neurons: Tensor, padded: bool) -> tuple[Tensor, Interval]:
@@ -47,7 +50,7 @@ class BoxRows:
 
     def until_stable(self, neurons: Tensor, screen: Interval) -> tuple[Tensor, Interval]:
         """First the end that faces 0, which can show stability, and the other only if it fails."""
-        if self.symmetric:
+        if self.symmetric or self.shared:  # a shared row has one sign for all examples
             return self.both_ends(neurons, padded=False)
         to_zero = 1 - 2 * (self.middle > 0).to(self.middle.dtype)
         index, deviation = self._deviation(neurons, to_zero)

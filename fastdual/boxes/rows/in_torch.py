@@ -19,6 +19,9 @@ class TorchRows:
         self.shape = network.graph.nodes[target].shape
         self.shared = rows_are_shared(network, target)
         windowed = WindowRows(network, target) if len(self.shape) > 1 else None
+        if windowed and self.shared and len(network.middle[target]) > 1:
+            # Windows that end before the input are spread to its full size for every example.
+            windowed = windowed if any(map(windowed.windows.get, network.supports)) else None
         self.rows = windowed if windowed and windowed.applies else DenseRows(network, target)
         self.capacity = budget.rows(self.rows.width)
 
@@ -26,7 +29,7 @@ class TorchRows:
         """The flat indices of the true `neurons`, and H(sign·e) for each, with flat signs."""
         rows, neurons = self.rows, neurons.reshape(-1, *self.shape)
         if isinstance(rows, DenseRows) and self.shared and len(neurons) > 1:
-            return rows.shared_deviation(neurons.flatten(1), self.capacity)
+            return rows.shared_deviation(neurons.flatten(1), signs, self.capacity)
 
         def run(groups: Tensor, columns: Tensor) -> Tensor:
             own = None if signs is None else signs[rows.flat_index(groups[:, None], columns)]

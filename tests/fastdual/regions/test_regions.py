@@ -13,6 +13,7 @@ from fastdual import Ball, Box, Constrained, bound, substitutions
 from fastdual.boxes.rows.windows import WindowRows
 from tests.fastdual.regions.cases import REGIONS, extreme_points, small_problem
 from tests.networks import Lambda, ends, linear
+from tests.sweep import SWEEP
 
 SQUARE = Box(torch.zeros(1, 2).double(), torch.ones(1, 2).double())
 
@@ -50,6 +51,14 @@ def test_many_conditions_on_few_inputs():
     normals = torch.stack([angles.cos(), angles.sin()], 1)
     polygon = Constrained(SQUARE, normals, 0.25 + normals.sum(1) / 2)
     assert ends(bound(linear([[1, 1]]), polygon)) == pytest.approx((1 - 8**-0.5, 1 + 8**-0.5))
+
+
+def test_gains_that_tie_in_an_l1_ball_meet_the_conditions():
+    ball = Ball(torch.zeros(1, 3).double(), 1, p=1, clip=(0, 0.4))
+    for row in torch.eye(3):
+        assert bound(
+            linear([[1, 1, 1]]), Constrained(ball, row[None], 0)
+        ).upper.item() == pytest.approx(0.8)
 
 
 @pytest.mark.parametrize("p", [math.inf, 2, 1])
@@ -136,13 +145,27 @@ def test_a_convolution_gets_the_boxes_of_full_rows(kind):
     with mock.patch.object(
         WindowRows, "deviation", autospec=True, side_effect=WindowRows.deviation
     ) as spy:
-        windowed = bound(model, region).intermediate
+        windowed = bound(model, region, all_boxes=True).intermediate
     assert spy.called
     with mock.patch.object(WindowRows, "applies", False):
-        torch.testing.assert_close(windowed, bound(model, region).intermediate)
+        torch.testing.assert_close(windowed, bound(model, region, all_boxes=True).intermediate)
 
 
-@pytest.mark.parametrize("kind", REGIONS)
+def test_sentences_that_share_their_rows_get_the_boxes_of_each_alone():
+    torch.manual_seed(0)
+    norm = nn.BatchNorm1d(3).eval()
+    norm.weight.data = torch.tensor([1.0, -2, 0.5])
+    layers = nn.Conv1d(2, 3, 3, padding=1), norm, nn.ReLU()
+    model = Lambda(lambda z, head: head(z.transpose(1, 2)), nn.Sequential(*layers)).double().eval()
+    region = REGIONS["words"](torch.rand(3, 7, 2).double())
+    graph = fastdual.trace(model, region.x)
+    together = bound(graph, region, all_boxes=True).intermediate
+    for i in range(3):
+        alone = bound(graph, region[i : i + 1], all_boxes=True).intermediate
+        torch.testing.assert_close({k: box.pick([i]) for k, box in together.items()}, alone)
+
+
+@pytest.mark.parametrize("kind", REGIONS if SWEEP else ["conditions", "l0", "words"])
 def test_the_robust_loss_has_the_gradient_of_its_differences(kind):
     """In one random direction, of the first layer's weights and of the region's centre."""
     model, region, _ = small_problem(kind)
