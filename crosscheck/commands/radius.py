@@ -18,6 +18,8 @@ def run_radius(
     for option, value in {"--tolerance": tolerance, "--max-eps": max_eps}.items():
         if not 0 < value < math.inf:
             raise ValueError(f"{option} is {value:g}; give a positive, finite number")
+    if request.p == 0:
+        tolerance = 1.0  # the radius counts entries
     task = load_task(request, workers, max_eps)
     radii: dict[int, Radius] = {}
     work = partial(find_radii, method=method, tolerance=tolerance, max_eps=max_eps)
