@@ -6,7 +6,7 @@ output ranges are narrower.
 
 import argparse
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from statistics import geometric_mean
 
 import torch
@@ -17,7 +17,8 @@ from torch import Tensor, nn
 import fastdual
 
 RADII = (0.02, 0.1, 0.5)
-WIDTH, EXAMPLES = 16, 16
+WIDTH, EXAMPLES, CORNERS = 16, 16, 500
+ROUNDING = 1e-5
 # A scale or a shift keeps the boxes inside the domain.
 OPS: dict[str, Callable[[Tensor], Tensor]] = {
     "sin": lambda z: (3 * z).sin(),
@@ -27,9 +28,10 @@ OPS: dict[str, Callable[[Tensor], Tensor]] = {
     "log": lambda z: (z + 8).log(),
     "cube": lambda z: z**3,
     "fourth power": lambda z: z**4,
-    "softplus": lambda z: F.softplus(3 * z),
+    "power 1.5": lambda z: (z / 4 + 2) ** 1.5,
     "SiLU": lambda z: F.silu(3 * z),
     "sign": torch.sign,
+    "floor": lambda z: (2 * z).floor(),
 }
 
 
@@ -44,32 +46,34 @@ class Network(nn.Module):
         return self.layers[-1](x)
 
 
-def ratios(op: Callable[[Tensor], Tensor], seed: int) -> list[float]:
-    """For each radius, our mean width over theirs."""
+def compared(op: Callable[[Tensor], Tensor], seed: int) -> Iterator[tuple[float, bool, bool]]:
+    """For each radius: our mean width over theirs, and whether a corner refutes ours or theirs."""
     torch.manual_seed(seed)
     model, x = Network(op).requires_grad_(False), torch.randn(EXAMPLES, WIDTH)
-    peer, found = BoundedModule(model, x), []
+    peer = BoundedModule(model, x)
     for eps in RADII:
         ball = BoundedTensor(x, PerturbationLpNorm(eps=eps))
         lower, upper = peer.compute_bounds((ball,), method="CROWN")
         ours = fastdual.bound(model, fastdual.Ball(x, eps), alpha="crown")
-        found.append(((ours.upper - ours.lower).mean() / (upper - lower).mean()).item())
-    return found
+        y = model(x + eps * torch.randn(CORNERS, *x.shape).sign())
+        ratio = (ours.upper - ours.lower).mean() / (upper - lower).mean()
+        yield ratio.item(), is_outside(y, ours.lower, ours.upper), is_outside(y, lower, upper)
+
+
+def is_outside(y: Tensor, lower: Tensor, upper: Tensor) -> bool:
+    return bool(((y < lower - ROUNDING) | (y > upper + ROUNDING)).any())
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--seeds", type=int, default=5)
     seeds = range(parser.parse_args().seeds)
     warnings.simplefilter("ignore")
-    print("| Op | Mean ratio | Best | Worst |\n|---|---|---|---|")
+    print("| Op | Mean ratio | Best | Worst | Refuted: ours | Theirs |\n" + "|---" * 6 + "|")
     for name, op in OPS.items():
-        try:
-            found = [ratio for seed in seeds for ratio in ratios(op, seed)]
-        except (AssertionError, AttributeError, NotImplementedError) as error:
-            print(f"| {name} | no result: {type(error).__name__} | | |")
-            continue
-        print(f"| {name} | {geometric_mean(found):.3f} | {min(found):.3f} | {max(found):.3f} |")
+        ratios, ours, theirs = zip(*(r for seed in seeds for r in compared(op, seed)), strict=True)
+        figures = (f"{summary(ratios):.3f}" for summary in (geometric_mean, min, max))
+        print("", name, *figures, sum(ours), sum(theirs), "", sep=" | ")
 
 
 if __name__ == "__main__":

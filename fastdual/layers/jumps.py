@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from fastdual.graph.interval import Interval, rounded_towards
-from fastdual.layers.sampled import GRID_STEPS, Sampled
+from fastdual.layers.sampled import GRID_STEPS, Sampled, level_where
 
 
 class Jumps(Sampled):
@@ -53,11 +53,17 @@ class Jumps(Sampled):
 class Steps(Jumps):
     """A function that never falls, and takes only whole numbers."""
 
+    height = 1  # of a jump
+
     def interval(self, lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor]:
         return self.forward(lower), self.forward(upper)
 
     def is_relaxed(self, lower: Tensor, upper: Tensor) -> Tensor:
         return self.value(lower) != self.value(upper)
+
+    def crown_position(self, least_area: Tensor, box: Interval) -> Tensor:
+        """Around one jump, a slanted line overshoots at its far end by more than it gains."""
+        return level_where(self.value(box.upper) - self.value(box.lower) <= self.height, least_area)
 
     def is_nonnegative(self, *boxes: Interval) -> Tensor | bool:
         return self.value(boxes[0].lower) >= 0
@@ -82,6 +88,8 @@ class Step(Steps):
 
 class Sign(Step):
     """The convex hull."""
+
+    height = 2
 
     def value(self, z: Tensor) -> Tensor:
         return z.sign()

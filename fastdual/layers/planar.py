@@ -89,6 +89,10 @@ class Planar(Nonlinear):
     def over(self, *boxes: Interval) -> Family:
         return _Mixtures(self, boxes[0], self.listed(boxes[0]))
 
+    def crown_position(self, least_area: Tensor, box: Interval) -> Tensor:
+        """Which plane of a side "crown" takes, given the position of that with the least area."""
+        return least_area
+
     def plane_counts(self, like: Tensor) -> tuple[int, int]:
         point = like.new_ones(1, *self.node.input_shapes[0])
         below, above = self._sides(point, point)
@@ -196,7 +200,8 @@ class _Mixtures(Family):
             elif policy == "wong-kolter" and parallel is not None:
                 position = parallel[index] % len(side)
             else:
-                position = self._least_area(side, 1 - 2 * index)
+                nearest = self._least_area(side, 1 - 2 * index)
+                position = self.layer.crown_position(nearest, self.box)
             weights.append(weights_at(position, len(side), like, self.axis))
         return torch.cat(weights, self.axis)
 

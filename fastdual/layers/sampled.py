@@ -90,6 +90,11 @@ class Sampled(Curve):
         return self.offsets(torch.zeros_like(lower), z, self.forward(z))
 
 
+def level_where(wanted: Tensor, position: Tensor) -> Tensor:
+    """`position` among the lines of a side, but that of the level line where it is wanted."""
+    return position.masked_fill(wanted.reshape(position.shape), 3)
+
+
 def secant(rise: Tensor, run: Tensor, at_a_point: Tensor | float = 0.0) -> Tensor:
     # Guard the denominator, not the quotient: 0/0 under a mask still poisons the gradient.
     apart = run > torch.finfo(run.dtype).tiny ** 0.5

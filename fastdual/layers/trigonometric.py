@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fastdual.graph.interval import Interval
 from fastdual.layers.arcs import Arcs, without_gradient
-from fastdual.layers.sampled import Sampled
+from fastdual.layers.sampled import Sampled, level_where
 
 TURN_ROUNDINGS = 4  # of the box's size: how far from a turn of a wave its float can be
 
@@ -26,6 +26,10 @@ class Wave(Arcs):
 
     def derivative(self, z: Tensor) -> Tensor:
         return (z - self.steepest_at).cos()
+
+    def crown_position(self, least_area: Tensor, box: Interval) -> Tensor:
+        """Over most of a period, a slanted line leaves [−1, 1] by more than it gains."""
+        return level_where(box.upper - box.lower > 0.75 * math.tau, least_area)
 
     def extremes(self, slope: Tensor, lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor]:
         with torch.no_grad():
