@@ -73,7 +73,7 @@ def main() -> None:
     for name, op in OPS.items():
         ratios, ours, theirs = zip(*(r for seed in seeds for r in compared(op, seed)), strict=True)
         figures = (f"{summary(ratios):.3f}" for summary in (geometric_mean, min, max))
-        print("", name, *figures, sum(ours), sum(theirs), "", sep=" | ")
+        print(f"| {name} | {' | '.join(figures)} | {sum(ours)} | {sum(theirs)} |")
 
 
 if __name__ == "__main__":

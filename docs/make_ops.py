@@ -50,7 +50,7 @@ An `nn.Sequential` of these modules is read directly, without `torch.export`:
 
 {onnx}.
 
-Ops that the standard defines by these, such as `Softsign` and `ReduceL2`, work too.
+Ops that the standard defines by these, such as `Swish` and `ReduceL2`, work too.
 
 Where all their inputs are [constants](onnx.md#constants), these too:
 
@@ -82,9 +82,12 @@ def _layer_rows() -> list[str]:
     rows = sorted(
         (_kind(layer), op, _summary(layer)) for op, layer in built_in.items() if op not in affine
     )
+    alike: dict[tuple[str, str], list[str]] = {}
+    for kind, op, summary in rows:
+        alike.setdefault((kind, summary), []).append(op)
     return [
         f"| {_listed(affine)} | `Affine` | None: these are exact. |",
-        *(f"| `{op}` | {kind} | {summary} |" for kind, op, summary in rows),
+        *(f"| {_listed(ops)} | {kind} | {summary} |" for (kind, summary), ops in alike.items()),
     ]
 
 

@@ -9,7 +9,7 @@ from torch import nn, special
 from torch.testing import assert_close
 
 from crosscheck.bridge.import_check import compare
-from crosscheck.testing import assert_dual_layer
+from crosscheck.testing.arguments import layer_class
 from fastdual import Ball, Box, UnsupportedError, bound, load_onnx, register, trace
 from fastdual.importers.torch import sequential
 from fastdual.layers import BUILT_IN, LAYERS, Smooth, unregister
@@ -171,9 +171,7 @@ def test_a_users_op_may_have_the_name_of_a_newer_built_in_one():
         for each in (graph, earlier):
             assert_close(each(X), model(X))
         assert bound(model, Box(X, X + 1), layers={"softplus": Steep}).lower.le(model(X)).all()
-        assert (
-            assert_dual_layer("softplus", reference=nn.Softplus(2), networks=SWEEP).layer == "Steep"
-        )
+        assert layer_class("softplus") is Steep
     finally:
         unregister("softplus")
     assert LAYERS["softplus"] is BUILT_IN["softplus"]

@@ -2,10 +2,13 @@
 
 import math
 
+import mpmath
 import pytest
 import torch
+from torch import nn
 
 import fastdual
+from crosscheck.testing import small_network
 from crosscheck.testing.cases import CASES
 from crosscheck.testing.subject import LayerCase, Subject
 from fastdual import Interval
@@ -92,3 +95,30 @@ def test_a_jump_passes_gradients_straight_through_and_keeps_its_value():
         y = layer_of(op, torch.float32).forward(z)
         assert torch.equal(y, getattr(torch, op)(z))
         assert (torch.autograd.grad(y.sum(), z)[0][1:] == 1).all()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_torch_is_as_accurate_as_outward_bounds_assume(dtype):
+    generator, eps = torch.Generator().manual_seed(0), torch.finfo(dtype).eps
+    sizes = 10 ** (60 * torch.rand(64, dtype=torch.float64, generator=generator) - 30)
+    z = torch.cat([sizes, 1 + sizes, 1 - sizes, math.pi / 2 * sizes.round()]).to(dtype)
+    names = "sin cos tan asin atan sinh cosh asinh acosh atanh log log1p expm1"
+    for name in names.split():
+        y = getattr(torch, name)(z)
+        for point, value in zip(z[y.isfinite()].tolist(), y[y.isfinite()].tolist(), strict=True):
+            with mpmath.workprec(120):
+                truth = getattr(mpmath, name)(point)
+                assert abs(value - truth) <= 32 * eps * abs(truth), (name, point)
+
+
+@pytest.mark.parametrize("layer", [nn.SiLU(), nn.Softplus(), nn.Hardshrink()], ids=repr)
+def test_the_optimiser_and_training_take_them(layer):
+    model, region, c = small_network("mlp", lambda: layer)
+    crown, best = (
+        fastdual.bound(model, region, c, a, outward=True) for a in ("crown", "optimized")
+    )
+    assert (best.lower >= crown.lower).all()
+    assert (best.lower > crown.lower + 1e-3).any()
+    assert (best.lower < (c @ model(region.x)[..., None])[..., 0]).all()
+    fastdual.robust_loss(model, region, torch.tensor([0, 1])).backward()
+    assert all(w.grad.isfinite().all() and w.grad.any() for w in model.parameters())
