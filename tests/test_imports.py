@@ -28,7 +28,7 @@ LEVELS = {
         "commands train",
         "alpha_study",
         "pages",
-        "studies testing",
+        "studies testing audits",
         "decide checks",
         "bridge vnnlib data",
         "common",

@@ -12,6 +12,7 @@ from crosscheck.bridge.case import Case
 from crosscheck.bridge.case_boxes import overflowed
 from crosscheck.bridge.network import to_boxes, to_numpy
 from crosscheck.bridge.nonlinear import node_of, to_alpha
+from crosscheck.bridge.tolerance import neuron_sizes, rounding_of
 from crosscheck.checks.ledger import Ledger
 from crosscheck.common.report import Array, Finding
 from exact.audit.boxes import audit_claims
@@ -24,13 +25,14 @@ def check_boxes(
     boxes: Mapping[str, fastdual.Interval],
     intermediate: Alpha | Boxes,
     ledger: Ledger,
-    tolerance: float,
     origin: str = "",
     supplied: Mapping[str, fastdual.Interval] | None = None,
+    eps: float | None = None,
 ) -> dict[str, exact.Box] | None:
     """Audit the boxes of a case with one example, which `intermediate` gave.
 
     `supplied` holds the caller's claims as they were made: one-sided or reversed, if need be.
+    `eps` is their precision, whose rounding every box that rests on them may have too.
     Returns the boxes for the LP, unless they or their planes are infinite. One that is proved only
     within the tolerance is widened to what was proved: later weights may magnify the difference.
     """
@@ -40,9 +42,12 @@ def check_boxes(
     network, regions, supplied = case.network, case.exact_regions(0), supplied or {}
     found = to_boxes(boxes, 0)
     stated = {name: to_numpy(torch.cat([-l, u])).ravel() for name, (l, u) in supplied.items()}
+    errors = {} if eps is None else _rounding_of_sides(case, boxes, eps)
     try:
         alphas = _likely_alphas(case, boxes, intermediate)
-        audits, violations = audit_claims(network, regions, found, tolerance, alphas, stated)
+        audits, violations = audit_claims(
+            network, regions, found, case.tolerance, alphas, stated, errors
+        )
         valid = {k: audits[k].box if audits[k].status == "proved" else found[k] for k in found}
         if any(audit.status != "proved" for audit in audits.values()):
             # The LP's planes are then not those that the audit rested on.
@@ -80,6 +85,14 @@ def check_boxes(
         else:
             ledger.fail(finding(f"{claim} is unproved"))
     return valid
+
+
+def _rounding_of_sides(
+    case: Case, boxes: Mapping[str, fastdual.Interval], eps: float
+) -> dict[str, Array]:
+    sizes = neuron_sizes(case.graph, case.regions)
+    errors = {k: rounding_of(torch.cat(box), sizes[k], eps) for k, box in boxes.items()}
+    return {name: to_numpy(error).ravel() for name, error in errors.items()}
 
 
 def _likely_alphas(

@@ -6,7 +6,6 @@ from dataclasses import replace
 from functools import partial
 from typing import get_args
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,6 +15,7 @@ from crosscheck.bridge.case import Case
 from crosscheck.bridge.case_boxes import find_boxes, without_reversed
 from crosscheck.bridge.network import from_boxes
 from crosscheck.bridge.rules import rule_uses
+from crosscheck.bridge.tolerance import precision_of
 from crosscheck.checks.boxes import check_boxes
 from crosscheck.checks.duality import DualityCheck, Recovery
 from crosscheck.checks.forward import check_import
@@ -27,7 +27,6 @@ from fastdual.importers import Model, graph_of
 from fastdual.optimize import Optimizer, as_optimizer
 from fastdual.regions import Regions
 
-FLOAT32_TOLERANCE = 3e-4  # for the audit of boxes that the caller computed in float32
 # Parallel lines and skew ones take different paths to their boxes, so both are always audited.
 AUDITED = ("wong-kolter", "crown")
 # Boxes are found for several examples at once, since batching is part of what is checked.
@@ -91,7 +90,7 @@ def run_checks(
     given = without_reversed(claims) if isinstance(intermediate, Mapping) else None
     ledger = Ledger(examples or range(len(case)), problem.objectives, [*rules, "random", "lp"])
     generator = torch.Generator().manual_seed(seed)
-    tolerance = FLOAT32_TOLERANCE if _in_float32(intermediate) else case.tolerance
+    eps = _coarse_precision(intermediate)
     advance(0)
 
     for chunk in slices(len(case), EXAMPLES_AT_ONCE):
@@ -103,7 +102,7 @@ def run_checks(
             example = slice(index, index + 1)
             one, valid = several[example], None
             supplied = boxes_of(boxes_of(claims, chunk), example)
-            audit = partial(check_boxes, one, ledger=ledger, tolerance=tolerance, supplied=supplied)
+            audit = partial(check_boxes, one, ledger=ledger, supplied=supplied, eps=eps)
             if boxes is not None:
                 valid = audit(boxes_of(boxes, example), intermediate)
             elif given is not None and (own := others["crown"]) is not None:
@@ -111,9 +110,7 @@ def run_checks(
                 audit(boxes_of(own, example), "crown")
             for name, own in others.items():
                 if own is not None:
-                    check_boxes(
-                        one, boxes_of(own, example), name, ledger, one.tolerance, f"{name} "
-                    )
+                    check_boxes(one, boxes_of(own, example), name, ledger, f"{name} ")
             if valid is not None:
                 alphas = {name: _of_example(rule, one.first) for name, rule in rules.items()}
                 alphas["random"] = _random_alpha(one, generator)
@@ -143,10 +140,11 @@ def _of_example(rule: Policy | Optimizer, example: int) -> Alpha | Optimizer:
     return rule if isinstance(rule, Optimizer) else rule[example : example + 1].rule
 
 
-def _in_float32(intermediate: Alpha | Boxes) -> bool:
+def _coarse_precision(intermediate: Alpha | Boxes) -> float | None:
+    """The ε of supplied boxes, if it is larger than that of float64, in which the check runs."""
     boxes = intermediate.values() if isinstance(intermediate, Mapping) else ()
-    dtypes = {getattr(end, "dtype", None) for box in boxes for end in box}
-    return bool(dtypes & {torch.float32, np.dtype(np.float32)})
+    eps = max((precision_of(end).eps for box in boxes for end in box), default=0.0)
+    return eps if eps > torch.finfo(torch.float64).eps else None
 
 
 def _random_alpha(case: Case, generator: torch.Generator) -> dict[str, Tensor]:

@@ -76,27 +76,30 @@ def read_arrays(path: Path, split: str) -> tuple[NDArray, NDArray]:
 
 
 def _read_npz(path: Path) -> tuple[NDArray, NDArray]:
+    with open_npz(path, f"{_SAVE}, or give a folder of IDX files") as archive:
+        if not {"x", "y"} <= set(archive):
+            found = ", ".join(map(repr, archive)) or "nothing"
+            raise ValueError(f"needs the arrays 'x' and 'y' but holds {found}; {_SAVE}")
+        return read_array(archive, "x"), read_array(archive, "y")
+
+
+def open_npz(path: Path, remedy: str) -> np.lib.npyio.NpzFile:
+    """`remedy` says how to save the file that is wanted."""
     if not path.exists():
-        raise ValueError("no such file or folder; give an .npz file or a folder of IDX files")
+        raise ValueError(f"no such file or folder; {remedy}")
     try:
         # Not numpy.load, which answers a checkpoint with the advice to unpickle it.
         archive = np.lib.npyio.NpzFile(io.BytesIO(path.read_bytes()), allow_pickle=False)
     except OSError as error:
         raise ValueError(f"cannot be read ({error.strerror}); give a readable file") from None
     except _DAMAGED:
-        raise ValueError(
-            f"is cut short or is not an .npz archive; {_SAVE}, or give a folder of IDX files"
-        ) from None
-    with archive:
-        if any(key.endswith("/data.pkl") for key in archive):
-            raise ValueError(f"is a PyTorch checkpoint, not an .npz archive; {_SAVE}")
-        if not {"x", "y"} <= set(archive):
-            found = ", ".join(map(repr, archive)) or "nothing"
-            raise ValueError(f"needs the arrays 'x' and 'y' but holds {found}; {_SAVE}")
-        return _read_array(archive, "x"), _read_array(archive, "y")
+        raise ValueError(f"is cut short or is not an .npz archive; {remedy}") from None
+    if any(key.endswith("/data.pkl") for key in archive):
+        raise ValueError(f"is a PyTorch checkpoint, not an .npz archive; {remedy}")
+    return archive
 
 
-def _read_array(archive: np.lib.npyio.NpzFile, key: str) -> NDArray:
+def read_array(archive: np.lib.npyio.NpzFile, key: str, text: bool = False) -> NDArray:
     try:
         array = np.asarray(archive[key])
     except (*_DAMAGED, TokenError):
@@ -105,8 +108,9 @@ def _read_array(archive: np.lib.npyio.NpzFile, key: str) -> NDArray:
         raise ValueError(
             f"'{key}' holds Python objects or is damaged; save it as one array of numbers"
         ) from None
-    if array.dtype.kind not in "biuf":
-        raise ValueError(f"'{key}' has dtype {array.dtype}; save it as an array of real numbers")
+    if array.dtype.kind not in ("US" if text else "biuf"):
+        wanted = "a string" if text else "an array of real numbers"
+        raise ValueError(f"'{key}' has dtype {array.dtype}; save it as {wanted}")
     return array
 
 

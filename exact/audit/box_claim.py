@@ -17,18 +17,28 @@ _CLAIMANT_ROUNDINGS = 16
 
 
 class BoxClaim:
-    """Vectors run over the sides (−l, u) of a box. A side of +∞ claims nothing."""
+    """Vectors run over the sides (−l, u) of a box. A side of +∞ claims nothing.
 
-    def __init__(self, sides: Array, unit: Array, tolerance: float, is_output: bool) -> None:
+    `known_error` is how far the claimant's own rounding may have moved each side.
+    """
+
+    def __init__(
+        self,
+        sides: Array,
+        unit: Array,
+        tolerance: float,
+        is_output: bool,
+        known_error: Array | float = 0.0,
+    ) -> None:
         self.sides = sides
         # Later weights may magnify a tiny neuron, so it is judged on its own scale.
         size = np.where(np.isfinite(sides), np.abs(sides), 0)
-        self.allowed = tolerance * (np.minimum(unit, 1) + size)
+        self.allowed = np.maximum(tolerance * (np.minimum(unit, 1) + size), known_error)
         self.rounding = np.minimum(ROUNDING * unit, self.allowed)
         # A hidden layer's end that is really 0 is often rounded just past 0. That is harmless,
         # since both pieces of a ReLU agree there. At the output, the sign is a verdict.
-        noise = 0 if is_output else _CLAIMANT_ROUNDINGS * tolerance**2 * unit
-        self.excludes_zero = sides < -noise
+        noise = np.maximum(_CLAIMANT_ROUNDINGS * tolerance**2 * unit, known_error)
+        self.excludes_zero = sides < (0 if is_output else -noise)
 
     def changes_sign(self, values: Array) -> Mask:
         """Where these values have a sign that the claim rules out."""

@@ -62,12 +62,13 @@ def audit_claims(
     tolerance: float = 1e-7,
     alphas: Sequence[Mapping[str, ArrayLike]] = (),
     stated: Mapping[str, Array] | None = None,
+    known_errors: Mapping[str, Array] | None = None,
 ) -> tuple[dict[str, BoxAudit], dict[str, Violation]]:
     """`audit_boxes`, and `audit_planes` over the audited boxes, in one pass.
 
     The closed forms try each of `alphas` first. Those that gave the boxes spare the LPs, and
     wrong ones only cost time. `stated` holds further claims as sides (−l, u), which unlike a Box
-    may be reversed or infinite.
+    may be reversed or infinite. `known_errors` has, for each side, the rounding to allow for.
     """
     if not 0 <= tolerance < math.inf:
         raise ValueError(f"the tolerance is {tolerance}, expected a finite number, at least 0")
@@ -91,7 +92,8 @@ def audit_claims(
         if name in claims:
             earlier = relax_up_to(network, regions, relaxed_over, name, hulls)
             unit = np.tile(earlier.units[name], 2)
-            claim = BoxClaim(claims[name], unit, tolerance, is_output=name == network.output)
+            known_error = (known_errors or {}).get(name, 0.0)
+            claim = BoxClaim(claims[name], unit, tolerance, name == network.output, known_error)
             audit = _LayerAudit(earlier, claim, tightest[name])
             audits[name] = audit.run(alphas)
             if audits[name].status == "proved" and violations.keys() & earlier.hulls:

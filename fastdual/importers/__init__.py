@@ -5,13 +5,14 @@ the nodes. `passes/` then fuses and simplifies those nodes, wherever they came f
 """
 
 from fastdual.importers.lower import Builder, Value, elementwise, lowering
-from fastdual.importers.model import Model, graph_of
+from fastdual.importers.model import Groups, Model, graph_of
 from fastdual.importers.torch.checks import BATCH_NORMS
 from fastdual.importers.torch.forward import only_output
 
 __all__ = [
     "BATCH_NORMS",
     "Builder",
+    "Groups",
     "Model",
     "Value",
     "elementwise",

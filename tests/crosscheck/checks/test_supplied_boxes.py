@@ -62,7 +62,7 @@ def test_an_output_that_reaches_zero_is_not_positive_by_any_margin(dtype):
     assert audit(shifted_relu(0), 0, 1, dtype).status("boxes") == "passed"
 
 
-@pytest.mark.parametrize(("shift", "claim"), [(1e-4, 2e-4), (-2e-4, -1e-4), (0, 1e-7)])
+@pytest.mark.parametrize(("shift", "claim"), [(1e-4, 1.001e-4), (-2e-4, -1.999e-4), (0, 1e-7)])
 def test_the_tolerance_still_covers_float32s_rounding(shift, claim):
     report = audit(shifted_relu(shift, inner=True), claim, 2, torch.float32)
     assert report.status("boxes") == "passed"

@@ -114,6 +114,17 @@ def test_radius_check_and_alpha():
     result_of(line.replace("wave.onnx", "relu.onnx"), "uses no layer of wave_layer.py")
 
 
+def test_audit():
+    line = {"input_lower": -1, "input_upper": 1, "lower_slope": 1, "lower_offset": -0.43}
+    z = X @ weights(2, 4)
+    line["at_centre"] = z + 0.5 * np.sin(z)
+    np.savez("claims.npz", **{f"lines/theirs/{field}": value for field, value in line.items()})
+    assert (
+        result_of(f"audit {ON_DATA} --eps 0.1 --claims claims.npz {LAYERS}")["counts"]["proved"]
+        == 24
+    )
+
+
 @pytest.mark.parametrize(("beyond", "verdict"), [(-0.01, "sat"), (50, "unsat")])
 def test_verify(beyond, verdict):
     names = "".join(f"(declare-const {name} Real)" for name in ("X_0", "X_1", "Y_0", "Y_1"))
