@@ -86,7 +86,7 @@ class _Keeper:
             shape = task.ball.x[0].numel(), request.p
             self._certificates = CertificateFolder(evidence.certificates, request.network, *shape)
         folder = evidence.counterexamples
-        self._witnesses = folder and CounterexampleFolder(folder)
+        self._witnesses = folder and CounterexampleFolder(folder, task.graph.classes)
 
     def keep(self, decisions: Mapping[int, Decision]) -> None:
         for example, decision in decisions.items():

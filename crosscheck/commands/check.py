@@ -67,7 +67,9 @@ def run_check(
     count_variables(graph)
     if time_limit is not None:
         require_piecewise_linear(graph)
-    witnesses = evidence.counterexamples and CounterexampleFolder(evidence.counterexamples)
+    witnesses = evidence.counterexamples and CounterexampleFolder(
+        evidence.counterexamples, graph.classes
+    )
     inputs = graph.nodes[graph.inputs[0]].size
     folder = evidence.certificates and CertificateFolder(
         evidence.certificates, request.network, inputs, p

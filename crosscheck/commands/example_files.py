@@ -1,6 +1,6 @@
 """A folder with files by example, in which a run loses nothing that an earlier one saved."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from io import BytesIO
 from itertools import count
@@ -50,8 +50,9 @@ class ExampleFiles:
 
 
 class CounterexampleFolder(ExampleFiles):
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, classes: Sequence[int | str] = ()) -> None:
         super().__init__(folder, ".npz")
+        self._classes = classes
 
     def write(self, example: int, point: NDArray, label: int | None) -> None:
         """Save a data set of one example, which `--data` reads. A query's point has no label."""
@@ -59,5 +60,5 @@ class CounterexampleFolder(ExampleFiles):
         if label is None:
             np.savez(file, x=point[None])
         else:
-            np.savez(file, x=point[None], y=[label])
+            np.savez(file, x=point[None], y=[self._classes[label] if self._classes else label])
         self.save(example, file.getvalue())

@@ -71,6 +71,7 @@ class Request:
             split=self.split,
             select=self.select,
             most=most,
+            names=graph.classes,
         )
         ball = self.ball(torch.from_numpy(examples.x), graph)
         require_faithful(graph, replace(ball, eps=max(self.eps, reach)))

@@ -8,6 +8,7 @@ import re
 import struct
 import zipfile
 import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from tokenize import TokenError
@@ -40,13 +41,14 @@ def load_dataset(
     split: str = "test",
     select: str | None = None,
     most: int | None = None,
+    names: Sequence[int | str] = (),
 ) -> Dataset:
     """Examples for a network that takes `shape` and has `classes` outputs.
 
     Values are divided by `pixel_scale`: by default, bytes by 255 and all else by 1. `split` picks
     the "test" or "train" files of a folder. `select` is "A:B" (B excluded, either end optional) or
-    one index; without it, the first `most` are taken. Raises ValueError, with one line that gives
-    the cause and the remedy.
+    one index; without it, the first `most` are taken. `names` are the labels of the classes, if
+    the network gives them. Raises ValueError, with one line that gives the cause and the remedy.
     """
     if split not in _IDX_PREFIXES:
         raise ValueError(f"there is no split '{split}'; choose 'test' or 'train'")
@@ -61,7 +63,7 @@ def load_dataset(
         indices = selection(select, len(x))[: most if select is None else None]
         divisor, notes = _scaling(x.dtype, pixel_scale)
         examples = _finite(x[indices], indices).reshape(-1, *shape) / divisor
-        return Dataset(examples, _labels(y[indices], indices, classes), indices, notes)
+        return Dataset(examples, _labels(y[indices], indices, classes, names), indices, notes)
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
 
@@ -108,7 +110,8 @@ def read_array(archive: np.lib.npyio.NpzFile, key: str, text: bool = False) -> N
         raise ValueError(
             f"'{key}' holds Python objects or is damaged; save it as one array of numbers"
         ) from None
-    if array.dtype.kind not in ("US" if text else "biuf"):
+    numbers = "biufU" if key == "y" else "biuf"  # Labels may be words.
+    if array.dtype.kind not in ("US" if text else numbers):
         wanted = "a string" if text else "an array of real numbers"
         raise ValueError(f"'{key}' has dtype {array.dtype}; save it as {wanted}")
     return array
@@ -200,8 +203,14 @@ def _finite(x: NDArray, indices: NDArray) -> NDArray[np.float64]:
     return x
 
 
-def _labels(y: NDArray, indices: NDArray, classes: int) -> NDArray[np.int64]:
+def _labels(
+    y: NDArray, indices: NDArray, classes: int, names: Sequence[int | str]
+) -> NDArray[np.int64]:
     rows = y.reshape(len(y), -1)
+    if names and rows.shape[1] == 1:
+        return _positions(rows[:, 0].tolist(), indices, names)
+    if y.dtype.kind == "U":
+        raise ValueError(f"'y' has dtype {y.dtype}; save it as an array of real numbers")
     if rows.shape[1] == 1:
         labels = rows[:, 0]
     elif rows.shape[1] == classes:
@@ -211,6 +220,8 @@ def _labels(y: NDArray, indices: NDArray, classes: int) -> NDArray[np.int64]:
                 f"the label of example {indices[bad][0]} is not one-hot; save y as class numbers"
             )
         labels = rows.argmax(1)
+        if names:  # The columns of one-hot labels are in sorted order.
+            return _positions([sorted(names)[label] for label in labels], indices, names)
     else:
         raise ValueError(
             f"each label has shape {y.shape[1:]} but the network has {classes} classes; "
@@ -223,3 +234,14 @@ def _labels(y: NDArray, indices: NDArray, classes: int) -> NDArray[np.int64]:
             f"{classes} classes; use whole numbers from 0 to {classes - 1}"
         )
     return labels.astype(np.int64)
+
+
+def _positions(labels: list, indices: NDArray, names: Sequence[int | str]) -> NDArray[np.int64]:
+    positions = {name: position for position, name in enumerate(names)}
+    for example, label in zip(indices, labels, strict=True):
+        if label not in positions:
+            raise ValueError(
+                f"example {example} has the label {label!r}; use the network's own labels, "
+                f"which are {', '.join(map(repr, names))}"
+            )
+    return np.array([positions[label] for label in labels], np.int64)

@@ -47,6 +47,8 @@ def layout(job: Job) -> tuple[Shape, int]:
         x, y = read_arrays(job.data, "train")
         if x.ndim < 2 or not x.size or not y.size:
             raise ValueError(f"x has shape {x.shape}; save examples as (n, *shape), with labels")
+        if y.dtype.kind == "U":
+            raise ValueError(f"'y' has dtype {y.dtype}; save it as an array of real numbers")
         one_hot = y.ndim == 2 and y.shape[1] > 1
         classes = y.shape[1] if one_hot else float(y.max()) + 1
         if not 2 <= classes <= MAX_CLASSES:

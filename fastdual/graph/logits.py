@@ -20,7 +20,11 @@ def logits_of(graph: Graph) -> Graph:
     The score of a lone sigmoid is positive where that is above 1/2.
     """
     nodes, output = dict(graph.nodes), graph.nodes[graph.output]
-    scores = _before_softmax(graph, output) or _before_sigmoid(nodes, output)
+    scores = (
+        _before_softmax(graph, output)
+        or _before_log_sum_exp(graph, output)
+        or _before_sigmoid(nodes, output)
+    )
     if scores is None and (shares := _before_division(graph, output)):
         scores = _before_sigmoid(nodes, shares)
     if scores is None:
@@ -36,6 +40,8 @@ def logits_of(graph: Graph) -> Graph:
 def _before_softmax(graph: Graph, node: Node) -> Node | None:
     """Only a softmax over all the outputs. One over each row of them reorders different rows."""
     node = _before(graph, node, "reshape")
+    if node.op == "log":
+        node = _before(graph, _sources(graph, node)[0], "reshape")
     if node.op != "softmax" or not node.shape[-1] == node.size > 1:
         return None
     keep = node.weights.get("keep")
@@ -45,6 +51,33 @@ def _before_softmax(graph: Graph, node: Node) -> Node | None:
     return _sources(graph, differences)[0]
 
 
+def _before_log_sum_exp(graph: Graph, node: Node) -> Node | None:
+    """A log-softmax is z minus one number, which is made of sums and softpluses of z."""
+    node = _before(graph, node, "reshape")
+    if node.op != "add" or len(node.inputs) != 2 or node.size == 1:
+        return None
+    scores, shift = (_before(graph, source, "reshape") for source in _sources(graph, node))
+    while shift.size > 1 and _keeps_entries_equal(shift):
+        (shift,) = _sources(graph, shift)
+    steps = graph.ancestors(shift.name, lambda name: name != scores.name)
+    ops = {graph.nodes[name].op for name in steps if name != scores.name}
+    # Another shift may be undefined somewhere, and the model then has no class there.
+    is_defined = ops <= {"softplus", "add", "scale_shift", "concat", "gather", "permute", "reshape"}
+    return scores if shift.size == 1 and "softplus" in ops and is_defined else None
+
+
+def _keeps_entries_equal(node: Node) -> bool:
+    if node.op == "scale_shift":
+        return all(weight.example.numel() == 1 for weight in node.weights.values())
+    return _only_copies(node) and len(node.inputs) == 1
+
+
+def _only_copies(node: Node) -> bool:
+    if node.op == "gather":  # The index 0 inserts a zero.
+        return node.weights["index"].is_fixed and bool(node.weights["index"].example.all())
+    return node.op in ("reshape", "permute", "concat")
+
+
 def _before_sigmoid(nodes: dict[str, Node], node: Node) -> Node | None:
     """The z for which `node` is σ(z). It is added to `nodes` if it is new, as for [1 − σ, σ]."""
     if node.op == "sigmoid":
@@ -52,10 +85,8 @@ def _before_sigmoid(nodes: dict[str, Node], node: Node) -> Node | None:
     weights = dict(node.weights)
     if node.op == "scale_shift" and weights.keys() == {"scale", "shift"}:
         passes = weights["scale"].is_always(-1) and weights.pop("shift").is_always(1)
-    elif node.op == "gather":
-        passes = weights["index"].is_fixed and bool(weights["index"].example.all())
     else:
-        passes = node.op in ("reshape", "permute", "concat")
+        passes = _only_copies(node)
     if not passes:
         return None
     sources = [_before_sigmoid(nodes, nodes[name]) for name in node.inputs]

@@ -15,6 +15,7 @@ from fastdual.importers.lower import Builder, Operand
 from fastdual.importers.lower.builder import unbound
 from fastdual.importers.lower.outputs import Choice, joined, joined_answers
 from fastdual.importers.onnx.batch import BatchSplitter
+from fastdual.importers.onnx.labels import class_labels
 from fastdual.importers.onnx.model import Input, declared_inputs, opset, read_model
 from fastdual.importers.onnx.outputs import keep_outputs
 from fastdual.importers.onnx.reference import Original
@@ -44,8 +45,12 @@ def load_with(path: str | os.PathLike[str], convert: Callable[[onnx.ModelProto],
 
 def to_graph(model: onnx.ModelProto, outputs: Choice = None) -> Graph:
     """`model` loses the outputs that are not chosen."""
+    classes = class_labels(model.graph)
     inputs, notes = declared_inputs(model.graph), keep_outputs(model, outputs)
-    return replace(_of_one_example(model, inputs), notes=notes)
+    graph = _of_one_example(model, inputs)
+    # A lone score stands between two classes.
+    fits = len(graph.outputs) == 1 and len(classes) == max(graph.output_size, 2)
+    return replace(graph, notes=notes, classes=classes if fits else ())
 
 
 def to_whole_graph(model: onnx.ModelProto, outputs: Choice = None) -> Graph:

@@ -136,7 +136,9 @@ def reads(node: onnx.NodeProto) -> list[str]:
     """A branch may read any tensor of the graph around it."""
     inner = [part for attribute in node.attribute for part in attribute.g.node]
     own = {name for part in inner for name in part.output}
-    return [*node.input, *(name for part in inner for name in reads(part) if name not in own)]
+    returned = [value.name for attribute in node.attribute for value in attribute.g.output]
+    used = [*(name for part in inner for name in reads(part)), *returned]
+    return [*node.input, *(name for name in used if name not in own)]
 
 
 def _read_bytes(path: Path) -> bytes:

@@ -2,15 +2,18 @@
 
 import onnx
 
+from fastdual.graph.errors import UnsupportedError
 from fastdual.importers.lower.builder import reachable
 from fastdual.importers.lower.outputs import Choice, choose
 from fastdual.importers.onnx.model import reads
 from fastdual.importers.onnx.ops import FLOAT_TYPES
+from fastdual.importers.onnx.ops_ml import CLASSIFIERS, DOMAIN
 
 
 def keep_outputs(model: onnx.ModelProto, choice: Choice) -> tuple[str, ...]:
-    """Delete the other outputs, and the nodes that only they need. Gives notes for the user."""
+    """Delete the other outputs, and all that only they need. Gives notes for the user."""
     graph = model.graph
+    _unzip(graph)
     declared = {(value.name,): value for value in graph.output}
     if len(declared) < len(graph.output):
         raise ValueError("the model lists an output twice; export it with each output once")
@@ -23,7 +26,28 @@ def keep_outputs(model: onnx.ModelProto, choice: Choice) -> tuple[str, ...]:
     for index in reversed(range(len(graph.node))):
         if needed.isdisjoint(graph.node[index].output):
             del graph.node[index]
+    unused = {tensor.name for tensor in graph.initializer} - needed
+    for entries in graph.initializer, graph.input:  # Old files list their weights as inputs too.
+        for index in reversed(range(len(entries))):
+            if entries[index].name in unused:
+                del entries[index]
+    for node in graph.node:
+        if f"{node.domain}.{node.op_type}" in CLASSIFIERS and node.output[0] in needed:
+            raise UnsupportedError(
+                f"the label of the {node.op_type} node '{node.name or node.output[0]}' is used, "
+                "and a graph holds only real numbers; export the model so that it uses the scores"
+            )
     return notes
+
+
+def _unzip(graph: onnx.GraphProto) -> None:
+    """A ZipMap only puts a name to each score, so its output becomes the scores themselves."""
+    for node in graph.node:
+        if (node.domain, node.op_type) == (DOMAIN, "ZipMap"):
+            node.CopyFrom(onnx.helper.make_node("Identity", node.input, node.output, node.name))
+            for value in graph.output:
+                if value.name in node.output:
+                    value.ClearField("type")
 
 
 def _obstacle(value: onnx.ValueInfoProto) -> str | None:

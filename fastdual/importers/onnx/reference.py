@@ -36,7 +36,8 @@ def _evaluator(proto: Any, custom: Mapping[str, RegisteredNode], **options: Any)
     foreign = {
         (node.domain, node.op_type)
         for node in getattr(proto, "graph", proto).node
-        if node.domain not in STANDARD_DOMAINS or not onnx.defs.has(node.op_type)
+        if not (node.domain in STANDARD_DOMAINS and onnx.defs.has(node.op_type))
+        and not onnx.defs.has(node.op_type, node.domain)
     }
     own = [op_class(name, run, op_domain=domain, op_schema=None) for domain, name in foreign]
     return Evaluator(proto, new_ops=[*MENDED_OPS, *own], **options)

@@ -21,7 +21,9 @@ from fastdual.importers.onnx.model import STANDARD_DOMAINS
 from fastdual.importers.onnx.model import opset as opset_of
 from fastdual.importers.onnx.ops import LOWERINGS
 from fastdual.importers.onnx.ops_entrywise import COMPARISONS, READ_INTEGERS
+from fastdual.importers.onnx.ops_ml import CLASSIFIERS, ML_LOWERINGS
 from fastdual.importers.onnx.reference import is_floating
+from fastdual.importers.onnx.refusals import REFUSALS
 from fastdual.importers.onnx.registered import RegisteredNode, registered_op
 
 _MALFORMED = ArithmeticError, LookupError, RuntimeError, TypeError, ValueError, ValidationError
@@ -85,7 +87,10 @@ class Walk:
             self.jumps.require_fixed(exponent)
             operands[1] = stored(as_run(exponent))
         own = None if fixed else registered_op(op)
-        if not (own or op in LOWERINGS or (has_definition(op, self.opset) and not fixed)):
+        if op in REFUSALS and not own:
+            raise UnsupportedError(f"{source}: {REFUSALS[op]}")
+        lower = LOWERINGS.get(op) or ML_LOWERINGS.get(op)
+        if not (own or lower or (has_definition(op, self.opset) and not fixed)):
             raise UnsupportedError("this op")
         if (
             op == "Cast"
@@ -98,7 +103,7 @@ class Walk:
             self._check(node)
         if self.splitter:
             operands = self.splitter.operands(node, operands)
-        if not own and op not in LOWERINGS:
+        if not own and not lower:
             return self._by_definition(node, {node.input[i]: x for i, x in operands.items()})
         outputs = sum(map(bool, node.output))
         if own or op != "Clip":  # The default limits of Clip stand for ±∞.
@@ -107,7 +112,10 @@ class Walk:
         if own:
             self.custom[node.output[0]] = RegisteredNode(own, call)
             return [self.custom[node.output[0]].lower()]
-        result = LOWERINGS[op](call)
+        assert lower is not None
+        result = lower(call)
+        if op in CLASSIFIERS:
+            return [stored(np.zeros(0)), result]  # `keep_outputs` saw that no node reads the label.
         if isinstance(result, Value) and result not in operands.values():
             self.made_by.setdefault(result, call)
         return result if isinstance(result, Sequence) else [result]

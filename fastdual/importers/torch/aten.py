@@ -21,6 +21,11 @@ from fastdual.importers.torch.moves import MOVES, each
 from fastdual.importers.torch.nonlinear import Number, operand
 
 REMEDY = "rewrite it with supported operations, or add a layer for it with fastdual.register"
+INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+INTEGER_REMEDY = (
+    "it gives integers that depend on the input, and a graph holds only real numbers, so return "
+    "the scores before it, or round within floats, as torch.floor does"
+)
 REMEDIES = {
     "dropout": "call model.eval(), and pass training=self.training",
     "batch_norm": "normalise by running statistics, and call model.eval()",

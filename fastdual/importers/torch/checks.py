@@ -3,9 +3,11 @@
 import traceback
 from dataclasses import replace
 from operator import attrgetter
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from fastdual.graph.dag import Graph
 from fastdual.graph.errors import UnsupportedError, first_line
@@ -25,6 +27,18 @@ SPREADS = (0.1, 2.0, 0.0, 0.5, 1.0)  # of the probes around the example, relativ
 WIDE_SPREADS = (10.0, 1000.0)  # to wake ReLUs that are off near the example
 ROUNDING_MARGIN = 64
 JUMP_MARGIN = 8  # The effects of several jumps partly cancel when all are crossed at once.
+
+
+class _WithoutGradients(TorchFunctionMode):
+    """Export fails on a gradient too, but in words that do not say so."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (torch.autograd.grad, torch.autograd.backward, Tensor.backward):
+            raise UnsupportedError(
+                "takes a gradient, whose steps cannot be traced; "
+                "write the derivative out in torch operations, layer by layer"
+            )
+        return func(*args, **(kwargs or {}))
 
 
 def check_submodules(module: nn.Module) -> None:
@@ -54,7 +68,10 @@ def check_run(module: nn.Module, examples: tuple[Tensor, ...], forward: Forward)
     with state.on_copies(module) as originals:
         copies = {name: attrgetter(name)(module) for name in originals}
         try:
-            result = forward.call(module, [x.clone() for x in examples])
+            with _WithoutGradients():
+                result = forward.call(module, [x.clone() for x in examples])
+        except UnsupportedError as error:
+            raise UnsupportedError(f"{culprit(module, error)} {error}") from None
         except Exception as error:
             shapes = " and ".join(str(tuple(x.shape)) for x in examples)
             raise ValueError(

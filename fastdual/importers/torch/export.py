@@ -228,6 +228,8 @@ def _lower_node(
     except (ValueError, TypeError, RuntimeError) as error:
         cause = first_line(error) if str(error) else ""
         remedy = fourier.REMEDY if aten.is_complex(node, args) else None
+        if (dtypes := folding.dtypes(node)) and set(dtypes) <= set(aten.INTEGERS):
+            remedy = aten.INTEGER_REMEDY
         raise aten.refusal(name, describe(path, owner), cause, remedy) from error
 
 

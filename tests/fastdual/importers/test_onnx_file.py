@@ -13,7 +13,7 @@ from onnx import TensorProto, helper
 
 from fastdual.graph.errors import UnsupportedError
 from fastdual.importers.onnx_file import load_onnx
-from tests.onnx_models import ints, make_model, op, save, scalar, weights
+from tests.onnx_models import assert_matches_runtime, ints, make_model, op, save, scalar, weights
 
 ROW, SERIES = ("n", 4), ("n", 2, 8)
 HEADS = ("n", 1, 3, 2)
@@ -118,6 +118,11 @@ def test_nodes_may_come_in_any_order(tmp_path):
     graph, x = load_onnx(save(tmp_path, model)), torch.from_numpy(weights(3, 4))
     assert repr(graph) == repr(ordered)
     torch.testing.assert_close(graph.original(x), ordered(x))
+
+
+def test_a_constant_may_follow_the_node_that_reads_it(tmp_path):
+    constant = op("Constant", out="c", value_floats=[1.0, 2, 3, 4])
+    assert_matches_runtime(save(tmp_path, make_model(ROW, op("Add", "x", "c"), constant)))
 
 
 def test_local_functions_are_inlined(tmp_path):
@@ -251,9 +256,9 @@ def test_side_file(tmp_path):
 
 
 def test_file_without_standard_ops_is_refused_by_name(tmp_path):
-    model = make_model(ROW, op("Scaler", "x", domain="ai.onnx.ml", scale=[2.0], offset=[0.0]))
+    model = make_model(ROW, op("Binarizer", "x", domain="ai.onnx.ml", scale=[2.0], offset=[0.0]))
     model.opset_import[0].CopyFrom(helper.make_opsetid("ai.onnx.ml", 1))
-    assert_refused(save(tmp_path, model), "ai.onnx.ml.Scaler node", UnsupportedError)
+    assert_refused(save(tmp_path, model), "ai.onnx.ml.Binarizer node", UnsupportedError)
 
 
 BEYOND_MEMORY = {
