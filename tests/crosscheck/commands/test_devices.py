@@ -99,9 +99,9 @@ def test_no_command_makes_a_tensor_on_the_default_device(line, result_of, monkey
     expected, load = result_of(line), fastdual.load_onnx
     assert COMMANDS[line] in json.dumps(expected)
 
-    def load_on_the_cpu(path):
+    def load_on_the_cpu(*arguments):
         with torch.device("cpu"):
-            return load(path)
+            return load(*arguments)
 
     monkeypatch.setattr(fastdual, "load_onnx", load_on_the_cpu)
     # The default device does not reach into another thread.
