@@ -50,7 +50,8 @@ An `nn.Sequential` of these modules is read directly, without `torch.export`:
 
 {onnx}.
 
-Ops that the standard defines by these, such as `Swish` and `ReduceL2`, work too.
+Ops that the standard defines by these, such as `Swish` and `ReduceL2`, work too. So do
+[scikit-learn's scalers and linear models](onnx.md#scikit-learn-keras-and-tensorflow).
 
 Where all their inputs are [constants](onnx.md#constants), these too:
 

@@ -21,6 +21,7 @@ from crosscheck.decide.outcome import Clock, Outcome, Witness
 from crosscheck.decide.search import NEARLY, Search, Stage
 from crosscheck.decide.splitting import has_few_inputs, split_inputs
 from crosscheck.vnnlib import Query, Region
+from crosscheck.vnnlib.query import Condition
 from fastdual.graph import logits_of
 
 QUICK = partial(optimize, rows=fastdual.Optimizer(30), boxes=fastdual.Optimizer(5), share=0.2)
@@ -77,8 +78,9 @@ def query_goal(
     conditions = tensor([case + case[:1] * (longest - len(case)) for case in cases])
     used, terms = tensor(table.row)[conditions].unique(return_inverse=True)
     rows, offsets = tensor(table.rows)[used], tensor(table.offsets)[conditions]
-    if _only_compare(rows) and not offsets.any():
-        graph = logits_of(graph)
+    if all(_compares(table[k]) for k in conditions.unique().tolist()):
+        pairs = [[position for position, _ in table.terms[row]] for row in used.tolist()]
+        graph = logits_of(graph, tensor(pairs))
     # The query's own offsets are decimals, and none of them is below these.
     offsets = offsets - EPS * offsets.abs()
     return QueryGoal(graph, region, rows, owner, terms, offsets, boxes, conditions)
@@ -102,9 +104,10 @@ def _region(
     return fastdual.Constrained(region, ends.new_tensor(A), ends.new_tensor(b))
 
 
-def _only_compare(rows: Tensor) -> bool:
-    """Whether each row is a multiple of one output minus another."""
-    return bool((((rows != 0).sum(1) == 2) & (rows.sum(1) == 0)).all())
+def _compares(condition: Condition) -> bool:
+    """Whether it only says which of two outputs is the larger."""
+    factors = [factor for _, factor in condition.terms]
+    return len(factors) == 2 and sum(factors) == condition.constant == 0
 
 
 def verify(

@@ -4,72 +4,149 @@ Each keeps the order of the outputs, so a margin has the same sign before it. Th
 loosens the margin, and no saturation rounds it to 0.
 """
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from types import MappingProxyType
 
 import torch
+from torch import Tensor
 
 from fastdual.graph.constants import Evaluator
 from fastdual.graph.dag import Graph
-from fastdual.graph.node import Node
+from fastdual.graph.node import LAYER_TYPES, Node
+
+_IN_LOG_SUM_EXP = {"softplus", "add", "scale_shift", "concat", "gather", "permute", "reshape"}
 
 
-def logits_of(graph: Graph) -> Graph:
+def logits_of(graph: Graph, pairs: Tensor | None = None) -> Graph:
     """The graph of the scores that are ordered as the outputs are. It may be `graph` itself.
+
+    pairs: (pairs, 2), the flat positions of the outputs that will be compared. By default any two.
 
     The score of a lone sigmoid is positive where that is above 1/2.
     """
-    nodes, output = dict(graph.nodes), graph.nodes[graph.output]
-    scores = (
-        _before_softmax(graph, output)
-        or _before_log_sum_exp(graph, output)
-        or _before_sigmoid(nodes, output)
-    )
-    if scores is None and (shares := _before_division(graph, output)):
-        scores = _before_sigmoid(nodes, shares)
-    if scores is None:
+    if pairs is None:
+        # A softmax that has each of these pairs in one row has all the outputs in it.
+        others = torch.arange(1, graph.output_size, device="cpu")
+        pairs = torch.stack([torch.zeros_like(others), others], 1)
+    cutter, output = _Cutter(graph, dict(graph.nodes)), graph.nodes[graph.output]
+    if output.size == 1 and graph.whole is None:
+        scores = cutter.before_sigmoid(output) or output
+    else:
+        scores = cutter.scores(output, pairs.cpu())
+    if scores is output:
         return graph
-    cut = replace(graph, nodes=nodes, output=scores.name, whole=graph.whole or graph)
-    needed = {*cut.ancestors(scores.name), *graph.inputs}
-    kept = {name: node for name, node in nodes.items() if name in needed}
-    cut = replace(cut, nodes=MappingProxyType(kept))
-    # The threshold of a lone output holds for its last sigmoid only.
-    return logits_of(cut) if output.size > 1 else cut
+    output = cutter.before(scores, "reshape")
+    cut = replace(graph, nodes=cutter.nodes, output=output.name, whole=graph.whole or graph)
+    needed = {*cut.ancestors(output.name), *graph.inputs}
+    kept = {name: node for name, node in cutter.nodes.items() if name in needed}
+    return replace(cut, nodes=MappingProxyType(kept))
 
 
-def _before_softmax(graph: Graph, node: Node) -> Node | None:
-    """Only a softmax over all the outputs. One over each row of them reorders different rows."""
-    node = _before(graph, node, "reshape")
-    if node.op == "log":
-        node = _before(graph, _sources(graph, node)[0], "reshape")
-    if node.op != "softmax" or not node.shape[-1] == node.size > 1:
-        return None
-    keep = node.weights.get("keep")
-    if keep and not Evaluator(graph.lookup, torch.float64, torch.device("cpu"))(keep).all():
-        return None  # A masked class has the probability 0, whatever its score.
-    (differences,) = _sources(graph, node)
-    return _sources(graph, differences)[0]
+@dataclass(frozen=True)
+class _Cutter:
+    graph: Graph
+    nodes: dict[str, Node]  # the graph's, and after them those that are added
 
+    def scores(self, node: Node, pairs: Tensor) -> Node:
+        """The earliest node of the same shape that orders each pair as `node` does."""
+        if not len(pairs):
+            return node
+        found = (
+            self._before_softmax(node, pairs)
+            or self._before_log_sum_exp(node)
+            or self._before_division(node)
+            or self.before_sigmoid(node)
+        )
+        if found is None:
+            return self._part_by_part(node, pairs) if _only_copies(node) else node
+        found = self.scores(found, pairs)
+        if found.shape == node.shape:
+            return found
+        return self._added(Node(node.name, "reshape", node.shape), [found])
 
-def _before_log_sum_exp(graph: Graph, node: Node) -> Node | None:
-    """A log-softmax is z minus one number, which is made of sums and softpluses of z."""
-    node = _before(graph, node, "reshape")
-    if node.op != "add" or len(node.inputs) != 2 or node.size == 1:
-        return None
-    scores, shift = (_before(graph, source, "reshape") for source in _sources(graph, node))
-    while shift.size > 1 and _keeps_entries_equal(shift):
-        (shift,) = _sources(graph, shift)
-    steps = graph.ancestors(shift.name, lambda name: name != scores.name)
-    ops = {graph.nodes[name].op for name in steps if name != scores.name}
-    # Another shift may be undefined somewhere, and the model then has no class there.
-    is_defined = ops <= {"softplus", "add", "scale_shift", "concat", "gather", "permute", "reshape"}
-    return scores if shift.size == 1 and "softplus" in ops and is_defined else None
+    def before_sigmoid(self, node: Node) -> Node | None:
+        """The z for which `node` is σ(z). For [1 − σ(t), σ(t)] that is [−t, t]."""
+        if node.op == "sigmoid":
+            return self._sources(node)[0]
+        if node.op == "scale_shift" and node.weights.keys() == {"scale", "shift"}:
+            if not (node.weights["scale"].is_always(-1) and node.weights["shift"].is_always(1)):
+                return None
+            node = replace(node, weights={"scale": node.weights["scale"]})
+        elif not _only_copies(node):
+            return None
+        sources = [*filter(None, map(self.before_sigmoid, self._sources(node)))]
+        return self._added(node, sources) if len(sources) == len(node.inputs) else None
 
+    def before(self, node: Node, *ops: str) -> Node:
+        while node.op in ops:
+            (node,) = self._sources(node)
+        return node
 
-def _keeps_entries_equal(node: Node) -> bool:
-    if node.op == "scale_shift":
-        return all(weight.example.numel() == 1 for weight in node.weights.values())
-    return _only_copies(node) and len(node.inputs) == 1
+    def _part_by_part(self, node: Node, pairs: Tensor) -> Node:
+        """Follow the pairs through a node that copies entries, if each comes from one source."""
+        sources = self._sources(node)
+        sizes = [source.size for source in sources]
+        numbers = torch.arange(sum(sizes), device="cpu").split(sizes)
+        layer = LAYER_TYPES[node.op](
+            node, {key: w.example.cpu() for key, w in node.weights.items()}
+        )
+        numbered = (own.reshape(1, *s.shape) for own, s in zip(numbers, sources, strict=True))
+        read, parts = layer.forward(*numbered).flatten()[pairs], []
+        for source, own in zip(sources, numbers, strict=True):
+            inside = (own[0] <= read) & (read <= own[-1])
+            if (inside[:, 0] != inside[:, 1]).any():
+                return node
+            parts.append(self.scores(source, read[inside[:, 0]] - own[0]))
+        return node if parts == sources else self._added(node, parts)
+
+    def _before_softmax(self, node: Node, pairs: Tensor) -> Node | None:
+        """A softmax keeps the order within each of its rows, and not between them."""
+        if node.op == "log":
+            node = self.before(self._sources(node)[0], "reshape")
+        if node.op != "softmax" or (pairs // node.shape[-1]).diff().any():
+            return None
+        keep = node.weights.get("keep")
+        evaluate = Evaluator(self.graph.lookup, torch.float64, torch.device("cpu"))
+        if keep and not evaluate(keep).all():
+            return None  # A masked class has the probability 0, whatever its score.
+        (differences,) = self._sources(node)
+        return self._sources(differences)[0]
+
+    def _before_log_sum_exp(self, node: Node) -> Node | None:
+        """A log-softmax is z minus one number, which is made of sums and softpluses of z."""
+        if node.op != "add" or len(node.inputs) != 2:
+            return None
+        scores, shift = (self.before(source, "reshape") for source in self._sources(node))
+        while shift.size > 1 and _keeps_entries_equal(shift):
+            (shift,) = self._sources(shift)
+        if shift.size > 1 or shift.name not in self.graph.nodes:
+            return None
+        steps = self.graph.ancestors(shift.name, lambda name: name != scores.name)
+        ops = {self.nodes[name].op for name in steps if name != scores.name}
+        # Another shift may be undefined somewhere, and the model then has no class there.
+        return scores if "softplus" in ops and ops <= _IN_LOG_SUM_EXP else None
+
+    def _before_division(self, node: Node) -> Node | None:
+        """The z of σ(z)/Σσ(z), which is how one-versus-rest classifiers end."""
+        if node.op != "product":
+            return None
+        shares, factor = (self.before(source, "reshape") for source in self._sources(node))
+        if factor.op != "reciprocal" or factor.size > 1:
+            return None
+        is_sum = self.before(self._sources(factor)[0], "reshape", "sum", "abs") is shares
+        return self.before_sigmoid(shares) if is_sum else None
+
+    def _sources(self, node: Node) -> list[Node]:
+        return [self.nodes[name] for name in node.inputs]
+
+    def _added(self, node: Node, sources: list[Node]) -> Node:
+        """A copy of `node` that reads other sources."""
+        name = f"{node.name}/logits"
+        while name in self.nodes:
+            name += "'"
+        inputs, shapes = zip(*((source.name, source.shape) for source in sources), strict=True)
+        self.nodes[name] = replace(node, name=name, inputs=inputs, input_shapes=shapes)
+        return self.nodes[name]
 
 
 def _only_copies(node: Node) -> bool:
@@ -78,45 +155,7 @@ def _only_copies(node: Node) -> bool:
     return node.op in ("reshape", "permute", "concat")
 
 
-def _before_sigmoid(nodes: dict[str, Node], node: Node) -> Node | None:
-    """The z for which `node` is σ(z). It is added to `nodes` if it is new, as for [1 − σ, σ]."""
-    if node.op == "sigmoid":
-        return nodes[node.inputs[0]]
-    weights = dict(node.weights)
-    if node.op == "scale_shift" and weights.keys() == {"scale", "shift"}:
-        passes = weights["scale"].is_always(-1) and weights.pop("shift").is_always(1)
-    else:
-        passes = _only_copies(node)
-    if not passes:
-        return None
-    sources = [_before_sigmoid(nodes, nodes[name]) for name in node.inputs]
-    inputs = tuple(source.name for source in sources if source)
-    if len(inputs) < len(sources):
-        return None
-    name = f"{node.name}/logits"
-    while name in nodes:
-        name += "'"
-    nodes[name] = replace(node, name=name, inputs=inputs, weights=weights)
-    return nodes[name]
-
-
-def _before_division(graph: Graph, node: Node) -> Node | None:
-    """The p of p/Σp or p/Σ|p|, which is how one-versus-rest classifiers end."""
-    node = _before(graph, node, "reshape")
-    if node.op != "product" or node.size == 1:
-        return None
-    shares, factor = (_before(graph, source, "reshape") for source in _sources(graph, node))
-    if factor.op != "reciprocal" or factor.size > 1:
-        return None
-    total = _before(graph, _sources(graph, factor)[0], "reshape")
-    return shares if _before(graph, total, "reshape", "sum", "abs") is shares else None
-
-
-def _before(graph: Graph, node: Node, *ops: str) -> Node:
-    while node.op in ops:
-        (node,) = _sources(graph, node)
-    return node
-
-
-def _sources(graph: Graph, node: Node) -> list[Node]:
-    return [graph.nodes[name] for name in node.inputs]
+def _keeps_entries_equal(node: Node) -> bool:
+    if node.op == "scale_shift":
+        return all(weight.example.numel() == 1 for weight in node.weights.values())
+    return _only_copies(node) and len(node.inputs) == 1

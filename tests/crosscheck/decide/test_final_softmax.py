@@ -116,3 +116,14 @@ KEPT = {
 def test_what_reorders_the_outputs_is_kept(tmp_path, case):
     graph = fastdual.load_onnx(save(tmp_path, make_model(("n", 4), *KEPT[case])))
     assert logits_of(graph) is graph
+
+
+def test_compared_outputs_need_only_share_a_row_of_a_softmax(tmp_path):
+    """Two outputs: a softmax down the columns of a 2 × 2 matrix, and the input."""
+    nodes = op("Reshape", "x", ints(-1, 2, 2), out="m"), op("Softmax", "m", axis=1)
+    model = make_model(("n", 4), *nodes, op("Neg", "x", out="z"), outputs=("y", "z"))
+    graph, x = fastdual.load_onnx(save(tmp_path, model)), torch.from_numpy(weights(3, 4))
+    cut = logits_of(graph, torch.tensor([[0, 2], [3, 1], [4, 7]]))
+    assert torch.equal(cut(x), torch.cat([x, -x], 1))
+    for across in [0, 1], [0, 4]:
+        assert logits_of(graph, torch.tensor([[0, 2], across])) is graph
