@@ -13,6 +13,7 @@ import fastdual
 from crosscheck.bridge.case import Case
 from crosscheck.bridge.network import ball_of
 from crosscheck.bridge.rules import rule_uses
+from crosscheck.studies.csv_tables import write_csv
 from crosscheck.studies.result import StudyResults
 from crosscheck.studies.tables import alerts, as_text
 from crosscheck.studies.trial import TrialRun
@@ -25,7 +26,7 @@ DEFAULT_POLICIES = ("wong-kolter", "crown", "zero", "one", "optimized")
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Study(StudyResults):
-    """The results of a study, which print as tables and can be written as a page."""
+    """The results of a study, which print as tables and can be written to files."""
 
     def to_html(self, path: str | Path, title: str = "α study") -> None:
         """Write one self-contained page, with the tables and the plots."""
@@ -33,6 +34,16 @@ class Study(StudyResults):
         from crosscheck.pages.study import write_study_html
 
         write_study_html(Path(path), self, title)
+
+    def to_csv(self, path: str | Path, table: str = "bounds") -> None:
+        """Write one of two tidy tables: the "bounds", or the "parts" of each gap."""
+        write_csv(Path(path), self, table)
+
+    def save_figures(self, folder: str | Path, format: str = "pdf") -> list[Path]:
+        """Write each of the page's plots to a file of its own, as "pdf" or "svg"."""
+        from crosscheck.pages.study_plots import save_figures
+
+        return save_figures(self, Path(folder), format)
 
     def __str__(self) -> str:
         return as_text(self)
@@ -46,14 +57,17 @@ def study(
     eps: float | Sequence[float] | None = None,
     policies: Mapping[str, Alpha] | Sequence[Alpha] | None = None,
     intermediate: Alpha | Boxes = "wong-kolter",
+    tighter: Alpha | None = None,
 ) -> Study:
     """Measure each policy's lower bounds on C·model(z) against the LP, in float64.
 
     eps: radii that replace the Ball's own, one after the other.
     policies: a dict by name is added to the built-in policies, and a list replaces them.
     intermediate: the boxes that the policies and the LP share, as for `check`, but unaudited.
+    tighter: a better way to find boxes, such as "optimized" or "lp". The LP is solved over those
+        too, which tells what the boxes cost from what the relaxation itself does.
 
-    Warns if an LP fails or a policy is above the LP.
+    Warns if an LP fails, a policy is above the LP, or a plane or a box turns out to be false.
     """
     if isinstance(policies, Mapping):
         rules = by_name([*((name, name) for name in DEFAULT_POLICIES), *policies.items()])
@@ -62,7 +76,7 @@ def study(
         rules = by_name([(_name_of(rule), rule) for rule in chosen])
     else:
         raise ValueError(f"policies is {policies!r}; give a list, or a dict by name")
-    result = run_study(graph_of(model, region), region, C, eps, rules, intermediate)
+    result = run_study(graph_of(model, region), region, C, eps, rules, intermediate, tighter)
     for alert in alerts(result):
         warnings.warn(alert, RuntimeWarning, stacklevel=2)
     return result
@@ -76,23 +90,30 @@ def run_study(
     eps: float | Sequence[float] | None,
     policies: Mapping[str, Alpha],
     intermediate: Alpha | Boxes,
+    tighter: Alpha | None,
     examples: Sequence[int] | None = None,
     advance: Callable[[int], None] = lambda count: None,
 ) -> Study:
     """`study`, with the examples' numbers and a progress callback for the command line."""
     if eps is not None and isinstance(intermediate, Mapping):
         raise ValueError("supplied boxes hold for one region only; leave out eps, or name a policy")
+    if isinstance(tighter, Mapping):
+        raise ValueError("tighter takes no boxes; name a way to find them, such as 'optimized'")
     case = Case.of(graph, region, C)
-    case.network.require_relu_only("the study of α policies")
     cases = [case] if eps is None else _resized(case, eps)
+    numbers = examples or range(len(case))
     advance(0)
-    trials = (TrialRun(one, policies, intermediate).run(_radius(one), advance) for one in cases)
+    trials = (
+        TrialRun(one, numbers, policies, intermediate, tighter).run(_radius(one), advance)
+        for one in cases
+    )
     return Study(
-        examples or range(len(case)),
+        numbers,
         _name_of(intermediate),
         tuple(trials),
         assumed=tuple(intermediate) if isinstance(intermediate, Mapping) else (),
         rules=rule_uses({"intermediate": intermediate, **policies}, case.problem.layers),
+        tighter=None if tighter is None else _name_of(tighter),
     )
 
 

@@ -25,12 +25,14 @@ CONIC_TOLERANCE = 1e-6
 
 @dataclass(frozen=True)
 class Case:
+    """`graph` and `regions` are what the dual sees, and `network` is what the LP sees."""
+
     graph: fastdual.Graph
     network: exact.Network
     regions: tuple[Region, ...]  # in float64
     c: Tensor  # (examples, objectives, outputs)
-    layers: Overrides | None
-    tolerance: float
+    layers: Overrides | None  # the dual layers under test, in place of built-in ones
+    tolerance: float  # how closely the solver's values can be compared, relative to 1 + |value|
     first: int = 0  # the position of its first example in the whole batch
 
     @staticmethod
@@ -64,6 +66,13 @@ class Case:
     def alpha_shapes(self) -> dict[str, Shape]:
         layers = self.graph.bind(self.like, self.layers).items()
         return {k: one.alpha_shape(self.like) for k, one in layers if isinstance(one, Nonlinear)}
+
+    @property
+    def parameter_shapes(self) -> dict[str, dict[str, Shape]]:
+        """Those of `bound`'s alpha, beta and gamma, by layer, for one example and one objective."""
+        nodes = {name: node.shape for name, node in self.graph.nodes.items()}
+        sums = {name: (*shape[:-1], 1) for name, shape in nodes.items()}
+        return {"alpha": self.alpha_shapes, "beta": nodes, "gamma": sums}
 
     def exact_regions(self, example: int) -> dict[str, ExactRegion]:
         pairs = zip(self.graph.inputs, self.regions, strict=True)

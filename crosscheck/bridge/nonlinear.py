@@ -85,7 +85,7 @@ def _function(reference: Layer, dual: Planar | Elementwise) -> exact.Function:
     def planes(lower: Array, upper: Array) -> Sides:
         below, above = (
             [(spread(a, shape), spread(b, node.shape).ravel()) for a, b in side]
-            for side in _listed(dual, fastdual.Interval(tensor(lower), tensor(upper)))
+            for side in listed_planes(dual, fastdual.Interval(tensor(lower), tensor(upper)))
         )
         return below, above
 
@@ -121,7 +121,8 @@ def _function(reference: Layer, dual: Planar | Elementwise) -> exact.Function:
     )
 
 
-def _listed(dual: Planar | Elementwise, box: fastdual.Interval) -> Any:
+def listed_planes(dual: Planar | Elementwise, box: fastdual.Interval) -> Any:
+    """The lower and the upper planes. An Elementwise layer lists its lines at α = 0 and α = 1."""
     if isinstance(dual, Planar):
         return dual.listed(box)
     ends = [dual.lines(*box, torch.full_like(box.lower, alpha)) for alpha in (0.0, 1.0)]

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 from torch import Tensor
@@ -11,17 +11,17 @@ from torch import Tensor
 import exact
 import fastdual
 from crosscheck.bridge.case import Case
+from crosscheck.bridge.free_lines import SharedLP, shared_lps
 from crosscheck.bridge.network import from_vectors, to_numpy
-from crosscheck.bridge.nonlinear import TERMS, from_alpha, node_of, to_alpha, with_terms
+from crosscheck.bridge.nonlinear import from_alpha, node_of
+from crosscheck.bridge.passes import Pass
 from crosscheck.checks.ledger import Ledger
 from crosscheck.common.report import CONDITIONS, Array, Finding
 from exact.audit.box_claim import ROUNDING
-from exact.lp.multipliers import dual_terms
 from exact.lp.recovery import Parameters
 from exact.lp.reduced import minimiser
 from exact.lp.residuals import Residuals
 from fastdual.dual import Alpha
-from fastdual.graph import Shape
 
 Recovery = Literal["A", "B", "paper"]
 
@@ -35,25 +35,16 @@ MISSES = {
 
 
 @dataclass(frozen=True)
-class _Reading:
-    """One row of a backward pass, read as multipliers of the LP."""
+class Solved:
+    """An LP, and its solution for each of its objectives."""
 
-    value: float  # J
-    residuals: Residuals
-    layer: str  # the layer that departs most from the LP's rows
-    error: float
-
-
-def _shapes(case: Case) -> dict[str, dict[str, Shape]]:
-    """Those of each parameter of the dual, by layer, for one example and one objective."""
-    nodes = {name: node.shape for name, node in case.graph.nodes.items()}
-    sums = {name: (*shape[:-1], 1) for name, shape in nodes.items()}
-    return {"alpha": case.alpha_shapes, "beta": nodes, "gamma": sums}
+    lp: SharedLP
+    solutions: list[exact.Solution]
 
 
 def dual_parameters(case: Case, recovered: list[Parameters]) -> dict[str, dict[str, Tensor]]:
     """`bound`'s alpha, beta and gamma for a case with one example, from those of each objective."""
-    layers, shapes = case.problem.layers, _shapes(case)
+    layers, shapes = case.problem.layers, case.parameter_shapes
     rows = {
         "alpha": [from_alpha(layers, one) for one in recovered],
         "beta": [one.beta for one in recovered],
@@ -86,110 +77,86 @@ class DualityCheck:
         ledger: Ledger,
     ) -> None:
         self.case, self.boxes, self.relaxation, self.ledger = case, boxes, relaxation, ledger
-        self.objectives, self.shapes = to_numpy(case.c[0]), _shapes(case)
 
     def run(
         self, policies: Mapping[str, Alpha | fastdual.Optimizer], recovery: Recovery
-    ) -> list[exact.Solution]:
-        """Returns the LP's solution for each objective, or none if the solver failed."""
-        try:
-            solutions = self._solve()
-            recovered = [exact.recover(self.relaxation, s, recovery) for s in solutions]
-        except exact.SolverError as error:
-            output = self.case.graph.output
-            self.ledger.fail(Finding("kkt", output, math.inf, self.case.first, str(error)))
-            return []
-        for objective, solution in enumerate(solutions):
-            self._check_solution(objective, solution)
-        for name, policy in policies.items():
-            for objective, reading in enumerate(self._read(name, solutions, alpha=policy)):
-                self._store_residuals(name, objective, reading.residuals)
-        parameters = dual_parameters(self.case, recovered)
-        for objective, reading in enumerate(self._read("lp", solutions, **parameters)):
-            optimum = solutions[objective].value
+    ) -> list[Solved]:
+        """Returns the LPs with their solutions, or none if the solver failed."""
+        passes = {name: self._pass(self.case, alpha=policy) for name, policy in policies.items()}
+        solved = []
+        for lp in shared_lps(self.case, passes.values(), example=0):
+            try:
+                solved.append(self._check(lp, passes, recovery))
+            except exact.SolverError as error:
+                layer = getattr(error, "layer", self.case.graph.output)
+                self.ledger.fail(Finding("kkt", layer, math.inf, self.case.first, str(error)))
+                return []
+        return solved
+
+    def _pass(self, case: Case, **parameters: object) -> Pass:
+        return Pass.of(case, case.bound(intermediate=self.boxes, upper=False, **parameters))
+
+    def _check(self, lp: SharedLP, passes: Mapping[str, Pass], recovery: Recovery) -> Solved:
+        relaxation = self.relaxation.with_lines(lp.slopes)
+        for layer, violation in lp.violations(relaxation).items():
+            message = f"with the policies' free lines, {violation.message}"
+            self.ledger.fail(Finding("boxes", layer, violation.excess, self.case.first, message))
+        solutions = _solve(relaxation, to_numpy(self.case.c[0, lp.objectives]))
+        recovered = [exact.recover(relaxation, one, recovery) for one in solutions]
+        listing = lp.listed_in(self.case)
+        at_lp = self._pass(listing, **dual_parameters(listing, recovered))
+
+        for row, (objective, solution) in enumerate(zip(lp.objectives, solutions, strict=True)):
+            self._check_solution(relaxation, solution, objective)
+            for name, one in passes.items():
+                _, residuals = self._check_pass(
+                    name, one, objective, relaxation, solution, objective
+                )
+                self._store_residuals(name, objective, residuals)
+            layer, _ = self._check_pass("lp", at_lp, row, relaxation, solution, objective)
+            value, optimum = at_lp.lower[0, row], solution.value
             message = (
-                f"the dual at the LP's multipliers is {reading.value:.9g} "
+                f"the dual at the LP's multipliers is {value:.9g} "
                 f"and the LP {optimum:.9g}{MISSES[recovery]}"
             )
-            gap = abs(reading.value - optimum) / (1 + abs(optimum))
-            self._judge("tightness", reading.layer, gap, objective, message)
-        return solutions
+            gap = abs(value - optimum) / (1 + abs(optimum))
+            self._judge("tightness", layer, gap, objective, message)
+        return Solved(lp, solutions)
 
-    def _solve(self) -> list[exact.Solution]:
-        """Any model will do: the KKT residuals test its answer against every row of the full LP."""
-        try:
-            return list(map(minimiser(self.relaxation), self.objectives))
-        except exact.TooLarge:
-            # Substituting the stable neurons away fills the rows in, so the full LP may be smaller.
-            return [exact.solve_lp(self.relaxation, c) for c in self.objectives]
-
-    def _check_solution(self, objective: int, solution: exact.Solution) -> None:
+    def _check_solution(
+        self, relaxation: exact.Relaxation, solution: exact.Solution, objective: int
+    ) -> None:
         network, c, where = self.case.network, solution.c, (self.case.first, objective)
         self.ledger.lp[where] = solution.value
         self.ledger.replayed[where] = c @ network.forward(solution.input)[network.output]
-        residuals = exact.kkt_residuals(
-            self.relaxation, c, solution.activations, solution.multipliers
-        )
+        residuals = exact.kkt_residuals(relaxation, c, solution.activations, solution.multipliers)
         self._store_residuals("lp", objective, residuals)
         for condition in CONDITIONS:
             residual = getattr(residuals, condition)
             message = f"the LP's solution breaks the {condition} condition"
             self._judge("kkt", residual.layer, residual.size, objective, message, RESIDUAL_ROOM)
 
-    def _read(
-        self, name: str, solutions: list[exact.Solution], **parameters: Any
-    ) -> list[_Reading]:
-        """Run the dual. Whatever α is, it must stay below the LP and follow the LP's rows."""
-        case = self.case
-        bounds = case.bound(intermediate=self.boxes, upper=False, **parameters)
-        laid_open = fastdual.dual_pass(case.graph, case.regions, case.c, bounds, layers=case.layers)
-        readings = []
-        for objective, solution in enumerate(solutions):
-            reading = self._read_row(objective, solution, bounds, laid_open)
-            readings.append(reading)
-            self.ledger.dual[name][case.first, objective] = reading.value
-            message = f"the backward pass ({name}) does not follow the LP's rows"
-            self._judge("kkt", reading.layer, reading.error, objective, message, RESIDUAL_ROOM)
-            excess = (reading.value - solution.value) / (1 + abs(solution.value))
-            message = (
-                f"the dual ({name}) is {reading.value:.9g}, above the LP's {solution.value:.9g}"
-            )
-            self._judge("weak duality", reading.layer, excess, objective, message)
-            if excess <= case.tolerance and proves_too_much(
-                reading.value, self.relaxation, solution
-            ):
-                message = f"the dual ({name}) is {reading.value:.9g}, but a real input gives ≤ 0"
-                self._judge("weak duality", reading.layer, reading.value, objective, message, 0)
-        return readings
-
-    def _read_row(
+    def _check_pass(
         self,
-        objective: int,
+        name: str,
+        dual: Pass,
+        row: int,
+        relaxation: exact.Relaxation,
         solution: exact.Solution,
-        bounds: fastdual.Bounds,
-        laid_open: fastdual.DualPass,
-    ) -> _Reading:
-        def row(tensors: Mapping[str, Tensor], shapes: Mapping[str, Shape]) -> dict[str, Array]:
-            rows = {k: to_numpy(t).reshape(-1, math.prod(shapes[k])) for k, t in tensors.items()}
-            return {k: r[objective if len(r) > 1 else 0] for k, r in rows.items()}
+        objective: int,
+    ) -> tuple[str, Residuals]:
+        """Whatever α is, a row of a pass must follow the LP's rows and stay below the LP.
 
-        relaxation, network = self.relaxation, self.case.network
-        multipliers = exact.backward_multipliers(
-            relaxation,
-            with_terms(network, row(laid_open.v, self.shapes["beta"])),
-            to_alpha(network, row(bounds.alpha, self.shapes["alpha"])),
-            row(bounds.beta, self.shapes["beta"]),
-            row(laid_open.gamma, self.shapes["gamma"]),
+        Returns the layer that is most to blame for a difference, and the row's KKT residuals.
+        """
+        reading, value = dual.read(relaxation, 0, row), dual.lower[0, row]
+        residuals = exact.kkt_residuals(
+            relaxation, solution.c, solution.activations, reading.multipliers
         )
-        residuals = exact.kkt_residuals(relaxation, solution.c, solution.activations, multipliers)
-        terms = dual_terms(relaxation, multipliers)
-        scale = 1 + sum(map(abs, terms.values()))
+        scale = 1 + sum(map(abs, reading.terms.values()))
         errors = [
-            (
-                abs(h[0, objective].item() + terms[layer] + terms.get(layer + TERMS, 0)) / scale,
-                layer,
-            )
-            for layer, h in laid_open.h.items()
+            (abs(h[0, row].item() + reading.terms[layer]) / scale, layer)
+            for layer, h in dual.h.items()
         ]
         errors.append((residuals.dual.size, residuals.dual.layer))
         errors.append((residuals.stationarity.size, self._consumers(residuals.stationarity.layer)))
@@ -197,7 +164,17 @@ class DualityCheck:
         if error <= self.case.tolerance:
             # Every layer did as the LP would, so any gap comes from the choice of α.
             layer = residuals.complementarity.layer
-        return _Reading(bounds.lower[0, objective].item(), residuals, layer, error)
+
+        self.ledger.dual[name][self.case.first, objective] = value
+        message = f"the backward pass ({name}) does not follow the LP's rows"
+        self._judge("kkt", layer, error, objective, message, RESIDUAL_ROOM)
+        excess = (value - solution.value) / (1 + abs(solution.value))
+        message = f"the dual ({name}) is {value:.9g}, above the LP's {solution.value:.9g}"
+        self._judge("weak duality", layer, excess, objective, message)
+        if excess <= self.case.tolerance and proves_too_much(value, relaxation, solution):
+            message = f"the dual ({name}) is {value:.9g}, but a real input gives ≤ 0"
+            self._judge("weak duality", layer, value, objective, message, 0)
+        return layer, residuals
 
     def _consumers(self, name: str) -> str:
         """A wrong dual at a layer was handed to it by one of these."""
@@ -213,3 +190,12 @@ class DualityCheck:
     ) -> None:
         finding = Finding(check, node_of(layer), size, self.case.first, message, objective)
         self.ledger.judge(finding, room * self.case.tolerance)
+
+
+def _solve(relaxation: exact.Relaxation, objectives: Array) -> list[exact.Solution]:
+    """Any model will do: the KKT residuals test its answer against every row of the full LP."""
+    try:
+        return list(map(minimiser(relaxation), objectives))
+    except exact.TooLarge:
+        # Substituting the stable neurons away fills the rows in, so the full LP may be smaller.
+        return [exact.solve_lp(relaxation, c) for c in objectives]

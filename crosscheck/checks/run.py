@@ -116,9 +116,9 @@ def run_checks(
                 alphas["random"] = _random_alpha(one, generator)
                 relaxation = exact.Relaxation(case.network, one.exact_regions(0), valid)
                 shared = from_boxes(graph, [dict(relaxation.boxes)], one.like)
-                solutions = DualityCheck(one, shared, relaxation, ledger).run(alphas, recovery)
+                solved = DualityCheck(one, shared, relaxation, ledger).run(alphas, recovery)
                 if ledger.is_clear(one.first):
-                    ledger.proved[one.first] = proved_bounds(one, intermediate, solutions)
+                    ledger.proved[one.first] = proved_bounds(one, intermediate, solved)
             advance(1)
     uses = rule_uses({"intermediate": intermediate, **policies}, problem.layers)
     return replace(ledger.report(), rules=uses)

@@ -16,6 +16,7 @@ from crosscheck.cli.options import (
     DataOrQuery,
     Device,
     Eps,
+    FigureFormat,
     Html,
     Jobs,
     Json,
@@ -187,8 +188,24 @@ def alpha(
     intermediate: Annotated[
         BoxMethod, typer.Option(help="How the boxes of the policies and the LP are found.")
     ] = BoxMethod.WONG_KOLTER,
+    tighter: Annotated[
+        BoxMethod | None,
+        typer.Option(help="Also solve the LP over these boxes, to see their gain."),
+    ] = None,
     as_real: AsReal = False,
     html: Html = None,
+    csv: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Also write every bound as a table.")
+    ] = None,
+    parts_csv: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Also write each gap's parts as a table.")
+    ] = None,
+    figures: Annotated[
+        Path | None, typer.Option(metavar="FOLDER", help="Also save each figure here.")
+    ] = None,
+    figure_format: Annotated[
+        FigureFormat, typer.Option(help="The figures' format.")
+    ] = FigureFormat.PDF,
     split: SplitOption = Split.TEST,
     pixel_scale: PixelScale = None,
     outputs: Outputs = None,
@@ -200,6 +217,8 @@ def alpha(
     with exit_status(), layers_from(layers):
         options = float(norm), clip, select, split, pixel_scale, device
         request = request_of(network, data, max(eps) if eps else None, *options, as_real, outputs)
-        from crosscheck.commands.alpha import run_alpha
+        from crosscheck.commands.alpha import StudyFiles, run_alpha
 
-        run_alpha(request, eps, policy or [], intermediate.value, html, as_json)
+        files = StudyFiles(html, csv, parts_csv, figures, figure_format.value)
+        boxes = tighter.value if tighter else None
+        run_alpha(request, eps, policy or [], intermediate.value, files, as_json, boxes)

@@ -41,6 +41,11 @@ class BoxMethod(StrEnum):
     LP = "lp"
 
 
+class FigureFormat(StrEnum):
+    PDF = "pdf"
+    SVG = "svg"
+
+
 class Recovery(StrEnum):
     A = "A"
     B = "B"

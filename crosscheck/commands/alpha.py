@@ -3,13 +3,15 @@
 import sys
 from collections.abc import Callable
 from contextlib import redirect_stdout
+from dataclasses import dataclass
 from pathlib import Path
 
 from torch import Tensor
 
-from crosscheck.alpha_study import DEFAULT_POLICIES, by_name, run_study
+from crosscheck.alpha_study import DEFAULT_POLICIES, Study, by_name, run_study
 from crosscheck.commands.objectives import load_objectives
 from crosscheck.commands.request import QueryRequest, Request
+from crosscheck.common.outputs import make_folder
 from crosscheck.common.progress import progress
 from crosscheck.common.terminal import OVER_THE_REALS, note, show
 from crosscheck.common.user_code import load_function, one_line
@@ -19,17 +21,47 @@ from fastdual.dual import Alpha
 DEFAULT_EXAMPLES = 10
 
 
+@dataclass(frozen=True)
+class StudyFiles:
+    """What to write besides the printed result. `figures` is a folder."""
+
+    html: Path | None = None
+    bounds_csv: Path | None = None
+    parts_csv: Path | None = None
+    figures: Path | None = None
+    figure_format: str = "pdf"
+
+    def require_writable(self) -> None:
+        files = [path for path in (self.html, self.bounds_csv, self.parts_csv) if path is not None]
+        if len({path.resolve() for path in files}) < len(files):
+            raise ValueError("two outputs would go to one file; give each a file of its own")
+        if self.figures is not None:
+            make_folder(self.figures)
+        for path in files:
+            require_writable(path)
+
+    def write(self, result: Study, title: str) -> None:
+        if self.bounds_csv is not None:
+            result.to_csv(self.bounds_csv, "bounds")
+        if self.parts_csv is not None:
+            result.to_csv(self.parts_csv, "parts")
+        if self.html is not None:
+            result.to_html(self.html, title)
+        if self.figures is not None:
+            result.save_figures(self.figures, self.figure_format)
+
+
 def run_alpha(
     request: Request | QueryRequest,
     eps_values: list[float] | None,
     policies: list[str],
     intermediate: str,
-    html: Path | None,
+    files: StudyFiles,
     as_json: bool,
+    tighter: str | None = None,
 ) -> None:
     """Print the study. If a policy is unsound, raise ArithmeticError after all is written."""
-    if html is not None:
-        require_writable(html)
+    files.require_writable()
     # What a user's rule prints must not end up in the JSON.
     with redirect_stdout(sys.stderr):
         rules = load_policies(policies)
@@ -37,14 +69,17 @@ def run_alpha(
         problem = subject.graph, subject.region, subject.c
         total = len(subject.indices) * (len(eps_values) if eps_values else 1)
         with progress("Studying", total, subject.notes) as advance:
-            result = run_study(*problem, eps_values, rules, intermediate, subject.indices, advance)
+            result = run_study(
+                *problem, eps_values, rules, intermediate, tighter, subject.indices, advance
+            )
     title = subject.what + (f", {request.ball_words()}" if isinstance(request, Request) else "")
     show(result.to_json() if as_json else f"{title}\n\n{result}")
     note(OVER_THE_REALS)
-    if html is not None:
-        result.to_html(html, title)
+    files.write(result, title)
     if result.unsound:
-        raise ArithmeticError(f"UNSOUND, above the LP: {', '.join(result.unsound)}")
+        raise ArithmeticError(
+            f"UNSOUND, above the LP or over a false claim: {', '.join(result.unsound)}"
+        )
 
 
 def load_policies(specs: list[str]) -> dict[str, Alpha]:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, BinaryIO
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -14,6 +14,8 @@ COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#3
 MARKERS = "osD^vP"
 WIDTH = 9.0  # inches: the width of the page
 COLUMNS = 3
+# The key under which each format would record the time, so that two runs would differ.
+FORMATS = {"pdf": "CreationDate", "svg": "Date"}
 
 
 def panels(count: int, height: float = 3.0, **shared: Any) -> tuple[Figure, list[Axes]]:
@@ -53,3 +55,7 @@ def legend(figure: Figure, handles: Mapping[str, Any]) -> None:
     # Set afterwards, since a legend drops the labels that start with an underscore.
     for text, label in zip(box.get_texts(), handles, strict=True):
         text.set_text(literal(label))
+
+
+def save(figure: Figure, file: BinaryIO, format: str) -> None:
+    figure.savefig(file, format=format, metadata={FORMATS[format]: None}, dpi=150)

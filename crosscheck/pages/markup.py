@@ -56,8 +56,11 @@ def html_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 
 def image(figure: Figure, description: str) -> str:
+    # Imported here because a page without plots needs no matplotlib.
+    from crosscheck.pages.figures import save
+
     svg = io.BytesIO()
-    figure.savefig(svg, format="svg", metadata={"Date": None}, dpi=150)
+    save(figure, svg, "svg")
     data = base64.b64encode(svg.getvalue()).decode()
     return f'<p><img alt="{escape(description)}" src="data:image/svg+xml;base64,{data}"></p>'
 

@@ -1,24 +1,64 @@
 """The plots of an α study."""
 
 import math
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 
 import numpy as np
-from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
+from crosscheck.common.outputs import make_folder, write_file
 from crosscheck.common.report import Array
-from crosscheck.pages.figures import COLOURS, colour, legend, line_style, literal, panels
-from crosscheck.studies.result import ALPHA_EDGES, StudyResults, Trial
+from crosscheck.pages.figures import (
+    COLOURS,
+    FORMATS,
+    colour,
+    legend,
+    line_style,
+    literal,
+    panels,
+    save,
+)
+from crosscheck.studies.result import ALPHA_EDGES, Gap, StudyResults, Trial
+from crosscheck.studies.tables import labelled_gaps
+
+Figures = Mapping[str, Figure]
 
 # Logarithmic axes draw smaller gaps here: they are below the solver's tolerance.
 LEAST_GAP = 1e-8
+OTHERS_COLOUR = "#c8c8c8"
+
+
+def figures_of(study: StudyResults) -> Figures:
+    """Every plot that has something to show, by name."""
+    outcomes = [one for trial in study.trials for one in trial.policies.values()]
+    plots = {
+        gap_by_policy: True,
+        gap_against_eps: len(study.trials) > 1,
+        convergence: any(one.convergence for one in outcomes),
+        gap_by_kind: True,
+        gap_by_layer: True,
+        optimal_alpha: bool(study.trials[0].optimal_alpha),
+    }
+    return {plot.__name__: plot(study) for plot, applies in plots.items() if applies}
+
+
+def save_figures(study: StudyResults, folder: Path, format: str) -> list[Path]:
+    if format not in FORMATS:
+        raise ValueError(f"the figures' format is {format!r}; choose {' or '.join(FORMATS)}")
+    make_folder(folder)
+    files = {folder / f"{name}.{format}": figure for name, figure in figures_of(study).items()}
+    for path, figure in files.items():
+        with write_file(path) as file:
+            save(figure, file, format)
+    return list(files)
 
 
 def gap_by_policy(study: StudyResults) -> Figure:
-    figure, grid = _policy_panels(study)
+    figure, grid = _row_panels(study, study.policies)
     for axes, trial in zip(grid, study.trials, strict=True):
         for row, outcome in enumerate(trial.policies.values()):
             if (gaps := outcome.gap[np.isfinite(outcome.gap)]).size:
@@ -75,19 +115,41 @@ def convergence(study: StudyResults) -> Figure:
     return figure
 
 
+def gap_by_kind(study: StudyResults) -> Figure:
+    return _stacked_parts(study, lambda gap: gap.by_kind)
+
+
 def gap_by_layer(study: StudyResults) -> Figure:
-    figure, grid = _policy_panels(study, sharex=False)
+    return _stacked_parts(study, lambda gap: gap.by_layer)
+
+
+def _stacked_parts(study: StudyResults, parts_of: Callable[[Gap], dict[str, float]]) -> Figure:
+    """One bar for each gap. If the colours do not suffice, the smallest parts share one."""
+    labels = [label for label, _ in labelled_gaps(study.trials[0])]
+    names = list(parts_of(study.trials[0].relaxation))
+    bars = [[parts_of(gap) for _, gap in labelled_gaps(trial)] for trial in study.trials]
+    # (trials, bars, names), with nothing drawn for a failed LP or an infinite gap.
+    parts = np.array([[[bar.get(name, 0) for name in names] for bar in own] for own in bars])
+    parts = np.nan_to_num(parts, posinf=0, neginf=0)
+    # Each ε has a scale of its own, so each has an equal say in which parts are large.
+    shares = np.abs(parts).sum(1) / (np.abs(parts).sum((1, 2)) + LEAST_GAP)[:, None]
+    largest = sorted(np.argsort(-shares.sum(0), kind="stable")[: len(COLOURS)])
+    series = [(names[i], colour(place), parts[..., i]) for place, i in enumerate(largest)]
+    if others := len(names) - len(largest):
+        series.append((f"{others} more", OTHERS_COLOUR, np.delete(parts, largest, -1).sum(-1)))
+
+    figure, grid = _row_panels(study, labels, sharex=False)
     handles = {}
-    for axes, trial in zip(grid, study.trials, strict=True):
-        outcomes = list(trial.policies.values())
-        layers, left = list(outcomes[0].by_layer), np.zeros(len(outcomes))
-        for layer, shade in zip(layers, np.linspace(0.05, 0.95, len(layers)), strict=True):
-            parts = np.nan_to_num([one.by_layer[layer] for one in outcomes], posinf=0)
-            handles[layer] = axes.barh(
-                range(len(parts)), parts, 0.6, left, color=colormaps["viridis"](shade)
-            )
-            left = left + parts
-        axes.set(xlabel="mean of LP − J", xlim=(0, 1.05 * max(left.max(), LEAST_GAP)))
+    for trial, axes in enumerate(grid):
+        # Only a part of what tighter boxes gain can be negative. It is drawn to the left of 0.
+        left, right = np.zeros((2, len(labels)))
+        for name, fill, values in series:
+            part = values[trial]
+            starts = np.where(part < 0, left, right)
+            handles[name] = axes.barh(range(len(labels)), part, 0.6, starts, color=fill)
+            left, right = left + np.minimum(part, 0), right + np.maximum(part, 0)
+        axes.axhline(len(study.policies) - 0.5, color="grey", linestyle=":", linewidth=1)
+        axes.set(xlabel="mean gap", xlim=(1.05 * left.min(), 1.05 * max(right.max(), LEAST_GAP)))
         axes.xaxis.set_major_locator(MaxNLocator(3))
     legend(figure, handles)
     return figure
@@ -109,14 +171,16 @@ def optimal_alpha(study: StudyResults) -> Figure:
     return figure
 
 
-def _policy_panels(study: StudyResults, sharex: bool = True) -> tuple[Figure, list[Axes]]:
-    """One panel for each ε, with one row for each policy."""
-    count = len(study.policies)
+def _row_panels(
+    study: StudyResults, labels: Sequence[str], sharex: bool = True
+) -> tuple[Figure, list[Axes]]:
+    """One panel for each ε, with one row for each label."""
+    count = len(labels)
     figure, grid = panels(len(study.trials), 1.3 + 0.3 * count, sharex=sharex, sharey=True)
     for axes, trial in zip(grid, study.trials, strict=True):
         axes.set_title(_title(trial))
         axes.tick_params(labelbottom=True)
-    grid[0].set_yticks(range(count), map(literal, study.policies))
+    grid[0].set_yticks(range(count), map(literal, labels))
     grid[0].set_ylim(count - 0.5, -0.5)
     return figure, grid
 

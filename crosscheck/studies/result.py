@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from crosscheck.common.report import Array, RuleUse, plain
+from crosscheck.common.report import Array, Finding, RuleUse, plain
 
 Mask = NDArray[np.bool_]
 
@@ -39,30 +39,36 @@ class Curve:
 
 
 @dataclass(frozen=True, eq=False)
-class Outcome:
-    """One policy at one ε. Arrays are (examples, objectives), and means leave out failed LPs.
+class Gap:
+    """The difference between two values, divided among the inputs and the relaxed layers.
 
-    lower: the dual's bound J, rounded outward.
-    gap: LP − J, NaN where the solver failed.
-    unsound: where J is above the LP by more than the tolerance.
-    seconds: for all examples, without finding the boxes.
-    by_layer: each input's and layer's part of the mean gap.
-    by_neuron: the same for each neuron of those layers, flattened.
-    convergence: None unless the policy is an optimiser.
+    gap: (examples, objectives), NaN where an LP failed. Means leave those out.
+    parts: by layer, (examples, objectives). They add up to `gap`.
+    by_neuron: by layer, each neuron's part of the mean gap, flattened. Inputs are left out.
+    kinds: by layer, its kind of relaxation: its op, "input", or "box" for a box that no op reads.
     """
 
-    lower: Array
     gap: Array
-    unsound: Mask
-    seconds: float
-    by_layer: Mapping[str, float]
+    parts: Mapping[str, Array]
     by_neuron: Mapping[str, Array]
-    convergence: Curve | None
+    kinds: Mapping[str, str]
 
     @property
-    def certified(self) -> Mask:
-        """For each example, whether every objective's bound is positive and not unsound."""
-        return np.asarray(((self.lower > 0) & ~self.unsound).all(1))
+    def by_layer(self) -> dict[str, float]:
+        """Each layer's part of the mean gap."""
+        known = ~np.isnan(self.gap)
+        return {
+            layer: float(part[known].mean()) if known.any() else math.nan
+            for layer, part in self.parts.items()
+        }
+
+    @property
+    def by_kind(self) -> dict[str, float]:
+        """The same, added up over the layers of each kind."""
+        totals = dict.fromkeys(self.kinds.values(), 0.0)
+        for layer, part in self.by_layer.items():
+            totals[self.kinds[layer]] += part
+        return totals
 
     @property
     def statistics(self) -> dict[str, float]:
@@ -83,6 +89,27 @@ class Outcome:
 
 
 @dataclass(frozen=True, eq=False)
+class Outcome(Gap):
+    """One policy at one ε. Its gap is LP − J.
+
+    lower: (examples, objectives), the dual's bound J, rounded outward.
+    unsound: where J is above the LP by more than the tolerance, or rests on a false claim.
+    seconds: for all examples, without finding the boxes.
+    convergence: None unless the policy is an optimiser that knows its gap.
+    """
+
+    lower: Array
+    unsound: Mask
+    seconds: float
+    convergence: Curve | None
+
+    @property
+    def certified(self) -> Mask:
+        """For each example, whether every objective's bound is positive and not unsound."""
+        return np.asarray(((self.lower > 0) & ~self.unsound).all(1))
+
+
+@dataclass(frozen=True, eq=False)
 class Trial:
     """The LP and every policy at one ε, over the same boxes.
 
@@ -91,6 +118,10 @@ class Trial:
     optimal_alpha: by ReLU, how often the LP's α fell in each bin of `ALPHA_EDGES`. Only unstable
         neurons with v̂ < 0 count, since α does nothing on the others.
     lp_proved: `lp` less a bound on its rounding, which is what certifies.
+    attack: the least value found at a real input. The true minimum lies between `lp` and this.
+    boxes: what the LP gains over the study's `tighter` boxes. None if it was given none.
+    relaxation: the rest of `attack` − `lp`.
+    faults: the planes and boxes that turned out to be false.
     """
 
     eps: float | None
@@ -100,6 +131,16 @@ class Trial:
     policies: Mapping[str, Outcome]
     optimal_alpha: Mapping[str, Array]
     lp_proved: Array
+    attack: Array
+    boxes: Gap | None
+    relaxation: Gap
+    faults: tuple[Finding, ...]
+
+    @property
+    def above_lp(self) -> dict[str, Gap]:
+        """The gaps that no α can close, which add up to `attack` − `lp`."""
+        gaps = {"boxes": self.boxes, "relaxation": self.relaxation}
+        return {source: gap for source, gap in gaps.items() if gap is not None}
 
     @property
     def lp_certified(self) -> Mask:
@@ -116,6 +157,7 @@ class StudyResults:
 
     assumed: the layers whose boxes were supplied. The study does not audit them.
     rules: for each policy that is a function, where it was called.
+    tighter: names the boxes behind each trial's `boxes`.
     """
 
     examples: Sequence[int]
@@ -123,6 +165,7 @@ class StudyResults:
     trials: tuple[Trial, ...]
     assumed: tuple[str, ...] = ()
     rules: Mapping[str, RuleUse] = field(default_factory=dict)
+    tighter: str | None = None
 
     @property
     def policies(self) -> list[str]:
@@ -130,7 +173,7 @@ class StudyResults:
 
     @property
     def unsound(self) -> list[str]:
-        """The policies that rose above the LP anywhere."""
+        """The policies that rose above the LP anywhere, or rest on a false plane or box."""
         return [
             name
             for name in self.policies
@@ -144,6 +187,7 @@ class StudyResults:
             "version": FORMAT_VERSION,
             "examples": self.examples,
             "intermediate": self.intermediate,
+            "tighter": self.tighter,
             "assumed": self.assumed,
             "rules": {name: vars(use) for name, use in self.rules.items()},
             "unsound": self.unsound,
@@ -169,17 +213,29 @@ def _trial_document(trial: Trial) -> dict[str, Any]:
         },
         "policies": {name: _outcome_document(one) for name, one in trial.policies.items()},
         "optimal_alpha": trial.optimal_alpha,
+        "kinds": trial.relaxation.kinds,
+        "attack": trial.attack,
+        "boxes": trial.boxes and _gap_document(trial.boxes),
+        "relaxation": _gap_document(trial.relaxation),
+        "faults": [vars(finding) for finding in trial.faults],
     }
 
 
 def _outcome_document(outcome: Outcome) -> dict[str, Any]:
     return {
         "lower": outcome.lower,
-        "gap": outcome.statistics,
         "certified": outcome.certified.mean(),
         "unsound": outcome.unsound.sum(),
         "seconds": outcome.seconds,
-        "by_layer": outcome.by_layer,
-        "worst_neurons": [neuron._asdict() for neuron in outcome.worst_neurons(NEURONS_IN_JSON)],
+        **_gap_document(outcome),
         "convergence": outcome.convergence and vars(outcome.convergence),
+    }
+
+
+def _gap_document(gap: Gap) -> dict[str, Any]:
+    return {
+        "gap": gap.statistics,
+        "by_layer": gap.by_layer,
+        "by_kind": gap.by_kind,
+        "worst_neurons": [neuron._asdict() for neuron in gap.worst_neurons(NEURONS_IN_JSON)],
     }

@@ -1,27 +1,52 @@
-"""Running totals of one policy. Nothing of a neuron is kept beyond the objective it came from."""
+"""Running totals of one gap. Nothing of a neuron is kept beyond the objective it came from."""
 
 from collections.abc import Mapping
 
 import numpy as np
 
-import exact
 from crosscheck.common.report import Array
-from crosscheck.studies.result import Curve, Outcome
+from crosscheck.studies.result import Curve, Gap, Outcome
+
+Place = tuple[int, int]  # an example and an objective
 
 
-class Tally:
-    def __init__(self, network: exact.Network, examples: int, objectives: int) -> None:
-        self.lower = np.full((examples, objectives), np.nan)
-        self.unsound = np.zeros((examples, objectives), dtype=bool)
+class GapTally:
+    """`sizes` has the number of shares of each layer in `kinds`, and `shape` is the gap's."""
+
+    def __init__(
+        self, kinds: Mapping[str, str], sizes: Mapping[str, int], shape: tuple[int, ...]
+    ) -> None:
+        self._kinds = kinds
+        self._gap = np.full(shape, np.nan)
+        self._parts = {name: np.full(shape, np.nan) for name in kinds}
+        self._neurons = {name: np.zeros(sizes[name]) for name in kinds if kinds[name] != "input"}
+
+    def add(self, place: Place, gap: float, shares: Mapping[str, Array]) -> None:
+        self._gap[place] = gap
+        for name, part in self._parts.items():
+            part[place] = np.sum(shares.get(name, 0.0))
+        for name, total in self._neurons.items():
+            total += shares.get(name, 0.0)
+
+    @property
+    def count(self) -> float:
+        """What totals are divided by: NaN if nothing was added."""
+        return float((~np.isnan(self._gap)).sum()) or np.nan
+
+    def gap(self) -> Gap:
+        means = {name: total / self.count for name, total in self._neurons.items()}
+        return Gap(self._gap, self._parts, means, self._kinds)
+
+
+class PolicyTally(GapTally):
+    def __init__(
+        self, kinds: Mapping[str, str], sizes: Mapping[str, int], shape: tuple[int, ...]
+    ) -> None:
+        super().__init__(kinds, sizes, shape)
+        self.lower = np.full(shape, np.nan)
+        self.unsound = np.zeros(shape, dtype=bool)
         self.seconds = 0.0
-        self._inputs = network.inputs
-        self._shares = {name: np.zeros(1) for name in network.inputs}
-        self._shares.update({name: np.zeros(network.sizes[name]) for name in network.relus})
         self._curve: Curve | None = None
-
-    def add_shares(self, shares: Mapping[str, Array]) -> None:
-        for name, share in shares.items():
-            self._shares[name] = self._shares.get(name, 0) + share
 
     def add_curve(self, curve: Curve) -> None:
         """Runs stop at different steps, and one that has stopped stays where it was."""
@@ -34,16 +59,13 @@ class Tally:
             above += one.above[latest]
         self._curve = Curve(steps, below, above)
 
-    def outcome(self, lp: Array) -> Outcome:
-        solved = np.isfinite(lp).sum() or np.nan
-        means = {name: total / solved for name, total in self._shares.items()}
+    def outcome(self) -> Outcome:
         curve = self._curve
         return Outcome(
-            self.lower,
-            lp - self.lower,
-            self.unsound,
-            self.seconds,
-            {name: float(parts.sum()) for name, parts in means.items()},
-            {name: parts for name, parts in means.items() if name not in self._inputs},
-            curve and Curve(curve.steps, curve.below / solved, curve.above / solved),
+            **vars(self.gap()),
+            lower=self.lower,
+            unsound=self.unsound,
+            seconds=self.seconds,
+            convergence=curve
+            and Curve(curve.steps, curve.below / self.count, curve.above / self.count),
         )

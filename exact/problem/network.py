@@ -10,7 +10,7 @@ import scipy.sparse as sp
 from numpy.typing import ArrayLike
 
 from exact.problem.arrays import Array, as_vector
-from exact.problem.nonlinear import Planar, Product
+from exact.problem.nonlinear import Function, Planar, Product
 
 # A numpy array or a scipy sparse array; scipy has no type that covers both.
 Matrix = Any
@@ -170,6 +170,12 @@ class Network:
         return {name: layer for name, layer in self.layers.items() if isinstance(layer, Planar)}
 
     @cached_property
+    def curves(self) -> dict[str, Function]:
+        """The Functions that have a line of every slope."""
+        functions = ((n, layer) for n, layer in self.layers.items() if isinstance(layer, Function))
+        return {name: layer for name, layer in functions if layer.offsets is not None}
+
+    @cached_property
     def limits(self) -> dict[str, float]:
         products = ((n, layer) for n, layer in self.planars.items() if isinstance(layer, Product))
         return {name: layer.limit for name, layer in products if layer.limit is not None}
@@ -195,6 +201,11 @@ class Network:
             if name in needed:
                 needed.update(self.layers[name].sources)
         return Network({n: layer for n, layer in self.layers.items() if n in needed}, output)
+
+    def with_lines(self, slopes: Mapping[str, Array]) -> "Network":
+        """The network in which the named Functions list lines of these slopes too."""
+        extended = {name: self.curves[name].with_lines(own) for name, own in slopes.items()}
+        return Network({**self.layers, **extended}, self.output)
 
     def point(self, activations: Mapping[str, Array]) -> Point:
         """The inputs among `activations`, in the form that `forward` takes."""

@@ -5,7 +5,7 @@ Each output of such a layer reads `width` entries of its sources, which `picks` 
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -31,8 +31,11 @@ class Function:
     is_max: each output is the largest of its entries.
     roundings: the relative error of `forward`, `planes` and `interval`, in units of 2⁻⁵³.
     absolute_error: from a box to how much further off they can be, where terms cancel.
+    offsets: if the function is entrywise, from slopes (lines, size) and a box to the least and
+        the greatest f(z) − slope·z on it. That gives a line of any slope on each side.
 
-    `planes`, `interval` and `simplex` are claims, which `audit_planes` tests against `forward`.
+    `planes`, `interval`, `simplex` and the lines from `offsets` are claims, which `audit_planes`
+    tests against `forward`.
     """
 
     source: str
@@ -47,6 +50,7 @@ class Function:
     # exp magnifies one rounding of its argument up to 745 times, and this allows for a few.
     roundings: int = 4096
     absolute_error: Callable[[Array, Array], ArrayLike] | None = None
+    offsets: Callable[[Array, Array, Array], tuple[Array, Array]] | None = None
 
     @property
     def sources(self) -> tuple[str, ...]:
@@ -66,6 +70,25 @@ class Function:
     def error_on(self, lower: Array, upper: Array) -> Array:
         stated = self.absolute_error(lower, upper) if self.absolute_error else 0.0
         return np.abs(np.broadcast_to(np.asarray(stated, dtype=np.float64), self.size))
+
+    def with_lines(self, slopes: Array) -> "Function":
+        """The same function with more planes, last on each side.
+
+        `slopes` is (2, lines, size): those of the lower lines, then those of the upper ones.
+        """
+        offsets = self.offsets
+        if offsets is None:
+            raise ValueError("a Function without `offsets` takes no further lines")
+
+        def planes(lower: Array, upper: Array) -> Sides:
+            below, above = self.planes(lower, upper)
+            least, most = offsets(slopes[0], lower, upper)[0], offsets(slopes[1], lower, upper)[1]
+            return (
+                [*below, *zip(slopes[0], least, strict=True)],
+                [*above, *zip(slopes[1], most, strict=True)],
+            )
+
+        return replace(self, planes=planes)
 
     def picks(self, sizes: Mapping[str, int]) -> dict[str, sp.csr_array]:
         return {self.source: sp.eye_array(sizes[self.source], format="csr")}

@@ -1,7 +1,7 @@
 """The data of one relaxed problem: which rows it has, and how large their numbers are."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -119,6 +119,13 @@ class Relaxation:
             name: self.built.get(name) or hull_of(self.network, name, self.boxes)
             for name in self.network.planars
         }
+
+    def with_lines(self, slopes: Mapping[str, Array]) -> "Relaxation":
+        """This LP with more rows, as `Function.with_lines` takes them, by layer name."""
+        if not slopes:
+            return self
+        kept = {name: hull for name, hull in self.hulls.items() if name not in slopes}
+        return replace(self, network=self.network.with_lines(slopes), built=kept)
 
     @property
     def is_exact(self) -> bool:

@@ -70,8 +70,8 @@ def test_a_rule_for_the_boxes_is_accounted_for_too(region):
 
 
 def test_a_study_never_shows_another_policy_under_a_rules_name(region):
-    with pytest.raises(ValueError, match="only"):
-        crosscheck.study(nn.Sequential(mlp(2, 3, 1), nn.Tanh()), region, policies=[Learned()])
+    study = crosscheck.study(nn.Sequential(mlp(2, 3, 1), nn.Tanh()), region, policies=[Learned()])
+    assert "Learned (with crown)" in str(study)
     study = crosscheck.study(nn.Linear(2, 1), region, policies=[Learned()])
     assert "The rule 'Learned' was NOT called" in str(study)
     assert json.loads(study.to_json())["rules"]["Learned"]["called_on"] == []

@@ -196,8 +196,6 @@ def test_what_has_no_lp_is_refused_by_name():
         crosscheck.check(graph, ball(), layers={"tanh": Whole})
     with pytest.raises(ValueError, match="rule 'B' takes only ReLU networks, and layer 'f"):
         crosscheck.check(graph, ball(), recovery="B")
-    with pytest.raises(ValueError, match=r"study .* takes only ReLU networks, and layer 'f"):
-        crosscheck.study(graph, ball())
 
 
 def test_the_terms_of_a_matrix_product_count_towards_the_size_limit():

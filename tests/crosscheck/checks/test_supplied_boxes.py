@@ -194,12 +194,19 @@ def test_an_assumption_is_named_and_never_called_a_pass(tmp_path):
 
 def test_a_study_says_that_supplied_boxes_are_assumed(tmp_path):
     arguments = twins(0, 1), interval(-1, 1)
-    study = crosscheck.study(*arguments, policies=["crown"], intermediate={"2": (0.1, None)})
+    study = crosscheck.study(*arguments, policies=["crown"], intermediate={"2": (-0.1, None)})
     study.to_html(tmp_path / "page.html")
     for shown in (str(study), html.unescape((tmp_path / "page.html").read_text())):
         assert "ASSUMED, not audited: '2'" in shown
     assert json.loads(study.to_json())["assumed"] == ["2"]
     assert "ASSUMED" not in str(crosscheck.study(*arguments, policies=["crown"]))
+
+
+def test_a_study_certifies_nothing_over_a_box_that_its_attack_refutes():
+    arguments = twins(0, 1), interval(-1, 1)
+    with pytest.warns(RuntimeWarning, match="a real input gives 0, below the LP's 0.1"):
+        study = crosscheck.study(*arguments, policies=["crown"], intermediate={"2": (0.1, None)})
+    assert not study.trials[0].lp_certified.any()
 
 
 def test_a_box_with_nan_is_bad_input():

@@ -16,6 +16,7 @@ import crosscheck
 import fastdual
 from crosscheck import cli
 from crosscheck.cli.options import BoxMethod, Method
+from crosscheck.commands.alpha import StudyFiles
 from fastdual.layers import LAYERS
 
 DEMO = Path(crosscheck.__file__).parent / "demo_data"
@@ -100,7 +101,7 @@ def test_alpha_takes_several_radii_and_policies(monkeypatch):
     assert run("alpha", NETWORK, "--data", DIGITS, *options.split()).exit_code == 0
     ((request, *rest),) = calls
     assert (request.eps, request.select) == (0.2, None)
-    assert rest == [[0.2, 0.1], ["zero", "my.py:rule"], "lp", Path("a"), False]
+    assert rest == [[0.2, 0.1], ["zero", "my.py:rule"], "lp", StudyFiles(Path("a")), False, None]
 
 
 def test_the_command_offers_every_policy():

@@ -53,11 +53,11 @@ def test_the_study_page_has_every_plot_and_keeps_names_as_text(tmp_path):
         tmp_path / "study.html", title="<i>title"
     )
     page = Page(tmp_path / "study.html")
-    assert len(page.images) == 5
+    assert len(page.images) == 6
     assert not page.tags & {"b", "i", "script", "link", "a"}
     assert ODD_NAME in page.text
     assert "<i>title" in page.text
-    assert sum(NAME_IN_SVG in svg.replace(r"\$", "$") for svg in page.images) == 3
+    assert sum(NAME_IN_SVG in svg.replace(r"\$", "$") for svg in page.images) == 4
 
 
 @pytest.mark.filterwarnings("error::UserWarning")

@@ -14,7 +14,7 @@ import crosscheck
 import exact
 import fastdual
 from crosscheck.studies.result import Curve
-from crosscheck.studies.tally import Tally
+from crosscheck.studies.tally import PolicyTally
 from fastdual.layers.relu import Relu
 from tests.networks import interval, linear, random_network, random_region
 
@@ -112,10 +112,12 @@ def test_own_rules_join_the_defaults_and_the_optimiser_converges():
 
 
 def test_a_run_that_stopped_early_keeps_its_last_value():
-    tally = Tally(exact.Network.from_weights([np.eye(1)], [[0]]), examples=2, objectives=1)
+    tally = PolicyTally({}, {}, shape=(2, 1))
+    for example in range(2):
+        tally.add((example, 0), 0.0, {})
     tally.add_curve(Curve(np.array([0, 5]), np.array([4, 2]), np.array([2, 0])))
     tally.add_curve(Curve(np.array([0, 3, 9]), np.array([8, 6, 0]), np.array([4, 2, 2])))
-    curve = tally.outcome(np.zeros((2, 1))).convergence
+    curve = tally.outcome().convergence
     assert np.array([curve.steps, curve.below, curve.above]).tolist() == [
         [0, 3, 5, 9],
         [6, 5, 4, 1],
