@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 
 from exact.audit.box_claim import BoxClaim, replay_error
 from exact.audit.planes import Violation, violation_of
+from exact.audit.tangents import refined
 from exact.lp.boxes import box_from_sides, interval_step, sides_of
 from exact.lp.multipliers import checked_alpha
 from exact.lp.reduced import minimiser
@@ -165,6 +166,7 @@ class _LayerAudit:
             except SolverError:
                 failures += 1
             else:
+                solution = refined(self.relaxation, solution, -self.claim.sides[side])
                 self.proved[side] = min(self.proved[side], -solution.value)
                 if self._in_doubt()[side]:
                     failures += 1
