@@ -12,7 +12,7 @@ from torch import Tensor, nn
 import fastdual
 from crosscheck.bridge.case import Case
 from crosscheck.bridge.network import ball_of
-from crosscheck.bridge.rules import rule_uses
+from crosscheck.bridge.rules import is_users_code, rule_uses
 from crosscheck.studies.csv_tables import write_csv
 from crosscheck.studies.result import StudyResults
 from crosscheck.studies.tables import alerts, as_text
@@ -130,10 +130,15 @@ def by_name(policies: Sequence[tuple[str, Alpha]]) -> dict[str, Alpha]:
     return named
 
 
-def _name_of(rule: Alpha | Boxes) -> str:
+def _name_of(rule: object) -> str:
+    if isinstance(rule, fastdual.Rule):
+        return _name_of(rule.function)
     if isinstance(rule, nn.Module):
-        return type(rule).__name__  # since its text takes several lines
-    return "supplied" if isinstance(rule, Mapping) else getattr(rule, "__name__", str(rule))
+        return type(rule).__name__  # Its own text takes several lines.
+    if isinstance(rule, Mapping):
+        has_policies = any(isinstance(own, str) or is_users_code(own) for own in rule.values())
+        return "mixed" if has_policies else "supplied"
+    return getattr(rule, "__name__", str(rule))
 
 
 def _resized(case: Case, eps: float | Sequence[float]) -> list[Case]:

@@ -15,12 +15,11 @@ from torch import Tensor
 import exact
 import fastdual
 from crosscheck.bridge.case import Case
-from crosscheck.bridge.nonlinear import listed_planes
 from crosscheck.bridge.passes import Pass
 from crosscheck.common.report import Array
 from exact.audit.planes import Violation, violation_of
 from fastdual.graph import Node
-from fastdual.layers import Curve, Layer
+from fastdual.layers import Curve, Entrywise
 
 
 @dataclass(frozen=True)
@@ -46,6 +45,7 @@ class SharedLP:
         layers = dict(case.layers or {})
         for name in self.slopes:
             own = case.problem.layers[name]
+            assert isinstance(own, Entrywise)
             layers[own.node.op] = _also_listing(type(own), self.slopes)
         network = case.network.with_lines(self.slopes)
         return replace(case, network=network, c=case.c[:, self.objectives], layers=layers or None)
@@ -67,7 +67,9 @@ def shared_lps(case: Case, passes: Collection[Pass], example: int) -> list[Share
     return each
 
 
-def _also_listing(entrywise: type[Layer], slopes: Mapping[str, Array]) -> type[Curve]:
+def _also_listing(entrywise: type[Entrywise], slopes: Mapping[str, Array]) -> type[Curve]:
+    """A dual layer with the lines of `entrywise`, and after them those of its node's slopes."""
+
     class WithFreeLines(Curve):
         def __init__(self, node: Node, weights: Mapping[str, Tensor]) -> None:
             super().__init__(node, weights)
@@ -80,7 +82,7 @@ def _also_listing(entrywise: type[Layer], slopes: Mapping[str, Array]) -> type[C
             return self.own.image(fastdual.Interval(lower, upper))
 
         def planes(self, lower: Tensor, upper: Tensor) -> tuple[list, list]:
-            below, above = map(list, listed_planes(self.own, fastdual.Interval(lower, upper)))
+            below, above = map(list, self.own.listed(fastdual.Interval(lower, upper)))
             for side, free in enumerate(slopes.get(self.node.name, ())):
                 for flat in free:
                     slope = lower.new_tensor(flat).reshape(self.node.shape).expand_as(lower)

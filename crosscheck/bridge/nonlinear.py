@@ -22,6 +22,7 @@ from exact.problem.rounding import ROUNDOFF
 from fastdual.graph import Node
 from fastdual.layers import (
     Elementwise,
+    Entrywise,
     Layer,
     Matmul,
     Max,
@@ -51,6 +52,7 @@ def nonlinear_layers(reference: Layer, dual: Layer) -> dict[str, ExactLayer]:
 
 
 def _product(node: Node, dual: Product) -> dict[str, ExactLayer]:
+    """Says only which entries are multiplied. `exact` writes the planes (McCormick, 1976)."""
     shapes = (*node.input_shapes, node.shape)
     x, y, output = (np.arange(math.prod(shape)).reshape(shape) for shape in shapes)
     if isinstance(dual, Matmul):
@@ -66,6 +68,7 @@ def _product(node: Node, dual: Product) -> dict[str, ExactLayer]:
 
 
 def _function(reference: Layer, dual: Planar | Elementwise) -> exact.Function:
+    """The layer's methods, as functions of flat arrays."""
     node = reference.node
     (shape,) = node.input_shapes
     roundings = 2 * (dual.roundings + max(dual.fan))
@@ -85,7 +88,7 @@ def _function(reference: Layer, dual: Planar | Elementwise) -> exact.Function:
     def planes(lower: Array, upper: Array) -> Sides:
         below, above = (
             [(spread(a, shape), spread(b, node.shape).ravel()) for a, b in side]
-            for side in listed_planes(dual, fastdual.Interval(tensor(lower), tensor(upper)))
+            for side in dual.listed(fastdual.Interval(tensor(lower), tensor(upper)))
         )
         return below, above
 
@@ -103,6 +106,13 @@ def _function(reference: Layer, dual: Planar | Elementwise) -> exact.Function:
         hidden = spread(dual.hidden_size(dual.image(box), box), node.shape).ravel()
         return 2 * roundings * ROUNDOFF * hidden
 
+    @torch.no_grad()
+    def offsets(slopes: Array, lower: Array, upper: Array) -> tuple[Array, Array]:
+        assert isinstance(dual, Entrywise)
+        ends = dual.offsets_of(tensor(slopes), tensor(lower), tensor(upper))
+        least, most = (end.expand(len(slopes), *shape).reshape(slopes.shape) for end in ends)
+        return least.numpy(), most.numpy()
+
     kinks = None
     if isinstance(reference, PiecewiseLinear):
         kinks = np.sort([spread(kink, shape).ravel() for kink in reference.kinks()], 0)
@@ -118,17 +128,7 @@ def _function(reference: Layer, dual: Planar | Elementwise) -> exact.Function:
         is_max=type(reference) is Max,
         roundings=roundings,
         absolute_error=absolute_error,
-    )
-
-
-def listed_planes(dual: Planar | Elementwise, box: fastdual.Interval) -> Any:
-    """The lower and the upper planes. An Elementwise layer lists its lines at α = 0 and α = 1."""
-    if isinstance(dual, Planar):
-        return dual.listed(box)
-    ends = [dual.lines(*box, torch.full_like(box.lower, alpha)) for alpha in (0.0, 1.0)]
-    return (
-        [(lines.lower_slope, lines.lower_offset) for lines in ends],
-        [(lines.upper_slope, lines.upper_offset) for lines in ends],
+        offsets=offsets if isinstance(dual, Entrywise) else None,
     )
 
 
@@ -142,8 +142,9 @@ def to_alpha(network: exact.Network, alpha: Mapping[str, Array]) -> dict[str, Ar
     converted = {}
     for node, own in alpha.items():
         name = node + TERMS if node + TERMS in network.layers else node
-        slides = name in network.planars and own.size == network.sizes[name]
-        converted[name] = np.stack([1 - own, own] * 2) if slides else own
+        has_one_alpha = name in network.planars and own.size == network.sizes[name]
+        # An Elementwise layer lists its lines at α = 0 and at α = 1, on each side.
+        converted[name] = np.stack([1 - own, own] * 2) if has_one_alpha else own
     return converted
 
 
@@ -152,8 +153,11 @@ def from_alpha(layers: Mapping[str, Layer], recovered: Parameters) -> dict[str, 
     converted = {}
     for name, own in recovered.alpha.items():
         node = node_of(name)
-        slides = name in recovered.uses_upper and isinstance(layers[node], Elementwise)
-        converted[node] = np.where(recovered.uses_upper[name], own[3], own[1]) if slides else own
+        if name in recovered.uses_upper and isinstance(layers[node], Elementwise):
+            _, lower_alpha, _, upper_alpha = own
+            converted[node] = np.where(recovered.uses_upper[name], upper_alpha, lower_alpha)
+        else:
+            converted[node] = own
     return converted
 
 

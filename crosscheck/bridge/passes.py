@@ -51,8 +51,7 @@ class Pass:
     @staticmethod
     def of(case: Case, bounds: fastdual.Bounds) -> Pass:
         laid_open = fastdual.dual_pass(case.graph, case.regions, case.c, bounds, layers=case.layers)
-        shapes = case.parameter_shapes
-        slopes = getattr(bounds, "slopes", {})
+        shapes, slopes = case.parameter_shapes, bounds.slopes
 
         def flat(tensors: Mapping[str, Tensor], shapes: Mapping[str, Shape]) -> dict[str, Array]:
             arrays = {}

@@ -1,13 +1,15 @@
 """The work behind `dualcheck alpha`."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from torch import Tensor
+import torch
 
+import fastdual
 from crosscheck.alpha_study import DEFAULT_POLICIES, Study, by_name, run_study
 from crosscheck.commands.objectives import load_objectives
 from crosscheck.commands.request import QueryRequest, Request
@@ -83,7 +85,7 @@ def run_alpha(
 
 
 def load_policies(specs: list[str]) -> dict[str, Alpha]:
-    """Built-in names, `module:function` and `file.py:function`. Without the first, the defaults."""
+    """From built-in names, `module:name` and `file.py:name`. If none is built in, all those run."""
     built_in = [spec for spec in specs if spec in DEFAULT_POLICIES] or DEFAULT_POLICIES
     own = [spec for spec in dict.fromkeys(specs) if spec not in DEFAULT_POLICIES]
     taken = [*DEFAULT_POLICIES, "LP", *(spec.rpartition(":")[2] for spec in own)]
@@ -94,17 +96,32 @@ def load_policies(specs: list[str]) -> dict[str, Alpha]:
     return by_name(rules)
 
 
-def _load_rule(spec: str) -> Callable[[Tensor, Tensor], Tensor]:
-    function = load_function(spec, "policy", DEFAULT_POLICIES, "lower, upper")
+def _load_rule(spec: str) -> Alpha:
+    also = fastdual.Rule, Mapping
+    return _explaining(load_function(spec, "policy", DEFAULT_POLICIES, "lower, upper", also))
 
-    def rule(lower: Tensor, upper: Tensor) -> Tensor:
+
+def _explaining(policy: Any) -> Any:
+    """The same policy, with any failure of the user's code turned into a message of one line."""
+    if isinstance(policy, Mapping):
+        return {layer: _explaining(own) for layer, own in policy.items()}
+    if isinstance(policy, fastdual.Rule):
+        return fastdual.Rule(_guarded(policy.function, "take a site, and return slopes"))
+    if callable(policy):
+        duty = "take the tensors (lower, upper) and return a tensor of their shape"
+        return _guarded(policy, f"{duty}, or be wrapped in fastdual.Rule")
+    return policy
+
+
+def _guarded(function: Callable[..., Any], duty: str) -> Callable[..., Any]:
+    def called(*arguments: Any) -> Any:
         try:
-            alpha = function(lower, upper)
-            return lower.new_tensor(alpha) if not isinstance(alpha, Tensor) else alpha
+            result = function(*arguments)
+            for part in result if isinstance(result, tuple) else [result]:
+                if part is not None:
+                    torch.as_tensor(part)  # This refuses what holds no numbers.
         except Exception as error:
-            raise ValueError(
-                f"it failed ({one_line(error)}); it must take the tensors (lower, upper) "
-                "and return a tensor of their shape"
-            ) from error
+            raise ValueError(f"it failed ({one_line(error)}); it must {duty}") from error
+        return result
 
-    return rule
+    return called

@@ -2,11 +2,17 @@
 
 import importlib
 import runpy
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
+from typing import Any
 
 
-def load_function(spec: str, kind: str, built_in: Iterable[str], parameters: str) -> Callable:
-    """Run the file or import the module. The other arguments say in an error what was expected."""
+def load_function(
+    spec: str, kind: str, built_in: Iterable[str], parameters: str, also: tuple[type, ...] = ()
+) -> Any:
+    """Run the file or import the module. `also` has the types that may stand for a function.
+
+    The other arguments say in an error what was expected.
+    """
     source, _, name = spec.rpartition(":")
     if not source or not name:
         raise ValueError(
@@ -21,7 +27,8 @@ def load_function(spec: str, kind: str, built_in: Iterable[str], parameters: str
             f"the {kind} {spec!r} does not load ({one_line(error)}); "
             "give a working file.py, or a module that is installed"
         ) from error
-    if not callable(function := names.get(name)):
+    function = names.get(name)
+    if not (callable(function) or isinstance(function, also)):
         raise ValueError(f"{source} has no function {name!r}; define {name}({parameters}) in it")
     return function
 

@@ -188,8 +188,8 @@ class TrialRun:
     ) -> None:
         """The attack's value, and what the boxes and the relaxation lose against it."""
         place, solution = (chunk.case.first + row[0], row[1]), optimum.solution
-        minimisers = [one.solution.input for one in (optimum, tighter) if one is not None]
-        point = chunk.attacks.lowest(*row, minimisers)
+        solutions = [one.solution for one in (optimum, tighter) if one is not None]
+        point = chunk.attacks.lowest(*row, solutions)
         value = self.attack[place] = solution.c @ point[self.case.network.output]
         excess = self.lp_proved[place] - value
         if excess > ROUNDING * optimum.relaxation.objective_unit(solution.c):

@@ -33,11 +33,14 @@ def refined(relaxation: Relaxation, solution: Solution, target: float) -> Soluti
     """
     best, best_lp = solution, relaxation
     latest, lp = solution, relaxation
+    lines: dict[str, Array] = {}
     with suppress(SolverError, TooLarge):
         for _ in range(_ROUNDS):
             if best.value >= target or not (cuts := _cuts(lp, latest)):
                 break
-            lp = lp.with_lines(cuts)
+            for name, slopes in cuts.items():
+                lines[name] = np.concatenate([lines[name], slopes], 1) if name in lines else slopes
+            lp = relaxation.with_lines(lines)
             latest = minimiser(lp)(solution.c)
             if latest.value > best.value:
                 best, best_lp = latest, lp

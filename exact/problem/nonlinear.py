@@ -13,6 +13,7 @@ import scipy.sparse as sp
 from numpy.typing import ArrayLike
 
 from exact.problem.arrays import Array, Indices
+from exact.problem.rounding import error_bound
 
 # (slope, offset). They broadcast to (size, width) and (size,); for width 1, both to (size,).
 Plane = tuple[ArrayLike, ArrayLike]
@@ -88,7 +89,14 @@ class Function:
                 [*above, *zip(slopes[1], most, strict=True)],
             )
 
-        return replace(self, planes=planes)
+        def absolute_error(lower: Array, upper: Array) -> Array:
+            """An offset may have been mixed from the listed lines, and then has their errors."""
+            size = np.maximum(-lower, upper)
+            listed = (plane for side in self.planes(lower, upper) for plane in side)
+            extents = [np.abs(np.ravel(slope)) * size + np.abs(offset) for slope, offset in listed]
+            return self.error_on(lower, upper) + error_bound(np.max(extents, 0), self.roundings)
+
+        return replace(self, planes=planes, absolute_error=absolute_error)
 
     def picks(self, sizes: Mapping[str, int]) -> dict[str, sp.csr_array]:
         return {self.source: sp.eye_array(sizes[self.source], format="csr")}

@@ -5,6 +5,7 @@ from fastdual.dual.budget import slices
 from fastdual.dual.policies import POLICIES, Alpha, Policy, is_rule, takes_a_rule
 from fastdual.dual.problem import Boxes, Overrides, Problem
 from fastdual.dual.rounding import Outward
+from fastdual.dual.rules import Site
 
 __all__ = [
     "POLICIES",
@@ -14,6 +15,7 @@ __all__ = [
     "Overrides",
     "Policy",
     "Problem",
+    "Site",
     "boxes_of",
     "is_rule",
     "slices",

@@ -11,6 +11,7 @@ from torch import nn
 
 import crosscheck
 import fastdual
+from crosscheck.common.report import RuleUse
 from tests.crosscheck.cli.test_cli import DIGITS, NETWORK, one_op, run
 from tests.networks import mlp
 
@@ -115,3 +116,44 @@ def test_a_rules_own_error_reaches_the_caller(region):
 
     with pytest.raises(RuntimeError, match="my own mistake"):
         crosscheck.check(mlp(2, 3, 1), region, policies={"mine": broken})
+
+
+class LearnedSlopes(Learned):
+    def forward(self, site):
+        return super().forward(site.centre, site.chord), None
+
+
+SLOPES = fastdual.Rule(LearnedSlopes())
+
+
+@pytest.mark.parametrize(
+    ("policy", "name", "called"),
+    [(SLOPES, "LearnedSlopes", ("1", "3")), ({"1": "one", "3": SLOPES}, "mixed", ("3",))],
+)
+def test_a_float32_rule_of_a_site_gives_what_it_does_in_bound(policy, name, called, region):
+    model = nn.Sequential(*mlp(2, 4, 4), nn.Tanh(), nn.Linear(4, 2))
+    boxes = SLOPES if policy is SLOPES else "crown"
+    expected = fastdual.bound(model, region, alpha=policy, intermediate=boxes).lower.detach()
+    report = crosscheck.check(model, region, None, boxes, policies={name: policy})
+    assert report.ok
+    study = crosscheck.study(model, region, policies=[policy], intermediate=boxes)
+    for lower in report.dual[name], study.trials[0].policies[name].lower:
+        np.testing.assert_allclose(lower, expected, atol=1e-5)
+    assert report.rules[name] == study.rules[name] == RuleUse(called, ())
+
+
+def test_the_command_takes_rules_by_layer_and_names_a_broken_one(tmp_path):
+    np.savez(tmp_path / "data.npz", x=np.eye(2, dtype=np.float32), y=[0, 1])
+    network = one_op(tmp_path, "Tanh", [2])
+    (tmp_path / "rules.py").write_text(
+        f"from fastdual import Rule\nfrom {__name__} import SLOPES\n"
+        f"mixed = {{{fastdual.load_onnx(network).output!r}: SLOPES}}\n"
+        "broken = Rule(lambda site: 'steep')\n"
+    )
+    options = network, "--data", tmp_path / "data.npz", "--eps", 0.5, "--policy", "crown", "--json"
+    result = run("alpha", *options, "--policy", f"{tmp_path}/rules.py:mixed")
+    crown, mixed = json.loads(result.stdout)["trials"][0]["policies"].values()
+    assert mixed["lower"] != crown["lower"]
+    result = run("alpha", *options, "--policy", f"{tmp_path}/rules.py:broken")
+    assert (result.exit_code, result.stdout) == (2, "")
+    assert "the policy 'broken': it failed" in result.stderr
