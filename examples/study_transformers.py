@@ -3,7 +3,8 @@
     python examples/study_transformers.py MNIST_FOLDER OUT
 
 It trains one small classifier of each kind on digits of 8 × 8 pixels, and studies both. Their
-tables and figures go to OUT/attention and OUT/fourier.
+tables and figures go to OUT/attention and OUT/fourier. With `--norm centre` their LayerNorms only
+subtract the mean.
 """
 
 import argparse
@@ -33,9 +34,9 @@ def digits(folder: Path, split: str) -> tuple[Tensor, Tensor]:
     return F.avg_pool2d(images[..., 2:26, 2:26], 3), torch.from_numpy(data.y)
 
 
-def trained(kind: str, x: Tensor, y: Tensor) -> nn.Module:
+def trained(kind: str, norm: str, x: Tensor, y: Tensor) -> nn.Module:
     torch.manual_seed(0)
-    classifier = CLASSIFIERS[kind](TOKENS, WIDTH, CLASSES, pooling="flatten")
+    classifier = CLASSIFIERS[kind](TOKENS, WIDTH, CLASSES, norm=norm, pooling="flatten")
     model = nn.Sequential(OrderedDict(patches=PatchEmbedding(1, 4, WIDTH), net=classifier))
     optimizer = torch.optim.AdamW(model.parameters(), weight_decay=0.1)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.02, total_steps=STEPS)
@@ -58,10 +59,11 @@ def main() -> None:
     parser.add_argument("mnist", type=Path, help="the folder of MNIST's four IDX files")
     parser.add_argument("out", type=Path, help="the folder for the results")
     parser.add_argument("--examples", type=int, default=16, help="how many test digits to study")
+    parser.add_argument("--norm", choices=["layer", "centre"], default="layer")
     arguments = parser.parse_args()
     train, (x, y) = digits(arguments.mnist, "train"), digits(arguments.mnist, "test")
     for kind in CLASSIFIERS:
-        model = trained(kind, *train)
+        model = trained(kind, arguments.norm, *train)
         logits = model(x).detach()
         print(f"\n{kind}: {(logits.argmax(1) == y).float().mean():.1%} of test digits are right\n")
         region = fastdual.Ball(x[: arguments.examples], RADII[0], clip=(0, 1))

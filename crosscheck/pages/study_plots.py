@@ -133,8 +133,8 @@ def _stacked_parts(study: StudyResults, parts_of: Callable[[Gap], dict[str, floa
     parts = np.nan_to_num(parts, posinf=0, neginf=0)
     # Each ε has a scale of its own, so each has an equal say in which parts are large.
     shares = np.abs(parts).sum(1) / (np.abs(parts).sum((1, 2)) + LEAST_GAP)[:, None]
-    largest = sorted(np.argsort(-shares.sum(0), kind="stable")[: len(COLOURS)])
-    series = [(names[i], colour(place), parts[..., i]) for place, i in enumerate(largest)]
+    largest = np.argsort(-shares.sum(0), kind="stable")[: len(COLOURS)].tolist()
+    series = [(names[i], colour(largest.index(i)), parts[..., i]) for i in sorted(largest)]
     if others := len(names) - len(largest):
         series.append((f"{others} more", OTHERS_COLOUR, np.delete(parts, largest, -1).sum(-1)))
 
