@@ -181,7 +181,7 @@ def alpha(
         list[str] | None,
         typer.Option(
             metavar="POLICY",
-            help="A built-in name, module:function or file.py:function. Repeat it for several. "
+            help="A built-in name, or module:name or file.py:name of a rule. Repeat it for several. "
             "If no built-in policy is named, all of them run.",
         ),
     ] = None,

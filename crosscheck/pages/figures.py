@@ -48,6 +48,8 @@ def literal(text: str) -> str:
 def legend(figure: Figure, handles: Mapping[str, Any]) -> None:
     # As many columns as fit across the figure, at about eleven characters an inch.
     columns = max(1, int(11 * figure.get_figwidth() / (max(map(len, handles)) + 6)))
+    # Further rows make the figure taller, so that they take no room from the plots.
+    figure.set_figheight(figure.get_figheight() + 0.2 * ((len(handles) - 1) // columns))
     blanks = ["-"] * len(handles)
     box = figure.legend(
         handles.values(), blanks, loc="outside lower center", ncols=columns, frameon=False

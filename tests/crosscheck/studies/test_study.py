@@ -1,6 +1,7 @@
 """`study`: its gaps, where they come from, and what it does when a side goes wrong."""
 
 import json
+import re
 import runpy
 from dataclasses import replace
 from pathlib import Path
@@ -204,3 +205,13 @@ def test_rounding_certifies_nothing(layers, ends):
     trial = crosscheck.study(nn.Sequential(*layers), interval(*ends)).trials[0]
     assert not trial.lp_certified.any()
     assert not any(outcome.certified.any() for outcome in trial.policies.values())
+
+
+def test_the_learned_rule_gains_on_what_it_learns_and_is_reported_on_another_network():
+    example = runpy.run_path(str(Path(__file__).parents[3] / "examples/learn_alpha_rule.py"))
+    torch.manual_seed(0)
+    seen, unseen = (example["classifier_task"]("tanh", (4, 4), count) for count in (4, 1))
+    first, later = (fastdual.Rule(example["learn"]([seen], steps)) for steps in (1, 15))
+    assert seen.bound(later).lower.mean() > seen.bound(first).lower.mean()
+    *_, line = example["report"]([unseen], later)
+    assert re.fullmatch(r"tanh 4-4 +[\d.]+ +-?\d+% +\d+% +[\d.]+× +(99|100)% +\d+×", line)
