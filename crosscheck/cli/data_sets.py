@@ -181,8 +181,8 @@ def alpha(
         list[str] | None,
         typer.Option(
             metavar="POLICY",
-            help="A built-in name, or module:name or file.py:name of a rule. Repeat it for several. "
-            "If no built-in policy is named, all of them run.",
+            help="A built-in name, or a rule as module:name or file.py:name. "
+            "Repeat it for several. If no built-in policy is named, all of them run.",
         ),
     ] = None,
     intermediate: Annotated[
