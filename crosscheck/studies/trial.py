@@ -177,7 +177,7 @@ class TrialRun:
         highest = max(solution.value, solution.primal_value)
         ceiling = highest + self.case.tolerance * (1 + abs(highest))
         for name, tally in self.tallies.items():
-            bound = tally.lower[place]
+            bound = float(tally.lower[place])
             tally.unsound[place] |= bound > ceiling or proves_too_much(bound, relaxation, solution)
             multipliers = chunk.passes[name].read(relaxation, *row).multipliers
             shares = gap_shares(relaxation, solution.activations, multipliers)
@@ -190,7 +190,7 @@ class TrialRun:
         place, solution = (chunk.case.first + row[0], row[1]), optimum.solution
         solutions = [one.solution for one in (optimum, tighter) if one is not None]
         point = chunk.attacks.lowest(*row, solutions)
-        value = self.attack[place] = solution.c @ point[self.case.network.output]
+        value = self.attack[place] = float(solution.c @ point[self.case.network.output])
         excess = self.lp_proved[place] - value
         if excess > ROUNDING * optimum.relaxation.objective_unit(solution.c):
             message = f"a real input gives {value:.9g}, below the LP's {solution.value:.9g}"
