@@ -1,4 +1,4 @@
-"""A case's boxes, and its LP over them."""
+"""A case's boxes, which are its intermediate bounds, and its LP over them."""
 
 import math
 from collections.abc import Mapping
@@ -13,7 +13,11 @@ from fastdual.dual import Alpha, Boxes, boxes_of
 def find_boxes(
     case: Case, intermediate: Alpha | Boxes, outward: bool = False
 ) -> dict[str, fastdual.Interval]:
-    """With `outward` they hold over the reals, as those of "lp" always do."""
+    """The boxes that `intermediate` gives. With `outward` they hold over the reals.
+
+    "lp" solves one LP for each end of each box, as in LP-ALL (Salman et al., 2019), and is always
+    outward.
+    """
     if intermediate == "lp":
         tight = [exact.lp_boxes(case.network, case.exact_regions(i)) for i in range(len(case))]
         return from_boxes(case.graph, tight, case.like)
@@ -26,7 +30,10 @@ def find_boxes(
 
 
 def uncrossed(boxes: Mapping[str, fastdual.Interval]) -> dict[str, fastdual.Interval]:
-    """Ends that cross by rounding would leave the LP empty. Anything more has raised already."""
+    """Swaps the ends that rounding has crossed, which would leave the LP empty.
+
+    Ends that cross by more have raised an error already.
+    """
     return {name: fastdual.Interval(l.minimum(u), l.maximum(u)) for name, (l, u) in boxes.items()}
 
 

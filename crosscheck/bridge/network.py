@@ -1,6 +1,7 @@
-"""Hands a graph to `exact`, by probing forward functions. No transpose crosses.
+"""Hands a graph to `exact`. Each matrix is read off the layer's forward function.
 
-The planes of a function other than a ReLU or a product do, as claims for `exact` to audit.
+The dual's transposes are never used, so that a bug in one cannot reach the LP too. The planes of a
+function other than a ReLU or a product are handed over, but as claims for `exact` to audit.
 """
 
 import math
@@ -86,6 +87,7 @@ def to_network(graph: fastdual.Graph, overrides: Overrides | None = None) -> exa
 
 
 def _probe(layer: Affine, like: Tensor, variables: int, nonzeros: int) -> exact.Affine:
+    """The layer's matrices, from its outputs at unit vectors. The counts are the LP's so far."""
     node = layer.node
 
     def forward(count: int, position: int = -1, value: Tensor = like) -> Tensor:
@@ -97,8 +99,8 @@ def _probe(layer: Affine, like: Tensor, variables: int, nonzeros: int) -> exact.
         return layer.forward(*inputs).reshape(count, -1)
 
     bias = at_zero = forward(1)
-    copies, scale = type(layer) in UNWEIGHTED + WEIGHTED, PROBE_SCALE
-    if copies:
+    is_exact, scale = type(layer) in UNWEIGHTED + WEIGHTED, PROBE_SCALE
+    if is_exact:
         layer = type(layer)(node, {k: w for k, w in layer.weights.items() if k not in BIASES})
         at_zero, scale = torch.zeros_like(bias), 1.0
     terms: dict[str, sp.csr_array] = {}
@@ -116,7 +118,7 @@ def _probe(layer: Affine, like: Tensor, variables: int, nonzeros: int) -> exact.
     absolute = 0.0
     if "shift_terms" in layer.weights:  # the shift's rounding is relative to terms that may cancel
         absolute = FOLDING_ERROR * float(layer.weights["shift_terms"].max())
-    if not copies:
+    if not is_exact:
         entries = [matrix.data for matrix in terms.values()] + [bias[0].numpy() / scale]
         # A NaN is left for the network to report, with the layer's name.
         absolute += COMPUTING_ERROR * np.nanmax(np.abs(np.concatenate(entries)), initial=0)

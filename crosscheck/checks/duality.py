@@ -1,4 +1,8 @@
-"""Checks 3 to 5, for one example: KKT, weak duality and tightness."""
+"""Checks 3 to 5, for one example: KKT, weak duality and tightness.
+
+The backward pass is a feasible point of the LP's dual (Wong and Kolter, 2018), so it never exceeds
+the LP. At the best parameters the two are equal (Salman et al., 2019).
+"""
 
 import math
 from collections.abc import Mapping

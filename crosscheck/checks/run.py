@@ -49,7 +49,8 @@ def check(
 
     intermediate: the boxes of both sides: a policy, "interval", "lp", or boxes by layer name.
         An end that is None or infinite claims nothing.
-    policies: your own α policies by name, checked beside the built-in ones and a random α.
+    policies: your own α policies by name, checked beside the built-in ones and a random α. Lines
+        that a `Rule` or the optimiser has chosen freely become rows of the LP.
     recovery: how α, β and γ are read from the LP's multipliers: Rule "A", or for a ReLU network
         also Rule "B" or "paper".
     layers: dual layers to check in place of built-in ones, by op.

@@ -127,8 +127,9 @@ def _pictures(report: Report, case: Case, intermediate: Alpha | Boxes) -> Iterat
     yield heading("The outputs")
     yield paragraph(
         "Dots are real outputs at sampled inputs, so the reachable set may be larger. The polygon "
-        "holds all that the LP allows. Each line is the dual's bound on one objective, and its "
-        "ticks mark the side that it rules out."
+        "holds all that the LP of the listed planes allows. Each line is the dual's bound on one "
+        "objective, and its ticks mark the side that it rules out. Only free tangents can take a "
+        "line inside the polygon."
     )
     for i, example in enumerate(report.examples[:EXAMPLES_DRAWN]):
         yield heading(f"Example {example}", 3)
