@@ -1,8 +1,9 @@
 """What all plots share. Figures are made without pyplot, so no global state is touched."""
 
+import io
 import math
 from collections.abc import Mapping
-from typing import Any, BinaryIO
+from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -59,5 +60,7 @@ def legend(figure: Figure, handles: Mapping[str, Any]) -> None:
         text.set_text(literal(label))
 
 
-def save(figure: Figure, file: BinaryIO, format: str) -> None:
+def rendered(figure: Figure, format: str) -> bytes:
+    file = io.BytesIO()
     figure.savefig(file, format=format, metadata={FORMATS[format]: None}, dpi=150)
+    return file.getvalue()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import base64
-import io
 import os
 from collections.abc import Iterable, Sequence
 from html import escape
@@ -57,11 +56,9 @@ def html_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 def image(figure: Figure, description: str) -> str:
     # Imported here because a page without plots needs no matplotlib.
-    from crosscheck.pages.figures import save
+    from crosscheck.pages.figures import rendered
 
-    svg = io.BytesIO()
-    save(figure, svg, "svg")
-    data = base64.b64encode(svg.getvalue()).decode()
+    data = base64.b64encode(rendered(figure, "svg")).decode()
     return f'<p><img alt="{escape(description)}" src="data:image/svg+xml;base64,{data}"></p>'
 
 

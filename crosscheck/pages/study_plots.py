@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from crosscheck.common.outputs import make_folder, write_file
+from crosscheck.common.outputs import make_folder, write_bytes
 from crosscheck.common.report import Array
 from crosscheck.pages.figures import (
     COLOURS,
@@ -20,7 +20,7 @@ from crosscheck.pages.figures import (
     line_style,
     literal,
     panels,
-    save,
+    rendered,
 )
 from crosscheck.studies.result import ALPHA_EDGES, Gap, StudyResults, Trial
 from crosscheck.studies.tables import labelled_gaps
@@ -52,8 +52,7 @@ def save_figures(study: StudyResults, folder: Path, format: str) -> list[Path]:
     make_folder(folder)
     files = {folder / f"{name}.{format}": figure for name, figure in figures_of(study).items()}
     for path, figure in files.items():
-        with write_file(path) as file:
-            save(figure, file, format)
+        write_bytes(path, rendered(figure, format))
     return list(files)
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from crosscheck.common.outputs import write_file
+from crosscheck.common.outputs import write_bytes
 from crosscheck.common.terminal import printable
 from crosscheck.studies.result import StudyResults
 
@@ -28,8 +28,7 @@ def write_csv(path: Path, study: StudyResults, table: str) -> None:
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(rows[0])
     writer.writerows(map(_cell, row.values()) for row in rows)
-    with write_file(path) as file:
-        file.write(text.getvalue().encode())
+    write_bytes(path, text.getvalue().encode())
 
 
 def _bounds(study: StudyResults) -> Iterator[Row]:

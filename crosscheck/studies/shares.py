@@ -66,7 +66,7 @@ def _with_owner(relaxation: exact.Relaxation, boxed: str, rows: Array) -> tuple[
             return name, rows
         if hull := relaxation.hulls.get(name):
             # An entry that several neurons read is shared equally among them.
-            pick = hull.picks[boxed]
+            pick = hull.picks.terms[boxed]
             return name, (pick @ (rows / pick.sum(0))).reshape(hull.lower.shape).sum(1)
     return boxed, rows.sum(keepdims=True) if boxed in relaxation.regions else rows
 

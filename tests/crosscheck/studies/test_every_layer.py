@@ -120,3 +120,16 @@ def test_an_example_without_finite_planes_has_no_lp():
     with pytest.warns(RuntimeWarning, match="FAILED on 3 of 3"):
         result = crosscheck.study(around(entrywise("reciprocal")), ball(1.0), policies=["crown"])
     assert not result.trials[0].policies["crown"].certified.any()
+
+
+@pytest.mark.parametrize(
+    "region",
+    [
+        fastdual.Ball(torch.full((1, 3), 0.5), 1, p=0, clip=(0, 1)),
+        fastdual.Constrained(ball(0.5), torch.tensor([[1.0, -1, 1]]), torch.tensor([0.4])),
+    ],
+    ids=["l0", "constrained"],
+)
+def test_the_parts_add_up_over_other_regions(region):
+    (trial,) = crosscheck.study(around(GELU), region, policies=["crown"]).trials
+    assert_parts_add_up(trial)
