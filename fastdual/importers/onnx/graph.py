@@ -2,12 +2,13 @@
 
 import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import onnx
 import torch
+from torch import Tensor
 
 from fastdual.graph.dag import Graph
 from fastdual.graph.errors import UnsupportedError, ran_out_of_memory
@@ -15,6 +16,7 @@ from fastdual.importers.lower import Builder, Operand
 from fastdual.importers.lower.builder import unbound
 from fastdual.importers.lower.outputs import Choice, joined, joined_answers
 from fastdual.importers.onnx.batch import BatchSplitter
+from fastdual.importers.onnx.example import fit_to_example
 from fastdual.importers.onnx.labels import class_labels
 from fastdual.importers.onnx.model import Input, declared_inputs, opset, read_model
 from fastdual.importers.onnx.outputs import keep_outputs
@@ -43,8 +45,12 @@ def load_with(path: str | os.PathLike[str], convert: Callable[[onnx.ModelProto],
         raise
 
 
-def to_graph(model: onnx.ModelProto, outputs: Choice = None) -> Graph:
+def to_graph(
+    model: onnx.ModelProto, outputs: Choice = None, example: Mapping[str, Tensor] | None = None
+) -> Graph:
     """`model` loses the outputs that are not chosen."""
+    if example is not None:
+        fit_to_example(model.graph, example)
     classes = class_labels(model.graph)
     inputs, notes = declared_inputs(model.graph), keep_outputs(model, outputs)
     graph = _of_one_example(model, inputs)

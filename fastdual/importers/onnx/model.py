@@ -102,7 +102,7 @@ def _declared(value: onnx.ValueInfoProto) -> Input:
     if tensor.elem_type not in _DTYPES:
         raise UnsupportedError(
             f"input '{name}' is not a float16, float32 or float64 tensor; "
-            "export the model with a float input"
+            "export the model with a float input, or hold it fixed with load_onnx(..., example=...)"
         )
     if not tensor.HasField("shape"):
         raise ValueError(f"input '{name}' has no shape; export the model with a fixed input shape")
@@ -112,7 +112,8 @@ def _declared(value: onnx.ValueInfoProto) -> Input:
         if length < 1 and not (batched and axis == 0):
             raise UnsupportedError(
                 f"axis {axis} of input '{name}' is dynamic; "
-                "export the model with a fixed length for every axis but the batch"
+                "export the model with a fixed length for every axis but the batch, "
+                "or set it with load_onnx(..., example=...)"
             )
     dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)
     return Input(name, dtype, lengths[batched:], batched, batched and lengths[0] < 1)

@@ -230,6 +230,8 @@ def _lower_node(
         remedy = fourier.REMEDY if aten.is_complex(node, args) else None
         if (dtypes := folding.dtypes(node)) and set(dtypes) <= set(aten.INTEGERS):
             remedy = aten.INTEGER_REMEDY
+        elif name == "to" and dtypes == [torch.bool]:
+            remedy = "if that is a mask among the inputs, give it as a boolean or integer tensor"
         raise aten.refusal(name, describe(path, owner), cause, remedy) from error
 
 

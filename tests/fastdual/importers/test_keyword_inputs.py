@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from onnx import TensorProto
 from torch import nn
 
 import crosscheck
@@ -58,3 +59,23 @@ def test_a_graph_takes_its_inputs_by_name_in_any_order(tmp_path):
     assert crosscheck.check(graph, region).ok
     with pytest.raises(ValueError, match="inputs, which are 'a', 'b', 'c'"):
         fastdual.bound(graph, {"b": region["b"], "c": one, "x": one})
+
+
+def test_an_example_sets_the_dynamic_axes_of_a_file_and_holds_its_mask(tmp_path):
+    nodes = op("Cast", "mask", to=TensorProto.FLOAT, out="kept"), op("Mul", "x", "kept")
+    model = make_model({"mask": ("n", "t"), "x": ("n", "t")}, *nodes)
+    model.graph.input[0].type.tensor_type.elem_type = TensorProto.INT64
+    path, x, mask = save(tmp_path, model), torch.ones(2, 3), torch.tensor([[1, 0, 1]] * 2)
+    graph = fastdual.load_onnx(path, example={"x": x, "mask": mask})
+    assert graph.inputs == ("x",)
+    assert graph(x).tolist() == graph.original(x).tolist() == mask.tolist()
+    for example, cause in (
+        ({"x": x}, "input 'mask' is not a float"),
+        ({"mask": mask}, "axis 1 of input 'x' is dynamic"),
+        ({"mask": mask.triu()}, "differs between its rows"),
+        ({"mask": mask / 2}, "is not in int64"),
+        ({"x": x[0]}, r"give a tensor of \(batch, any\)"),
+        ({"z": x}, "some of 'mask', 'x'"),
+    ):
+        with pytest.raises(ValueError, match=cause):
+            fastdual.load_onnx(path, example=example)
