@@ -84,7 +84,7 @@ class HighOffsets(LAYERS["tanh"]):
 
     def offsets_of(self, slope, lower, upper):
         least, most = super().offsets_of(slope, lower, upper)
-        return least + 1e-5, most
+        return least + 1e-5 * (upper - lower > 1), most
 
 
 def test_a_false_free_line_is_caught_though_the_dual_and_the_lp_agree():
