@@ -1,4 +1,4 @@
-"""Every comparison of speed and memory with the peers, one after another, as Markdown tables."""
+"""The main comparisons of speed and memory with the peers, in turn, as Markdown tables."""
 
 import argparse
 import os

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from typer.main import get_command
 from typer.testing import CliRunner
 
 from crosscheck import cli
@@ -37,6 +38,23 @@ def test_the_readmes_commands_run(line, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     result = CliRunner().invoke(cli.app, shlex.split(line))
     assert result.exit_code == 0, result.output
+
+
+@pytest.mark.parametrize("page", [page for page, text in PAGES.items() if "\ndualcheck " in text])
+def test_shell_samples_use_real_commands_and_options(page):
+    commands = get_command(cli.app).commands
+    samples = "".join(re.findall(r"^```sh\n(.*?)^```", PAGES[page], re.DOTALL | re.MULTILINE))
+    for line in re.findall(r"^dualcheck +(.*)", samples, re.MULTILINE):
+        name, *arguments = shlex.split(line, comments=True)
+        is_synopsis = "[" in line
+        if not is_synopsis:
+            commands[name].make_context(name, arguments)
+
+
+def test_the_readme_links_to_every_page():
+    linked = set(re.findall(r"\]\(([^)#]*)", PAGES["README.md"]))
+    assert "docs/tutorials/audit-a-tool.md" in PAGES
+    assert PAGES.keys() - linked == {"README.md"}
 
 
 def test_the_table_of_ops_is_current():

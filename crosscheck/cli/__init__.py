@@ -33,7 +33,7 @@ def overview(
 ) -> None:
     """Fast dual bounds on neural networks, cross-checked against the full relaxed LP.
 
-    Exit status: 0 done, 1 a check or a worker failed, 2 bad input, 130 interrupted.
+    Exit status: 0 done, 1 a check, a claim or a worker failed, 2 bad input, 130 interrupted.
     """
     if show_version or show_name:
         show(f"dualcheck {version('dualcheck')}" if show_version else "dualcheck")
