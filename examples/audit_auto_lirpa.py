@@ -59,7 +59,12 @@ def audit_bounded(
     for node in (node for node in bounded.nodes() if node.name in at_centre):
         name = f"{type(node).__name__.removeprefix('Bound')} {node.name}"
         values = {"at_centre": at_centre[node.name], "at_probe": at_probe[node.name]}
-        if node.perturbed and node.name != bounded.final_name:
+        # Before the first weights, both ends hold an ℓ1 or ℓ2 ball's centre, and claim nothing.
+        is_point = (
+            node.lower is not None and node.upper is not None and node.lower.equal(node.upper)
+        )
+        is_centre = is_point and ptb.norm != torch.inf
+        if node.perturbed and node.name != bounded.final_name and not is_centre:
             boxes[name] = {"lower": node.lower, "upper": node.upper, **values}
         if sets := [one for own in passes[node.name].values() for one in own]:
             lines[name] = {**_joined(sets), **values, "op": OPS.get(type(node).__name__)}

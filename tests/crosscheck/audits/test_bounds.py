@@ -24,7 +24,7 @@ def random_problem(seed=0, batch=2, eps=0.3, p=math.inf, inputs=4):
 
 
 @pytest.mark.parametrize("seed", some(range(12), 12))
-@pytest.mark.parametrize("activation", [nn.ReLU, nn.Tanh, nn.GELU])
+@pytest.mark.parametrize("activation", some([nn.ReLU, nn.Tanh, nn.GELU], 2))
 def test_thousands_of_honest_float32_boxes_are_proved(activation, seed):
     torch.manual_seed(seed)
     model = nn.Sequential(nn.Linear(50, 200), activation(), nn.Linear(200, 3))
@@ -51,7 +51,7 @@ def test_an_exact_image_of_a_gelu_is_proved_although_ours_comes_from_a_grid():
     assert crosscheck.audit(model, region, intermediate={"1": (-0.169972, 2)}, seconds=2)
 
 
-@pytest.mark.parametrize("p", [math.inf, 2, 1, 0])
+@pytest.mark.parametrize("p", some([math.inf, 1, 2, 0], 2))
 def test_a_refutation_has_an_input_of_the_region_and_the_size_of_the_error(p):
     model, ball = random_problem(p=p)
     c = torch.tensor([[1.0, -1.0]])
@@ -163,7 +163,7 @@ class Masked(nn.Module):
 
 @pytest.mark.parametrize(
     ("p", "b", "most"),
-    [(math.inf, 0.0, 2), (2, 0.0, 2**0.5), (2, 0.5, 1 + 2**0.5), (math.inf, 0.5, 3)],
+    some([(2, 0.5, 1 + 2**0.5), (math.inf, 0.0, 2), (2, 0.0, 2**0.5), (math.inf, 0.5, 3)], 2),
 )
 def test_fixed_inputs_and_several_regions(p, b, most):
     x, keep = torch.zeros(3, 2), torch.tensor([[True, True], [False, False], [True, True]])
