@@ -120,11 +120,11 @@ def run(
         return audit_bounded(model, bounded, ball, method=method, seconds=seconds)
 
 
-def honest(networks: list[str], seeds: int, seconds: float) -> None:
+def honest(networks: list[str], seeds: int, radii: list[float], seconds: float) -> None:
     print("| Network | Method | Proved | Open | Refuted | Unmatched |\n|---|---|--:|--:|--:|--:|")
     for network, method in itertools.product(networks, METHODS):
         counts, unmatched = Counter[str](), 0
-        for case in itertools.product([network], [method], range(seeds), RADII):
+        for case in itertools.product([network], [method], range(seeds), radii):
             result = run(case, seconds)
             counts.update(result.counts)
             unmatched = max(unmatched, len(result.unmatched))
@@ -134,7 +134,7 @@ def honest(networks: list[str], seeds: int, seconds: float) -> None:
         print(f"| {network} | {method} | {cells} | {unmatched} |", flush=True)
 
 
-def shifted(networks: list[str], seeds: int, seconds: float) -> None:
+def shifted(networks: list[str], seeds: int, radii: list[float], seconds: float) -> None:
     """A relaxation with room to spare is still sound after the shift, and must not be refuted."""
     columns = "Right layer", "Proved still sound", "Open", "Wrong layer", "Behind a false line"
     print(f"| Network | Relaxation | {' | '.join(columns)} |\n|---|---|{'--:|' * len(columns)}")
@@ -142,7 +142,7 @@ def shifted(networks: list[str], seeds: int, seconds: float) -> None:
         tallies: dict[str, Counter[str]] = {}
         for node in relaxed_nodes(BoundedModule(*problem(network, 0))):
             kind = type(node).__name__.removeprefix("Bound")
-            cases = itertools.product([network], METHODS[1:], range(seeds), RADII)
+            cases = itertools.product([network], METHODS[1:], range(seeds), radii)
             for case, side in itertools.product(cases, ("lower", "upper")):
                 result, name = run(case, seconds, (node.name, side)), f"{kind} {node.name}"
                 if fault := result.fault:
@@ -165,8 +165,9 @@ if __name__ == "__main__":
     parser.add_argument("part", choices=["honest", "shifted"])
     parser.add_argument("--networks", nargs="+", choices=list(NETWORKS), default=list(NETWORKS))
     parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--radii", nargs="+", type=float, default=RADII)
     parser.add_argument("--seconds", type=float, default=20.0, help="for each audit")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
     part = honest if arguments.part == "honest" else shifted
-    part(arguments.networks, arguments.seeds, arguments.seconds)
+    part(arguments.networks, arguments.seeds, arguments.radii, arguments.seconds)

@@ -156,7 +156,7 @@ class _Softmax:
 
     def least(self, lines: Lines, limit: Tensor, error: Tensor, clock: Clock) -> tuple[Tensor, ...]:
         boxes, owner = torch.cat([lines.lower, lines.upper], 1).unique(dim=0, return_inverse=True)
-        region = fastdual.Box(*boxes.chunk(2, 1))
+        region, seconds = fastdual.Box(*boxes.chunk(2, 1)), clock.left
         (network,) = Network.of(_WithSoftmax().eval(), region)
         picked = torch.zeros_like(lines.slope).scatter(
             1, self.outputs[:, None], lines.sign[:, None]
@@ -170,7 +170,7 @@ class _Softmax:
         ends.reached = ends.values(network.graph(*network.centres)).contiguous()
         found = fastdual.bound(network.graph, region, rows, upper=False, outward=True)
         ends.proved = found.lower.contiguous()
-        search(network, ends, every_stage, clock)
+        search(network, ends, every_stage, Clock(seconds))  # Tracing and the first bound are free.
         points, places = network.centres[0][owner], (owner * limits.shape[1] + columns).tolist()
         for line, place in enumerate(places):
             if place in ends.witnesses:
