@@ -11,6 +11,8 @@ import fastdual
 from crosscheck.vnnlib import Query
 from fastdual.graph import INPUT, Node, Shape, literal
 
+SMALL = 64  # So few entries are picked by a matrix, since the CPU kernel takes no gather.
+
 
 class Nodes(dict[str, Node]):
     """Nodes by name, to which more are added. Each method returns the new node's name."""
@@ -44,6 +46,9 @@ class Nodes(dict[str, Node]):
     def entries(self, source: str, positions: Tensor, shape: Shape, name: str = "") -> str:
         if positions.equal(torch.arange(self[source].size, device=positions.device)):
             return self.add("reshape", [source], shape, name)
+        if len(self[source].shape) == 1 and self[source].size <= SMALL:
+            matrix = torch.eye(self[source].size, dtype=torch.float64, device="cpu")[positions]
+            return self.add("reshape", [self.linear(source, matrix)], shape, name)
         return self.add("gather", [source], shape, name, {"index": positions + 1})
 
 

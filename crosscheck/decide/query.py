@@ -92,7 +92,7 @@ def _region(
     ends = torch.tensor(np.stack([box.outer for box in boxes], 1), device=device)
     region = fastdual.Box(*ends.reshape(2, -1, *graph.input_shapes[0]))
     most, table = max(len(box.constraints) for box in boxes), boxes[0].on_inputs
-    if not most:
+    if not (most and table.are_few):
         return region
     A, b = np.zeros((len(boxes), most, ends.shape[2])), np.ones((len(boxes), most))
     for number, box in enumerate(boxes):
@@ -115,9 +115,7 @@ def verify(
 ) -> Outcome:
     """`graph` maps the query's x to its y, followed by its mixed inputs."""
     boxes = query.regions
-    if any(box.constraints for box in boxes):
-        region = _region(graph, boxes, device)
-        assert isinstance(region, fastdual.Constrained)
+    if boxes and isinstance(region := _region(graph, boxes, device), fastdual.Constrained):
         boxes = tuple(compress(boxes, (~region.is_empty()).tolist()))
     if not boxes:
         return Outcome("unsat", "reading", reason="no input satisfies the query's own bounds")

@@ -142,7 +142,8 @@ def _influence(goal: Goal, regions: Tensor) -> Tensor:
     """(regions, inputs): how fast each input moves what the first nonlinearities read."""
     graph = goal.graph
     lower, upper = (end.flatten(1) for end in goal.inner.pick(regions))
-    is_linear, names = set(graph.inputs), []
+    is_linear = set(graph.inputs)
+    names: list[str] = []
     for name, layer in graph.bind(lower).items():
         if is_linear.issuperset(layer.node.inputs):
             if isinstance(layer, Affine):

@@ -53,3 +53,9 @@ def complete(outer: Array, inner: Array, constraints: Sequence[Condition]) -> No
                     wider = near if near == end else math.nextafter(near, _OUTWARD.item(side))
                     outer[side, position] = inner[side, position] = wider
                     has_grown = True
+
+
+def is_ruled_out(outer: Array, constraints: Sequence[Condition]) -> bool:
+    """Whether one constraint fails even at its best corner, as x₀ + x₁ < 0 does on [0, 1]²."""
+    corners = ({at: outer.item(int(f < 0), at) for at, f in one.terms} for one in constraints)
+    return not all(map(Condition.holds, constraints, corners))

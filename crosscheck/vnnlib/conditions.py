@@ -3,8 +3,10 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from fractions import Fraction
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from crosscheck.vnnlib.comparisons import Inequalities, Terms
 from crosscheck.vnnlib.numbers import Integers, Numbers
@@ -41,6 +43,14 @@ def shared_inputs(given: Inequalities, size: int) -> tuple[Integers, Inequalitie
     return sources, given.pick(is_left)
 
 
+class Sorted(NamedTuple):
+    on_inputs: Conditions
+    on_outputs: Conditions
+    mixed: Integers
+    is_constraint: NDArray[np.bool_]  # whether each inequality is in the first
+    is_in_case: NDArray[np.bool_]  # and in the second
+
+
 def conditions_of(
     given: Inequalities,
     sums: Sequence[Terms],
@@ -48,17 +58,15 @@ def conditions_of(
     sources: Integers,
     outputs: int,
     line: int,
-) -> tuple[Conditions, Conditions, Integers, np.ndarray]:
-    """Those on x alone, the others, the mixed inputs, and whether each one given is on x alone."""
+) -> Sorted:
+    """Those on x alone are constraints. If these are too many, they also join the cases."""
     keys = (given.left.astype(np.int64) << 32) + 2 * (given.other.astype(np.int64) + 1)
     _, firsts, side_of = np.unique(keys + (given.sign > 0), return_index=True, return_inverse=True)
     columns = (column[firsts].tolist() for column in (given.left, given.other, given.sign))
     sides = [_terms(sums, sources, *side) for side in zip(*columns, strict=True)]
     on_x = np.array([bool(terms) and not any(v & 1 for v in terms) for terms in sides], bool)
-    mixed = sorted({v >> 1 for k in np.flatnonzero(~on_x) for v in sides[k] if not v & 1})
-    after_y = {2 * position: outputs + k for k, position in enumerate(mixed)}
 
-    def table(is_own: np.ndarray, places: dict[Variable, int], width: int) -> Conditions:
+    def table(is_own: NDArray[np.bool_], places: dict[Variable, int], width: int) -> Conditions:
         row_of: dict[tuple[tuple[int, Fraction], ...], int] = {}
         row = np.zeros(len(sides), int)
         for side in np.flatnonzero(is_own).tolist():
@@ -74,8 +82,11 @@ def conditions_of(
         return Conditions([*row_of], rows, numbers, row, own.sign, own.number, own.strict)
 
     on_inputs = table(on_x, {}, int(sources.max()) + 1)
-    on_outputs = table(~on_x, after_y, outputs + len(mixed))
-    return on_inputs, on_outputs, np.array(mixed, int), on_x[side_of]
+    in_cases = ~(on_x & on_inputs.are_few)
+    mixed = sorted({v >> 1 for k in np.flatnonzero(in_cases) for v in sides[k] if not v & 1})
+    after_y = {2 * position: outputs + k for k, position in enumerate(mixed)}
+    on_outputs = table(in_cases, after_y, outputs + len(mixed))
+    return Sorted(on_inputs, on_outputs, np.array(mixed, int), on_x[side_of], in_cases[side_of])
 
 
 def _terms(sums: Sequence[Terms], sources: Integers, left: int, other: int, sign: int) -> Terms:

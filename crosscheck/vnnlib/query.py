@@ -5,7 +5,7 @@ hidden nodes and the outputs of all networks in a row.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from fractions import Fraction
@@ -22,6 +22,8 @@ Variable = int  # 2·i for input i, and 2·j + 1 for y[j]
 # One end of a box is the integer sign·2·rank, less 1 if it is strict, where a lower end has the
 # sign −1. So the least integer is the tightest end, and two ends cross if their sum is negative.
 NO_END = 1 << 29
+
+MAX_LP_WORK = 1 << 19
 
 
 class Tensor(NamedTuple):
@@ -57,11 +59,9 @@ class Condition(NamedTuple):
     constant: Fraction
     strict: bool
 
-    def value(self, values: Sequence[float] | Sequence[Fraction]) -> Fraction:
-        return sum((f * Fraction(values[position]) for position, f in self.terms), self.constant)
-
-    def holds(self, values: Sequence[float] | Sequence[Fraction]) -> bool:
-        return self.value(values) < 0 if self.strict else self.value(values) <= 0
+    def holds(self, values: Sequence[float] | Sequence[Fraction] | Mapping[int, float]) -> bool:
+        total = sum((f * Fraction(values[position]) for position, f in self.terms), self.constant)
+        return total < 0 if self.strict else total <= 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,6 +76,12 @@ class Conditions:
     sign: Integers
     rank: Integers
     strict: NDArray[np.bool_]
+
+    @property
+    def are_few(self) -> bool:
+        """Whether each row of a dual can afford an LP with these constraints."""
+        count, width = self.rows.shape
+        return count <= 8 or count**2 * width <= MAX_LP_WORK
 
     @cached_property
     def offsets(self) -> Array:

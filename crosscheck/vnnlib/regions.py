@@ -6,7 +6,7 @@ from fractions import Fraction
 
 import numpy as np
 
-from crosscheck.vnnlib.boxes import complete, rounded
+from crosscheck.vnnlib.boxes import complete, is_ruled_out, rounded
 from crosscheck.vnnlib.comparisons import Comparisons, Inequalities
 from crosscheck.vnnlib.conditions import conditions_of, require_room, shared_inputs
 from crosscheck.vnnlib.formula import Disjuncts
@@ -31,14 +31,14 @@ def query_of(
     sources, given = shared_inputs(table.inequalities(disjuncts, ranks), inputs)
     is_bound = (given.left >= 0) & (given.left & 1 == 0) & (given.other < 0)
     others = given.pick(~is_bound)
-    on_inputs, on_outputs, mixed, is_constraint = conditions_of(
+    on_inputs, on_outputs, mixed, is_constraint, is_in_case = conditions_of(
         others, table.sums, numbers, sources, outputs, line
     )
     ends, box_of = _boxes(given.pick(is_bound), sources, len(alternatives), line)
     common, *constraints, _ = _by_disjunct(others.disjunct[is_constraint], len(disjuncts))
-    everywhere, *cases, always = _by_disjunct(others.disjunct[~is_constraint], len(disjuncts))
+    everywhere, *cases, always = _by_disjunct(others.disjunct[is_in_case], len(disjuncts))
     longest = len(everywhere) + max(map(len, cases), default=0)
-    require_room(line, 4 * ends.size // 2 + len(cases) * longest)
+    require_room(line, 2 * ends.size + len(cases) * longest)
 
     is_empty = (ends.sum(1) < 0).any(1).tolist()
     meanings = _meanings(on_inputs)
@@ -47,21 +47,26 @@ def query_of(
         if not is_empty[box]:
             key = box, own and frozenset(meanings[k] for k in own)
             groups.setdefault(key, (box, own, []))[2].append(everywhere + case or always)
-    most = len(common) + max(map(len, constraints), default=0)
+    most = on_inputs.are_few * (len(common) + max(map(len, constraints), default=0))
     require_room(line, len(groups) * (4 + most) * ends.shape[2])
 
     ends = ends[[box for box, _, _ in groups.values()]]
     outer, inner = rounded(ends, numbers)
     regions = [
-        Region(*box, common + own, conjunctions, on_inputs, on_outputs)
-        for *box, (_, own, conjunctions) in zip(outer, inner, ends, groups.values(), strict=True)
+        Region(outer[k], inner[k], ends[k], common + own, conjunctions, on_inputs, on_outputs)
+        for k, (_, own, conjunctions) in enumerate(groups.values())
     ]
-    for index in np.flatnonzero(np.isinf(outer).any((1, 2))):
-        complete(outer[index], inner[index], [on_inputs[k] for k in regions[index].constraints])
-        if (outer[index, 0] <= outer[index, 1]).all():
-            _require_bounded(outer[index], networks, sources)
-    is_left = (outer[:, 0] <= outer[:, 1]).all(1)
-    return Query(networks, sources, mixed, tuple(itertools.compress(regions, is_left)))
+    unbounded, kept = set(np.flatnonzero(np.isinf(outer).any((1, 2))).tolist()), []
+    for number, region in enumerate(regions):
+        exact = [on_inputs[k] for k in region.constraints]
+        if number in unbounded:
+            complete(region.outer, region.inner, exact)
+            if (region.outer[0] > region.outer[1]).any():
+                continue
+            _require_bounded(region.outer, networks, sources)
+        if not (exact and is_ruled_out(region.outer, exact)):
+            kept.append(region)
+    return Query(networks, sources, mixed, tuple(kept))
 
 
 def _boxes(

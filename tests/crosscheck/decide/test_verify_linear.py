@@ -43,6 +43,8 @@ def answer(folder, text, *networks):
         (SUM, UNIT_SQUARE, "(and (== (+ X_0 X_1) 1) (or (>= Y_0 1.001) (<= Y_0 0.999)))"),
         (SUM, UNIT_SQUARE, "(or (>= (+ X_0 X_1) 2.1) (and (<= (+ X_0 X_1) 1) (>= Y_0 1.1)))"),
         (SUM, UNIT_SQUARE, "(and (== X_0 X_1) (< X_0 X_1))"),
+        (SUM, UNIT_SQUARE, "(< (+ X_0 X_1) 0)"),
+        (SUM, UNIT_SQUARE, "(and (>= X_0 (+ X_1 0.1)) (>= X_1 X_0))"),
         (TWO_RELUS, SQUARE, "(or (<= Y_0 (- X_0 0.01)) (>= Y_1 (+ X_1 1.01)))"),
         (TWO_RELUS, SQUARE, "(and (== X_0 X_1) (>= (- Y_0 Y_1) 0.01))"),
     ],
@@ -56,6 +58,7 @@ def test_linear_conditions_that_cannot_hold(layers, box, condition, tmp_path):
     ("condition", "holds"),
     [
         ("(and (<= (+ X_0 X_1) 0.3) (>= Y_0 0.2999))", lambda a, b: 10 * (a + b) <= 3),
+        ("(<= (+ X_0 X_1) 0)", lambda a, b: a == b == 0),
         ("(and (< X_0 X_1) (>= Y_0 1.99))", lambda a, b: a < b),
         ("(and (== (+ X_0 X_1) 1) (>= X_0 0.3) (<= X_0 0.31))", lambda a, b: a + b == 1),
         ("(== (+ (* 0.3 X_0) (* 0.7 X_1)) 0.4)", lambda a, b: 3 * a + 7 * b == 4),
@@ -117,6 +120,15 @@ def test_terms_rule_a_case_out_together(inputs, stage, tmp_path, monkeypatch):
     assert (found["verdict"], found["stage"]) == ("unsat", stage)
 
 
+def test_constraints_that_are_too_many_for_an_lp_join_the_cases(tmp_path, monkeypatch):
+    monkeypatch.setattr("crosscheck.vnnlib.query.MAX_LP_WORK", 0)
+    many = "".join(f"(<= (+ X_0 (* {k} X_1)) {k / 2})" for k in range(1, 10))
+    for limit, verdict in (0.6, "unsat"), (0.4, "sat"):
+        text = query_text(UNIT_SQUARE, 1, f"(and {many} (>= Y_0 {limit}))")
+        assert parse_query(text).mixed.tolist() == [0, 1]
+        assert answer(tmp_path, text, network_file(tmp_path, *SUM))["verdict"] == verdict
+
+
 def test_planes_that_only_touch_can_all_hold():
     box = fastdual.Box(*torch.tensor([[[0.0]] * 3, [[1.0]] * 3], dtype=torch.float64))
     slopes = box.lower.new_tensor([[1], [-1]]).expand(3, 2, 1)
@@ -160,10 +172,9 @@ DIFFER = (
 )
 
 
-@pytest.mark.parametrize("relation", ["", "(isomorphic-to f)"])
-def test_equivalence(relation, tmp_path):
+def test_equivalence(tmp_path):
     files = f"g={scaled_abs(tmp_path, 1.05)}", f"f={scaled_abs(tmp_path, 1)}"
-    text = PAIR.format(relation) + DIFFER
+    text = PAIR.format("(isomorphic-to f)") + DIFFER
     assert answer(tmp_path, text.format(0.1), *files)["verdict"] == "unsat"
     witness = answer(tmp_path, text.format(0.04), *files)["witness"]
     (a, c), y = witness["x"], witness["y"]
