@@ -221,7 +221,7 @@ def blaming(source: str) -> Iterator[None]:
             raise
         raise UnsupportedError(
             f"{source}: no dual layer covers {error}; export the model without it, "
-            "or add a layer from Python with fastdual.register"
+            "or add a layer with fastdual.register (for a command, in a --layers file)"
         ) from None
     except _MALFORMED as error:
         raise ValueError(
