@@ -151,7 +151,10 @@ MINUS_RELU = op("Relu", "x", out="r"), op("Neg", "r")
         ([op("Clip", "x", scalar(0), scalar(0.5))], "(or (> Y_0 0.6) (< Y_0 0))", "unsat"),
     ],
 )
-def test_a_bound_that_is_exact_settles_a_strict_inequality(ops, condition, verdict, tmp_path):
+def test_a_bound_that_is_exact_settles_a_strict_inequality(
+    ops, condition, verdict, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(Attack, "__call__", lambda *_: None)  # so that the bounds go first
     model = save(tmp_path, make_model([1, 1], *ops))
     assert answer(tmp_path, query_text([(-1, 1)], 1, condition), model)["verdict"] == verdict
 
