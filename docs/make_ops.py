@@ -8,7 +8,8 @@ from pathlib import Path
 from fastdual import layers
 from fastdual.importers.onnx import ops as onnx_ops
 from fastdual.importers.onnx.folding import FOLDED
-from fastdual.importers.torch import aten, export, fourier, moves
+from fastdual.importers.onnx.loops import LOOPS
+from fastdual.importers.torch import aten, export, fourier, linear, moves
 from fastdual.importers.torch.sequential import STOCK_MODULES
 from fastdual.layers.bilinear import Product
 
@@ -35,7 +36,7 @@ activations.
 
 A module is supported if the functions that it calls are, so `nn.MultiheadAttention`, `nn.GroupNorm`
 and the `nn.Transformer` layers and stacks are. The names are aten's. Functions that torch itself
-rewrites into these, such as `flatten`, `lerp`, `diff` and linear `interpolate`, work too, and so do
+rewrites into these, such as `flatten`, `lerp`, `diff` and `cross_entropy`, work too, and so do
 in-place forms.
 
 | Functions | Names |
@@ -66,13 +67,14 @@ def page() -> str:
         "Of one activation, with constant weights": first_only,
         "Of activations and constants in any mix": any_operand,
         "That only move or fill in entries": moves.MOVES,
-        "Fourier transforms": fourier.TRANSFORMS,
+        "That resample or scatter, at constant places": linear.LOWERINGS,
+        "Fourier transforms": [*fourier.TRANSFORMS, "stft"],
     }
     return TEMPLATE.format(
         layers="\n".join(_layer_rows()),
         functions="\n".join(f"| {k} | {_listed(_public(ops))} |" for k, ops in functions.items()),
         modules=textwrap.fill(_listed(module.__name__ for module in STOCK_MODULES), 100),
-        onnx=textwrap.fill(_listed(onnx_ops.LOWERINGS), 100),
+        onnx=textwrap.fill(_listed(LOOPS | onnx_ops.LOWERINGS), 100),
         folded=textwrap.fill(_listed(FOLDED - onnx_ops.LOWERINGS.keys()), 100),
     )
 

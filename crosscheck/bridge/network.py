@@ -35,13 +35,14 @@ from fastdual.layers import (
     Permute,
     Reshape,
     ScaleShift,
+    Sparse,
     Sum,
 )
 from fastdual.regions import Region, Substitutions
 
 # Without their bias, these layers answer a unit vector with a column of W, to the last bit.
 UNWEIGHTED = (Add, Concat, Differences, Gather, Permute, Reshape, Sum)
-WEIGHTED = (BatchedMatmul, Conv, ConvTranspose, Linear, ScaleShift)
+WEIGHTED = (BatchedMatmul, Conv, ConvTranspose, Linear, ScaleShift, Sparse)
 BIASES = ("bias", "shift")
 # A weight may be a folded constant, such as 1/n or a normalisation's γ/σ.
 FOLDING_ERROR = 8 * ROUNDOFF

@@ -87,6 +87,8 @@ def _softmax_of_differences(d: Tensor, keep: Tensor) -> Tensor:
 
 
 _W, _B, _STACK = _numbers(2, 3), _numbers(2), _numbers(2, 3, 2)
+_SPARSE = _numbers(4, 3) * torch.tensor([[1, 0, 1], [0, 0, 0], [1, 1, 1], [0, 0, 1]])
+_PLACES = _SPARSE.nonzero().T
 _ALL, _KEEP = torch.ones(3, dtype=torch.bool), torch.tensor([[1, 0, 0], [1, 0, 1]]).bool()
 
 CASES: Mapping[str, tuple[LayerCase, ...]] = {
@@ -220,6 +222,15 @@ CASES: Mapping[str, tuple[LayerCase, ...]] = {
     ),
     "softshrink": (_with_options(F.softshrink, threshold=0.3),),
     "softsign": (_entrywise(F.softsign),),
+    "sparse": (
+        LayerCase(
+            ((2, 3, 2),),
+            (2, 4, 2),
+            {"row": _PLACES[0], "column": _PLACES[1], "weight": _SPARSE[*_PLACES]},
+            {"outer": 2, "inner": 2},
+            reference=lambda z: _SPARSE @ z,
+        ),
+    ),
     "sqrt": (_restricted(torch.sqrt, (0.0, math.inf)),),
     "square": (_entrywise(lambda z: z * z),),
     "step": (_entrywise(lambda z: z.heaviside(z.new_zeros(()))),),

@@ -26,6 +26,7 @@ from fastdual.layers.registry import REGISTERED as REGISTERED
 from fastdual.layers.sampled import PiecewiseLinear, Smooth
 from fastdual.layers.softmax import Differences as Differences
 from fastdual.layers.softmax import Softmax as Softmax
+from fastdual.layers.sparse import Sparse as Sparse
 from fastdual.layers.structure import Add as Add
 from fastdual.layers.structure import Concat as Concat
 from fastdual.layers.structure import Gather as Gather

@@ -29,6 +29,7 @@ from fastdual.layers.mixing import Centre, Fourier
 from fastdual.layers.relu import Relu
 from fastdual.layers.sampled import Abs, Clamp, Gelu, LeakyRelu, Sigmoid, Softshrink, Tanh
 from fastdual.layers.softmax import Differences, Softmax
+from fastdual.layers.sparse import Sparse
 from fastdual.layers.structure import Add, Concat, Gather, Permute, Reshape, Sum
 from fastdual.layers.trigonometric import Asin, Atan, Cos, Sin, Tan
 
@@ -85,6 +86,7 @@ _BUILT_IN: dict[str, type[Layer]] = {
     "softplus": Softplus,
     "softshrink": Softshrink,
     "softsign": Softsign,
+    "sparse": Sparse,
     "sqrt": Sqrt,
     "square": Square,
     "step": Step,

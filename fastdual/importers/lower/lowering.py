@@ -123,6 +123,12 @@ def concat(operands: Sequence[Operand], axis: int) -> Value:
     return builder.add("concat", parts, shape, outer=math.prod(shape[: axis % len(shape)]))
 
 
+def stack(operands: Sequence[Operand], axis: int) -> Value:
+    shape = list(operands[0].shape)
+    shape.insert(axis % (len(shape) + 1), 1)
+    return concat([reshape(x, shape) for x in operands], axis)
+
+
 def sum_over(x: Value, axes: Sequence[int], keepdim: bool) -> Value:
     axes = tuple(sorted({axis % len(x.shape) for axis in axes})) if x.shape else ()
     shape = [

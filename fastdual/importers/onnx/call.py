@@ -54,7 +54,8 @@ class Call:
         return list(self.attributes.get(name, ()))
 
 
-Lowering = Callable[[Call], Operand | Sequence[Operand]]
+# A lowering gives None for a form that it leaves to the standard's definition of the op.
+Lowering = Callable[[Call], Operand | Sequence[Operand] | None]
 
 
 def axis_of(axis: int, rank: int) -> int:

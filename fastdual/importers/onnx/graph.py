@@ -127,7 +127,7 @@ def _lower(
 ) -> Graph:
     """Fills `tensors` with what each name of the file stands for."""
     builder = Builder()
-    tensors |= {s.name: builder.input(s.name, s.shape, s.file_shape(1)) for s in inputs}
+    tensors |= {s.name: builder.input(s.name, s.shape or (1,), s.file_shape(1)) for s in inputs}
     types = {spec.name: spec.dtype for spec in inputs}
     walk = Walk(builder, tensors, types, opset(model), splitter)
     names = [value.name for value in model.graph.output]

@@ -11,16 +11,20 @@ from onnx.helper import tensor_dtype_to_np_dtype as np_type
 from fastdual.graph.constants import Constant, derive, literal
 from fastdual.graph.errors import UnsupportedError
 from fastdual.importers.lower import Operand, Value, lowering
-from fastdual.importers.lower.nonlinear import max_over, maximum, min_over, minimum
+from fastdual.importers.lower.nonlinear import max_over, maximum, minimum
 from fastdual.importers.lower.spatial import batch_norm
 from fastdual.importers.onnx import ops_entrywise as entrywise
 from fastdual.importers.onnx import ops_fourier as fourier
 from fastdual.importers.onnx import ops_layout as layout
 from fastdual.importers.onnx import ops_nonlinear as nonlinear
+from fastdual.importers.onnx import ops_reduction as reduction
+from fastdual.importers.onnx import ops_sampling as sampling
+from fastdual.importers.onnx import ops_scatter as scatter
 from fastdual.importers.onnx import ops_spatial as spatial
-from fastdual.importers.onnx.call import Call, Lowering, axis_of
+from fastdual.importers.onnx.call import Call, Lowering
 from fastdual.importers.onnx.folding import as_run
 from fastdual.importers.onnx.ops_einsum import einsum
+from fastdual.importers.onnx.ops_recurrent import recurrence
 
 FLOAT_TYPES = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, TensorProto.BFLOAT16)
 
@@ -38,7 +42,7 @@ def _gemm(call: Call) -> Operand:
     """alpha·A B + beta·C, where A and B may be stored transposed."""
     a, b, c = call.operands[0], call.operands[1], call.operands.get(2)
     alpha, beta = call.attributes["alpha"], call.attributes["beta"]
-    a = lowering.permute(a, (1, 0)) if call.attributes.get("transA") else a
+    a = lowering.transpose(a) if len(a.shape) > 1 and call.attributes.get("transA") else a
     c = lowering.scaled(c, beta) if c and beta else None
     if isinstance(a, Value) and isinstance(b, Constant):
         rows = b if call.attributes["transB"] else lowering.permute(b, (1, 0))
@@ -59,15 +63,6 @@ def _batch_norm(call: Call) -> Value:
         raise UnsupportedError("spatial=0")
     weight, bias, mean, variance = map(call.constant, range(1, 5))
     return batch_norm(call.x, mean, variance, weight, bias, call.attributes["epsilon"])
-
-
-def _reduce(over: Callable[..., Value], call: Call) -> Value:
-    axes = call.integers("axes", 1)
-    if not axes and call.attributes.get("noop_with_empty_axes"):
-        return call.x
-    rank = len(call.x.shape)
-    axes = [axis_of(axis, rank) for axis in axes or range(rank)]
-    return over(call.x, axes, bool(call.attributes["keepdims"]))
 
 
 def _dropout(call: Call) -> list[Operand]:
@@ -94,6 +89,8 @@ def _shape(call: Call) -> Constant:
 
 LOWERINGS: dict[str, Lowering] = {
     **entrywise.LOWERINGS,
+    **reduction.LOWERINGS,
+    **dict.fromkeys(("GRU", "LSTM", "RNN"), recurrence),
     "Add": _binary(lowering.add),
     "Attention": nonlinear.attention,
     "AveragePool": spatial.pool,
@@ -101,9 +98,12 @@ LOWERINGS: dict[str, Lowering] = {
     "Cast": _cast,
     "CastLike": _cast,
     "Clip": nonlinear.clip,
+    "Col2Im": scatter.col2im,
+    "Compress": layout.compress,
     "Concat": lambda call: lowering.concat([*call.operands.values()], call.attributes["axis"]),
     "Conv": spatial.conv,
     "ConvTranspose": spatial.conv,
+    "DeformConv": sampling.deform_conv,
     "DFT": fourier.dft,
     "Div": _binary(lowering.divide),
     "Dropout": _dropout,
@@ -111,44 +111,54 @@ LOWERINGS: dict[str, Lowering] = {
     "Expand": layout.expand,
     "Flatten": layout.flatten,
     "Gather": fourier.gather,
+    "GatherElements": layout.gather_elements,
     "GatherND": layout.gather_nd,
     "Gelu": nonlinear.gelu,
     "Gemm": _gemm,
     "GlobalAveragePool": partial(spatial.global_pool, lowering.mean_over),
     "GlobalMaxPool": partial(spatial.global_pool, max_over),
+    "GridSample": sampling.grid_sample,
     "GroupNormalization": nonlinear.group_norm,
     "HardSigmoid": nonlinear.hard_sigmoid,
     "Identity": lambda call: call.x,
     "InstanceNormalization": nonlinear.instance_norm,
+    "IsInf": lambda call: literal(torch.zeros(call.x.shape, dtype=torch.bool)),
     "IsNaN": nonlinear.is_nan,
     "LayerNormalization": partial(nonlinear.layer_norm, centred=True),
     "LeakyRelu": nonlinear.leaky_relu,
+    "LpPool": spatial.pool,
     "MatMul": _binary(lowering.matmul),
     "Max": partial(_variadic, maximum),
     "MaxPool": spatial.pool,
+    "MaxUnpool": scatter.max_unpool,
     "Mean": lambda call: lowering.scaled(_variadic(lowering.add, call), 1 / len(call.operands)),
     "Min": partial(_variadic, minimum),
     "Mul": _binary(lowering.multiply),
     "Neg": lambda call: lowering.scaled(call.x, -1.0),
     "Pad": spatial.pad,
     "PRelu": nonlinear.leaky_relu,
-    "ReduceMax": partial(_reduce, max_over),
-    "ReduceMean": partial(_reduce, lowering.mean_over),
-    "ReduceMin": partial(_reduce, min_over),
-    "ReduceSum": partial(_reduce, lowering.sum_over),
     "Reshape": layout.reshape,
+    "Resize": sampling.resize,
+    "ReverseSequence": layout.reverse_sequence,
     "RMSNormalization": partial(nonlinear.layer_norm, centred=False),
+    "RoiAlign": sampling.roi_align,
+    "Scatter": scatter.scatter_elements,
+    "ScatterElements": scatter.scatter_elements,
+    "ScatterND": scatter.scatter_nd,
     "Shape": _shape,
     "Size": lambda call: literal(torch.tensor(math.prod(call.x.shape))),
     "Slice": layout.take_slice,
     "Softmax": nonlinear.softmax,
     "Split": layout.split,
     "Squeeze": layout.squeeze,
+    "STFT": fourier.stft,
     "Sub": _binary(lowering.subtract),
     "Sum": partial(_variadic, lowering.add),
+    "TensorScatter": scatter.tensor_scatter,
     "Tile": layout.tile,
     "Transpose": layout.transpose,
     "Trilu": layout.triangle,
     "Unsqueeze": layout.unsqueeze,
+    "Upsample": sampling.resize,
     "Where": nonlinear.where,
 }

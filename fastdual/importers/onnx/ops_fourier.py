@@ -9,7 +9,7 @@ from operator import itemgetter
 import torch
 
 from fastdual.graph.constants import Constant, literal
-from fastdual.importers.lower import Value, lowering
+from fastdual.importers.lower import Operand, Value, lowering
 from fastdual.importers.lower.fourier import Spectrum, resized
 from fastdual.importers.onnx import ops_layout as layout
 from fastdual.importers.onnx.call import Call, axis_of
@@ -28,7 +28,17 @@ def dft(call: Call) -> Value:
     return lowering.concat([lowering.reshape(part, (*part.shape, 1)) for part in parts], -1)
 
 
-def gather(call: Call) -> Value:
+def stft(call: Call) -> Value:
+    """The DFT of each frame, under the window."""
+    (step,), window = call.integers("frame_step", 1), call.optional(2)
+    (length,) = call.integers("frame_length", 3) or call.constant(2).shape
+    frames = lowering.rearrange(call.x, lambda z: z.unfold(1, length, step).mT)
+    if window:
+        frames = lowering.scale_shift(frames, lowering.reshape(window, (length, 1)))
+    return dft(replace(call, operands={0: frames}))
+
+
+def gather(call: Call) -> Operand:
     """Exporters write `.real` and `.imag` as a Gather."""
     x, indices = call.x, call.constant(1)
     on_last_axis = call.attributes["axis"] in (-1, len(x.shape) - 1)

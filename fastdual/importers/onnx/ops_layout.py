@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastdual.graph.errors import UnsupportedError
-from fastdual.importers.lower import Value, lowering
+from fastdual.graph.constants import literal
+from fastdual.importers.lower import Operand, Value, lowering
 from fastdual.importers.onnx.call import Call, axis_of
 
 
@@ -45,7 +45,7 @@ def transpose(call: Call) -> Value:
     return lowering.permute(call.x, order)
 
 
-def split(call: Call) -> list[Value]:
+def split(call: Call) -> list[Operand]:
     axis = call.attributes["axis"]
     length = call.x.shape[axis]
     sizes = call.integers("split", 1) or [math.ceil(length / call.outputs)] * call.outputs
@@ -58,7 +58,7 @@ def split(call: Call) -> list[Value]:
     return parts
 
 
-def take_slice(call: Call) -> Value:
+def take_slice(call: Call) -> Operand:
     starts, ends = call.integers("starts", 1), call.integers("ends", 2)
     axes = call.integers("axes", 3) or range(len(starts))
     steps = call.integers("steps", 4) or [1] * len(starts)
@@ -71,7 +71,7 @@ def take_slice(call: Call) -> Value:
     return _take(call.x, places)
 
 
-def gather(call: Call) -> Value:
+def gather(call: Call) -> Operand:
     x, indices, axis = call.x, call.constant(1).example.long(), call.axis()
     places = torch.arange(x.shape[axis])[indices.flatten()]
     shape = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
@@ -79,10 +79,38 @@ def gather(call: Call) -> Value:
 
 
 def gather_nd(call: Call) -> Value:
-    if call.attributes.get("batch_dims"):
-        raise UnsupportedError("batch_dims")
-    indices = call.constant(1).example.unbind(-1)
-    return lowering.rearrange(call.x, lambda z: z[indices])
+    indices, shared = call.constant(1).example.unbind(-1), call.attributes.get("batch_dims", 0)
+    own = np.indices(indices[0].shape, sparse=True)[:shared]
+    return lowering.rearrange(call.x, lambda z: z[*own, *indices])
+
+
+def gather_elements(call: Call) -> Value:
+    axis, indices = call.axis(), call.constant(1).example
+    return lowering.rearrange(call.x, lambda z: elements(z, axis, indices))
+
+
+def elements(z: Tensor, axis: int, indices: Tensor) -> Tensor:
+    """As `torch.gather`, but an index may count from the end."""
+    return z.gather(axis, indices.where(indices >= 0, indices + z.shape[axis]).long())
+
+
+def compress(call: Call) -> Operand:
+    places = call.constant(1).example.nonzero().flatten()
+    if "axis" in call.attributes:
+        return _take(call.x, {call.axis(): places})
+    return _take(lowering.reshape(call.x, (-1,)), {0: places})
+
+
+def reverse_sequence(call: Call) -> Value:
+    time, lengths = call.attributes["time_axis"], call.constant(1).example
+    if {time, call.attributes["batch_axis"]} != {0, 1}:
+        raise ValueError("its time axis and batch axis must be the first two")
+    steps = torch.arange(call.x.shape[time])[:, None]
+    places = torch.where(steps < lengths, lengths - 1 - steps, steps)
+    sequences = torch.arange(call.x.shape[1 - time])
+    return lowering.rearrange(
+        call.x, lambda z: z.transpose(0, time)[places, sequences].transpose(0, time)
+    )
 
 
 def expand(call: Call) -> Value:
@@ -99,12 +127,14 @@ def triangle(call: Call) -> Value:
     return lowering.rearrange(call.x, lambda z: keep(z, offset))
 
 
-def _take(x: Value, places: dict[int, Tensor]) -> Value:
-    """Keep the given places of each axis."""
+def _take(x: Value, places: dict[int, Tensor]) -> Operand:
+    """Keep the given places of each axis. A node cannot be empty, and Concat drops a constant."""
 
     def move(z: Tensor) -> Tensor:
         for axis, chosen in places.items():
             z = z.index_select(axis, chosen)
         return z
 
-    return lowering.rearrange(x, move)
+    if all(map(len, places.values())):
+        return lowering.rearrange(x, move)
+    return literal(move(torch.zeros(x.shape)))

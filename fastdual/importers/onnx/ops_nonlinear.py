@@ -45,9 +45,9 @@ def clip(call: Call) -> Value:
     return nonlinear.clamp(call.operands[0], low, high)
 
 
-def layer_norm(call: Call, centred: bool) -> Value:
+def layer_norm(call: Call, centred: bool) -> Value | None:
     if call.outputs > 1:
-        raise UnsupportedError("the outputs Mean and InvStdDev")
+        return None
     axes, eps = len(call.x.shape) - call.axis(), call.attributes["epsilon"]
     weight, bias = call.constant(1), call.optional(2)
     return nonlinear.layer_norm(call.x, axes, weight, bias, eps, centred)
@@ -67,10 +67,10 @@ def group_norm(call: Call) -> Value:
 
 
 def softmax(call: Call) -> Value:
-    return lowering.reshape(nonlinear.softmax(*_scores(call)), call.x.shape)
+    return lowering.reshape(nonlinear.softmax(*scores(call)), call.x.shape)
 
 
-def _scores(call: Call) -> tuple[Value, int]:
+def scores(call: Call) -> tuple[Value, int]:
     """What a Softmax node reads, and the one axis that it runs along."""
     x, axis = call.x, call.axis()
     # Before opset 13 it runs over `axis` and all the later axes together.
@@ -81,7 +81,7 @@ def is_nan(call: Call) -> Constant:
     source = call.maker(call.x, "Softmax")
     if not source:
         raise UnsupportedError("this op, but for the guard after a Softmax")
-    return literal(nonlinear.guarded_softmax(*_scores(source))[1].reshape(call.x.shape))
+    return literal(nonlinear.guarded_softmax(*scores(source))[1].reshape(call.x.shape))
 
 
 def where(call: Call) -> Value:
@@ -99,24 +99,25 @@ def where(call: Call) -> Value:
 def _without_nan(call: Call, x: Operand, chosen: Tensor) -> Operand:
     """A softmax whose NaN rows are never chosen may have anything in them."""
     if source := call.maker(x, "Softmax"):
-        p, undefined = nonlinear.guarded_softmax(*_scores(source))
+        p, undefined = nonlinear.guarded_softmax(*scores(source))
         if undefined.any() and not (undefined.reshape(x.shape) & chosen).any():
             return lowering.reshape(p, x.shape)
     return x
 
 
-def attention(call: Call) -> Value:
+def attention(call: Call) -> Value | None:
+    """Caches, further outputs, sliding windows and short masks are left to the definition."""
     attributes, mask = call.attributes, call.operands.get(3)
     if call.outputs > 1 or max(call.operands) > 3:
-        raise UnsupportedError("a cache of keys, or outputs besides the first")
+        return None
     if any(attributes.get(f"{side}_window_size", -1) >= 0 for side in ("left", "right")):
-        raise UnsupportedError("a sliding window (give it as a mask)")
+        return None
     q, k, v = (
         _by_head(call, position, count)
         for position, count in enumerate(("q_num_heads", "kv_num_heads", "kv_num_heads"))
     )
     if mask and mask.shape[-1:] != k.shape[2:3]:
-        raise UnsupportedError("a mask that is shorter than the keys")
+        return None
     causal, scale = bool(attributes.get("is_causal")), attributes.get("scale")
     y = nonlinear.attention(q, k, v, mask, causal, scale, True, attributes["softcap"])
     if len(call.operands[0].shape) == 4:

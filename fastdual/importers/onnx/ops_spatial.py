@@ -1,13 +1,14 @@
 """Lowerings of ONNX's convolution, pooling and padding."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 import torch
 
 from fastdual.graph.constants import literal
 from fastdual.graph.errors import UnsupportedError
-from fastdual.importers.lower import Value, lowering, spatial
+from fastdual.importers.lower import Value, lowering, reductions, spatial
 from fastdual.importers.lower.spatial import Padding, Window
 from fastdual.importers.onnx.call import Call
 
@@ -15,16 +16,17 @@ _SAME = ("SAME_UPPER", "SAME_LOWER")
 _DISPUTED = "which runtimes read differently (give explicit pads)"
 
 
-def _window(call: Call, kernel: Sequence[int]) -> Window:
+def window_of(call: Call, kernel: Sequence[int], rank: int | None = None) -> Window:
     """With the pads that the node lists, which `auto_pad` may replace."""
-    rank, attributes, auto_pad = len(kernel), call.attributes, call.attributes["auto_pad"]
+    attributes, auto_pad = call.attributes, call.attributes.get("auto_pad", "")
+    rank = rank or len(call.x.shape[2:])
     stride, dilation = (attributes.get(name, [1] * rank) for name in ("strides", "dilations"))
     if auto_pad not in ("", "NOTSET", "VALID", *_SAME):
         raise ValueError(f"auto_pad is '{auto_pad}'")
     pads = _pairs(attributes.get("pads", [0] * 2 * rank))
     if auto_pad == "VALID" and np.any(pads):
         raise ValueError("it has both pads and auto_pad")
-    if {len(call.x.shape[2:]), len(stride), len(dilation), len(pads)} != {rank}:
+    if {len(kernel), len(stride), len(dilation), len(pads)} != {rank}:
         raise ValueError(f"its input, strides, dilations and pads must all have {rank} axes")
     if min(*kernel, *stride, *dilation) < 1:
         raise ValueError("its kernel, strides and dilations must be positive")
@@ -73,7 +75,7 @@ def _pairs(pads: Sequence[int]) -> Padding:
 
 def conv(call: Call) -> Value:
     weight, bias, transposed = call.constant(1), call.optional(2), call.op == "ConvTranspose"
-    window = _window(call, weight.shape[2:])
+    window = window_of(call, weight.shape[2:])
     window = _cropped(call, window) if transposed else _padded(call, window)
     return spatial.convolve(call.x, weight, bias, window, call.attributes["group"], transposed)
 
@@ -81,12 +83,15 @@ def conv(call: Call) -> Value:
 def pool(call: Call) -> Value:
     if call.outputs > 1:
         raise UnsupportedError("the output Indices")
-    window = _window(call, call.attributes["kernel_shape"])
+    window = window_of(call, call.attributes["kernel_shape"])
     if call.attributes["auto_pad"] in _SAME and max(window.dilation) > 1:
         raise UnsupportedError(f"auto_pad with dilations, {_DISPUTED}")
     window, ceil_mode = _padded(call, window), bool(call.attributes.get("ceil_mode"))
     if call.op == "MaxPool":
         return spatial.max_pool(call.x, window, ceil_mode)
+    if call.op == "LpPool":
+        total = partial(spatial.average_pool, window=window, ceil_mode=ceil_mode, divisor=1)
+        return reductions.norm(call.x, call.attributes["p"], partial(total, count_padding=True))
     counted = bool(call.attributes.get("count_include_pad"))
     return spatial.average_pool(call.x, window, ceil_mode, counted)
 

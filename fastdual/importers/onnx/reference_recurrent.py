@@ -1,6 +1,9 @@
 """RNN, GRU and LSTM. onnx.reference passes over their lengths, their clip and most activations."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
+from inspect import signature
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -8,10 +11,18 @@ from numpy import ndarray
 from onnx.reference.op_run import OpRun
 
 Function = Callable[[ndarray], ndarray]
-_ACTIVATIONS: dict[str, Function] = {
+_ACTIVATIONS: dict[str, Callable[..., ndarray]] = {
+    "affine": lambda x, alpha, beta: alpha * x + beta,
+    "elu": lambda x, alpha: np.where(x >= 0, x, alpha * np.expm1(x)),
+    "hardsigmoid": lambda x, alpha, beta: np.clip(alpha * x + beta, 0, 1),
+    "leakyrelu": lambda x, alpha: np.where(x >= 0, x, alpha * x),
     "relu": lambda x: np.maximum(x, 0),
+    "scaledtanh": lambda x, alpha, beta: alpha * np.tanh(beta * x),
     "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
-    "tanh": np.tanh,
+    "softplus": lambda x: np.logaddexp(x, 0),
+    "softsign": lambda x: x / (1 + abs(x)),
+    "tanh": lambda x: np.tanh(x),
+    "thresholdedrelu": lambda x, alpha: x * (x > alpha),
 }
 # The default activations of one direction.
 _USUAL = {"RNN": ["tanh"], "GRU": ["sigmoid", "tanh"], "LSTM": ["sigmoid", "tanh", "tanh"]}
@@ -21,8 +32,6 @@ def recurrence(
     op: OpRun, x: ndarray, w: ndarray, r: ndarray, *rest: Any, **attributes: Any
 ) -> tuple[ndarray, ...]:
     bias, lengths, *initial, peepholes = (*rest, *[None] * 5)[:5]
-    if attributes.get("clip") is not None or attributes.get("input_forget"):
-        raise NotImplementedError("clip or input_forget")
     if batch_first := attributes.get("layout"):
         x = x.swapaxes(0, 1)
         initial = [None if z is None else z.swapaxes(0, 1) for z in initial]
@@ -34,8 +43,12 @@ def recurrence(
     if not lengths.all():
         raise NotImplementedError("an empty sequence, on which runtimes differ")
     y = np.zeros((len(x), *zeros.shape), x.dtype)
+    count = len(_USUAL[op.op_type])
+    activations = _activations(attributes["activations"] or _USUAL[op.op_type] * 2, attributes)
     for side in range(len(w)):
-        functions = _activations(_USUAL[op.op_type], attributes["activations"], side)
+        functions = [*islice(activations, count)]
+        # onnxruntime clips what goes into the gates and the new value, but not an LSTM's cell.
+        functions[:2] = (partial(_clipped, f, attributes.get("clip")) for f in functions[:2])
         outer, inner = np.split(bias[side], 2)
         peephole = np.zeros(3 * r.shape[2], x.dtype) if peepholes is None else peepholes[side]
         backwards = side == 1 or attributes["direction"] == "reverse"
@@ -48,12 +61,18 @@ def recurrence(
     return (y, *states)[: len(op.onnx_node.output)]
 
 
-def _activations(usual: list[str], names: list[str] | None, side: int) -> list[Function]:
-    count = len(usual)
-    chosen = [name.lower() for name in names[side * count :][:count]] if names else usual
-    if unknown := [name for name in chosen if name not in _ACTIVATIONS]:
-        raise NotImplementedError(f"the activation {unknown[0]}")
-    return [_ACTIVATIONS[name] for name in chosen]
+def _activations(names: list[str], attributes: dict[str, Any]) -> Iterator[Function]:
+    numbers = {key: list(attributes[f"activation_{key}"] or ()) for key in ("alpha", "beta")}
+    for name in names:
+        function = _ACTIVATIONS.get(name.lower())
+        wanted = [*signature(function).parameters][1:] if function else []
+        if function is None or not all(numbers[key] for key in wanted):
+            raise NotImplementedError(f"the activation {name}, with the numbers given")
+        yield partial(function, **{key: numbers[key].pop(0) for key in wanted})
+
+
+def _clipped(function: Function, limit: float | None, x: ndarray) -> ndarray:
+    return function(x if limit is None else x.clip(-limit, limit))
 
 
 def _step(
@@ -73,5 +92,7 @@ def _step(
         return [(1 - keep) * f[1](fed[:, -width:] + recalled) + keep * h]
     cell, peephole = state[1], np.split(p, 3)
     take, give, keep, new = np.split(fed + fed_back, 4, 1)
-    cell = f[0](keep + peephole[2] * cell) * cell + f[0](take + peephole[0] * cell) * f[1](new)
+    take = f[0](take + peephole[0] * cell)
+    keep = 1 - take if op.input_forget else f[0](keep + peephole[2] * cell)
+    cell = keep * cell + take * f[1](new)
     return [f[0](give + peephole[1] * cell) * f[2](cell), cell]

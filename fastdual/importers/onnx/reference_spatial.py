@@ -149,6 +149,8 @@ def _source_places(
             return start * (length - 1) + places * (end - start) * (length - 1) / (size - 1)
         case "align_corners":
             return places * (length - 1) / (size - 1)
+        case "tf_half_pixel_for_nn":
+            return (places + 0.5) / scale
         case "asymmetric":
             return places / scale
         case other:

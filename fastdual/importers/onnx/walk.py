@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from fastdual.importers.onnx.batch import BatchSplitter
 from fastdual.importers.onnx.call import Call, attribute_values, default_attributes
 from fastdual.importers.onnx.folding import FOLDED, as_run, fold, stored
 from fastdual.importers.onnx.jumps import Jumps, RuntimeDependent
+from fastdual.importers.onnx.loops import LOOPS
 from fastdual.importers.onnx.model import STANDARD_DOMAINS
 from fastdual.importers.onnx.model import opset as opset_of
 from fastdual.importers.onnx.ops import LOWERINGS
@@ -41,6 +43,7 @@ class Walk:
     made_by: dict[Value, Call] = field(default_factory=dict)
     custom: dict[str, RegisteredNode] = field(default_factory=dict)
     jumps: Jumps = field(default_factory=Jumps)
+    indices: set[str] = field(default_factory=set)  # those that TopK gives beside its values
 
     def outputs(self, graph: onnx.GraphProto) -> list[Operand]:
         if graph.sparse_initializer:
@@ -59,6 +62,7 @@ class Walk:
                 results = self._results(op, node, source)
                 self.tensors.update(zip(node.output, results, strict=False))
                 self._note_types(node)
+                self.indices.update(node.output[1:] if op == "TopK" else ())
         with blaming("the output"):
             return [self._tensor(output.name) for output in graph.output]
 
@@ -90,7 +94,7 @@ class Walk:
         if op in REFUSALS and not own:
             raise UnsupportedError(f"{source}: {REFUSALS[op]}")
         lower = LOWERINGS.get(op) or ML_LOWERINGS.get(op)
-        if not (own or lower or (has_definition(op, self.opset) and not fixed)):
+        if not (own or lower or op in LOOPS or (has_definition(op, self.opset) and not fixed)):
             raise UnsupportedError("this op")
         if (
             op == "Cast"
@@ -99,12 +103,10 @@ class Walk:
         ):
             return [operands[0]]  # Exporters put one before each logical op.
         self._check_types(op, node, operands)
-        if node.domain in STANDARD_DOMAINS and onnx.defs.has(op):
+        if node.domain in STANDARD_DOMAINS and onnx.defs.has(op) and op not in LOOPS:
             self._check(node)
         if self.splitter:
             operands = self.splitter.operands(node, operands)
-        if not own and not lower:
-            return self._by_definition(node, {node.input[i]: x for i, x in operands.items()})
         outputs = sum(map(bool, node.output))
         if own or op != "Clip":  # The default limits of Clip stand for ±∞.
             attributes = default_attributes(op, self.opset) | attributes
@@ -112,13 +114,26 @@ class Walk:
         if own:
             self.custom[node.output[0]] = RegisteredNode(own, call)
             return [self.custom[node.output[0]].lower()]
-        assert lower is not None
-        result = lower(call)
+        if op in LOOPS:
+            return LOOPS[op](call, partial(self._turn, attributes["body"]))
+        result = lower(call) if lower else None
+        if result is None:
+            return self._by_definition(node, {node.input[i]: x for i, x in operands.items()})
         if op in CLASSIFIERS:
+            assert isinstance(result, Value)
             return [stored(np.zeros(0)), result]  # `keep_outputs` saw that no node reads the label.
         if isinstance(result, Value) and result not in operands.values():
             self.made_by.setdefault(result, call)
         return result if isinstance(result, Sequence) else [result]
+
+    def _turn(self, body: onnx.GraphProto, operands: Sequence[Operand]) -> list[Operand]:
+        """One turn of a loop. Its body may read the tensors around it too."""
+        inner = replace(self, tensors=dict(self.tensors), types=dict(self.types), splitter=None)
+        for value, x in zip(body.input, operands, strict=True):
+            inner.tensors[value.name] = x
+            declared = value.type.tensor_type.elem_type or onnx.TensorProto.FLOAT
+            inner.types[value.name] = helper.tensor_dtype_to_np_dtype(declared)
+        return inner.outputs(body)
 
     def _by_definition(self, node: onnx.NodeProto, operands: dict[str, Operand]) -> list[Operand]:
         """Walk the nodes by which the standard defines the op, as parts of this one."""
@@ -148,6 +163,8 @@ class Walk:
 
     def _tensor(self, name: str) -> Operand:
         if name not in self.tensors:
+            if name in self.indices:
+                raise UnsupportedError("the indices of TopK, which depend on the input")
             raise ValueError(f"no earlier node gives '{name}'")
         return self.tensors[name]
 

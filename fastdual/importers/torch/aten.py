@@ -14,7 +14,7 @@ from fastdual.graph.constants import Constant, literal
 from fastdual.graph.errors import UnsupportedError
 from fastdual.importers.lower import Operand, Value, entrywise, lowering, spatial
 from fastdual.importers.lower.nonlinear import attention
-from fastdual.importers.torch import fourier, jumps, nonlinear
+from fastdual.importers.torch import fourier, jumps, nonlinear, recurrent, reductions
 from fastdual.importers.torch import spatial as module_spatial
 from fastdual.importers.torch.folding import NUMBERS, dtypes, leaves, named_arguments
 from fastdual.importers.torch.moves import MOVES, each
@@ -30,11 +30,6 @@ REMEDIES = {
     "dropout": "call model.eval(), and pass training=self.training",
     "batch_norm": "normalise by running statistics, and call model.eval()",
     "to": "keep the model in float32 or float64",
-    "log_softmax": "take it out of the model, and bound the logits",
-    **dict.fromkeys(
-        ("lstm", "gru", "rnn_tanh", "rnn_relu"),
-        "no layer covers a whole recurrence, so write it out step by step with nn.Linear",
-    ),
 }
 # Arguments that say how a result is stored or computed. Its dtype is checked afterwards.
 IGNORED = (
@@ -54,8 +49,7 @@ PUBLIC_NAMES = {
 }
 # Continuous ops that no layer covers, but that models compute their weights with.
 CONTINUOUS_ON_CONSTANTS = (
-    *("cumsum", "log_softmax"),
-    *("diag", "diag_embed", "embedding", "lerp", "lift_fresh", "norm", "numpy_T", "mT", "prod"),
+    *("diag", "diag_embed", "embedding", "lerp", "lift_fresh", "norm", "numpy_T", "mT"),
     *("_weight_norm", "_weight_norm_interface", "truediv", "vdot", *NUMBERS),
     *("_conj", "resolve_conj", "view_as_real", *fourier.TRANSFORMS),
 )
@@ -123,6 +117,14 @@ def _linear(x: Operand, weight: Operand, bias: Operand | None) -> Operand:
     return lowering.matmul(x, weight) if bias is None else _addmm(bias, x, weight)
 
 
+def _bilinear(a: Operand, b: Operand, weight: Constant, bias: Constant | None) -> Operand:
+    """aᵀ W_k b for each output k."""
+    rows = lowering.matmul(a, lowering.reshape(lowering.transpose(weight, 0, 1), (a.shape[-1], -1)))
+    rows = lowering.reshape(rows, (*a.shape[:-1], weight.shape[0], -1))
+    y = lowering.reshape(lowering.matmul(rows, lowering.reshape(b, (*b.shape, 1))), rows.shape[:-1])
+    return y if bias is None else lowering.add(y, bias)
+
+
 def _batch_norm(x: Value, weight: Any, bias: Any, mean: Any, variance: Any, *rest: float) -> Any:
     return (spatial.batch_norm(x, mean, variance, weight, bias, eps=rest[-1]),)
 
@@ -131,12 +133,6 @@ def _pad(x: Value, amounts: Sequence[int], mode: str, fill: Any) -> Value:
     sides = list(zip(amounts[::2], amounts[1::2], strict=True))[::-1]
     shift = fill if isinstance(fill, Constant) else literal(fill) if fill else None
     return spatial.pad(x, sides, mode, shift)
-
-
-def _stack(parts: Sequence[Operand], axis: int) -> Value:
-    shape = list(parts[0].shape)
-    shape.insert(axis % (len(shape) + 1), 1)
-    return lowering.concat([lowering.reshape(x, shape) for x in parts], axis)
 
 
 def _attention(q: Operand, k: Operand, v: Operand, mask: Any, dropout: float, *rest: Any) -> Value:
@@ -149,12 +145,11 @@ def _attention(q: Operand, k: Operand, v: Operand, mask: Any, dropout: float, *r
 FIRST_ONLY: dict[str, Callable[..., Any]] = {
     **nonlinear.FIRST_ONLY,
     **jumps.FIRST_ONLY,
+    **reductions.FIRST_ONLY,
     **{op: f for rank in (1, 2, 3) for op, f in module_spatial.lowerings(rank).items()},
     "_native_batch_norm_legit_no_training": _batch_norm,
     "pad": _pad,
     "constant_pad_nd": lambda x, amounts, fill: _pad(x, amounts, "constant", fill),
-    "sum": partial(nonlinear.reduction, lowering.sum_over),
-    "mean": partial(nonlinear.reduction, lowering.mean_over),
     "permute": lowering.permute,
     "transpose": lowering.transpose,
     "t": lambda x: lowering.transpose(x, 0),
@@ -164,6 +159,8 @@ ON_ARGUMENTS: dict[str, Callable[..., Any]] = {
     **FIRST_ONLY,
     **nonlinear.ANY_OPERAND,
     **jumps.ALL,
+    **reductions.ANY_OPERAND,
+    **recurrent.LOWERINGS,
     "scaled_dot_product_attention": _attention,
     "add": partial(_with_alpha, lowering.add),
     **each("sub subtract", partial(_with_alpha, lowering.subtract)),
@@ -172,10 +169,11 @@ ON_ARGUMENTS: dict[str, Callable[..., Any]] = {
     **each("div divide true_divide", jumps.divide),
     **each("neg negative _neg_view", lambda x: lowering.scaled(x, -1)),
     "linear": _linear,
+    "bilinear": _bilinear,
     **each("matmul linalg_matmul mm bmm mv dot", lowering.matmul),
     **each("addmm addmv baddbmm", _addmm),
     **each("cat concat concatenate", lowering.concat),
-    "stack": _stack,
+    "stack": lowering.stack,
     "copy": lambda old, new: lowering.expand(lowering.floating(new), old.shape),
     "type_as": lambda x, other: lowering.floating(x),
     "where": lambda mask, a, b: entrywise.where(mask, operand(a), operand(b)),

@@ -21,7 +21,7 @@ from fastdual.graph.constants import Constant, parameter
 from fastdual.graph.errors import UnsupportedError, first_line
 from fastdual.importers.lower import Builder, Value, lowering
 from fastdual.importers.lower.builder import reachable
-from fastdual.importers.torch import aten, folding, fourier, jumps, registered, state
+from fastdual.importers.torch import aten, folding, fourier, jumps, linear, registered, state
 from fastdual.importers.torch.checks import culprit, mutation_error
 from fastdual.importers.torch.forward import Forward
 from fastdual.importers.torch.moves import MOVES, RESHAPES
@@ -250,6 +250,8 @@ def _result(node: fx.Node, args: Any, kwargs: Any) -> Any:
         result = registered.lower_function(own, node, args, kwargs)
     elif op in MOVES:
         result = MOVES[op](node, *args, **kwargs)
+    elif op in linear.LOWERINGS:
+        result = linear.LOWERINGS[op](node, *args, **kwargs)
     elif op in aten.ON_ARGUMENTS:
         result = aten.lower(op, node, args, kwargs)
     elif aten.public_name(op) in aten.REMEDIES:
@@ -289,7 +291,9 @@ def _by_decomposition(node: fx.Node, operands: list[Value | Constant]) -> Any:
 
     examples = [source.meta["val"] for source in folding.leaves(arguments, fx.Node)]
     try:
-        steps = make_fx(torch.func.functionalize(call), tracing_mode="fake")(*examples).graph
+        # Steps that torch takes in C++ show only in a trace, so their writes go in a second one.
+        traced = make_fx(call, tracing_mode="fake")(*examples)
+        steps = make_fx(torch.func.functionalize(traced), tracing_mode="fake")(*examples).graph
     except Exception as error:  # It has none for this op, or for these arguments.
         raise UnsupportedError from error
     steps.eliminate_dead_code()

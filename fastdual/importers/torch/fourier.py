@@ -6,9 +6,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 
+from fastdual.graph.constants import Constant, derive, literal
 from fastdual.graph.errors import UnsupportedError
-from fastdual.importers.lower import Value
+from fastdual.importers.lower import Value, lowering, reductions
 from fastdual.importers.lower.fourier import Spectrum, resized
 
 # The default axes of each transform. None stands for all.
@@ -17,7 +19,7 @@ TRANSFORMS = {
     for kind in ("fft", "ifft", "rfft")
     for rank, axes in (("", (-1,)), ("2", (-2, -1)), ("n", None))
 }
-REMEDY = "take .real or .imag right after the Fourier transform"
+REMEDY = "take .real, .imag or .abs() right after the Fourier transform"
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,8 @@ def lower(op: str, x: Any, *args: Any, **kwargs: Any) -> Complex | Value:
     """An op that takes or gives a complex value."""
     if isinstance(x, Value) and (op in TRANSFORMS or op == "_to_copy"):
         x = Complex(Spectrum(x))
+    if isinstance(x, Value) and op == "stft":
+        return _short_time(x, *args, **kwargs)
     if not isinstance(x, Complex):
         raise UnsupportedError("on complex values")
     scale = x.spectrum.scale
@@ -54,6 +58,8 @@ def lower(op: str, x: Any, *args: Any, **kwargs: Any) -> Complex | Value:
         return _transform(op, x, *args, **kwargs)
     elif op in ("conj", "_conj", "conj_physical"):
         return x.changed(conjugate=not x.spectrum.conjugate)
+    elif op == "abs":
+        return reductions.norm_over(2, lowering.stack([x.part(0), x.part(1)], -1), [-1], False)
     elif op == "view_as_real":
         return replace(x, paired=True)
     elif op == "_to_copy" and kwargs.get("dtype") in (None, torch.complex64, torch.complex128):
@@ -82,3 +88,25 @@ def _transform(
     if spectrum is None:
         raise UnsupportedError("a second transform along the same axis, or in the other direction")
     return Complex(spectrum, axes[-1] if "rfft" in op else x.halved)
+
+
+def _short_time(
+    x: Value,
+    n_fft: int,
+    hop: int | None = None,
+    width: int | None = None,
+    window: Constant | None = None,
+    normalized: bool = False,
+    onesided: bool | None = None,
+    *_: Any,
+) -> Complex:
+    """`torch.stft`, which has padded x already. A short window lies in the middle of its frame."""
+    if isinstance(window, Value) or (window and window.example.is_complex()):
+        raise UnsupportedError("its window is complex, or depends on the input")
+    window = window or literal(torch.ones(width or n_fft, device="cpu"))
+    spare = n_fft - window.shape[0]
+    frames = lowering.rearrange(x, lambda z: z.unfold(-1, n_fft, hop or n_fft // 4).mT)
+    padded = derive(lambda w: F.pad(w, (spare // 2, spare - spare // 2))[:, None], window)
+    signal = Complex(Spectrum(lowering.scale_shift(frames, padded)))
+    op = "fft_fft" if onesided is False else "fft_rfft"
+    return _transform(op, signal, None, -2, "ortho" if normalized else None)

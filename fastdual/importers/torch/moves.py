@@ -19,7 +19,8 @@ RESHAPES = ("view", "_unsafe_view", "reshape", "squeeze", "unsqueeze")
 def _reshape(node: fx.Node, x: Value, *args: Any) -> Value:
     if leaves(args, torch.dtype):
         raise UnsupportedError("it reinterprets bits")
-    return lowering.reshape(x, node.meta["val"].shape)
+    target: Any = node.target  # After indexing by a mask, export does not know the shape.
+    return lowering.reshape(x, target(torch.empty(x.shape, device="cpu"), *args).shape)
 
 
 def _like(node: fx.Node, x: Value, *args: Any, **kwargs: Any) -> Any:
@@ -57,26 +58,22 @@ def _move(node: fx.Node, *args: Any, **kwargs: Any) -> Any:
     return [result(part, itemgetter(index)) for index, part in enumerate(node.meta["val"])]
 
 
-def _index_put(node: fx.Node, x: Operand, indices: Any, new: Operand, add: bool = False) -> Any:
-    if add:
-        raise UnsupportedError("accumulate=True")
-    return _move(node, x, indices, new)
-
-
 def each(names: str, function: Callable[..., Any]) -> dict[str, Callable[..., Any]]:
     return dict.fromkeys(names.split(), function)
 
 
 MOVES: dict[str, Callable[..., Any]] = {
     **each(" ".join(RESHAPES), _reshape),
+    "sym_size": lambda node, x, axis: x.shape[axis],
     **each("zeros_like ones_like full_like empty_like zero fill", _like),
     **each("new_zeros new_ones new_full new_empty", _like),
-    **each("slice select split split_with_sizes unbind diagonal unfold im2col", _move),
-    **each("index index_select gather take_along_dim tril triu", _move),
+    **each("slice select split split_with_sizes unbind diagonal unfold im2col as_strided", _move),
+    **each(
+        "index index_select gather take_along_dim tril triu masked_scatter masked_select", _move
+    ),
     **each("flip fliplr roll rot90 expand repeat tile repeat_interleave", _move),
     **each("slice_scatter select_scatter diagonal_scatter hstack vstack dstack", _move),
     **each("pixel_shuffle pixel_unshuffle channel_shuffle", _move),
     **{f"upsample_nearest{n}d": _move for n in (1, 2, 3)},
     **{f"_upsample_nearest_exact{n}d": _move for n in (1, 2, 3)},
-    "index_put": _index_put,
 }

@@ -1,12 +1,11 @@
 """torch's nonlinear functions, with its own arguments, for both the direct walk and the export."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from fastdual.graph.constants import Constant, literal
-from fastdual.graph.errors import UnsupportedError
 from fastdual.importers.lower import (
     Operand,
     Value,
@@ -18,7 +17,6 @@ from fastdual.importers.lower import (
 )
 
 Number = Operand | float
-Axes = int | Sequence[int] | None
 SELU_ALPHA, SELU_SCALE = 1.6732632423543772, 1.0507009873554805  # Klambauer et al., 2017
 
 
@@ -51,40 +49,6 @@ def _rrelu(x: Value, lower: float, upper: float, *_: Any) -> Value:
     return elementwise("leaky_relu", x, {"slope": literal((lower + upper) / 2)})
 
 
-def reduction(over: Callable[..., Value], x: Value, axes: Axes = None, keep: bool = False) -> Value:
-    """Without `axes`, over all of them."""
-    return over(x, [axes] if isinstance(axes, int) else axes or range(len(x.shape)), keep)
-
-
-def _extreme(pair: Callable[..., Value], over: Any, x: Any, other: Any = None, *keep: bool) -> Any:
-    """`torch.max` of two tensors, of all entries, or along an axis (without the indices)."""
-    if isinstance(other, Value | Constant):
-        return pair(x, other)
-    result = reduction(over, x, other, *keep)
-    return result if other is None else (result,)
-
-
-def _variance(x: Value, axes: Axes, correction: float | None = None, keep: bool = False) -> Value:
-    """The correction may come as `unbiased`, which without axes stands in their place."""
-    if isinstance(axes, bool):
-        axes, correction = None, axes
-    centred = lowering.subtract(x, reduction(lowering.mean_over, x, axes, keep=True))
-    total = reduction(lowering.sum_over, elementwise("square", centred), axes, keep)
-    count = math.prod(x.shape) // math.prod(total.shape) - (1 if correction is None else correction)
-    if count <= 0:
-        raise UnsupportedError("a variance with no degree of freedom")
-    return lowering.scale_shift(total, literal(1 / count))
-
-
-def _norm(x: Value, order: float, axes: Axes, keep: bool) -> Value:
-    if order not in (1, 2, math.inf):
-        raise UnsupportedError(f"a norm of order {order}")
-    sizes = elementwise("square" if order == 2 else "abs", x)
-    over = nonlinear.max_over if order == math.inf else lowering.sum_over
-    total = reduction(over, sizes, axes, keep)
-    return elementwise("sqrt", total) if order == 2 else total
-
-
 # These take an activation as their first argument, and only there.
 FIRST_ONLY: dict[str, Callable[..., Any]] = {
     **entrywise.CURVES,
@@ -114,11 +78,6 @@ FIRST_ONLY: dict[str, Callable[..., Any]] = {
     "layer_norm": lambda x, shape, *rest: nonlinear.layer_norm(x, len(shape), *rest),
     "rms_norm": lambda x, shape, w, eps: nonlinear.layer_norm(x, len(shape), w, None, eps, False),
     "group_norm": spatial.group_norm,
-    "amax": partial(reduction, nonlinear.max_over),
-    "amin": partial(reduction, nonlinear.min_over),
-    "var": _variance,
-    "std": lambda *args: elementwise("sqrt", _variance(*args)),
-    "linalg_vector_norm": _norm,
 }
 ANY_OPERAND: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("clamp", "clip", "clamp_min"), clamp),
@@ -126,6 +85,4 @@ ANY_OPERAND: dict[str, Callable[..., Any]] = {
     "pow": lambda base, exponent: entrywise.power(operand(base), operand(exponent)),
     "maximum": nonlinear.maximum,
     "minimum": nonlinear.minimum,
-    "max": partial(_extreme, nonlinear.maximum, nonlinear.max_over),
-    "min": partial(_extreme, nonlinear.minimum, nonlinear.min_over),
 }

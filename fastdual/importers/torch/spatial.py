@@ -25,7 +25,9 @@ def edges(padding: Sizes | str, kernel: Sequence[int], dilation: Sizes) -> list[
     return [(p, p) for p in per_axis(0 if isinstance(padding, str) else padding, len(kernel))]
 
 
-def _window(kernel: Sequence[int], stride: Sizes, padding: Sizes | str, dilation: Sizes) -> Window:
+def window_of(
+    kernel: Sequence[int], stride: Sizes, padding: Sizes | str, dilation: Sizes
+) -> Window:
     steps, gaps = (per_axis(sizes, len(kernel)) for sizes in (stride or kernel, dilation))
     return Window(kernel, steps, edges(padding, kernel, gaps), gaps)
 
@@ -42,7 +44,7 @@ def _conv_transpose(x: Value, weight: Constant, bias: Constant | None, *geometry
 
 def _convolution(x: Value, weight: Constant, bias: Constant | None, *geometry: Any) -> Value:
     *motion, transposed, extra, groups = geometry
-    window = _window(weight.shape[2:], *motion)
+    window = window_of(weight.shape[2:], *motion)
     if transposed:
         pairs = zip(window.padding, per_axis(extra, len(window.kernel)), strict=True)
         window = window._replace(padding=[(first, last - more) for (first, last), more in pairs])
@@ -53,11 +55,11 @@ def lowerings(rank: int) -> dict[str, Callable[..., Any]]:
     """Those of the ops over `rank` spatial axes. One that also gives indices gives a tuple."""
 
     def average_pool(x: Value, kernel: Sizes, stride: Sizes, padding: Sizes, *rest: Any) -> Value:
-        return spatial.average_pool(x, _window(per_axis(kernel, rank), stride, padding, 1), *rest)
+        return spatial.average_pool(x, window_of(per_axis(kernel, rank), stride, padding, 1), *rest)
 
     def max_pool(x: Value, kernel: Sizes, *geometry: Any) -> Value:
         *motion, ceil_mode = geometry
-        return spatial.max_pool(x, _window(per_axis(kernel, rank), *motion), ceil_mode)
+        return spatial.max_pool(x, window_of(per_axis(kernel, rank), *motion), ceil_mode)
 
     def adaptive(pool: Callable[..., Value], x: Value, size: Sizes) -> Value:
         """A length of None keeps that axis as it is."""

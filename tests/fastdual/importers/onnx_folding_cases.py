@@ -345,6 +345,14 @@ for kind, gates, usual in (("RNN", 1, 1), ("GRU", 3, 2), ("LSTM", 4, 3)):
         case(kind, *operands, **options)
         case(kind, *operands, sequence_lens=typed("INT32", 2, 3), **options)
         case(kind, *operands, activations=["Sigmoid", "Tanh", "Relu"][-usual:] * sides, **options)
+        case(kind, *operands, clip=0.7, **options)
+        names = ["Softplus", "Tanh", "Tanh"][:usual] * sides
+        case(kind, *operands, clip=0.5, activations=names, **options)
+        case(kind, *operands, input_forget=1, **options)
+        for name in ("Affine", "HardSigmoid", "ScaledTanh", "Elu", "LeakyRelu", "Softsign"):
+            numbers = {"activation_alpha": [0.3, 0.6], "activation_beta": [0.4, 0.9]}
+            names = [name, "Tanh", "Sigmoid"][:usual] * sides
+            case(kind, *operands, clip=1.0, activations=names, **numbers | options)
         case(kind, *operands, linear_before_reset=1, **options)
         case(kind, *operands, initial_c=-weights(sides, 2, 4), p=weights(sides, 12), **options)
 for x in (IMAGE, CUBE):

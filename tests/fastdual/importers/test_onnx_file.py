@@ -139,14 +139,10 @@ def test_local_functions_are_inlined(tmp_path):
 SAME = {"auto_pad": "SAME_UPPER"}
 UNSUPPORTED = {
     "Det node 'y': no dual layer covers this op;": make_model(("n", 2, 2), op("Det", "x")),
-    "LogSoftmax node 'p'": make_model(ROW, op("LogSoftmax", "x", name="p")),
     "IsNaN node 'y'.*after a Softmax": make_model(ROW, op("IsNaN", "x")),
     "MaxPool.*Indices": make_model(SERIES, op("MaxPool", "x", out="y i", kernel_shape=[2])),
-    "InvStdDev": make_model(ROW, op("LayerNormalization", "x", weights(4), out="y mean")),
     "eps=0": make_model(ROW, op("LayerNormalization", "x", weights(4), epsilon=0.0)),
     "activation as the exponent": make_model(ROW, op("Pow", scalar(-2), "x")),
-    "cache of keys": make_model(HEADS, op("Attention", *"xxx", "", *"xx"), opset=23),
-    "shorter than the keys": make_model(HEADS, op("Attention", *"xxx", weights(3, 2)), opset=24),
     "com.example.Relu node": make_model(ROW, op("Relu", "x", domain="com.example")),
     "Conv node 'y'.*depend on the input": make_model(SERIES, op("Conv", weights(1, 2, 8), "x")),
     "cast to INT64": make_model(ROW, op("Cast", "x", to=TensorProto.INT64)),

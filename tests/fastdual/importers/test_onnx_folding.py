@@ -235,9 +235,8 @@ REFUSED = {
     "SequenceConstruct node": op("SequenceConstruct", SERIES, out="k"),
     "SplitToSequence node": op("SplitToSequence", SERIES, out="k"),
     "Optional node": op("Optional", SERIES, out="k"),
-    "RNN.*clip": op("RNN", *[weights(1, 1, 1)] * 3, out="k", hidden_size=1, clip=0.5),
-    "RNN.*softsign": op(
-        "RNN", *[weights(1, 1, 1)] * 3, out="k", hidden_size=1, activations=["Softsign"]
+    "RNN.*Affine": op(
+        "RNN", *[weights(1, 1, 1)] * 3, out="k", hidden_size=1, activations=["Affine"]
     ),
     "GridSample.*beyond the border": op(
         "GridSample",

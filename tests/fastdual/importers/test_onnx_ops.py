@@ -10,6 +10,7 @@ from onnx import TensorProto, helper, numpy_helper
 from fastdual.importers.onnx.ops import LOWERINGS
 from fastdual.importers.onnx_file import load_onnx
 from tests.fastdual.importers import test_onnx_nonlinear as nonlinear
+from tests.fastdual.importers.test_onnx_linear_ops import OPS, OTHER_OPS
 from tests.onnx_models import assert_matches_runtime, ints, make_model, op, save, scalar, weights
 
 ROW, SERIES, IMAGE = ("n", 4), ("n", 2, 7), ("n", 2, 5, 6)
@@ -156,7 +157,7 @@ def test_op_agrees_with_onnxruntime(name, tmp_path):
 def test_every_lowering_has_a_case():
     cases = [nodes for _, _, *nodes in (*CASES.values(), *nonlinear.CASES.values())]
     cases += [nodes for _, *nodes in nonlinear.FUSED.values()]
-    assert set(LOWERINGS) <= {node[0] for nodes in cases for node in nodes}
+    assert set(LOWERINGS) - {*OPS, *OTHER_OPS} <= {node[0] for nodes in cases for node in nodes}
 
 
 @st.composite

@@ -73,13 +73,3 @@ def test_imaginary_part_of_an_inverse_transform(transform):
     model = Lambda(lambda x: transform(x[0]).imag[None])
     x = torch.rand(1, 3, 5, generator=torch.Generator().manual_seed(0))
     torch.testing.assert_close(fastdual.trace(model, x)(x), model(x))
-
-
-@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
-def test_recurrence_in_eval_mode_is_refused_for_the_true_reason(kind):
-    model = Lambda(lambda x, layer: layer(x)[0], kind(3, 4, 2, batch_first=True, dropout=0.5))
-    with pytest.raises(
-        fastdual.UnsupportedError, match="no layer covers a whole recurrence"
-    ) as caught:
-        fastdual.trace(model.eval(), torch.zeros(1, 3, 3))
-    assert "random" not in str(caught.value)

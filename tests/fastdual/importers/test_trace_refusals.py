@@ -37,7 +37,7 @@ REFUSED = {
     "'special_erfinv' in submodule 'block'": lambda: inside(lambda m, x: torch.special.erfinv(x)),
     "'pow' in submodule 'block'.*above 0": lambda: inside(lambda m, x: (-2) ** x),
     "indices of 'max' in submodule 'block'": lambda: inside(lambda m, x: x.max(1)[1] * 1.0),
-    "'abs'.*complex values.*take .real": lambda: inside(lambda m, x: torch.fft.fft(x).abs()),
+    "'angle'.*complex values.*take .real": lambda: inside(lambda m, x: torch.fft.fft(x).angle()),
     "'fft_ifft'.*second transform": lambda: inside(
         lambda m, x: torch.fft.ifft(torch.fft.fft(x)).real
     ),

@@ -192,6 +192,15 @@ class Writer:
         index = [self.draws.randint(0, z.size) for _ in range(self.draws.randint(1, 5))]
         return self.node("gather", [z], (len(index),), {"index": torch.tensor(index)})
 
+    def sparse(self, z):
+        z, rows = self.matrix(z), self.draws.randint(1, 2)
+        length, inner = z.shape
+        places = {self.draws.randint(0, rows * length - 1) for _ in range(4)}
+        places = torch.tensor(sorted(places))
+        weights = {"row": places // length, "column": places % length}
+        weights["weight"] = self._weight(z, rows, length).flatten()[places]
+        return self.node("sparse", [z], (rows, inner), weights, outer=1, inner=inner)
+
     def concat(self, z):
         z = self.matrix(z)
         rows, length = z.shape
@@ -315,6 +324,7 @@ AFFINE_BLOCKS = [
     Writer.centre,
     Writer.fourier,
     Writer.gather,
+    Writer.sparse,
     Writer.concat,
     Writer.permute,
     Writer.sum,

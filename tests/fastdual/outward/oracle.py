@@ -217,6 +217,13 @@ def concat(node, *parts):
     return np.concatenate([z.reshape(node.options["outer"], -1) for z in parts], 1)
 
 
+def sparse(node, z, row, column, weight):
+    y = zeros(node.size).reshape(node.shape)
+    for i, j, w in zip(row, column, weight, strict=True):
+        y[i] = y[i] + z[j] * w
+    return y
+
+
 def viewed(node, z):
     return z.reshape(node.options["view"])
 
@@ -274,6 +281,7 @@ DEFINITIONS = {
     "softplus": softplus,
     "softshrink": lambda node, z: shrink(z, node.options["threshold"], node.options["threshold"]),
     "softsign": lambda node, z: z / (1 + abs(z)),
+    "sparse": sparse,
     "sqrt": lambda node, z: sqrt(z),
     "square": lambda node, z: z * z,
     "step": lambda node, z: np.where(z > 0, ONE, ZERO),
