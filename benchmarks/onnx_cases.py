@@ -29,6 +29,7 @@ from fastdual.importers.onnx import load_with, to_whole_graph
 RADIUS = 1e-4
 ROUNDING = 1e-15  # of float64: the graph computes expm1(x) as exp(x) − 1
 MOST_OBJECTIVES = 64
+MOST_INPUTS = 20_000  # The few larger cases take minutes in the dual, so they get intervals.
 FREE_TYPES = (np.float16, np.float32, np.float64)
 FAULTS = ("misread", "traceback")
 
@@ -108,8 +109,9 @@ def _fault(graph: fastdual.Graph, x: np.ndarray, outputs: list, case: TestCase) 
         return f"{value.flatten()[:8].tolist()} in place of {expected.flatten()[:8].tolist()}"
     chosen = torch.linspace(0, value.shape[1] - 1, MOST_OBJECTIVES).long().unique()
     C = torch.nn.functional.one_hot(chosen, value.shape[1]).double()
+    method = fastdual.bound if x.size <= MOST_INPUTS else fastdual.interval_bound
     with torch.no_grad():
-        bounds = fastdual.bound(graph, fastdual.Ball(point, RADIUS), C, outward=True)
+        bounds = method(graph, fastdual.Ball(point, RADIUS), C, outward=True)
     value = value[:, chosen]
     if ((value < bounds.lower) | (value > bounds.upper) | bounds.lower.isnan()).any():
         return "the bound leaves the value out"

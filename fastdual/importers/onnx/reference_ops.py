@@ -17,7 +17,7 @@ from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
 from onnx.reference.ops import load_op
 
-from fastdual.importers.onnx.reference_recurrent import recurrence
+from fastdual.importers.onnx.reference_recurrent import Loop, recurrence
 from fastdual.importers.onnx.reference_spatial import SPATIAL_FUNCTIONS, GridSample, RoiAlign
 
 Function = Callable[..., Any]
@@ -233,7 +233,7 @@ def op_class(name: str, function: Function, base: type = OpRun, **members: Any) 
     return type(name, (base,), {"_run": run, **members})
 
 
-MENDED_OPS = [GridSample, RoiAlign, *(op_class(name, f) for name, f in _FUNCTIONS.items())]
+MENDED_OPS = [GridSample, Loop, RoiAlign, *(op_class(name, f) for name, f in _FUNCTIONS.items())]
 for name, places in _TIED.items():
     stock = load_op("", name)
     MENDED_OPS.append(op_class(name, partial(_away_from_ties, stock._run, places), stock))

@@ -1,4 +1,4 @@
-"""RNN, GRU and LSTM. onnx.reference passes over their lengths, their clip and most activations."""
+"""Recurrences. onnx.reference passes over their lengths, their clip and most activations."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 from onnx.reference.op_run import OpRun
+from onnx.reference.ops import op_loop
 
 Function = Callable[[ndarray], ndarray]
 _ACTIVATIONS: dict[str, Callable[..., ndarray]] = {
@@ -96,3 +97,18 @@ def _step(
     keep = 1 - take if op.input_forget else f[0](keep + peephole[2] * cell)
     cell = keep * cell + take * f[1](new)
     return [f[0](give + peephole[1] * cell) * f[2](cell), cell]
+
+
+class Loop(op_loop.Loop):
+    """onnx.reference takes no turn without a condition, and joins results where it should stack."""
+
+    def _run(self, most: Any, going: Any = None, *state: ndarray, **rest: Any) -> Any:  # type: ignore[override]
+        body, turns = self.body, list[Any]()
+        outer = {name: x for name, x in rest["context"].items() if name not in body.rt_inits_}
+        condition = np.array(True) if going is None else going
+        while (going is None or condition) and (most is None or len(turns) < most):
+            own = zip(body.input_names, (np.array(len(turns)), condition, *state), strict=True)
+            condition, *results = body.run(None, outer | dict(own))
+            state = tuple(results[: self.N])
+            turns.append(results[self.N :])
+        return *state, *map(np.stack, zip(*turns, strict=True))

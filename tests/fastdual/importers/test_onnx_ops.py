@@ -7,6 +7,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 from onnx import TensorProto, helper, numpy_helper
 
+from fastdual.importers.onnx import ops_entrywise
 from fastdual.importers.onnx.ops import LOWERINGS
 from fastdual.importers.onnx_file import load_onnx
 from tests.fastdual.importers import test_onnx_nonlinear as nonlinear
@@ -157,7 +158,8 @@ def test_op_agrees_with_onnxruntime(name, tmp_path):
 def test_every_lowering_has_a_case():
     cases = [nodes for _, _, *nodes in (*CASES.values(), *nonlinear.CASES.values())]
     cases += [nodes for _, *nodes in nonlinear.FUSED.values()]
-    assert set(LOWERINGS) - {*OPS, *OTHER_OPS} <= {node[0] for nodes in cases for node in nodes}
+    elsewhere = {*OPS, *OTHER_OPS, *ops_entrywise.LOWERINGS}  # These have files of their own.
+    assert set(LOWERINGS) - elsewhere <= {node[0] for nodes in cases for node in nodes}
 
 
 @st.composite
