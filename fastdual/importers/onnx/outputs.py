@@ -4,7 +4,7 @@ import onnx
 
 from fastdual.graph.errors import UnsupportedError
 from fastdual.importers.lower.builder import reachable
-from fastdual.importers.lower.outputs import Choice, choose
+from fastdual.importers.lower.outputs import Choice, Place, choose
 from fastdual.importers.onnx.model import reads
 from fastdual.importers.onnx.ops import FLOAT_TYPES
 from fastdual.importers.onnx.ops_ml import CLASSIFIERS, DOMAIN
@@ -14,7 +14,7 @@ def keep_outputs(model: onnx.ModelProto, choice: Choice) -> tuple[str, ...]:
     """Delete the other outputs, and all that only they need. Gives notes for the user."""
     graph = model.graph
     _unzip(graph)
-    declared = {(value.name,): value for value in graph.output}
+    declared: dict[Place, onnx.ValueInfoProto] = {(value.name,): value for value in graph.output}
     if len(declared) < len(graph.output):
         raise ValueError("the model lists an output twice; export it with each output once")
     places, notes = choose({place: _obstacle(value) for place, value in declared.items()}, choice)

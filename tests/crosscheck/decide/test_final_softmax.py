@@ -14,7 +14,7 @@ from crosscheck.decide.classifier import decide
 from fastdual.graph import logits_of
 from tests.onnx_models import ints, make_model, op, save, scalar, weights
 
-ENDINGS = ["Softmax", "Sigmoid"]
+ENDINGS = ["Softmax", "LogSoftmax", "Sigmoid"]
 OPPOSITE = np.array([[1, -1]], np.float32)
 
 
@@ -77,7 +77,7 @@ def test_a_query_skips_it_only_to_compare(tmp_path, ending, condition, verdict):
     assert verdict == "unsat" or max(found["witness"]["y"]) <= 1
 
 
-@pytest.mark.parametrize("ending", [nn.Softmax(1), nn.Sigmoid()], ids=str)
+@pytest.mark.parametrize("ending", [nn.Softmax(1), nn.LogSoftmax(1), nn.Sigmoid()], ids=str)
 @pytest.mark.parametrize("training", [False, True])
 def test_the_robust_loss_is_that_of_the_logits(ending, training):
     torch.manual_seed(0)
