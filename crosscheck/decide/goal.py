@@ -88,7 +88,7 @@ class Goal:
         ours, original = outputs
         if self.graph.whole is None:
             return torch.cat([batch.values(ours), batch.values(original)], 1).amax(1) < 0
-        original = original - 0.5 if self.graph.output_size == 1 else original
+        original = original - 0.5 if self.graph.whole.output_size == 1 else original
         return ((batch.values(ours) < 0) & (batch.values(original) <= 0)).all(1)
 
     def batch(self, cases: Tensor) -> Batch:
