@@ -13,6 +13,7 @@ from crosscheck.cli import app
 from crosscheck.decide.classifier import decide
 from fastdual.graph import logits_of
 from tests.onnx_models import ints, make_model, op, save, scalar, weights
+from tests.sweep import some
 
 ENDINGS = ["Softmax", "LogSoftmax", "Sigmoid"]
 OPPOSITE = np.array([[1, -1]], np.float32)
@@ -127,3 +128,19 @@ def test_compared_outputs_need_only_share_a_row_of_a_softmax(tmp_path):
     assert torch.equal(cut(x), torch.cat([x, -x], 1))
     for across in [0, 1], [0, 4]:
         assert logits_of(graph, torch.tensor([[0, 2], across])) is graph
+
+
+@pytest.mark.parametrize("method", some(["standard", "dual"], 2))
+def test_training_is_the_same_without_it(tmp_path, method):
+    (source := tmp_path / "nets.py").write_text(
+        "from torch import nn\n"
+        "def plain(): return nn.Sequential(nn.Linear(2, 4), nn.ReLU(), nn.Linear(4, 2))\n"
+        "def ended(): return nn.Sequential(*plain(), nn.Softmax(1))\n"
+    )
+    np.savez(data := tmp_path / "data.npz", x=weights(20, 2), y=weights(20, 2).argmax(1))
+    x, logits = torch.from_numpy(weights(5, 2)), []
+    for name in "plain", "ended":
+        options = "--eps", 0.1, "--epochs", 1, "--method", method, "--out", tmp_path / name
+        run("train", f"{source}:{name}", "--data", data, *options)
+        logits.append(logits_of(fastdual.load_onnx(tmp_path / name / "model.onnx"))(x))
+    assert torch.equal(*logits)
