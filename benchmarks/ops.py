@@ -21,19 +21,22 @@ WIDTH, EXAMPLES, CORNERS = 16, 16, 500
 ROUNDING = 1e-5
 
 
-class Recurrent:
+class Recurrent(nn.Module):
     """Reads its input as four steps, and gives the outputs at all of them."""
 
     def __init__(self, kind: type[nn.RNNBase]) -> None:
+        super().__init__()
         torch.manual_seed(0)
         self.layer = kind(WIDTH // 4, WIDTH // 4, batch_first=True).requires_grad_(False)
 
-    def __call__(self, z: Tensor) -> Tensor:
+    def forward(self, z: Tensor) -> Tensor:
         return self.layer(3 * z.reshape(-1, 4, WIDTH // 4))[0].flatten(1)
 
-    def by_steps(self, z: Tensor) -> Tensor:
+
+class BySteps(Recurrent):
+    def forward(self, z: Tensor) -> Tensor:
         layer, width = self.layer, WIDTH // 4
-        h = memory = torch.zeros(1, width)
+        h = memory = 0 * z[:, :width]
         outputs = []
         for start in range(0, WIDTH, width):
             fed = F.linear(3 * z[:, start : start + width], layer.weight_ih_l0, layer.bias_ih_l0)
@@ -62,9 +65,6 @@ OPS: dict[str, Callable[[Tensor], Tensor]] = {
     "SiLU": lambda z: F.silu(3 * z),
     "sign": torch.sign,
     "floor": lambda z: (2 * z).floor(),
-    "resize": lambda z: (
-        F.interpolate(z[:, :4].reshape(-1, 1, 2, 2), scale_factor=2).flatten(1).relu()
-    ),
     "log-softmax": lambda z: (3 * z).log_softmax(1),
     "LSTM": Recurrent(nn.LSTM),
     "GRU": Recurrent(nn.GRU),
@@ -72,8 +72,8 @@ OPS: dict[str, Callable[[Tensor], Tensor]] = {
 # auto_LiRPA reads these only when they are spelled out.
 SPELLED: dict[str, Callable[[Tensor], Tensor]] = {
     "log-softmax": lambda z: 3 * z - (3 * z).exp().sum(1, keepdim=True).log(),
-    "LSTM": OPS["LSTM"].by_steps,
-    "GRU": OPS["GRU"].by_steps,
+    "LSTM": BySteps(nn.LSTM),
+    "GRU": BySteps(nn.GRU),
 }
 
 
@@ -100,7 +100,8 @@ def compared(name: str, seed: int) -> Iterator[tuple[float, bool, bool]]:
         ball = BoundedTensor(x, PerturbationLpNorm(eps=eps))
         lower, upper = peer.compute_bounds((ball,), method="CROWN")
         ours = fastdual.bound(model, fastdual.Ball(x, eps), alpha="crown")
-        y = model(x + eps * torch.randn(CORNERS, *x.shape).sign())
+        corners = x + eps * torch.randn(CORNERS, *x.shape).sign()
+        y = model(corners.flatten(0, 1)).reshape(corners.shape)
         ratio = (ours.upper - ours.lower).mean() / (upper - lower).mean()
         yield ratio.item(), is_outside(y, ours.lower, ours.upper), is_outside(y, lower, upper)
 

@@ -21,6 +21,8 @@ _ALIGNED = {
     **dict.fromkeys(("Concat", "Pow", "Where"), 0),
     **dict.fromkeys(("Attention", "MatMul"), 2),
 }
+# The operand that gives the shape of the result.
+_SHAPES = {"Expand": 1, "Reshape": 1, "Resize": 3}
 
 
 @dataclass(frozen=True)
@@ -47,10 +49,14 @@ class BatchSplitter:
         if node.op_type in ("Reshape", "Flatten"):
             axis, step = self._place(result, step * math.prod(shape[axis:][1:]))
         self.steps.update(dict.fromkeys(node.output, step))
-        if node.op_type in ("Reshape", "Expand"):
+        position = _SHAPES.get(node.op_type)
+        if position and position in operands:
             target = torch.tensor(result)
             target[axis] //= self.rows
-            return {**operands, 1: literal(target)}
+            return {**operands, position: literal(target)}
+        if node.op_type in ("GRU", "LSTM", "RNN"):  # Of its constants, only states have a batch.
+            states = {i: self._one(operands[i], -2, self.rows, 1) for i in {5, 6} & operands.keys()}
+            return operands | states
         if -axis <= _ALIGNED.get(node.op_type, math.inf):
             return operands
         return {i: self._one(w, axis, shape[axis], step) for i, w in operands.items()}

@@ -122,7 +122,6 @@ LOWERINGS: dict[str, Lowering] = {
     "HardSigmoid": nonlinear.hard_sigmoid,
     "Identity": lambda call: call.x,
     "InstanceNormalization": nonlinear.instance_norm,
-    "IsInf": lambda call: literal(torch.zeros(call.x.shape, dtype=torch.bool)),
     "IsNaN": nonlinear.is_nan,
     "LayerNormalization": partial(nonlinear.layer_norm, centred=True),
     "LeakyRelu": nonlinear.leaky_relu,

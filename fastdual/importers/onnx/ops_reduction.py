@@ -12,7 +12,7 @@ from fastdual.importers.lower.nonlinear import clamp, max_over, min_over
 from fastdual.importers.onnx import ops_nonlinear, ops_spatial
 from fastdual.importers.onnx.call import Call, Lowering, axis_of
 
-# The least normal float32. Below it a norm counts as 0.
+# The least normal float32. A smaller norm is raised to it.
 _LEAST_NORM = 2.0**-126
 
 

@@ -44,7 +44,7 @@ def resize(call: Call) -> Value:
         if scale == 1 and span.tolist() == [0, 1]:
             continue
         if size == length:
-            raise UnsupportedError(f"a scale that keeps the length, {_DISPUTED} (give sizes)")
+            raise UnsupportedError(f"a scale besides 1 that keeps the length, {_DISPUTED}")
         places = _places(rule, length, size, scale, span)
         if crops:
             beyond = (places < 0) | (places > length - 1)

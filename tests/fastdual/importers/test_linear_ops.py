@@ -103,7 +103,7 @@ def with_members(functions):
 
 
 def test_linear_ops_follow_their_weights_and_indices_and_are_exact():
-    module, x = with_members(some(LINEAR, 2)), torch.randn(2, 2, 4, 5).double()
+    module, x = with_members(some(LINEAR, 3)), torch.randn(2, 2, 4, 5).double()
     graph = assert_follows(module, x)
     module.index.copy_(3 - module.index)
     assert_close(graph(x), module(x))

@@ -1,12 +1,15 @@
 """Resampling, scatters, reductions and recurrences from ONNX, against onnxruntime."""
 
 import runpy
+from contextlib import suppress
+from importlib import import_module
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from onnx import TensorProto, helper, numpy_helper
+from onnx.backend.test.case import node as shipped
 
 import fastdual
 from fastdual.importers.onnx import to_whole_graph
@@ -24,7 +27,7 @@ OPS = """
 # The floating-point operands that may depend on the input, where that is not only the first.
 FREE = {"LSTM": (0, 5, 6), "GRU": (0, 5), "ScatterElements": (0, 2), "ScatterND": (0, 2)}
 # Only these have them: onnx's own cases, and the tests below.
-OTHER_OPS = ("IsInf", "LogCumSumExp", "Scatter", "TopK")
+OTHER_OPS = ("LogCumSumExp", "Scatter", "TopK")
 
 
 def with_free(name, node, arrays, opset):
@@ -39,7 +42,7 @@ def with_free(name, node, arrays, opset):
 def test_lowering_agrees_with_onnxruntime(kind):
     cases = [case for case in CASES if case[0] == kind and case[3].get("mode") != "max"]
     opsets, compared = sorted(VERSIONS[kind]), 0
-    for case in cases if len(cases) < 8 else some(cases, 5):
+    for case in some(cases, 1 + len(cases) // 5):
         for opset in reversed(opsets):
             node, arrays = node_of(*case, opset) or (None, {})
             x = arrays.get("x0", np.zeros(0))
@@ -65,6 +68,20 @@ def test_upsampling_a_unit_box_and_summing_gives_0_to_16(tmp_path):
         box = fastdual.Box(torch.zeros(1, 1, 2, 2), torch.ones(1, 1, 2, 2))
         bounds = fastdual.bound(assert_matches_runtime(save(tmp_path, model)), box)
         assert (bounds.lower.item(), bounds.upper.item()) == (0, 16)
+
+
+def test_a_fixed_batch_splits_through_a_resize_and_a_recurrence(tmp_path):
+    first = weights(2, 1, 3).repeat(2, 1)
+    gru = weights(2, 9, 5), weights(2, 9, 3), weights(2, 18), "", first
+    nodes = (
+        op("Resize", "x", "", "", ints(2, 3, 5), out="r", mode="linear"),
+        op("Transpose", "r", out="t", perm=[1, 0, 2]),
+        op("GRU", "t", *gru, out="all last", hidden_size=3, direction="bidirectional"),
+        op("Transpose", "last", perm=[1, 0, 2]),
+    )
+    graph = fastdual.load_onnx(save(tmp_path, make_model((2, 3, 4), *nodes)))
+    x = torch.from_numpy(weights(4, 3, 4))
+    torch.testing.assert_close(graph(x), graph.original(x))
 
 
 def test_top_k_gives_its_values_and_refuses_its_indices(tmp_path):
@@ -107,7 +124,11 @@ def test_loops_are_unrolled_unless_their_end_depends_on_the_input(tmp_path):
 
 def test_the_cases_that_ship_with_onnx_are_right_or_refused(tmp_path):
     script = runpy.run_path(Path(__file__).parents[3] / "benchmarks" / "onnx_cases.py")
-    cases = some(script["cases"](), 60)
+    for name in ("cumsum", "logcumsumexp", "lrn", "scatter", "scatternd", "layernormalization"):
+        with suppress(ModuleNotFoundError):  # in an older onnx
+            import_module(f"{shipped.__name__}.{name}")
+    # Importing a module makes its cases, and making them all takes seconds.
+    cases = script["cases"]() if SWEEP else shipped._NodeTestCases[::6]
     outcomes = [(case.name, *script["outcome"](case, tmp_path / "case.onnx")) for case in cases]
     assert not [outcome for outcome in outcomes if outcome[1] in script["FAULTS"]]
     assert sum(kind.startswith("right") for _, kind, _ in outcomes) > 0.4 * len(cases)
