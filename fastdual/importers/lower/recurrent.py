@@ -7,6 +7,7 @@ whose first part is its output. Gates are in torch's order.
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from operator import itemgetter
 
 import torch
 import torch.nn.functional as F
@@ -29,7 +30,9 @@ def affine(x: Operand, weight: Constant, bias: Constant | None) -> Operand:
 
 
 def _gates(x: lowering.X, count: int, axis: int = -1) -> list[lowering.X]:
-    return [lowering.rearrange(x, lambda z, i=i: z.chunk(count, axis)[i]) for i in range(count)]
+    width = x.shape[axis] // count
+    cuts = (partial(torch.narrow, dim=axis, start=i * width, length=width) for i in range(count))
+    return [lowering.rearrange(x, cut) for cut in cuts]
 
 
 @dataclass(frozen=True)
@@ -103,7 +106,7 @@ def unrolled(
         running = [t < length for length in lengths or [steps]]
         if not any(running):
             continue
-        new = cell(lowering.rearrange(fed, lambda z, t=t: z[t]), state)
+        new = cell(lowering.rearrange(fed, itemgetter(t)), state)
         if all(running):
             outputs[t], state = new[0], new
         else:

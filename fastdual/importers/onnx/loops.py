@@ -31,10 +31,10 @@ def scan(call: Call, body: Body) -> list[Operand]:
 
 
 def loop(call: Call, body: Body) -> list[Operand]:
-    (most,) = call.integers("M", 0) or [None]
+    limit = call.integers("M", 0)
     going = call.operands.get(1) or stored(np.array(True))
     state, turns = [x for position, x in call.operands.items() if position > 1], []
-    for step in count() if most is None else range(most):
+    for step in range(*limit) if limit else count():
         if isinstance(going, Value) or step == MOST_TURNS:
             raise UnsupportedError(
                 f"a Loop whose end depends on the input, or is past {MOST_TURNS}"

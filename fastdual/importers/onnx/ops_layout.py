@@ -2,6 +2,7 @@
 
 import math
 from itertools import accumulate
+from operator import itemgetter
 
 import numpy as np
 import torch
@@ -80,8 +81,8 @@ def gather(call: Call) -> Operand:
 
 def gather_nd(call: Call) -> Value:
     indices, shared = call.constant(1).example.unbind(-1), call.attributes.get("batch_dims", 0)
-    own = np.indices(indices[0].shape, sparse=True)[:shared]
-    return lowering.rearrange(call.x, lambda z: z[*own, *indices])
+    own = map(torch.from_numpy, np.indices(indices[0].shape, sparse=True)[:shared])
+    return lowering.rearrange(call.x, itemgetter((*own, *indices)))
 
 
 def gather_elements(call: Call) -> Value:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import islice
 
 import torch
 
@@ -54,12 +55,9 @@ def recurrence(call: Call) -> list[Value]:
             input_bias, bias = (_of_side(call, half, side) for half in halves)
         fed = lowering.as_value(call.builder, affine(x, input_weight, input_bias))
         zeros = literal(torch.zeros(x.shape[1], weight.shape[1]))
-        state = [
-            lowering.rearrange(call.operands[i], lambda z, s=side: z.select(batch_first or 0, s))
-            if i in call.operands
-            else zeros
-            for i in ((5, 6) if call.op == "LSTM" else (5,))
-        ]
+        own = partial(torch.select, dim=batch_first or 0, index=side)
+        first = map(call.operands.get, (5, 6) if call.op == "LSTM" else (5,))
+        state = [lowering.rearrange(z, own) if z else zeros for z in first]
         cell = _cell(call, weight, bias, activations, side)
         y, end = unrolled(cell, fed, state, backwards, lengths)
         outputs.append(y)
@@ -104,8 +102,8 @@ def _activations(call: Call, sides: int) -> Iterator[Activation]:
         if name.lower() not in _ACTIVATIONS:
             raise UnsupportedError(f"the activation {name}")
         function, taken = _ACTIVATIONS[name.lower()]
-        numbers = [next(supply, None) for supply in supplies[:taken]]
-        if None in numbers:
+        numbers = [number for supply in supplies[:taken] for number in islice(supply, 1)]
+        if len(numbers) < taken:
             raise UnsupportedError(f"{name} without its α or β, on which runtimes differ")
         yield partial(_applied, function, numbers)
 

@@ -103,7 +103,7 @@ class Loop(op_loop.Loop):
     """onnx.reference takes no turn without a condition, and joins results where it should stack."""
 
     def _run(self, most: Any, going: Any = None, *state: ndarray, **rest: Any) -> Any:  # type: ignore[override]
-        body, turns = self.body, list[Any]()
+        body, turns = rest["body"], list[Any]()
         outer = {name: x for name, x in rest["context"].items() if name not in body.rt_inits_}
         condition = np.array(True) if going is None else going
         while (going is None or condition) and (most is None or len(turns) < most):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 from fastdual.graph.constants import Constant
@@ -55,7 +56,7 @@ def _network(kind: str, x: Operand, first: Any, weights: Any, *settings: Any) ->
             input_bias, bias, *projection = rest if has_biases else (None, None, *rest)
             options = {"projection": projection[0]} if projection else {}
             parts = leaves(first, Value | Constant)
-            state = [lowering.rearrange(z, lambda z, i=index: z[i]) for z in parts]
+            state = [lowering.rearrange(z, itemgetter(index)) for z in parts]
             fed = _fed(x, state, input_weight, input_bias)
             y, end = unrolled(CELLS[kind](weight, bias, **options), fed, state, side == 1)
             outputs.append(y)
