@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 from crosscheck.cli.audit import audit
-from crosscheck.cli.data_sets import alpha, certify, check, demo, radius
+from crosscheck.cli.data_sets import alpha, bound, certify, check, demo, radius
 from crosscheck.cli.status import FAILED, exit_status
 from crosscheck.cli.train import train
 from crosscheck.cli.verify import recheck, supports, verify
@@ -40,7 +40,7 @@ def overview(
         raise typer.Exit
 
 
-for command in (demo, check, audit, certify, radius, alpha, train, verify):
+for command in (demo, check, audit, bound, certify, radius, alpha, train, verify):
     app.command()(command)
 app.command(context_settings={"ignore_unknown_options": True})(supports)
 app.command()(recheck)

@@ -6,12 +6,17 @@ from typing import Annotated
 import typer
 
 from crosscheck.cli.options import (
+    ChannelsLast,
+    Classes,
     Clip,
+    Columns,
     Data,
     Device,
+    Encoding,
     Eps,
     Html,
     Json,
+    Label,
     Layers,
     Network,
     Norm,
@@ -26,6 +31,7 @@ from crosscheck.cli.status import FAILED, exit_status
 from crosscheck.commands.request import Request
 from crosscheck.common.layer_files import layers_from
 from crosscheck.common.limits import TIME_LIMIT
+from crosscheck.data.reading import Reading
 
 
 def audit(
@@ -46,13 +52,19 @@ def audit(
     html: Html = None,
     split: SplitOption = Split.TEST,
     pixel_scale: PixelScale = None,
+    label: Label = None,
+    classes: Classes = None,
+    columns: Columns = None,
+    encoding: Encoding = None,
+    channels_last: ChannelsLast = False,
     outputs: Outputs = None,
     layers: Layers = None,
     device: Device = "cpu",
     as_json: Json = False,
 ) -> None:
     """Prove or refute another tool's bounds, boxes and lines. Exits with 1 if one is false."""
-    options = float(norm), clip, select, split, pixel_scale, device, outputs
+    reading = Reading.of(label, classes, columns, encoding, channels_last)
+    options = float(norm), clip, select, split, pixel_scale, device, outputs, reading
     request = Request(network, data, eps, *options)
     with exit_status(), layers_from(layers):
         from crosscheck.commands.audit import run_audit

@@ -9,17 +9,22 @@ from crosscheck.cli.options import (
     AsReal,
     BoxMethod,
     Certificates,
+    ChannelsLast,
     ChunkSize,
+    Classes,
     Clip,
+    Columns,
     Counterexamples,
     Data,
     DataOrQuery,
     Device,
+    Encoding,
     Eps,
     FigureFormat,
     Html,
     Jobs,
     Json,
+    Label,
     Layers,
     Method,
     MethodOption,
@@ -28,6 +33,7 @@ from crosscheck.cli.options import (
     NormOption,
     Outputs,
     PixelScale,
+    RangeMethod,
     Recovery,
     Scheduler,
     Select,
@@ -40,6 +46,7 @@ from crosscheck.commands.request import Request, Workers, request_of
 from crosscheck.common.layer_files import layers_from
 from crosscheck.common.limits import TIME_LIMIT
 from crosscheck.common.outputs import Evidence
+from crosscheck.data.reading import Reading
 
 
 def demo(device: Device = "cpu", as_json: Json = False) -> None:
@@ -72,15 +79,21 @@ def check(
     html: Html = None,
     split: SplitOption = Split.TEST,
     pixel_scale: PixelScale = None,
+    label: Label = None,
+    classes: Classes = None,
+    columns: Columns = None,
+    encoding: Encoding = None,
+    channels_last: ChannelsLast = False,
     outputs: Outputs = None,
     layers: Layers = None,
     device: Device = "cpu",
     as_json: Json = False,
 ) -> None:
     """Check the dual's bounds on the margins, or on a query's conditions, against the LP."""
+    reading = Reading.of(label, classes, columns, encoding, channels_last)
     with exit_status(), layers_from(layers):
         options = float(norm), clip, select, split, pixel_scale, device
-        request = request_of(network, data, eps, *options, as_real, outputs)
+        request = request_of(network, data, eps, *options, as_real, outputs, reading)
         from crosscheck.commands.check import run_check
 
         limit, evidence = time_limit if milp else None, Evidence(counterexamples, certificates)
@@ -89,6 +102,38 @@ def check(
         )
     if not passed:
         raise typer.Exit(FAILED)
+
+
+def bound(
+    network: Network,
+    data: Data,
+    eps: Eps,
+    norm: NormOption = Norm.INF,
+    clip: Clip = None,
+    select: Select = None,
+    method: Annotated[
+        RangeMethod, typer.Option(help="A policy for alpha, intervals, or optimised alpha.")
+    ] = RangeMethod.CROWN,
+    split: SplitOption = Split.TEST,
+    pixel_scale: PixelScale = None,
+    label: Annotated[
+        str | None, typer.Option(metavar="NAME", help="A table's column to leave out.")
+    ] = None,
+    columns: Columns = None,
+    encoding: Encoding = None,
+    channels_last: ChannelsLast = False,
+    outputs: Outputs = None,
+    layers: Layers = None,
+    device: Device = "cpu",
+    as_json: Json = False,
+) -> None:
+    """Bound each output of any network, over the ball around each example."""
+    reading = Reading.of(label, None, columns, encoding, channels_last)
+    options = float(norm), clip, select, split, pixel_scale, device, outputs, reading
+    with exit_status(), layers_from(layers):
+        from crosscheck.commands.bound import run_bound
+
+        run_bound(Request(network, data, eps, *options), method.value, as_json)
 
 
 def certify(
@@ -113,15 +158,20 @@ def certify(
     chunk_size: ChunkSize = None,
     split: SplitOption = Split.TEST,
     pixel_scale: PixelScale = None,
+    label: Label = None,
+    classes: Classes = None,
+    columns: Columns = None,
+    encoding: Encoding = None,
+    channels_last: ChannelsLast = False,
     outputs: Outputs = None,
     layers: Layers = None,
     device: Device = "cpu",
     as_json: Json = False,
 ) -> None:
     """Count the examples of a data set that a method proves robust."""
-    request = Request(
-        network, data, eps, float(norm), clip, select, split, pixel_scale, device, outputs
-    )
+    reading = Reading.of(label, classes, columns, encoding, channels_last)
+    options = float(norm), clip, select, split, pixel_scale, device, outputs, reading
+    request = Request(network, data, eps, *options)
     resuming = (
         "with --records FILE, a run can be resumed"
         if records is None
@@ -149,15 +199,20 @@ def radius(
     chunk_size: ChunkSize = None,
     split: SplitOption = Split.TEST,
     pixel_scale: PixelScale = None,
+    label: Label = None,
+    classes: Classes = None,
+    columns: Columns = None,
+    encoding: Encoding = None,
+    channels_last: ChannelsLast = False,
     outputs: Outputs = None,
     layers: Layers = None,
     device: Device = "cpu",
     as_json: Json = False,
 ) -> None:
     """Find a certified radius for each example, by bisection."""
-    request = Request(
-        network, data, 0.0, float(norm), clip, select, split, pixel_scale, device, outputs
-    )
+    reading = Reading.of(label, classes, columns, encoding, channels_last)
+    options = float(norm), clip, select, split, pixel_scale, device, outputs, reading
+    request = Request(network, data, 0.0, *options)
     with exit_status(), layers_from(layers):
         from crosscheck.commands.radius import run_radius
 
@@ -208,15 +263,23 @@ def alpha(
     ] = FigureFormat.PDF,
     split: SplitOption = Split.TEST,
     pixel_scale: PixelScale = None,
+    label: Label = None,
+    classes: Classes = None,
+    columns: Columns = None,
+    encoding: Encoding = None,
+    channels_last: ChannelsLast = False,
     outputs: Outputs = None,
     layers: Layers = None,
     device: Device = "cpu",
     as_json: Json = False,
 ) -> None:
     """Compare policies for alpha by their gap to the LP."""
+    reading = Reading.of(label, classes, columns, encoding, channels_last)
     with exit_status(), layers_from(layers):
         options = float(norm), clip, select, split, pixel_scale, device
-        request = request_of(network, data, max(eps) if eps else None, *options, as_real, outputs)
+        request = request_of(
+            network, data, max(eps) if eps else None, *options, as_real, outputs, reading
+        )
         from crosscheck.commands.alpha import StudyFiles, run_alpha
 
         files = StudyFiles(html, csv, parts_csv, figures, figure_format.value)

@@ -6,6 +6,8 @@ from typing import Annotated
 
 import typer
 
+from crosscheck.data.reading import KINDS
+
 
 class Norm(StrEnum):
     INF = "inf"
@@ -31,6 +33,15 @@ class Method(StrEnum):
     MILP = "milp"
 
 
+class RangeMethod(StrEnum):
+    WONG_KOLTER = "wong-kolter"
+    CROWN = "crown"
+    ZERO = "zero"
+    ONE = "one"
+    INTERVAL = "interval"
+    OPTIMIZED = "optimized"
+
+
 class BoxMethod(StrEnum):
     WONG_KOLTER = "wong-kolter"
     CROWN = "crown"
@@ -53,7 +64,25 @@ class Recovery(StrEnum):
 
 
 Network = Annotated[Path, typer.Argument(metavar="NET.onnx", help="The network.")]
-Data = Annotated[Path, typer.Option(help="An .npz with x and y, or a folder of MNIST IDX files.")]
+Data = Annotated[Path, typer.Option(help=f"The examples: {KINDS}.")]
+Label = Annotated[
+    str | None,
+    typer.Option(metavar="NAME", help="A table's column of labels, or for an .npy their own file."),
+]
+Classes = Annotated[
+    str | None,
+    typer.Option(metavar="A,B,...", help="The labels, in the order of the network's outputs."),
+]
+Columns = Annotated[
+    str | None,
+    typer.Option(metavar="A,B,...", help="A table's columns of inputs.  [default: all others]"),
+]
+Encoding = Annotated[
+    str | None, typer.Option(metavar="NAME", help="A table's encoding.  [default: UTF-8]")
+]
+ChannelsLast = Annotated[
+    bool, typer.Option("--channels-last", help="The images are saved as (height, width, channels).")
+]
 Eps = Annotated[float, typer.Option(help="The radius of the ball around each example.")]
 NormOption = Annotated[
     Norm,
@@ -105,9 +134,7 @@ Certificates = Annotated[
 ]
 DataOrQuery = Annotated[
     Path,
-    typer.Option(
-        "--data", "--query", help="An .npz, a folder of MNIST IDX files, or a .vnnlib(.gz) query."
-    ),
+    typer.Option("--data", "--query", help=f"A .vnnlib(.gz) query, or {KINDS}."),
 ]
 Outputs = Annotated[
     list[str] | None,

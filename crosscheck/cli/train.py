@@ -8,11 +8,16 @@ import typer
 from typer import Option
 
 from crosscheck.cli.options import (
+    ChannelsLast,
+    Classes,
     Clip,
+    Columns,
     Data,
     Device,
+    Encoding,
     Eps,
     Json,
+    Label,
     Layers,
     Norm,
     NormOption,
@@ -20,6 +25,7 @@ from crosscheck.cli.options import (
 )
 from crosscheck.cli.status import exit_status
 from crosscheck.common.layer_files import layers_from
+from crosscheck.data.reading import Reading
 from crosscheck.train.download import MIRROR
 from crosscheck.train.recipe import Job, Recipe
 
@@ -130,6 +136,11 @@ def train(
     ] = None,
     certify_by: Annotated[Certifier, Option(help="The bound to evaluate.")] = Certifier.CROWN,
     pixel_scale: PixelScale = None,
+    label: Label = None,
+    classes: Classes = None,
+    columns: Columns = None,
+    encoding: Encoding = None,
+    channels_last: ChannelsLast = False,
     download: Annotated[
         bool, Option("--download", help="Fetch the MNIST files that the --data folder lacks.")
     ] = False,
@@ -139,6 +150,7 @@ def train(
     as_json: Json = False,
 ) -> None:
     """Train a classifier, normally or on a bound of its worst loss."""
+    reading = Reading.of(label, classes, columns, encoding, channels_last)
     with exit_status("interrupted; run the same command again to resume"), layers_from(layers):
         suits_bounds = method != Method.STANDARD and ":" not in architecture
         recipe = Recipe(
@@ -173,6 +185,7 @@ def train(
             out,
             select=select,
             pixel_scale=pixel_scale,
+            reading=reading,
             mirror=mirror if download else None,
             certify_by=certify_by.value,
             evaluate=evaluate,

@@ -27,7 +27,8 @@ def run_audit(
     if html is not None:
         require_writable(html)
     device = usable_device(request.device)
-    claims, task = read_claims(path), request.load()
+    claims = read_claims(path)
+    task = request.load(labelled=claims["margins"])
     for remark in task.notes:
         note(remark)
     if claims.pop("margins"):

@@ -27,6 +27,10 @@ class CertificateFolder:
     def write(self, example: int, claim: dict[str, Any], within_lp: bool = True) -> None:
         from exact.proof_writer import write_certificate
 
+        if "label" in claim and self._model.outputs == 1:
+            # A claim's label names the largest output, so a lone logit is claimed by its sign.
+            sign = 1.0 if claim["label"] else -1.0
+            claim = {"region": claim["region"], "rows": [[sign]], "offsets": [0.0]}
         if any(self._states(old, claim) for _, old in self._files.saved(example)):
             return
         text = write_certificate(self._model, claim) if within_lp else None

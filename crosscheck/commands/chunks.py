@@ -56,15 +56,19 @@ class PortableWork:
 
     def __call__(self, chunk: Chunk) -> dict[int, Any]:
         with registered(self.layers):
-            graph = _graph_of(self.network, self.request.device, self.layers)
+            outputs = tuple(self.request.outputs or ())
+            graph = _graph_of(self.network, outputs, self.request.device, self.layers)
             return run_chunk(self.work, self.request, graph, chunk)
 
 
 @lru_cache(maxsize=1)
-def _graph_of(network: bytes, device: str, layers: Files) -> fastdual.Graph:
+def _graph_of(
+    network: bytes, outputs: tuple[str, ...], device: str, layers: Files
+) -> fastdual.Graph:
     """`layers` is part of the cache's key, since the graph depends on what is registered."""
     import onnx
 
     from fastdual.importers.onnx import to_graph
 
-    return graph_on(to_graph(onnx.load_model_from_string(network)), usable_device(device))
+    graph = to_graph(onnx.load_model_from_string(network), outputs or None)
+    return graph_on(graph, usable_device(device))

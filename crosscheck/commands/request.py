@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from crosscheck.common.layer_files import layer_notes
 from crosscheck.common.limits import MAX_CLASSES
+from crosscheck.data.reading import AS_SAVED, Reading
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
 class Task:
     graph: fastdual.Graph
     ball: fastdual.Ball  # in float64
-    labels: Tensor
+    labels: Tensor  # empty if none were wanted
     indices: list[int]  # the examples' positions in the data set
     notes: tuple[str, ...]  # how the data was scaled, and which of the user's layers count
 
@@ -39,45 +40,60 @@ class Request:
     pixel_scale: float | None
     device: str = "cpu"
     outputs: Sequence[str] | None = None
+    reading: Reading = AS_SAVED
 
-    def load(self, most: int | None = None, reach: float = 0.0) -> Task:
+    def load(self, most: int | None = None, reach: float = 0.0, labelled: bool = True) -> Task:
         """On the CPU, whatever `device` is. `most` limits the examples if none were selected.
 
         The graph is compared with the file in each ball, widened to `reach` if that is larger.
+        Unless it is `labelled`, the network need not be a classifier.
         """
         import torch
 
         import fastdual
         from crosscheck.bridge.import_check import require_faithful
         from crosscheck.data.datasets import load_dataset
+        from fastdual.graph import logits_of
 
         graph = fastdual.load_onnx(self.network, self.outputs or None)
-        if len(graph.outputs) > 1 and not self.outputs:
+        if len(graph.inputs) != 1:
             raise ValueError(
-                f"{self.network}: has the outputs {', '.join(map(repr, graph.outputs))}; "
-                "name the one with the classes' scores, with --output"
+                f"{self.network}: has {len(graph.inputs)} input(s), but a data set fills one; "
+                "use a query with dualcheck verify, or fastdual.bound from Python"
             )
-        if len(graph.inputs) != 1 or not 2 <= graph.output_size <= MAX_CLASSES:
-            raise ValueError(
-                f"{self.network}: has {len(graph.inputs)} input(s) and {graph.output_size} "
-                "output(s), but the command needs a classifier with one input and 2 to "
-                f"{MAX_CLASSES} outputs; use crosscheck.check or fastdual.bound from Python"
-            )
+        if labelled:
+            self._require_classifier(graph)
         examples = load_dataset(
             self.data,
             graph.input_shapes[0],
-            graph.output_size,
+            graph.output_size if labelled else None,
             pixel_scale=self.pixel_scale,
             split=self.split,
             select=self.select,
             most=most,
             names=graph.classes,
+            reading=self.reading,
         )
         ball = self.ball(torch.from_numpy(examples.x), graph)
         require_faithful(graph, replace(ball, eps=max(self.eps, reach)))
         labels = torch.from_numpy(examples.y)
         notes = (*graph.notes, *examples.notes, *layer_notes(graph))
+        if labelled and graph.output_size == 1:
+            threshold = "0" if logits_of(graph) is graph else "0.5, since it ends in a sigmoid"
+            notes += (f"the network's one output means class 1 where it is above {threshold}",)
         return Task(graph, ball, labels, examples.indices.tolist(), notes)
+
+    def _require_classifier(self, graph: fastdual.Graph) -> None:
+        if len(graph.outputs) > 1 and not self.outputs:
+            raise ValueError(
+                f"{self.network}: has the outputs {', '.join(map(repr, graph.outputs))}; "
+                "name the one with the classes' scores, with --output"
+            )
+        if graph.output_size > MAX_CLASSES:
+            raise ValueError(
+                f"{self.network}: has {graph.output_size} output(s), but the command needs a "
+                f"classifier with at most {MAX_CLASSES}; dualcheck bound gives their ranges"
+            )
 
     def ball(self, x: Tensor, graph: fastdual.Graph) -> fastdual.Ball:
         """In float64, around each example as the network receives it, however it was saved."""
@@ -128,17 +144,24 @@ def request_of(
     device: str,
     as_real: bool,
     outputs: Sequence[str] | None = None,
+    reading: Reading = AS_SAVED,
 ) -> Request | QueryRequest:
     if not data.name.lower().endswith((".vnnlib", ".vnnlib.gz")):
         if eps is None:
             raise ValueError(
                 "a data set needs --eps; give it, or a query whose name ends in .vnnlib"
             )
-        return Request(network, data, eps, p, clip, select, split, pixel_scale, device, outputs)
+        options = p, clip, select, split, pixel_scale, device, outputs, reading
+        return Request(network, data, eps, *options)
     if (eps, p, clip, split, pixel_scale) != (None, math.inf, None, "test", None):
         raise ValueError(
             "a query states its own region; "
             "leave out --eps, --norm, --clip, --split and --pixel-scale"
+        )
+    if reading != AS_SAVED:
+        raise ValueError(
+            "a query is not a data set; "
+            "leave out --label, --classes, --columns, --encoding and --channels-last"
         )
     if outputs:
         raise ValueError("a query declares its own outputs; leave out --output")

@@ -225,6 +225,10 @@ def rounded_down(bound: float) -> str:
     return f"{float(Context(prec=6, rounding=ROUND_FLOOR).plus(Decimal(repr(bound)))):.6g}"
 
 
+def rounded_up(bound: float) -> str:
+    return f"{0.0 - float(rounded_down(-bound)):.6g}"
+
+
 def _layers(names: Sequence[str]) -> str:
     return f"layer(s) {_some([repr(name) for name in names])}"
 

@@ -1,4 +1,4 @@
-"""Reads labelled examples from an .npz file or a folder of MNIST-format IDX files."""
+"""Reads examples from an .npz or .npy file, a table, or a folder of MNIST-format IDX files."""
 
 import gzip
 import io
@@ -16,6 +16,10 @@ from tokenize import TokenError
 import numpy as np
 from numpy.typing import NDArray
 
+from crosscheck.data.labels import class_numbers
+from crosscheck.data.reading import AS_SAVED, KINDS, Reading, Stored
+from crosscheck.data.tables import TABLE_SUFFIXES, read_table
+
 Shape = tuple[int, ...]
 
 _IDX_PREFIXES = {"test": "t10k", "train": "train"}
@@ -27,23 +31,24 @@ _SAVE = "save the data with numpy.savez(path, x=examples, y=labels)"
 @dataclass(frozen=True, eq=False)
 class Dataset:
     x: NDArray[np.float64]  # (n, *shape)
-    y: NDArray[np.int64]  # (n,)
+    y: NDArray[np.int64]  # (n,), or empty if no labels were wanted
     indices: NDArray[np.int64]  # (n,), the examples' positions in the file
-    notes: tuple[str, ...]  # how the values were scaled, for the user to see
+    notes: tuple[str, ...]  # how the file was read, for the user to see
 
 
 def load_dataset(
     path: str | os.PathLike[str],
     shape: Shape,
-    classes: int,
+    outputs: int | None,
     *,
     pixel_scale: float | None = None,
     split: str = "test",
     select: str | None = None,
     most: int | None = None,
     names: Sequence[int | str] = (),
+    reading: Reading = AS_SAVED,
 ) -> Dataset:
-    """Examples for a network that takes `shape` and has `classes` outputs.
+    """Examples for a classifier that takes `shape`. With `outputs` None, no labels are read.
 
     Values are divided by `pixel_scale`: by default, bytes by 255 and all else by 1. `split` picks
     the "test" or "train" files of a folder. `select` is "A:B" (B excluded, either end optional) or
@@ -54,35 +59,70 @@ def load_dataset(
         raise ValueError(f"there is no split '{split}'; choose 'test' or 'train'")
     if pixel_scale is not None and not 0 < pixel_scale < math.inf:
         raise ValueError(f"--pixel-scale is {pixel_scale:g}; give a positive number, such as 255")
-    path = Path(path)
+    path, shape = Path(path), tuple(shape)
     if split != "test" and path.is_file():
-        raise ValueError(f"{path}: an .npz file has no splits; leave out --split")
+        raise ValueError(f"{path}: a single file has no splits; leave out --split")
     try:
-        x, y = read_arrays(path, split)
-        x, y = _paired(x, y, tuple(shape))
+        stored = read_stored(path, split, reading, labelled=outputs is not None)
+        x = _examples(stored, shape, reading.channels_last)
         indices = selection(select, len(x))[: most if select is None else None]
-        divisor, notes = _scaling(x.dtype, pixel_scale)
+        divisor, scaled = _scaling(x.dtype, pixel_scale)
         examples = _finite(x[indices], indices).reshape(-1, *shape) / divisor
-        return Dataset(examples, _labels(y[indices], indices, classes, names), indices, notes)
+        labels, notes = np.zeros(0, np.int64), (*stored.notes, *scaled)
+        if outputs is not None:
+            labels = class_numbers(stored, indices, outputs, names, reading.classes)
+        return Dataset(examples, labels, indices, notes)
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
 
 
-def read_arrays(path: Path, split: str) -> tuple[NDArray, NDArray]:
-    """x and y as they are stored."""
+def read_stored(path: Path, split: str, reading: Reading, labelled: bool = True) -> Stored:
+    """The kind of file follows from its name."""
+    suffix = path.suffix.lower()
+    if not path.exists():
+        raise ValueError(f"no such file or folder; give {KINDS}")
+    if path.is_file() and suffix in TABLE_SUFFIXES:
+        return read_table(path, reading, labelled)
+    if suffix in (".xlsx", ".xls", ".ods", ".parquet"):
+        raise ValueError("is not a table in plain text; save it as CSV")
+    if reading.columns or reading.encoding:
+        raise ValueError("is not a table; leave out --columns and --encoding")
+    if suffix == ".npy":
+        x = _read_npy(path, "x")
+        if labelled and reading.label is None:
+            raise ValueError("holds no labels; give them in a second file, as --label FILE.npy")
+        return Stored(x, _read_npy(Path(str(reading.label)), "y") if labelled else None)
+    if reading.label is not None:
+        raise ValueError("is neither a table nor an .npy file; leave out --label")
     if not path.is_dir():
-        return _read_npz(path)
-    images = _idx_file(path, f"{_IDX_PREFIXES[split]}-images", 3)
-    labels = _idx_file(path, f"{_IDX_PREFIXES[split]}-labels", 1)
-    return _read_idx(images), _read_idx(labels)
+        return _read_npz(path, labelled)
+    x = _read_idx(_idx_file(path, f"{_IDX_PREFIXES[split]}-images", 3))
+    labels = f"{_IDX_PREFIXES[split]}-labels"
+    return Stored(x, _read_idx(_idx_file(path, labels, 1)) if labelled else None)
 
 
-def _read_npz(path: Path) -> tuple[NDArray, NDArray]:
-    with open_npz(path, f"{_SAVE}, or give a folder of IDX files") as archive:
-        if not {"x", "y"} <= set(archive):
+def _read_npz(path: Path, labelled: bool) -> Stored:
+    with open_npz(path, f"{_SAVE}, or give a .csv, an .npy or a folder of IDX files") as archive:
+        if "x" not in archive or (labelled and "y" not in archive):
+            wanted = "arrays 'x' and 'y'" if labelled else "array 'x'"
             found = ", ".join(map(repr, archive)) or "nothing"
-            raise ValueError(f"needs the arrays 'x' and 'y' but holds {found}; {_SAVE}")
-        return read_array(archive, "x"), read_array(archive, "y")
+            raise ValueError(f"needs the {wanted} but holds {found}; {_SAVE}")
+        return Stored(read_array(archive, "x"), read_array(archive, "y") if labelled else None)
+
+
+def _read_npy(path: Path, key: str) -> NDArray:
+    which = f"the labels' file {path} " if key == "y" else ""
+    try:
+        # A map never unpickles, and claims no memory for a header that overstates the shape.
+        array = np.asarray(np.lib.format.open_memmap(path, "r"))
+    except OSError as error:
+        raise ValueError(f"{which}cannot be read ({error.strerror}); give an .npy file") from None
+    except (ValueError, OverflowError, TokenError):
+        raise ValueError(
+            f"{which}holds Python objects, is cut short or is not an .npy file; "
+            "save one array of numbers with numpy.save"
+        ) from None
+    return _of_dtype(array, key)
 
 
 def open_npz(path: Path, remedy: str) -> np.lib.npyio.NpzFile:
@@ -110,6 +150,10 @@ def read_array(archive: np.lib.npyio.NpzFile, key: str, text: bool = False) -> N
         raise ValueError(
             f"'{key}' holds Python objects or is damaged; save it as one array of numbers"
         ) from None
+    return _of_dtype(array, key, text)
+
+
+def _of_dtype(array: NDArray, key: str, text: bool = False) -> NDArray:
     numbers = "biufU" if key == "y" else "biuf"  # Labels may be words.
     if array.dtype.kind not in ("US" if text else numbers):
         wanted = "a string" if text else "an array of real numbers"
@@ -140,23 +184,46 @@ def _read_idx(path: Path) -> NDArray:
         raise ValueError(f"{path.name} is cut short or is not IDX; download it again") from None
 
 
-def _paired(x: NDArray, y: NDArray, shape: Shape) -> tuple[NDArray, NDArray]:
-    """`x` and `y` with one example on each row, in a layout that reshapes to `shape`."""
-    x, y = np.atleast_1d(x, y)
+def _examples(stored: Stored, shape: Shape, channels_last: bool) -> NDArray:
+    """One example on each row, in a layout that reshapes to `shape`."""
+    x = np.atleast_1d(stored.x)
     if not len(x):
         raise ValueError("holds no examples; save at least one")
-    if y.size == 1 and len(x) > 1 and _fits(x.shape, shape):
-        x = x[None]  # one example, saved without an axis for the examples
-    if not _fits(x.shape[1:], shape):
-        reordered = sorted(_long_axes(x.shape[1:])) == sorted(_long_axes(shape))
-        remedy = "reorder the axes with numpy.transpose" if reordered else "save x in that shape"
+    if stored.lines and x.shape[1] != math.prod(shape):
         raise ValueError(
-            f"x has shape {x.shape} but the network takes ({', '.join(map(str, ('n', *shape)))}); "
-            f"{remedy}"
+            f"has {x.shape[1]} column(s) of inputs but the network takes {math.prod(shape)}; "
+            "name the labels' column with --label, or the inputs' with --columns"
         )
-    if len(x) != len(y):
-        raise ValueError(f"has {len(x)} examples but {len(y)} labels; save one label for each")
-    return x, y
+    saved = _with_channels_last(shape, x.shape) if channels_last else shape
+    is_single = stored.y is None or stored.y.size == 1
+    if is_single and len(x) > 1 and _fits(x.shape, saved):
+        x = x[None]  # one example, saved without an axis for the examples
+    if not _fits(x.shape[1:], saved):
+        remedy = "save x in that shape"
+        if sorted(_long_axes(x.shape[1:])) == sorted(_long_axes(saved)):
+            flag = "leave out" if channels_last else "give"
+            remedy = f"{flag} --channels-last, or reorder the axes with numpy.transpose"
+        raise ValueError(
+            f"x has shape {x.shape} but the network takes ({', '.join(map(str, ('n', *saved)))})"
+            f"{' with its channels last' if channels_last else ''}; {remedy}"
+        )
+    if stored.y is not None and len(x) != (labels := len(np.atleast_1d(stored.y))):
+        raise ValueError(f"has {len(x)} examples but {labels} labels; save one label for each")
+    return np.moveaxis(x.reshape(-1, *saved), -1, 1) if channels_last else x
+
+
+def _with_channels_last(shape: Shape, stored: Shape) -> Shape:
+    """The shape of one saved example. If the network is flat, only the file can tell it."""
+    while len(shape) > 3 and shape[0] == 1:
+        shape = shape[1:]
+    if len(_long_axes(shape)) > 1:
+        return (*shape[1:], shape[0])
+    if len(stored) == 4 and math.prod(stored[1:]) == math.prod(shape):
+        return stored[1:]
+    raise ValueError(
+        f"x has shape {stored} and the network takes {math.prod(shape)} values in a row; "
+        "for --channels-last, save that many as (n, height, width, channels)"
+    )
 
 
 def _fits(saved: Shape, wanted: Shape) -> bool:
@@ -201,47 +268,3 @@ def _finite(x: NDArray, indices: NDArray) -> NDArray[np.float64]:
     if bad.any():
         raise ValueError(f"example {indices[bad][0]} holds NaN or infinity; mend it or remove it")
     return x
-
-
-def _labels(
-    y: NDArray, indices: NDArray, classes: int, names: Sequence[int | str]
-) -> NDArray[np.int64]:
-    rows = y.reshape(len(y), -1)
-    if names and rows.shape[1] == 1:
-        return _positions(rows[:, 0].tolist(), indices, names)
-    if y.dtype.kind == "U":
-        raise ValueError(f"'y' has dtype {y.dtype}; save it as an array of real numbers")
-    if rows.shape[1] == 1:
-        labels = rows[:, 0]
-    elif rows.shape[1] == classes:
-        bad = ((rows == 1).sum(1) != 1) | ((rows == 0).sum(1) != classes - 1)
-        if bad.any():
-            raise ValueError(
-                f"the label of example {indices[bad][0]} is not one-hot; save y as class numbers"
-            )
-        labels = rows.argmax(1)
-        if names:  # The columns of one-hot labels are in sorted order.
-            return _positions([sorted(names)[label] for label in labels], indices, names)
-    else:
-        raise ValueError(
-            f"each label has shape {y.shape[1:]} but the network has {classes} classes; "
-            "save y as one class number for each example"
-        )
-    bad = ~np.isin(labels, np.arange(classes))
-    if bad.any():
-        raise ValueError(
-            f"example {indices[bad][0]} has the label {labels[bad][0]} but the network has "
-            f"{classes} classes; use whole numbers from 0 to {classes - 1}"
-        )
-    return labels.astype(np.int64)
-
-
-def _positions(labels: list, indices: NDArray, names: Sequence[int | str]) -> NDArray[np.int64]:
-    positions = {name: position for position, name in enumerate(names)}
-    for example, label in zip(indices, labels, strict=True):
-        if label not in positions:
-            raise ValueError(
-                f"example {example} has the label {label!r}; use the network's own labels, "
-                f"which are {', '.join(map(repr, names))}"
-            )
-    return np.array([positions[label] for label in labels], np.int64)

@@ -21,7 +21,7 @@ from crosscheck.decide.bounds import fixed_policy, optimize
 from crosscheck.decide.goal import Goal, at_once
 from crosscheck.decide.search import Search, Stage
 from fastdual.dual import slices
-from fastdual.graph import logits_of
+from fastdual.graph import class_scores, logits_of
 from fastdual.optimize import AFFORDABLE_WORK
 from fastdual.regions import Region
 
@@ -82,7 +82,7 @@ def decide(
     for chunk in slices(len(labels), at_once(graph, graph.output_size**2, labels.device)):
         search = Search(margin_goal(graph, region[chunk], labels[chunk]))
         # In float64, so that neither TF32 nor autocast can change a prediction.
-        outputs = graph(region[chunk].centre).flatten(1)
+        outputs = class_scores(graph(region[chunk].centre))
         wrong = (outputs.argmax(1) != labels[chunk]) | outputs.isnan().any(1)
         search.given_up |= wrong[search.goal.owner]
         search.run(_stages(method, attack, time_limit))

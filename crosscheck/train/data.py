@@ -11,7 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from crosscheck.common.limits import MAX_CLASSES
-from crosscheck.data.datasets import load_dataset, read_arrays
+from crosscheck.data.datasets import load_dataset, read_stored
+from crosscheck.data.labels import require_numbers
 from crosscheck.train.recipe import Job, Recipe
 from fastdual.graph import Shape
 
@@ -42,15 +43,24 @@ class Splits:
 
 
 def layout(job: Job) -> tuple[Shape, int]:
-    """The shape of one example as it is saved, and the number of classes that the labels show."""
+    """The shape of one example as the network gets it, and how many classes the labels show."""
     try:
-        x, y = read_arrays(job.data, "train")
+        stored = read_stored(job.data, "train", job.reading)
+        x, y = stored.x, stored.y
+        assert y is not None
         if x.ndim < 2 or not x.size or not y.size:
             raise ValueError(f"x has shape {x.shape}; save examples as (n, *shape), with labels")
-        if y.dtype.kind == "U":
-            raise ValueError(f"'y' has dtype {y.dtype}; save it as an array of real numbers")
-        one_hot = y.ndim == 2 and y.shape[1] > 1
-        classes = y.shape[1] if one_hot else float(y.max()) + 1
+        if job.reading.channels_last:
+            if x.ndim != 4:
+                raise ValueError(
+                    f"x has shape {x.shape}; --channels-last needs (n, height, width, channels)"
+                )
+            x = x.transpose(0, 3, 1, 2)
+        classes: float = len(job.reading.classes)
+        if not classes:
+            require_numbers(stored)
+            one_hot = y.ndim == 2 and y.shape[1] > 1
+            classes = y.shape[1] if one_hot else float(y.max()) + 1
         if not 2 <= classes <= MAX_CLASSES:
             raise ValueError(
                 f"the labels show {classes:g} class(es); number 2 to {MAX_CLASSES} classes from 0"
@@ -60,14 +70,20 @@ def layout(job: Job) -> tuple[Shape, int]:
     return (1, *x.shape[1:]) if job.data.is_dir() else x.shape[1:], int(classes)
 
 
-def load_splits(job: Job, shape: Shape, classes: int) -> Splits:
+def load_splits(job: Job, shape: Shape, outputs: int) -> Splits:
     def load(split: str, select: str | None) -> tuple[Examples, tuple[str, ...]]:
         data = load_dataset(
-            job.data, shape, classes, pixel_scale=job.pixel_scale, split=split, select=select
+            job.data,
+            shape,
+            outputs,
+            pixel_scale=job.pixel_scale,
+            split=split,
+            select=select,
+            reading=job.reading,
         )
         return Examples(torch.from_numpy(data.x).float(), torch.from_numpy(data.y)), data.notes
 
-    # An .npz file has only the default split.
+    # A single file has only the default split.
     examples, notes = load("train" if job.data.is_dir() else "test", job.select)
     held_out = job.recipe.validation
     if held_out >= len(examples):

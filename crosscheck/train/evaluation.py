@@ -14,7 +14,7 @@ from crosscheck.train.distributed import World
 from crosscheck.train.recipe import Job
 from crosscheck.train.trainer import ball
 from fastdual.dual import slices
-from fastdual.graph import logits_of
+from fastdual.graph import class_scores, logits_of
 
 EXAMPLES_AT_ONCE = 100
 ROUNDING = 0.1  # room for float32's error in a loss
@@ -48,10 +48,10 @@ def _sums(graph: fastdual.Graph, examples: Examples, job: Job) -> list[float]:
         robust = fastdual.robust_loss(graph, region, labels, job.certify_by, reduction="none")
     precise = region.to(torch.float64)
     require_faithful(graph, precise)
-    outputs = logits_of(graph)(precise.x).flatten(1)
+    outputs = class_scores(logits_of(graph)(precise.x))
     wrong = (outputs.argmax(1) != labels) | outputs.isnan().any(1)
     # Positive margins keep the loss under log(classes), so the other examples need no second bound.
-    hopeful = ~wrong & ((robust < math.log(graph.output_size) + ROUNDING) | ~robust.isfinite())
+    hopeful = ~wrong & ((robust < math.log(outputs.shape[1]) + ROUNDING) | ~robust.isfinite())
     certified = torch.zeros_like(wrong)
     if hopeful.any():
         decisions = decide(graph, precise[hopeful], labels[hopeful], job.certify_by)

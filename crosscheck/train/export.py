@@ -26,8 +26,8 @@ def onnx_bytes(model: nn.Module, x: Tensor) -> bytes:
         path.write_bytes(content)
         graph = fastdual.load_onnx(path)
     with torch.no_grad():
-        wanted = traced(x).flatten(1)
-        error = (graph(x).flatten(1) - wanted).abs().max()
+        wanted = traced(x).reshape(len(x), -1)
+        error = (graph(x).reshape(len(x), -1) - wanted).abs().max()
     if not error <= TOLERANCE * (1 + wanted.abs().max()):
         raise ArithmeticError(f"the ONNX export differs from the model, by {error:.3g}")
     return content

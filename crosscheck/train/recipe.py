@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass
 from pathlib import Path
 
+from crosscheck.data.reading import AS_SAVED, Reading
+
 
 @dataclass(frozen=True)
 class Recipe:
@@ -73,6 +75,7 @@ class Job:
     out: Path
     select: str | None = None
     pixel_scale: float | None = None
+    reading: Reading = AS_SAVED
     mirror: str | None = None  # where to download MNIST from, if at all
     certify_by: str = "crown"
     evaluate: int = 500

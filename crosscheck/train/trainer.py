@@ -12,6 +12,7 @@ import fastdual
 from crosscheck.train.data import Examples, draw_epoch, shifted, steps_per_epoch
 from crosscheck.train.distributed import World
 from crosscheck.train.recipe import Recipe
+from fastdual.graph import class_scores
 from fastdual.importers import BATCH_NORMS, only_output
 from fastdual.training import evaluating, logits_of_run
 
@@ -33,7 +34,7 @@ class Losses(nn.Module):
     def forward(self, x: Tensor, y: Tensor, method: str, eps: float) -> Tensor:
         if method == "standard" or eps == 0:
             logits = logits_of_run(lambda: only_output(self.model(x)))
-            return F.cross_entropy(logits.flatten(1), y, reduction="none")
+            return F.cross_entropy(class_scores(logits), y, reduction="none")
         return fastdual.robust_loss(
             self.model,
             ball(self.recipe, x, eps),

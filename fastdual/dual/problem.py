@@ -12,6 +12,7 @@ from torch import Tensor
 
 from fastdual.graph.dag import Graph, values_at
 from fastdual.graph.interval import Interval, enclosing
+from fastdual.graph.logits import class_scores
 from fastdual.graph.tensors import one_hot
 from fastdual.layers import Layer
 from fastdual.regions.shapes import (
@@ -28,7 +29,11 @@ Overrides = Mapping[str, type[Layer]]
 
 
 def margins(labels: Tensor, classes: int) -> Tensor:
-    """C of shape (batch, classes − 1, classes): the label's output minus each other, in order."""
+    """C of shape (batch, classes − 1, classes): the label's output minus each other, in order.
+
+    `classes` is the number of outputs. A lone output is the logit of class 1 against class 0, so
+    its C is (batch, 1, 1): +1 for the label 1, and −1 for the label 0.
+    """
     if not isinstance(labels, Tensor):
         labels = torch.as_tensor(labels)
     if labels.dim() != 1 or labels.is_floating_point():
@@ -36,15 +41,16 @@ def margins(labels: Tensor, classes: int) -> Tensor:
             f"the labels have shape {tuple(labels.shape)} and dtype {labels.dtype}; "
             "give one integer for each example, such as argmax(1) of one-hot labels"
         )
-    if classes < 2:
-        raise ValueError(f"classes is {classes}; margins need at least two")
-    labels = labels.long()
+    if classes < 1:
+        raise ValueError(f"classes is {classes}; give the number of the network's outputs")
+    # Row k gives the score of class k from the outputs.
+    scores = class_scores(torch.eye(classes, device=labels.device)).T
+    labels, classes = labels.long(), len(scores)
     require(
         (labels >= 0) & (labels < classes), "a label is out of range", f"use 0 to {classes - 1}"
     )
-    identity = torch.eye(classes, device=labels.device)
     others = torch.arange(classes - 1, device=labels.device)
-    return identity[labels, None] - identity[others + (others >= labels[:, None])]
+    return scores[labels, None] - scores[others + (others >= labels[:, None])]
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from fastdual.graph.constants import Constant, Evaluator, literal
 from fastdual.graph.dag import Graph, Output
 from fastdual.graph.interval import Interval, enclosing
-from fastdual.graph.logits import logits_of
+from fastdual.graph.logits import class_scores, logits_of
 from fastdual.graph.node import INPUT, Node, layer_type
 from fastdual.graph.precision import full_precision
 from fastdual.graph.tensors import Shape, one_hot
@@ -17,6 +17,7 @@ __all__ = [
     "Node",
     "Output",
     "Shape",
+    "class_scores",
     "enclosing",
     "full_precision",
     "layer_type",

@@ -42,6 +42,12 @@ def logits_of(graph: Graph, pairs: Tensor | None = None) -> Graph:
     return replace(cut, nodes=MappingProxyType(kept))
 
 
+def class_scores(logits: Tensor) -> Tensor:
+    """(batch, classes). A lone logit is the score of class 1, and that of class 0 is 0."""
+    logits = logits.reshape(len(logits), -1)
+    return torch.cat([torch.zeros_like(logits), logits], 1) if logits.shape[1] == 1 else logits
+
+
 @dataclass(frozen=True)
 class _Cutter:
     graph: Graph

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from fastdual.bounds import bound, interval_bound
 from fastdual.dual.policies import DEFAULT_POLICY, Alpha
 from fastdual.dual.problem import margins
+from fastdual.graph import class_scores
 from fastdual.importers.model import Model
 from fastdual.optimize.settings import Optimizer
 from fastdual.regions.shapes import Regions, as_regions
@@ -34,7 +35,7 @@ def robust_loss(
 ) -> Tensor:
     """log(1 + Σ_j exp(−J_j)) ≥ the cross-entropy anywhere in the region; J bounds the margins.
 
-    labels: (batch,) class numbers.
+    labels: (batch,) class numbers. For one logit they are 0 or 1, and the cross-entropy is binary.
     alpha: as for `bound`. "ibp" has no use for it.
     method: "dual" is the dual over its own boxes (Wong & Kolter 2018), "crown-ibp" the dual over
         interval boxes (Zhang et al. 2020), and "ibp" intervals alone (Gowal et al. 2018).
@@ -75,7 +76,8 @@ def robust_loss(
         terms.append((1 - clean_weight) * F.pad(-found.lower, (1, 0)).logsumexp(1))
     if clean_weight > 0:
         assert outputs is not None
-        terms.append(clean_weight * F.cross_entropy(outputs, labels.long(), reduction="none"))
+        clean = F.cross_entropy(class_scores(outputs), labels.long(), reduction="none")
+        terms.append(clean_weight * clean)
     losses = sum(terms[1:], terms[0])
     if reduction == "none":
         return losses

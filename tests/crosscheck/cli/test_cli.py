@@ -136,7 +136,6 @@ BAD_INPUTS = {
     "cut short or is not an .npz": lambda d: (NETWORK, cut(d, DIGITS)),
     "PyTorch checkpoint": lambda d: (checkpoint(d), DIGITS),
     "Sinh": lambda d: (one_op(d, "Sinh", [784]), DIGITS),
-    "1 output(s)": lambda d: (one_op(d, "Relu", [1]), DIGITS),
     "60000 output(s)": lambda d: (one_op(d, "Relu", [60_000]), DIGITS),
     "but the network takes": lambda d: (NETWORK, saved(d, X[..., :27])),
     "NaN": lambda d: (NETWORK, saved(d, X * np.nan)),

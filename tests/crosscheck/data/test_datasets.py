@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from crosscheck.data.datasets import load_dataset
+from crosscheck.data.reading import Reading
 
 SHAPE, CLASSES = (1, 4, 5), 3
 PIXELS = np.random.default_rng(0).integers(0, 256, (6, *SHAPE), dtype=np.uint8)
@@ -167,6 +168,36 @@ def test_bad_arrays(pattern, tmp_path):
     assert_refused(npz(tmp_path, **BAD_ARRAYS[pattern]), pattern, select="2:")
 
 
+def test_an_npy_file_takes_its_labels_from_another(tmp_path):
+    np.save(tmp_path / "x.npy", np.asfortranarray(X))
+    np.save(tmp_path / "y.npy", np.array(["b", "c", "a"])[Y])
+    reading = Reading(str(tmp_path / "y.npy"), classes=("b", "c", "a"))
+    assert_holds(load_dataset(tmp_path / "x.npy", SHAPE, CLASSES, reading=reading), X, Y)
+    assert_holds(load_dataset(tmp_path / "x.npy", SHAPE, None), X, Y[:0])
+    assert_refused(tmp_path / "x.npy", "labels' file .* cannot be read", reading=Reading("no.npy"))
+
+
+@pytest.mark.parametrize("damage", ["objects", "cut", "empty"])
+def test_an_npy_file_is_never_unpickled_or_read_in_part(damage, tmp_path):
+    path = tmp_path / "x.npy"
+    np.save(path, X.astype(object) if damage == "objects" else X)
+    path.write_bytes(path.read_bytes()[: {"objects": None, "cut": -8, "empty": 0}[damage]])
+    assert_refused(path, "holds Python objects, is cut short", reading=Reading("y.npy"))
+
+
+@pytest.mark.parametrize("shape", [(3, 3, 3), (1, 3, 3, 3), (27,)])
+def test_channels_move_to_the_front_by_a_flag(shape, tmp_path):
+    images = np.random.default_rng(0).random((6, 3, 3, 3))
+    path, reading = npz(tmp_path, images.transpose(0, 2, 3, 1)), Reading(channels_last=True)
+    assert_holds(load_dataset(path, shape, CLASSES, reading=reading), images.reshape(6, *shape), Y)
+
+
+def test_the_flag_transposes_no_grey_image_and_no_row(tmp_path):
+    path, reading = npz(tmp_path, X[:, 0]), Reading(channels_last=True)
+    assert_holds(load_dataset(path, SHAPE, CLASSES, reading=reading), X, Y)
+    assert_refused(path, "for --channels-last", (20,), reading=reading)
+
+
 def test_wrong_files(tmp_path):
     import torch
 
@@ -176,7 +207,7 @@ def test_wrong_files(tmp_path):
     np.savez(tmp_path / "keys.npz", x_test=X, y_test=Y)
     assert_refused(tmp_path / "keys.npz", "holds 'x_test', 'y_test'")
     np.save(tmp_path / "x.npy", X)
-    assert_refused(tmp_path / "x.npy", "not an .npz archive; save the data with numpy.savez")
+    assert_refused(tmp_path / "x.npy", "holds no labels; give them in a second file")
     torch.save({"x": torch.zeros(1)}, tmp_path / "data.pt")
     assert_refused(tmp_path / "data.pt", "PyTorch checkpoint")
 
