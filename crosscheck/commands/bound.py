@@ -55,6 +55,7 @@ def _ranges(graph: fastdual.Graph, ball: fastdual.regions.Region, method: str) -
     else:
         boxes = fastdual.Optimizer(max_work=AFFORDABLE_WORK) if method == "optimized" else None
         found = fastdual.bound(graph, ball, alpha=method, intermediate=boxes, outward=True)
+    assert found.upper is not None
     lower = found.lower.nan_to_num(-math.inf, math.inf, -math.inf)
     upper = found.upper.nan_to_num(math.inf, math.inf, -math.inf)
     return torch.stack([lower, upper]).reshape(2, len(lower), -1).cpu().numpy()
