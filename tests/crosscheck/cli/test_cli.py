@@ -135,7 +135,7 @@ BAD_INPUTS = {
     "cut short": lambda d: (cut(d, NETWORK), DIGITS),
     "cut short or is not an .npz": lambda d: (NETWORK, cut(d, DIGITS)),
     "PyTorch checkpoint": lambda d: (checkpoint(d), DIGITS),
-    "Sinh": lambda d: (one_op(d, "Sinh", [784]), DIGITS),
+    "Hardmax": lambda d: (one_op(d, "Hardmax", [784]), DIGITS),
     "60000 output(s)": lambda d: (one_op(d, "Relu", [60_000]), DIGITS),
     "but the network takes": lambda d: (NETWORK, saved(d, X[..., :27])),
     "NaN": lambda d: (NETWORK, saved(d, X * np.nan)),
