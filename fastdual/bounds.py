@@ -27,7 +27,7 @@ from fastdual.dual.policies import (
 )
 from fastdual.dual.problem import Boxes, Overrides, Problem
 from fastdual.dual.results import Bounds, LinearBounds, Plane, join
-from fastdual.dual.rules import AlphaByLayer
+from fastdual.dual.rules import remembering
 from fastdual.graph.precision import direct_convolutions, full_precision
 from fastdual.importers.model import Groups, Model, graph_of
 from fastdual.layers import Nonlinear
@@ -118,7 +118,7 @@ def bound(
     if optimizer is None:
         beta, gamma = _shared(result.beta), _shared(result.gamma)
         result, alpha = replace(result, beta=beta, gamma=gamma), _shared(alpha)
-    return replace(result, alpha=AlphaByLayer(alpha, result.slopes) if result.slopes else alpha)
+    return replace(result, alpha=remembering(alpha, result.slopes))
 
 
 def linear_bound(

@@ -12,7 +12,7 @@ from torch import Tensor
 from fastdual.dual.backward import DualNetwork
 from fastdual.dual.parameters import Parameters, rows_of
 from fastdual.dual.problem import Problem
-from fastdual.dual.rules import AlphaByLayer, Choice, Rule, RuleAtLayer, Slopes
+from fastdual.dual.rules import Choice, Rule, RuleAtLayer, Slopes, recalled
 from fastdual.graph.interval import Interval
 from fastdual.layers import Elementwise, Entrywise, Layer
 from fastdual.layers.nonlinear import Family, Nonlinear
@@ -35,7 +35,7 @@ class Policy:
     def of(alpha: Any, layers: Mapping[str, Layer], like: Tensor) -> Policy:
         if not isinstance(alpha, Mapping):
             return Policy(_checked(alpha))
-        given = alpha.choices() if isinstance(alpha, AlphaByLayer) else dict(alpha)
+        given = recalled(alpha)
         relaxed = {k: v for k, v in layers.items() if isinstance(v, Nonlinear)}
         # Beside policies, a layer that is left out follows CROWN. Beside tensors it is a slip.
         if any(map(_is_policy, given.values())):

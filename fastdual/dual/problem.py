@@ -131,6 +131,11 @@ class Problem:
             shape = (len(self.like), *self.shape_of(name, "intermediate"))
             if isinstance(ends, Tensor):
                 raise ValueError(f"the box of '{name}' is one tensor; give a pair (lower, upper)")
+            if isinstance(ends, str) or not isinstance(ends, Iterable):
+                raise ValueError(
+                    f"the box of '{name}' is a {type(ends).__name__}; give (lower, upper). "
+                    "Policies by layer go into alpha"
+                )
             first, last = ends
             low, high = -math.inf if first is None else first, math.inf if last is None else last
             lower, upper = _like(low, self.like), _like(high, self.like)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,6 +16,8 @@ from fastdual.layers.free_lines import FreeLines
 from fastdual.layers.nonlinear import Family, Nonlinear
 from fastdual.layers.sampled import secant
 from fastdual.regions.shapes import broadcasts, require
+
+FREE = "_free_lines"  # the attribute under which a result's α keeps its slopes
 
 
 @dataclass(frozen=True, eq=False)
@@ -116,7 +120,13 @@ class RuleAtLayer:
         own = self.crown[:, :, side]
         if slope is None:
             return own
-        tensor = torch.as_tensor(slope, dtype=own.dtype, device=own.device)
+        try:
+            tensor = torch.as_tensor(slope, dtype=own.dtype, device=own.device)
+        except TypeError:
+            raise ValueError(
+                f"the rule's slope for layer '{self.layer.node.name}' is a "
+                f"{type(slope).__name__}; return a tensor, a number, or None for CROWN's"
+            ) from None
         # Without the axis of objectives, the examples would be taken for objectives.
         lacks_an_axis = tensor.dim() == len(shape) - 1 and len(tensor) > 1
         if lacks_an_axis or not broadcasts(tensor, tuple(shape)):
@@ -150,21 +160,24 @@ def pick_rows(tensor: Tensor, examples: slice | Tensor, rows: slice) -> Tensor:
     return tensor[examples, rows] if tensor.shape[1] > 1 else tensor[examples]
 
 
-class AlphaByLayer(dict[str, Tensor]):
-    """A result's α. Where the lines were free, it holds the nearest α of the layer's own family.
+def remembering(alpha: Mapping[str, Tensor], slopes: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+    """A result's α, which gives the free lines of these slopes if it is passed back as it is.
 
-    It also remembers their slopes, so that passing it back as it is gives the same lines.
+    They are an attribute of an OrderedDict, as a state dict's metadata is, since `torch.load` takes
+    no other class of dict.
     """
+    if not slopes:
+        return alpha
+    by_layer = OrderedDict(alpha)
+    vars(by_layer)[FREE] = {k: (alpha[k], alpha[k].clone(), own) for k, own in slopes.items()}
+    return by_layer
 
-    def __init__(self, alpha: Mapping[str, Tensor], slopes: Mapping[str, Tensor]) -> None:
-        super().__init__(alpha)
-        self._free = {name: (alpha[name], own) for name, own in slopes.items()}
 
-    def choices(self) -> dict[str, Tensor | Slopes]:
-        """An α that the user has replaced, or wants a gradient for, stands for itself."""
-        slopes = {
-            name: Slopes(own)
-            for name, (alpha, own) in self._free.items()
-            if self.get(name) is alpha and not alpha.requires_grad
-        }
-        return {**self, **slopes}
+def recalled(alpha: Mapping[str, Any]) -> dict[str, Any]:
+    """An α that the user has replaced, changed, or wants a gradient for, stands for itself."""
+    slopes = {
+        name: Slopes(own)
+        for name, (tensor, at_first, own) in getattr(alpha, FREE, {}).items()
+        if alpha.get(name) is tensor and not tensor.requires_grad and tensor.equal(at_first)
+    }
+    return {**alpha, **slopes}

@@ -78,7 +78,7 @@ def _varying_and_held(example: Example) -> tuple[list[Tensor], Held]:
         if (x != x[0]).any():
             raise ValueError(
                 f"an input of dtype {x.dtype} differs between the examples, which only bound, "
-                "interval_bound and robust_loss allow; give the examples that share a value"
+                "interval_bound, robust_loss and audit allow; give the examples that share a value"
             )
     with torch.inference_mode(False):
         held = {i: x[:1].clone() for i, x in enumerate(batches) if not x.is_floating_point()}

@@ -1,5 +1,7 @@
 """Rules give any slopes on any entrywise layer, and the layer makes them sound."""
 
+import copy
+import dataclasses
 import math
 
 import pytest
@@ -111,6 +113,23 @@ def test_slopes_that_follow_the_dual_can_be_passed_back(memory):
     assert_close(bound(*case, alpha=b.alpha, intermediate=b.intermediate).lower, b.lower)
 
 
+def test_free_lines_are_saved_and_copied_and_a_change_in_place_is_followed(tmp_path):
+    case = mlp(nn.Tanh())
+    with torch.no_grad():
+        b = bound(*case, alpha=Rule(lambda site: 0.9 * site.chord))
+    torch.save(b.alpha, tmp_path / "alpha.pt")
+    for alpha in torch.load(tmp_path / "alpha.pt", weights_only=True), copy.deepcopy(b).alpha:
+        assert_close(bound(*case, alpha=alpha).lower, b.lower)
+    assert_close(dataclasses.asdict(b)["alpha"], b.alpha)
+    b.alpha["1"].fill_(0.5)
+    assert_close(bound(*case, alpha=b.alpha).lower, bound(*case, alpha=dict(b.alpha)).lower)
+
+
+def test_a_rule_is_no_box():
+    with pytest.raises(ValueError, match=r"is a Rule; give \(lower, upper\)"):
+        bound(*mlp(nn.Tanh()), intermediate={"0": Rule(lambda site: None)})
+
+
 def test_rules_differ_by_layer():
     case = mlp(nn.Tanh(), nn.ReLU())
     by_name = bound(*case, alpha={"3": Rule(lambda site: site.chord)})
@@ -157,6 +176,7 @@ def test_a_users_curve_gets_offsets_from_its_own_lines():
     ("function", "message"),
     [
         (lambda site: math.nan, "NaN or infinite"),
+        (lambda site: "crown", "is a str; return a tensor"),
         (lambda site: (1, 2, 3), "returned 3 slopes"),
         (lambda site: site.chord[:, 0], "shaped like site.lower"),
     ],
