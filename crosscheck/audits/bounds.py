@@ -14,7 +14,7 @@ from crosscheck.audits.matching import Match
 from crosscheck.audits.network import Network, in_order
 from crosscheck.audits.result import Kind, Verdicts
 from crosscheck.audits.verdicts import Found, verdicts_of
-from crosscheck.bridge.tolerance import neuron_sizes, rounding_of
+from crosscheck.bridge.tolerance import largest_rounding, neuron_sizes, rounding_of
 from crosscheck.decide.outcome import Clock
 
 # A hidden neuron counts as 0 within this share of its size, which is our own rounding.
@@ -75,14 +75,17 @@ class _Bounds:
         lower, upper = claim.ends(index.shape, *([] if "at_centre" in claim.fields else flat))
         claimed = size.new_empty(batch, 2 * width)
         claimed.view(-1)[places] = torch.stack([lower, -upper])
-        rounding = rounding_of(claimed, size.repeat(1, 2), claim.precision.eps)
-        limit = _limit(claimed, rounding if tolerance is None else tolerance, claim.precision.tiny)
-        ceiling = limit
+        eps, tiny = claim.precision.eps, claim.precision.tiny
+        rounding = rounding_of(claimed, size.repeat(1, 2), eps) + tiny
+        limit = ceiling = _limit(claimed, rounding if tolerance is None else tolerance, tiny)
+        if tolerance is None:
+            # A large error that rounding might explain stays open.
+            limit = limit.maximum(claimed - largest_rounding(claimed, eps))
         if node != networks[0].graph.output:
             # The sign of a hidden neuron is no verdict. If only rounding changed it, it stays open.
             limit = limit.minimum(claimed - ZERO * size.repeat(1, 2)).where(claimed == 0, limit)
             slack = rounding if tolerance is None else rounding.clamp(max=tolerance)
-            ceiling = limit.minimum(claimed - slack)
+            ceiling = ceiling.minimum(limit).minimum(claimed - slack)
         rows = None if c is None else torch.cat([c, -c], 1)
         parts = [
             Ends(node, None if rows is None else rows[own], limit[own], ceiling[own])

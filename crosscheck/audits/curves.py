@@ -38,13 +38,16 @@ class Curve:
     neurons: Tensor  # of each line, since a layer's weights may differ between them
 
     def size(self, lines: Lines) -> Tensor:
+        """A line can only fail where f is about its own size, so f's larger end does not count."""
         sizes = []
         for own in torch.arange(len(lines.offset), device=lines.offset.device).split(LINES_AT_ONCE):
             places, lower, upper = self._laid_out(own, lines.lower[own], lines.upper[own])
             box = Interval(lower, upper)
             image = Interval(self.layer.forward(lower), self.layer.forward(upper)).sorted()
-            sizes.append((image.size + self.layer.hidden_size(image, box)).flatten()[places])
-        return torch.cat(sizes).nan_to_num(0.0, 0.0)
+            smaller = image.lower.abs().minimum(image.upper.abs())
+            hidden = self.layer.hidden_size(Interval(smaller, smaller), box)
+            sizes.append((smaller + hidden).flatten()[places])
+        return torch.cat(sizes).nan_to_num(0.0, 0.0) + lines.offset.abs().nan_to_num(0.0, 0.0)
 
     def least(self, lines: Lines, limit: Tensor, error: Tensor, clock: Clock) -> tuple[Tensor, ...]:
         proved, points = torch.full_like(limit, math.inf), lines.lower.clone()

@@ -58,10 +58,12 @@ def audit_lines(
         function = _Softmax(torch.arange(len(lower), device=lower.device) % shape[-1])
     else:
         function = _curve_of(claim.op, layer, match, shape, lower.device)
-    size = function.size(lines) + (lines.slope.abs() * Interval(lower, upper).size).sum(1)
-    allowed = (
-        rounding_of(lines.offset, size, claim.precision.eps) if tolerance is None else tolerance
-    )
+    reach = Interval(lower, upper).size
+    size = function.size(lines) + (lines.slope.abs() * reach).sum(1)
+    # The offset and the slopes may each have underflowed in the claim's dtype.
+    underflow = claim.precision.tiny * (1 + reach.sum(1))
+    rounding = rounding_of(lines.offset, size, claim.precision.eps) + underflow
+    allowed = rounding if tolerance is None else tolerance
     limit = (lines.offset - allowed).where(testable, math.nan)
     proved, reached, points = function.least(lines, limit, OUR_ROUNDING * size, clock)
     refuted = reached + OUR_ROUNDING * size < limit
@@ -135,7 +137,9 @@ class _Product:
     """x·y less a plane is linear in each factor, so it is least at a corner (McCormick, 1976)."""
 
     def size(self, lines: Lines) -> Tensor:
-        return Interval(lines.lower, lines.upper).size.prod(1)
+        """As for a curve, only the smallest corner counts beside the plane's own size."""
+        corner = lines.lower.abs().minimum(lines.upper.abs()).prod(1)
+        return corner + lines.offset.abs().nan_to_num(0.0, 0.0)
 
     def least(self, lines: Lines, limit: Tensor, error: Tensor, clock: Clock) -> tuple[Tensor, ...]:
         ends = lines.lower, lines.upper

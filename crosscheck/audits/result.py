@@ -150,10 +150,11 @@ class Audit:
 
     @property
     def status(self) -> Status:
-        statuses = {verdicts.status for verdicts in self.claims}
-        if "refuted" in statuses:
+        """Bounds that are all infinite claim nothing, and must not pass for audited."""
+        counts = self.counts
+        if counts["refuted"]:
             return "refuted"
-        return "open" if "open" in statuses or self.unmatched else "proved"
+        return "open" if counts["open"] or self.unmatched or not counts["proved"] else "proved"
 
     def __bool__(self) -> bool:
         """Whether everything is proved, so that `assert audit(...)` can fail."""
@@ -193,6 +194,8 @@ class Audit:
             ours = f", our layer {fault.layer!r}" if fault.layer not in (None, fault.name) else ""
             first = f"The first fault is in {title_of(fault)}{ours}."
             return f"REFUTED: {counts['refuted']:,} of {total} are false. {first}{untested}"
+        if not any(counts.values()):
+            return f"OPEN: nothing was tested.{untested or ' Every end is infinite.'}"
         if self.status == "open":
             left = f"{counts['proved']:,} of {total} are proved, and {counts['open']:,} are open."
             return f"OPEN: nothing is refuted. {left}{untested}"

@@ -49,10 +49,10 @@ def audit(
         It never covers a bound's change of sign.
     seconds: what is not decided by then stays open. One bound on every layer comes on top.
     """
-    if tolerance is not None and not 0 <= tolerance < math.inf:
-        raise ValueError(f"tolerance is {tolerance}; give a finite number, at least 0")
-    if not seconds >= 0:
-        raise ValueError(f"seconds is {seconds}; give a number, at least 0")
+    if isinstance(tolerance, str) or not (tolerance is None or 0 <= tolerance < math.inf):
+        raise ValueError(f"tolerance is {tolerance!r}; give a finite number, at least 0")
+    if isinstance(seconds, str | None) or not seconds >= 0:
+        raise ValueError(f"seconds is {seconds!r}; give a number, at least 0")
     networks = Network.of(model, region)
     graph, device = networks[0].graph, networks[0].examples.device
     on_outputs = box_claim("outputs", "the outputs", (lower, upper), device)

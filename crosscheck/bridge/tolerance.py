@@ -14,6 +14,7 @@ import fastdual
 from crosscheck.bridge.import_check import points_in
 from crosscheck.bridge.rounding_noise import Sizes
 from fastdual.layers import Entrywise
+from fastdual.layers.jumps import Jumps
 from fastdual.regions import Region
 
 ROUNDINGS = 8
@@ -35,6 +36,14 @@ def precision_of(claim: object) -> torch.finfo:
 def rounding_of(claim: Tensor, size: Tensor, eps: float) -> Tensor:
     """The error that a claim of this precision may have, on a neuron of this size."""
     return max(ROUNDINGS * eps, LEAST_SHARE) * (claim.abs().nan_to_num(0.0, 0.0) + size)
+
+
+def largest_rounding(claim: Tensor, eps: float) -> Tensor:
+    """The most that a claim may be off and still count as true: half of its digits.
+
+    A size is the largest over the region, and may be far beyond that at the claim's own end.
+    """
+    return max(ROUNDINGS * eps, LEAST_SHARE) ** 0.5 * (claim.abs().nan_to_num(0.0, 0.0) + 1)
 
 
 def neuron_sizes(graph: fastdual.Graph, regions: Sequence[Region]) -> dict[str, Tensor]:
@@ -76,7 +85,10 @@ def _sizes_at(
         if isinstance(layer, Entrywise) and not layer.has_free_tangents:
             # A neuron that is off at this point has its input's error wherever it is on.
             terms[name], least = least.maximum(terms[sources[0]]), least.maximum(sizes[sources[0]])
-        moved = layer.forward(*(noisy[source] for source in sources)) if layer else y
+        moved = y
+        # A jump is as high however small the noise, so dividing it by the noise measures nothing.
+        if layer and not isinstance(layer, Jumps):
+            moved = layer.forward(*(noisy[source] for source in sources))
         normal = torch.randn(y.shape, generator=generator, device="cpu").to(y)
         noisy[name] = moved + NOISE * terms[name] * normal
         sizes[name] = least.maximum((noisy[name] - y).abs() / NOISE).nan_to_num(0.0, 0.0)

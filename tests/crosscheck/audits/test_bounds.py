@@ -116,6 +116,33 @@ def test_the_tolerance_follows_the_dtype_unless_it_is_given():
     assert status(5e-7, np.float32, tolerance=1e-8) == "refuted"
 
 
+@pytest.mark.parametrize(
+    ("f", "box", "side", "claim", "status"),
+    [
+        (torch.exp, (0, 25), "lower", 1000, "open"),
+        (torch.reciprocal, (1e-8, 1), "lower", 5, "open"),
+        (lambda x: x.relu() + (x - 1e9).relu(), (0, 1), "upper", 0.1, "open"),
+        (torch.floor, (1, 5), "upper", 1, "refuted"),
+        (lambda x: (x - 0.5).sign() + 3, (0.5, 5), "upper", 1, "refuted"),
+    ],
+)
+def test_a_huge_size_or_a_jump_proves_no_false_claim(f, box, side, claim, status):
+    problem = Lambda(f).eval(), interval(*box, torch.float32)
+    assert crosscheck.audit(*problem, **{side: np.float32(claim)}).status == status
+    assert crosscheck.audit(*problem, **{side: claim}, tolerance=1e-3).status == "refuted"
+
+
+def test_a_bound_may_have_underflowed():
+    model, region = Lambda(torch.exp).eval(), interval(-102, -101, torch.float32)
+    assert crosscheck.audit(model, region, None, region.lower.exp(), region.upper.exp())
+
+
+def test_bounds_that_are_all_infinite_are_not_proved():
+    result = crosscheck.audit(*random_problem(), lower=-math.inf, upper=math.inf, seconds=0)
+    assert not result
+    assert result.summary == "OPEN: nothing was tested. Every end is infinite."
+
+
 def test_check_allows_a_float32_box_only_its_rounding():
     model, region = shifted_relu(1.0), interval(-1, 1, torch.float32)
     reports = [
@@ -192,6 +219,8 @@ def test_outputs_may_keep_their_own_shape():
         ({"lower": 0, "C": np.ones((1, 3))}, "C has shape"),
         ({"lower": 0, "tolerance": -1}, "tolerance is -1"),
         ({"lower": 0, "seconds": math.nan}, "seconds is nan"),
+        ({"lower": 0, "seconds": None}, "seconds is None"),
+        ({"lower": 0, "tolerance": "1e-3"}, "tolerance is '1e-3'"),
         ({"lower": 0, "probe": np.ones(3)}, "probe does not fit"),
         ({"intermediate": {"0": torch.zeros(2, 6)}}, "the box of '0' is not a pair"),
         ({"intermediate": {"0": {"low": 0}}}, "no field 'low' in the box of '0'"),

@@ -82,6 +82,24 @@ def test_lines_that_cannot_be_tested_are_open_and_a_missing_side_claims_nothing(
     assert result.counts == {"proved": 1, "refuted": 1, "open": 3}
 
 
+@pytest.mark.parametrize(
+    ("op", "box", "side", "offset", "status"),
+    [
+        ("exp", (0, 25), "lower", 1000, "refuted"),
+        ("exp", (0, 60), "lower", 1, "proved"),
+        ("relu", (-1, 1e7), "lower", 1, "refuted"),
+        ("product", (0, 1e4), "lower", 50, "refuted"),
+        ("sigmoid", (-200, -150), "upper", 0, "proved"),  # an underflow in float32
+    ],
+)
+def test_a_level_lines_tolerance_follows_f_where_it_is_near(op, box, side, offset, status):
+    lines = {"input_lower": box[0], "input_upper": box[1], f"{side}_slope": 0}
+    if op == "product":
+        lines |= {f"{field}2": value for field, value in lines.items()}
+    lines |= {f"{side}_offset": torch.tensor(float(offset)), "op": op}
+    assert audit(nn.Tanh(), lines).status == status
+
+
 def test_lines_on_an_affine_layer_or_of_another_shape():
     lines = tight_lines(nn.Tanh(), torch.zeros(2), torch.ones(2), torch.ones(1, 2))
     assert "has the op 'linear'" in audit(nn.Linear(3, 2), lines).unmatched["the lines of '0'"]
