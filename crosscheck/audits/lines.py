@@ -35,6 +35,8 @@ def audit_lines(
     op = claim.op or (layer and layer.node.op)
     if claim.op is None and not (op == "softmax" or isinstance(layer, Entrywise)):
         raise Unmatched(f"its layer has the op {op!r}; name the activation, or give its op")
+    if match and layer and op == layer.node.op == "softmax":
+        _require_rows(match, layer.node.shape[-1])
     given = _read(
         claim, op == "softmax", None if claim.op or match is None else match.positions.shape
     )
@@ -74,6 +76,13 @@ def audit_lines(
     found = Found(*(part.view(shape) for part in (lines.offset, limit, proved, reached, refuted)))
     witness = (lambda k: [points[k]]) if op == "softmax" else (lambda k: points[k].unbind())
     return verdicts_of(claim.name, "lines", match and match.node, found, witness)
+
+
+def _require_rows(match: Match, length: int) -> None:
+    """Planes along another axis than the layer's would be tested against another function."""
+    rows = torch.atleast_1d(match.positions) // length
+    if rows.shape[-1] != length or (rows != rows[..., :1]).any():
+        raise Unmatched("its softmax is not along the claim's last axis; move that axis to the end")
 
 
 def _read(claim: Claim, is_softmax: bool, shape: Sequence[int] | None) -> Lines:

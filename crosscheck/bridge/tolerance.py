@@ -13,8 +13,7 @@ from torch import Tensor
 import fastdual
 from crosscheck.bridge.import_check import points_in
 from crosscheck.bridge.rounding_noise import Sizes
-from fastdual.layers import Entrywise
-from fastdual.layers.jumps import Jumps
+from fastdual.layers import Entrywise, Jumps
 from fastdual.regions import Region
 
 ROUNDINGS = 8

@@ -13,6 +13,7 @@ from fastdual.layers.dense import ScaleShift as ScaleShift
 from fastdual.layers.elementwise import Elementwise, Lines
 from fastdual.layers.elementwise import Entrywise as Entrywise
 from fastdual.layers.free_lines import FreeLines as FreeLines
+from fastdual.layers.jumps import Jumps as Jumps
 from fastdual.layers.maximum import Max as Max
 from fastdual.layers.nonlinear import Family as Family
 from fastdual.layers.nonlinear import Fused

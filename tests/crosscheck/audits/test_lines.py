@@ -137,3 +137,16 @@ def test_the_planes_of_a_softmax():
     fault = result(0.01).fault
     assert (fault.index, fault.error) == ((0, 0), pytest.approx(0.01, rel=0.05))
     assert fault.witness[0] @ [1, -1] == pytest.approx(1, abs=0.1)
+
+
+def test_planes_are_not_tested_along_another_axis_than_their_softmax():
+    x = torch.tensor([[[0.0, 1.0], [3.0, 0.5]]])
+    model, region = Lambda(lambda x: x.softmax(1)).eval(), fastdual.Ball(x, 0.1)
+
+    def result(z, least, at_centre):
+        box = {"input_lower": z, "input_upper": z, "at_centre": at_centre}
+        lines = box | {"lower_slope": torch.zeros(2, 2), "lower_offset": least}
+        return crosscheck.audit(model, region, lines={"p": lines})
+
+    assert "last axis" in str(result(x, x.softmax(2), model(x)).unmatched)
+    assert result(x.mT, model(x).mT, model(x).mT).status == "proved"
