@@ -19,7 +19,7 @@ from crosscheck.audits.matching import Match, Unmatched
 from crosscheck.audits.network import Network
 from crosscheck.audits.result import Verdicts
 from crosscheck.audits.verdicts import Found, verdicts_of
-from crosscheck.bridge.tolerance import rounding_of
+from crosscheck.bridge.tolerance import largest_rounding, rounding_of
 from crosscheck.decide.outcome import Clock
 from crosscheck.decide.search import ranks
 from fastdual.graph import Interval, Node
@@ -61,14 +61,19 @@ def audit_lines(
     else:
         function = _curve_of(claim.op, layer, match, shape, lower.device)
     reach = Interval(lower, upper).size
-    size = function.size(lines) + (lines.slope.abs() * reach).sum(1)
+    terms = (lines.slope.abs() * reach).sum(1)
+    size = function.size(lines) + terms
     # The offset and the slopes may each have underflowed in the claim's dtype.
     underflow = claim.precision.tiny * (1 + reach.sum(1))
     rounding = rounding_of(lines.offset, size, claim.precision.eps) + underflow
     allowed = rounding if tolerance is None else tolerance
-    limit = (lines.offset - allowed).where(testable, math.nan)
+    limit = ceiling = (lines.offset - allowed).where(testable, math.nan)
+    if tolerance is None:
+        # A large error that rounding might explain stays open.
+        most = largest_rounding(lines.offset.abs() + terms, claim.precision.eps)
+        limit = limit.maximum(lines.offset - most)
     proved, reached, points = function.least(lines, limit, OUR_ROUNDING * size, clock)
-    refuted = reached + OUR_ROUNDING * size < limit
+    refuted = reached + OUR_ROUNDING * size < ceiling
     proved, reached = (
         proved.where(testable & is_finite, -math.inf),
         reached.where(testable, math.nan),
@@ -146,9 +151,8 @@ class _Product:
     """x·y less a plane is linear in each factor, so it is least at a corner (McCormick, 1976)."""
 
     def size(self, lines: Lines) -> Tensor:
-        """As for a curve, only the smallest corner counts beside the plane's own size."""
-        corner = lines.lower.abs().minimum(lines.upper.abs()).prod(1)
-        return corner + lines.offset.abs().nan_to_num(0.0, 0.0)
+        """A slope may be interpolated between a factor's ends, and has the larger one's error."""
+        return Interval(lines.lower, lines.upper).size.prod(1)
 
     def least(self, lines: Lines, limit: Tensor, error: Tensor, clock: Clock) -> tuple[Tensor, ...]:
         ends = lines.lower, lines.upper

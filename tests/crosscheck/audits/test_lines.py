@@ -88,7 +88,7 @@ def test_lines_that_cannot_be_tested_are_open_and_a_missing_side_claims_nothing(
         ("exp", (0, 25), "lower", 1000, "refuted"),
         ("exp", (0, 60), "lower", 1, "proved"),
         ("relu", (-1, 1e7), "lower", 1, "refuted"),
-        ("product", (0, 1e4), "lower", 50, "refuted"),
+        ("product", (0, 1e4), "lower", 50, "open"),
         ("sigmoid", (-200, -150), "upper", 0, "proved"),  # an underflow in float32
     ],
 )
