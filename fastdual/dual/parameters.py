@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from torch import Tensor
 
@@ -28,6 +29,18 @@ class Parameters:
             for tensors in (self.beta, self.gamma)
         )
         return Parameters(alpha, beta, gamma)
+
+    def where(self, rows: Tensor, other: Parameters) -> Parameters:
+        """These for the marked (examples, objectives), and elsewhere the other's, of one form."""
+
+        def mixed(own: Any, others: Any) -> Any:
+            if isinstance(own, Mapping):
+                return {name: mixed(own[name], others[name]) for name in own}
+            if isinstance(own, Slopes):
+                return Slopes(mixed(own.tensor, others.tensor))
+            return own.where(rows.reshape(*rows.shape, *[1] * (own.dim() - 2)), others)
+
+        return Parameters(**mixed(vars(self), vars(other)))
 
     def require_rows(self, objectives: int) -> None:
         for name, given in (*self.alpha.items(), *self.beta.items(), *self.gamma.items()):

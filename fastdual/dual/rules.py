@@ -178,6 +178,6 @@ def recalled(alpha: Mapping[str, Any]) -> dict[str, Any]:
     slopes = {
         name: Slopes(own)
         for name, (tensor, at_first, own) in getattr(alpha, FREE, {}).items()
-        if alpha.get(name) is tensor and not tensor.requires_grad and tensor.equal(at_first)
+        if not tensor.requires_grad and tensor.equal(at_first) and alpha.get(name) is tensor
     }
     return {**alpha, **slopes}

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from fastdual.dual.backward import DualNetwork
 from fastdual.dual.parameters import Parameters
-from fastdual.dual.rules import Choice
+from fastdual.dual.rules import Choice, Slopes
 from fastdual.layers import Entrywise
 from fastdual.layers.free_lines import FreeLines
 from fastdual.optimize import adam
@@ -50,6 +50,7 @@ class Ascent(Method[Key]):
         self.round = schedule.round
         self.adams: dict[Key, adam.Adam] = {}
         self.paces: dict[Key, Tensor] = {}
+        self.first_slopes: dict[str, Tensor] = {}
         for name, node in network.graph.nodes.items():
             if name in cutting or name in start.beta:
                 self._add(("beta", name), start.beta.get(name, c.new_zeros(())), node.shape)
@@ -72,6 +73,7 @@ class Ascent(Method[Key]):
         layer, choice = self.network.nonlinear[name], self.start.alpha.get(name)
         if name in self.tables:
             slopes = self._slopes(name, choice, v)
+            self.first_slopes[name] = slopes.expand(*v.shape[:2], *slopes.shape[2:])
             self._add(("alpha", name), self.tables[name].position(slopes, v), layer.node.shape)
             return
         if not isinstance(choice, Tensor):
@@ -182,6 +184,10 @@ class Ascent(Method[Key]):
         alpha = {
             k: tables[k].choice(a) if k in tables else a for k, a in _of("alpha", best).items()
         }
+        if not self.best.step:
+            # The start's own lines may lie beyond the ends of a table.
+            free = (name for name, own in alpha.items() if isinstance(own, Slopes))
+            alpha |= {name: Slopes(self.first_slopes[name][:, rows]) for name in free}
         found, nudges = Parameters(alpha, _of("beta", best)), _of("gamma", best)
         if not nudges:
             return found

@@ -134,9 +134,11 @@ class Domains:
         return torch.cat(parts, 1).nan_to_num(-math.inf, -math.inf, -math.inf)
 
     def objectives(
-        self, problem: Problem, sign: int, start: Parameters, limit: Tensor, effort: Effort
+        self, problem: Problem, sign: int, start: Parameters, known: Interval, effort: Effort
     ) -> tuple[Parameters, Convergence]:
-        """Maximise J for each row of sign·C. A J above `limit` shows that its domain is empty."""
+        """Maximise J for each row of sign·C, given what `start` has shown of C·output."""
+        # A J above the limit shows that its domain is empty.
+        floor, limit = known if sign > 0 else (-known.upper, -known.lower)
         found, histories = [], []
         network, settings = self.network, effort.settings
         layers = network.nonlinear.values()
@@ -149,9 +151,22 @@ class Domains:
             condensed = partial(self._condensed, c)
             task = _Task(network, c.detach, condensed, first, schedule, enough)
             best, parameters = self._minimise(task, settings, deadline)
-            found.append(self._with_every_beta(parameters(slice(None)), first, c))
+            own = parameters(slice(None))
+            if self.condenser is None and (best.lower < floor[:, rows]).any():
+                own = self._or_start(own, task, floor[:, rows], settings)
+            found.append(self._with_every_beta(own, first, c))
             histories.append(_convergence(best, network.overflowed))
         return join(found, axis=1), join(histories, axis=1)
+
+    def _or_start(
+        self, found: Parameters, task: _Task, floor: Tensor, settings: Optimizer
+    ) -> Parameters:
+        """A table underrates lines between its entries, so an ascent can leave a better start."""
+        worse = task.network.run(task.c(), found).objective < floor
+        if not worse.any():
+            return found
+        _, at_start = self._minimise(task, replace(settings, steps=0), math.inf)
+        return at_start(slice(None)).where(worse, found)
 
     def _with_every_beta(self, found: Parameters, start: Parameters, c: Tensor) -> Parameters:
         """Zeros where a method has no β, so that the results of all methods can be joined."""

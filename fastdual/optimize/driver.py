@@ -107,10 +107,10 @@ class Optimization:
 
         effort = self.objectives.times(1 / (1 + upper))
         with torch.no_grad():
-            for_lower, history = domains.objectives(problem, 1, for_lower, known.upper, effort)
+            for_lower, history = domains.objectives(problem, 1, for_lower, known, effort)
             if for_upper is not None:
                 effort = effort.undecided()
-                for_upper, _ = domains.objectives(problem, -1, for_upper, -known.lower, effort)
+                for_upper, _ = domains.objectives(problem, -1, for_upper, known, effort)
         # Tighter boxes can mislead a policy, and few steps may not have made up for it.
         found = evaluate(problem, network, for_lower, for_upper, self.budget, known)
         return replace(found, convergence=history)

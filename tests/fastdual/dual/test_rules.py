@@ -197,6 +197,18 @@ def test_the_optimiser_moves_a_tangent_past_the_listed_ones():
     assert_close(bound(model, region, alpha=b.alpha).lower, b.lower)
 
 
+@pytest.mark.parametrize("seed", range(2))
+def test_the_optimisers_lines_attain_its_bound_where_crowns_were_the_best(seed):
+    """The level line under two troughs lies between two entries of the table, or beyond it."""
+    torch.manual_seed(seed)
+    wave = Lambda(lambda z: (5 * z).sin())
+    model = nn.Sequential(nn.Linear(3, 5), wave, nn.Linear(5, 4), wave, nn.Linear(4, 2)).double()
+    ball = fastdual.Ball(torch.randn(8, 3).double(), 0.5)
+    boxes = bound(model, ball, intermediate="interval").intermediate
+    b = bound(model, ball, alpha=Optimizer(30), intermediate=boxes, upper=False)
+    assert_close(fastdual.dual_pass(model, ball, None, b).objective, b.lower)
+
+
 def test_the_optimiser_starts_from_a_rule():
     case, rule = mlp(nn.Tanh(), nn.ReLU()), Rule(lambda site: site.chord)
     first = bound(*case, alpha=rule)
