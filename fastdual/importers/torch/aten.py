@@ -53,6 +53,7 @@ CONTINUOUS_ON_CONSTANTS = (
     *("_weight_norm", "_weight_norm_interface", "truediv", "vdot", *NUMBERS),
     *("_conj", "resolve_conj", "view_as_real", *fourier.TRANSFORMS),
 )
+PLACE_OF_ORDER = {"norm": 1, "linalg_vector_norm": 1, "dist": 2, "cdist": 2}  # among the arguments
 
 
 def lower(op: str, node: fx.Node, args: Any, kwargs: Any) -> Any:
@@ -83,8 +84,8 @@ def is_continuous(op: str, args: Any, kwargs: Any) -> bool:
     """Whether rounding an op's operands can move its result only a little. If in doubt, no."""
     if op == "pow":
         return not isinstance(args[1], Constant)  # A negative base needs a whole exponent.
-    if op in ("norm", "linalg_vector_norm"):  # That of order 0 counts the entries that are not 0.
-        order = args[1] if len(args) > 1 else kwargs.get("ord", kwargs.get("p"))
+    if place := PLACE_OF_ORDER.get(op):  # A norm of order 0 counts the entries that are not 0.
+        order = args[place] if len(args) > place else kwargs.get("ord", kwargs.get("p"))
         return order != 0 and not isinstance(order, Constant)
     if (
         op in jumps.ALL

@@ -60,13 +60,13 @@ def test_only_what_cannot_be_printed_is_escaped():
     assert printable("couche é 層 \\ \udcff") == "couche é 層 \\ \\udcff"
 
 
-@pytest.mark.parametrize("activation", ["Relu", "Tanh", "Sinh"])
+@pytest.mark.parametrize("activation", ["Relu", "Tanh", "Hardmax"])
 @pytest.mark.parametrize("command", COMMANDS)
 def test_a_nodes_name_is_shown_as_text_in_results_and_refusals(command, activation):
     write_network(activation)
     result = run(*COMMANDS[command].split())
     assert_plain(result)
-    if activation == "Sinh" or command == "alpha":
+    if activation == "Hardmax" or command == "alpha":
         assert r"a\x1b[2J" in result.output
 
 

@@ -40,7 +40,8 @@ def test_the_engine_names_no_op_and_no_built_in_layer():
                 case _:
                     continue
             named.add((path.relative_to(SOURCE).as_posix(), word))
-    assert named == {(path, "Conv") for path in LOWER_CONVOLUTIONS}
+    shown_to_users = ("dual/rules.py", "op")  # a rule's site says which op it is at
+    assert named == {shown_to_users, *((path, "Conv") for path in LOWER_CONVOLUTIONS)}
 
 
 def planned(model, shape, given=None, policy="crown", **options):

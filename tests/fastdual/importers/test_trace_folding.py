@@ -34,6 +34,11 @@ JUMPS = {
     "vector norm of order 0": (lambda x, w: torch.linalg.vector_norm(10 * w - 7, ord=0), 0.7, 0),
     "linalg.norm of order 0": (lambda x, w: torch.linalg.norm((10 * w - 7).view(1), 0), 0.7, 0),
     "distance of order 0": (lambda x, w: torch.dist(10 * w, torch.tensor(7.0), 0), 0.7, 0),
+    "cdist of order 0": (
+        lambda x, w: torch.cdist(10 * w[None], torch.full((1, 1), 7.0), 0),
+        0.7,
+        0,
+    ),
     "count": (lambda x, w: (10 * w - 7).count_nonzero(), 0.7, 0),
     "sign": (lambda x, w: (10 * w - 7).sign(), 0.7, 0),
     "threshold": (lambda x, w: F.threshold(w, 0.1, 5.0), 0.1, 5),
