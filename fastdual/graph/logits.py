@@ -10,9 +10,9 @@ from types import MappingProxyType
 import torch
 from torch import Tensor
 
-from fastdual.graph.constants import Evaluator
+from fastdual.graph.constants import Constant, Evaluator
 from fastdual.graph.dag import Graph
-from fastdual.graph.node import LAYER_TYPES, Node
+from fastdual.graph.node import LAYER_TYPES, Node, UsersOp
 
 _IN_LOG_SUM_EXP = {"softplus", "add", "scale_shift", "concat", "gather", "permute", "reshape"}
 
@@ -107,19 +107,22 @@ class _Cutter:
 
     def _before_softmax(self, node: Node, pairs: Tensor) -> Node | None:
         """A softmax keeps the order within each of its rows, and not between them."""
-        if node.op == "log":
+        if node.op == "log" and not isinstance(node.op, UsersOp):
             node = self.before(self._sources(node)[0], "reshape")
         if node.op != "softmax" or (pairs // node.shape[-1]).diff().any():
             return None
         keep = node.weights.get("keep")
-        evaluate = Evaluator(self.graph.lookup, torch.float64, torch.device("cpu"))
-        if keep and not evaluate(keep).all():
+        if keep and not self._now(keep).all():
             return None  # A masked class has the probability 0, whatever its score.
         (differences,) = self._sources(node)
         return self._sources(differences)[0]
 
     def _before_log_sum_exp(self, node: Node) -> Node | None:
         """A log-softmax is z minus one number, which is made of sums and softpluses of z."""
+        if node.op == "scale_shift" and node.weights.keys() == {"shift"}:
+            if self._now(node.weights["shift"]).any():
+                return None  # A mask hides a class.
+            node = self.before(self._sources(node)[0], "reshape")
         if node.op != "add" or len(node.inputs) != 2:
             return None
         scores, shift = (self.before(source, "reshape") for source in self._sources(node))
@@ -141,6 +144,9 @@ class _Cutter:
             return None
         is_sum = self.before(self._sources(factor)[0], "reshape", "sum", "abs") is shares
         return self.before_sigmoid(shares) if is_sum else None
+
+    def _now(self, constant: Constant) -> Tensor:
+        return Evaluator(self.graph.lookup, torch.float64, torch.device("cpu"))(constant)
 
     def _sources(self, node: Node) -> list[Node]:
         return [self.nodes[name] for name in node.inputs]

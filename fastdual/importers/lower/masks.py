@@ -1,4 +1,4 @@
-"""Finds the masks on the scores of a softmax or a maximum, and turns them into deleted entries.
+"""Finds the masks on the scores of a softmax, log-sum-exp or maximum, and deletes those entries.
 
 Adding a mask and filling by one both lower to `scale_shift`, so the scores are scale∘z + shift.
 A mask is a recipe like any weight: which entries it hides is decided anew on every call.
@@ -9,15 +9,19 @@ from collections.abc import Callable
 from functools import partial
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fastdual.graph.constants import Constant, derive, literal
 from fastdual.graph.node import Node
 from fastdual.importers.lower import lowering
 from fastdual.importers.lower.builder import Value, reachable
+from fastdual.importers.lower.lowering import Operand
 
 # `finfo.min` stands for −∞: no float32 score can outweigh it, and sums with it overflow.
 HIDDEN = -1e38
+# A constant of this size may be a finite fill, which would round away the scores that it meets.
+LARGE = 1e3
 
 
 def unmasked(x: Value, axes: list[int]) -> tuple[Value, Constant | None]:
@@ -39,6 +43,51 @@ def without_hidden(x: Value, axes: list[int]) -> Value:
         return places.where(~hidden, places.where(~hidden, 0).amax(axes, keepdim=True))
 
     return lowering.select(move, [z], [derive(lambda s: s <= HIDDEN, shift)])
+
+
+def with_fills(x: Value, axes: list[int]) -> tuple[Value, Constant | None]:
+    """For a log-sum-exp: x with 0 for its hidden entries, and its shift if that may be a mask."""
+    z, shift = _split(x, _may_fill)
+
+    def checked(shift: Tensor) -> Tensor:
+        if (shift <= HIDDEN).all(axes).any():
+            raise ValueError("a mask hides every entry from a log-sum-exp; leave it at least one")
+        return shift
+
+    return z, shift and derive(checked, shift)
+
+
+def fill_of(x: Operand) -> Constant | None:
+    """The constant part of each entry, if that may be a mask."""
+    if isinstance(x, Constant):
+        return x if _may_fill(x) else None
+    return _split(x, _may_fill)[1]
+
+
+def hidden_again(z: Value, shift: Constant) -> Value:
+    """z, with the fill back in the entries that `shift` hides."""
+    return lowering.scale_shift(z, shift=derive(lambda s: s.where(s <= HIDDEN, 0.0), shift))
+
+
+def past_infinity(y: Value) -> Value | None:
+    """A step that reads a −∞, which no layer may give, and picks, fills or exponentiates it."""
+    x = y.sources[0]
+    z, shift = _split(x, lambda part: bool(part.example.double().isneginf().any()))
+    if shift is None:
+        return None
+    if y.node.op == "exp":
+        shown = derive(lambda s: (s > HIDDEN).to(s.dtype), shift)
+        return lowering.scale_shift(lowering.elementwise("exp", z), shown)
+    if y.node.op == "gather":
+        index = y.node.weights["index"]
+        z = y.builder.add("gather", [z], y.shape, {"index": index})
+        # The index 0 inserts a zero.
+        picked = derive(lambda s, i: F.pad(s.flatten(), (1, 0))[i], shift, index)
+        return hidden_again(z, lowering.reshape(picked, y.shape))
+    if y.node.weights.keys() != {"scale", "shift"}:
+        return None  # It is no fill.
+    z, shift = _split(y, _is_mask)
+    return None if shift is None else hidden_again(z, shift)
 
 
 def both(keep: Constant | None, other: Constant | None) -> Constant | None:
@@ -91,6 +140,10 @@ def _is_mask(constant: Constant) -> bool:
     return values.dtype == torch.bool or (
         values.is_floating_point() and bool((values <= HIDDEN).any())
     )
+
+
+def _may_fill(constant: Constant) -> bool:
+    return _is_mask(constant) or bool((constant.example.abs() >= LARGE).any())
 
 
 def _spread(step: Node, key: str, x: Value) -> Constant:

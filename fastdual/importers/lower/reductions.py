@@ -9,12 +9,13 @@ from functools import partial
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 
-from fastdual.graph.constants import literal
+from fastdual.graph.constants import Constant, derive, literal
 from fastdual.graph.errors import UnsupportedError
-from fastdual.importers.lower import entrywise, lowering, nonlinear
+from fastdual.importers.lower import entrywise, lowering, masks, nonlinear
 from fastdual.importers.lower.builder import Value
-from fastdual.importers.lower.lowering import Operand, elementwise, reshape
+from fastdual.importers.lower.lowering import Operand, X, elementwise, reshape
 
 Join = Callable[[Value, Value], Value]  # associative and commutative
 
@@ -22,16 +23,21 @@ Join = Callable[[Value, Value], Value]  # associative and commutative
 LONGEST_TRIANGLE = 512
 
 
-def part(x: Value, axis: int, start: int, length: int) -> Value:
+def part(x: X, axis: int, start: int, length: int) -> X:
     return lowering.rearrange(x, lambda z: z.narrow(axis, start, length))
+
+
+def _in_rows(x: X, axes: Sequence[int], keepdim: bool) -> tuple[X, list[int]]:
+    """x with a row for each result of a reduction, and the shape of those results."""
+    axes = sorted({axis % len(x.shape) for axis in axes}) if x.shape else []
+    others: list[int] = [axis for axis in range(len(x.shape)) if axis not in axes]
+    shape = [1 if i in axes else n for i, n in enumerate(x.shape) if keepdim or i in others]
+    return reshape(lowering.permute(x, [*others, *axes]), (1, math.prod(shape), -1)), shape
 
 
 def in_pairs(join: Join, x: Value, axes: Sequence[int], keepdim: bool) -> Value:
     """Reduce by a balanced tree, so that n entries pass through only log₂ n relaxations."""
-    axes = sorted({axis % len(x.shape) for axis in axes}) if x.shape else []
-    others = [axis for axis in range(len(x.shape)) if axis not in axes]
-    shape = [1 if i in axes else n for i, n in enumerate(x.shape) if keepdim or i in others]
-    y = reshape(lowering.permute(x, [*others, *axes]), (1, math.prod(shape), -1))
+    y, shape = _in_rows(x, axes, keepdim)
     while (length := y.shape[-1]) > 1:
         half = length // 2
         joined = join(part(y, -1, 0, half), part(y, -1, half, half))
@@ -86,17 +92,69 @@ def _exchanges(length: int) -> Iterator[tuple[list[int], int]]:
 
 
 def log_add_exp(a: Operand, b: Operand) -> Value:
-    """b + softplus(a − b). Nothing overflows, and the box of a − b knows how both move together."""
+    fills = masks.fill_of(a), masks.fill_of(b)
+    if not any(fills):
+        return _log_add_exp(a, b)
+    return _log_add_exp(a, b, derive(torch.gt, *(fill or literal(0.0) for fill in fills)))
+
+
+def running_log_sum_exp(x: Value, axis: int) -> Value:
+    fill = masks.fill_of(x)
+    if fill is None:
+        return running(_log_add_exp, x, axis)
+
+    def join(a: Value, b: Value) -> Value:
+        """Each entry of b stands for the `step` entries that end at it."""
+        step = x.shape[axis] - a.shape[axis]
+        largest = derive(lambda s: s.transpose(axis, -1), fill)
+        largest = derive(lambda s: F.pad(s, (step - 1, 0), value=-math.inf), largest)
+        largest = derive(lambda s: s.unfold(-1, step, 1).amax(-1), largest)
+        swap = derive(lambda s: (s[..., :-step] > s[..., step:]).transpose(axis, -1), largest)
+        return _log_add_exp(a, b, swap)
+
+    return running(join, x, axis)
+
+
+def _log_add_exp(a: Operand, b: Operand, swap: Constant | None = None) -> Value:
+    """b + softplus(a − b). Nothing overflows, and the box of a − b knows how both move together.
+
+    A b such as −10⁹ would round a away, so the two change places where `swap` says.
+    """
+    if swap is not None:
+        a, b = lowering.where(swap, b, a), lowering.where(swap, a, b)
     return lowering.add(b, entrywise.softplus(lowering.subtract(a, b)))
 
 
 product_over = partial(in_pairs, lowering.multiply)
-log_sum_exp = partial(in_pairs, log_add_exp)
+
+
+def log_sum_exp(x: Value, axes: Sequence[int], keepdim: bool) -> Value:
+    return _log_sum_exp(*masks.with_fills(x, [*axes]), axes, keepdim)
+
+
+def _log_sum_exp(z: Value, shift: Constant | None, axes: Sequence[int], keepdim: bool) -> Value:
+    """Under a mask each row is sorted by its shift, so that b is the less masked of a pair."""
+    if shift is None:
+        return in_pairs(_log_add_exp, z, axes, keepdim)
+    (y, shape), (shift, _) = _in_rows(z, axes, keepdim), _in_rows(shift, axes, keepdim)
+    order = derive(lambda s: s.argsort(dim=-1, stable=True), shift)
+    y = lowering.select(lambda rows, order: rows.gather(-1, order), [y], [order])
+    counts = derive(lambda s, order: (s.gather(-1, order) > masks.HIDDEN).to(s.dtype), shift, order)
+    while (length := y.shape[-1]) > 1:
+        half = length // 2
+        a, b = part(y, -1, 0, half), part(y, -1, half, half)
+        excess = entrywise.softplus(lowering.subtract(a, b))
+        joined = lowering.add(b, lowering.scale_shift(excess, part(counts, -1, 0, half)))
+        y = lowering.concat([joined, part(y, -1, length - 1, 1)], -1) if length % 2 else joined
+        counts = part(counts, -1, half, length - half)
+    return reshape(y, shape)
 
 
 def log_softmax(x: Value, axis: int) -> Value:
     """In a difference of two outputs the nonlinear part cancels exactly."""
-    return lowering.subtract(x, log_sum_exp(x, [axis], True))
+    z, shift = masks.with_fills(x, [axis])
+    y = lowering.subtract(z, _log_sum_exp(z, shift, [axis], True))
+    return y if shift is None else masks.hidden_again(y, shift)
 
 
 def norm(x: Value, order: float, total: Callable[[Value], Value]) -> Value:

@@ -72,9 +72,7 @@ LOWERINGS: dict[str, Lowering] = {
     "CumProd": partial(_running, partial(reductions.running, lowering.multiply), 1.0),
     "CumSum": partial(_running, reductions.running_sum, 0.0),
     "GlobalLpPool": _global_lp_pool,
-    "LogCumSumExp": partial(
-        _running, partial(reductions.running, reductions.log_add_exp), -math.inf
-    ),
+    "LogCumSumExp": partial(_running, reductions.running_log_sum_exp, -math.inf),
     "LogSoftmax": _log_softmax,
     "LpNormalization": _lp_normalise,
     "LRN": _local_response,

@@ -4,6 +4,7 @@ from functools import partial
 
 import torch
 
+from fastdual.importers.lower import masks
 from fastdual.importers.lower.builder import Rule, Value
 from fastdual.importers.passes import fusion, shortcuts
 
@@ -15,6 +16,8 @@ def simplified(output: Value, precision: torch.dtype) -> Value:
     rules: dict[str, list[Rule]] = {
         "add": [fusion.centre],
         "clamp": [fusion.fewer_limits],
+        "exp": [masks.past_infinity],
+        "gather": [masks.past_infinity],
         "matmul": [shortcuts.direct_factors],
         "product": [
             partial(fusion.gelu, tolerance=tolerance),
@@ -22,6 +25,6 @@ def simplified(output: Value, precision: torch.dtype) -> Value:
             fusion.normalisation,
         ],
         "reciprocal": [fusion.rsqrt],
-        "scale_shift": [fusion.halved_gelu],
+        "scale_shift": [fusion.halved_gelu, masks.past_infinity],
     }
     return output.builder.rewritten(output, rules)

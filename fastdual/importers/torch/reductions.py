@@ -144,7 +144,7 @@ FIRST_ONLY: dict[str, Callable[..., Any]] = {
     "instance_norm": _instance_norm,
     "cumsum": reductions.running_sum,
     "cumprod": partial(reductions.running, lowering.multiply),
-    "logcumsumexp": partial(reductions.running, reductions.log_add_exp),
+    "logcumsumexp": reductions.running_log_sum_exp,
     "cummax": lambda x, axis: (reductions.running(nonlinear.maximum, x, axis),),
     "cummin": lambda x, axis: (reductions.running(nonlinear.minimum, x, axis),),
     "sort": _sort,
