@@ -54,6 +54,13 @@ def _problem(module: nn.Module) -> str | None:
         return "has no weights yet; run the model once first"
     if isinstance(module, BATCH_NORMS) and module.running_mean is None:
         return "has no running statistics; use track_running_stats=True and call model.eval()"
+    # torch.ao's quantisers read and write their own state as they run, in eval mode too.
+    if hasattr(module, "fake_quant_enabled") and "forward" not in vars(module):
+        return (
+            "observes its input, even in eval mode; set its forward to "
+            "torch.fake_quantize_per_tensor_affine, or the one per channel, with its scale and "
+            "zero point, as docs/models.md shows"
+        )
     drops = isinstance(module, DROPOUTS) and module.p > 0
     if module.training and (drops or isinstance(module, BATCH_NORMS)):
         return "is in training mode; call model.eval()"
