@@ -127,6 +127,8 @@ _PLAIN = """
 CURVES: dict[str, Callable[[Value], Value]] = {
     **{op: partial(elementwise, op) for op in _PLAIN.split()},
     "acos": lambda x: line(elementwise("asin", x), -1, math.pi / 2),
+    # The standard has no Erfc, but Keras writes one for its exact GELU.
+    "erfc": lambda x: line(elementwise("erf", x), -1, 1),
     "expm1": lambda x: line(elementwise("exp", x), 1, -1),
     "log1p": lambda x: elementwise("log", line(x, 1, 1)),
 }

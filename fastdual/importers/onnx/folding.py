@@ -22,7 +22,7 @@ CONTINUOUS = frozenset(
     """
     Abs Acos Acosh Add AffineGrid Asin Asinh Atan Atanh Attention AveragePool BatchNormalization
     CausalConvWithState Celu CenterCropPad Clip Col2Im Compress Concat Conv ConvTranspose Cos Cosh
-    CumProd CumSum DeformConv DepthToSpace Det DFT Div Einsum Elu Erf Exp Expand Expm1 Flatten
+    CumProd CumSum DeformConv DepthToSpace Det DFT Div Einsum Elu Erf Erfc Exp Expand Expm1 Flatten
     Gather GatherElements GatherND GeGLU Gelu Gemm GlobalAveragePool GlobalLpPool GlobalMaxPool
     GroupNormalization GRU HardSigmoid HardSwish Identity InstanceNormalization LayerNormalization
     LeakyRelu LinearAttention Log Log1p LogCumSumExp LogSoftmax LpNormalization LpPool LRN LSTM

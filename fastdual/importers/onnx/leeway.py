@@ -35,7 +35,7 @@ _MEANS = ops("AveragePool GlobalAveragePool Mean ReduceMean")
 _PRODUCTS = ops("Conv ConvTranspose Einsum Gemm MatMul ReduceSumSquare")
 _SUMS = _MEANS | _PRODUCTS | ops("Col2Im CumSum ReduceL1 ReduceSum ScatterElements ScatterND Sum")
 # Runtimes approximate these, so they need not reach their limits where we do.
-_SATURATING = ops("Erf Gelu Mish Sigmoid Softplus Swish Tanh")
+_SATURATING = ops("Erf Erfc Gelu Mish Sigmoid Softplus Swish Tanh")
 # These add a constant inside, so a small result is no more accurate than a large one.
 _SHIFTED = ops("Celu Cos Elu Gelu HardSigmoid HardSwish Mish Selu Sigmoid Softplus Swish")
 _ENTRYWISE = _SATURATING | _SHIFTED

@@ -38,9 +38,10 @@ def _evaluator(proto: Any, custom: Mapping[str, RegisteredNode], **options: Any)
         for node in getattr(proto, "graph", proto).node
         if not (node.domain in STANDARD_DOMAINS and onnx.defs.has(node.op_type))
         and not onnx.defs.has(node.op_type, node.domain)
+        and not custom.keys().isdisjoint(node.output)
     }
     own = [op_class(name, run, op_domain=domain, op_schema=None) for domain, name in foreign]
-    return Evaluator(proto, new_ops=[*MENDED_OPS, *own], **options)
+    return Evaluator(proto, new_ops=[*own, *MENDED_OPS], **options)
 
 
 def run_node(node: onnx.NodeProto, arrays: dict[str, np.ndarray], opset: int) -> list[np.ndarray]:

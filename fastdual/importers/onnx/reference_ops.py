@@ -234,6 +234,8 @@ def op_class(name: str, function: Function, base: type = OpRun, **members: Any) 
 
 
 MENDED_OPS = [GridSample, Loop, RoiAlign, *(op_class(name, f) for name, f in _FUNCTIONS.items())]
+# The standard has no Erfc, but Keras writes one.
+MENDED_OPS.append(op_class("Erfc", lambda _, x: _in_torch(torch.erfc, x), op_schema=None))
 for name, places in _TIED.items():
     stock = load_op("", name)
     MENDED_OPS.append(op_class(name, partial(_away_from_ties, stock._run, places), stock))

@@ -103,7 +103,7 @@ class Walk:
         ):
             return [operands[0]]  # Exporters put one before each logical op.
         self._check_types(op, node, operands)
-        if node.domain in STANDARD_DOMAINS and onnx.defs.has(op) and op not in LOOPS:
+        if op not in LOOPS:
             self._check(node)
         if self.splitter:
             operands = self.splitter.operands(node, operands)
@@ -212,6 +212,8 @@ class Walk:
 
     def _check(self, node: onnx.NodeProto) -> None:
         """An attribute or an input that this opset does not have would be silently ignored."""
+        if node.domain not in STANDARD_DOMAINS or not onnx.defs.has(node.op_type):
+            return
         context = onnx.checker.C.CheckerContext()
         context.ir_version = onnx.IR_VERSION
         context.opset_imports = dict.fromkeys(STANDARD_DOMAINS, self.opset)

@@ -98,9 +98,11 @@ def gelu(y: Value, tolerance: float) -> Value | None:
     """Any multiple of GELU, in its exact form or in that with tanh."""
     for a, b in (y.sources, y.sources[::-1]):
         gate = lines(b)[-1]
-        if not any(map(gate.x.is_op, _FORMS)) or gate.slope != gate.offset:
+        if not any(map(gate.x.is_op, _FORMS)) or abs(gate.slope) != abs(gate.offset):
             continue
         form, expected = _FORMS[gate.x.node.op]
+        if gate.slope != gate.offset:  # Each f is odd, so 1 − f(−p) is the same gate.
+            expected = [-coefficient for coefficient in expected]
         for x, slope, offset in lines(a):
             found = polynomial(gate.x.sources[0], x)
             if found is None or offset or len(found) != len(expected) or x.node.size != y.node.size:
@@ -108,7 +110,7 @@ def gelu(y: Value, tolerance: float) -> Value | None:
             pairs = zip(found.coef, expected, strict=True)
             if all(math.isclose(ours, right, rel_tol=tolerance) for ours, right in pairs):
                 fused = elementwise("gelu", lowering.reshape(x, y.shape), approximate=form)
-                factor = float(2 * gate.slope * slope)
+                factor = float(2 * gate.offset * slope)
                 return fused if factor == 1 else lowering.scale_shift(fused, literal(factor))
     return None
 

@@ -54,7 +54,6 @@ FIRST_ONLY: dict[str, Callable[..., Any]] = {
     **entrywise.CURVES,
     **{op: partial(elementwise, op) for op in ("hardswish", "rsqrt", "silu", "square")},
     "absolute": partial(elementwise, "abs"),
-    "erfc": lambda x: entrywise.line(elementwise("erf", x), -1, 1),
     "exp2": lambda x: entrywise.power(literal(2.0), x),
     "log2": lambda x: lowering.scaled(elementwise("log", x), 1 / math.log(2)),
     "log10": lambda x: lowering.scaled(elementwise("log", x), 1 / math.log(10)),

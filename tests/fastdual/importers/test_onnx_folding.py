@@ -97,7 +97,13 @@ def test_folding_agrees_with_torch(kind):
     assert_same(result, expected, expected.dtype, kind)
 
 
-@pytest.mark.parametrize("kind", sorted(FOLDED - TOO_NEW_FOR_ONNXRUNTIME.keys()))
+def test_erfc_is_folded_although_the_standard_lacks_it(tmp_path):
+    model = make_model(("n", 1), op("Erfc", scalar(0.5), out="c"), op("Add", "x", "c"))
+    graph = load_onnx(save(tmp_path, model))
+    torch.testing.assert_close(graph(torch.zeros(1, 1)), torch.tensor([[0.5]]).erfc())
+
+
+@pytest.mark.parametrize("kind", sorted(FOLDED - TOO_NEW_FOR_ONNXRUNTIME.keys() - {"Erfc"}))
 def test_folding_agrees_with_onnxruntime(kind):
     compared = 0
     for case, opset in product((case for case in CASES if case[0] == kind), VERSIONS[kind]):

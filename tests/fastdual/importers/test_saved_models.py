@@ -117,6 +117,37 @@ def test_integers_are_refused_with_a_remedy_that_works(tmp_path):
     assert fastdual.load_onnx(path, outputs="z").output_size == 2
 
 
+def test_the_exact_gelu_of_keras_is_one_layer(tmp_path):
+    """Keras writes it with Erfc, which the standard does not have."""
+    steps = op("Neg", "x", out="n"), op("Mul", "n", "root", out="t"), op("Erfc", "t", out="e")
+    steps += op("Mul", "half", "x", out="h"), op("Mul", "h", "e")
+    model = make_model(("n", 3), *steps)
+    for name, value in ("root", 0.5**0.5), ("half", 0.5):
+        model.graph.initializer.append(onnx.numpy_helper.from_array(np.float32(value), name))
+    graph = fastdual.load_onnx(save(tmp_path, model))
+    (x,) = examples(graph, 5)
+    assert [node.op for node in graph.nodes.values()][1:] == ["gelu"]
+    torch.testing.assert_close(graph(x), nn.functional.gelu(x))
+    assert compare(graph, [x]).agrees.all()
+
+
+def test_certify_takes_one_logit_with_its_classes(tmp_path):
+    """A binary RidgeClassifier gives only the score of its second class."""
+    options = {"coefficients": [-1.0, 1.0, 1.0, -1.0], "classlabels_ints": [3, 7]}
+    classify = op("LinearClassifier", "x", out="label z", intercepts=[0.0, 0.0], **options)
+    second = op("ArrayFeatureExtractor", "z", "second")
+    model = make_model(("n", 2), classify, second, outputs=("label", "y"))
+    for node in model.graph.node:
+        node.domain = "ai.onnx.ml"
+    model.opset_import.append(onnx.helper.make_opsetid("ai.onnx.ml", 1))
+    model.graph.output[0].type.tensor_type.elem_type = onnx.TensorProto.INT64
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.array(1), "second"))
+    (data := tmp_path / "data.csv").write_text("a,b,y\n1,0,7\n0,1,3\n2,0,7\n1,0,3\n0.1,0,7\n")
+    arguments = [save(tmp_path, model), "--data", data, "--label", "y", "--eps", 0.1, "--json"]
+    result = CliRunner().invoke(app, ["certify", *map(str, arguments)])
+    assert json.loads(result.stdout)["certified"] == 3
+
+
 def test_a_gradient_in_forward_is_refused_as_such():
     class Force(nn.Module):
         def forward(self, x):
