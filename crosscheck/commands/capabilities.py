@@ -23,9 +23,9 @@ def capability(flag: str) -> list[str]:
 
         return [str(OLDEST_OPSET), str(onnx_opset_version())]
     if flag == "--onnx-operators":
-        from fastdual.importers.onnx import LOWERINGS
+        from fastdual.importers.onnx import LOOPS, LOWERINGS
 
-        return sorted({"Constant", *LOWERINGS})
+        return sorted({"Constant", *LOOPS, *LOWERINGS})
     if flag not in _FIXED:
         raise ValueError(f"{flag!r} is no capability; give one of {', '.join(FLAGS)}")
     return _FIXED[flag]
