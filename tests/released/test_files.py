@@ -46,6 +46,8 @@ def differences(released, today, path="", key=None):
             yield f"{path} is empty"
         for index, pair in enumerate(zip(released, today, strict=False)):
             yield from differences(*pair, f"{path}/{index}", key)
+    elif key == "proved" and isinstance(released, float):
+        return  # an audit's is a bound, and no decision
     elif key in DECISIONS and released != today:
         yield f"{path} was {released!r}, and is {today!r}"
 

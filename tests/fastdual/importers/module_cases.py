@@ -220,7 +220,8 @@ EXPORTED = {
     ),
     "pad": (IMAGE, calling(lambda m, x: F.pad(F.pad(x, (1, -1)), (0, 1, -2, 0), value=0.5))),
     "upsample": (SERIES, lambda: nn.Upsample(scale_factor=1.5)),
-    "linear upsample": (SERIES, lambda: nn.Upsample(scale_factor=1.5, mode="linear")),
+    # Its weights are those of the traced dtype, and only quarters are the same in every dtype.
+    "linear upsample": (SERIES, lambda: nn.Upsample(scale_factor=2, mode="linear")),
     "pixel_shuffle": ((4, 1, 2), lambda: nn.PixelShuffle(2)),
     "sum_mean": (IMAGE, calling(lambda m, x: x.sum((1, 3)) - x.mean(-1, keepdim=True)[:, 0, :, 0])),
     "clamp": (VECTOR, calling(lambda m, x: (x - 0.2).clamp(min=0) - (0.1 - x).clamp_min(0))),

@@ -31,7 +31,7 @@ def split_at_random(boxes):
     return narrowed
 
 
-@pytest.mark.parametrize("seed", some(range(36), 6))
+@pytest.mark.parametrize("seed", some(range(36), 7, first=4))
 def test_a_split_domain_reaches_its_own_lp_or_is_empty(seed):
     model, shape = random_network(FAMILIES[seed % 3], 2 + seed % 2, seed)
     region = random_region(shape, seed)
@@ -41,7 +41,7 @@ def test_a_split_domain_reaches_its_own_lp_or_is_empty(seed):
     network = to_network(graph_of(model, region))
     relaxation = exact.Relaxation(network, to_region(region, 0), to_boxes(boxes, 0))
     if b.empty:
-        with pytest.raises(exact.SolverError, match="nfeasible"):
+        with pytest.raises(exact.SolverError, match="the LP is empty"):
             exact.solve_lp(relaxation, np.eye(3)[0])
         return
     optima = torch.tensor([[exact.solve_lp(relaxation, c).value for c in np.eye(3)]])
