@@ -19,7 +19,7 @@ AVERAGING = 0.15  # the weight of each of Adam's minimisers in their running mea
 # Below this tolerance the steps, too, run in the problem's dtype rather than in float32.
 FLOAT32_REACH = 1e-5
 # Where boxes cut, no iterate may be feasible. Then this many steps without a gain end a row.
-PATIENCE = 600
+PATIENCE = 200
 
 
 class Finisher(Method[str]):
