@@ -181,7 +181,8 @@ def test_an_affine_layer_needs_only_its_forward_function():
         for kind in blocks.KINDS:
             block = blocks.Block.random(kind, 0)
             yield block.graph(), block.regions()
-        for make in CASES.values():
+        # The one case with a sparse layer goes first, so that the search ends early.
+        for make in CASES["linear upsample"], *CASES.values():
             torch.manual_seed(0)
             model, shape = make()
             region = fastdual.Ball(torch.rand(2, *shape, dtype=torch.float64), 0.1)

@@ -77,8 +77,8 @@ def test_the_papers_ratio_can_miss_where_both_rules_reach_the_lp():
         np.testing.assert_allclose(report.dual["lp"], missed.lp, atol=1e-9)
 
 
-# The cases that test_fast_path.py leaves out.
-@pytest.mark.parametrize("name", some(CASES, 2, first=1))
+# Other cases than test_fast_path.py takes.
+@pytest.mark.parametrize("name", some(CASES, 4, first=1))
 def test_every_layer_passes_all_five_checks(name):
     torch.manual_seed(0)
     model, shape = CASES[name]()

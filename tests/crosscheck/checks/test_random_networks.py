@@ -25,7 +25,7 @@ def assert_tight(report, tolerance=1e-7):
     assert (report.lp <= report.replayed + allowed).all()
 
 
-@pytest.mark.parametrize("depth", some(range(1, 7), 2))
+@pytest.mark.parametrize("depth", some(range(1, 7), 3))
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_policy_is_below_the_lp_and_recovered_parameters_reach_it(family, depth):
     loose = 0

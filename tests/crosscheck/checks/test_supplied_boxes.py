@@ -80,7 +80,7 @@ def test_a_change_of_sign_behind_a_curve_is_refuted():
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("seed", some(range(40), 3))
+@pytest.mark.parametrize("seed", some(range(40), 8))
 def test_honest_boxes_pass_where_their_true_ends_are_zero(seed, dtype):
     torch.manual_seed(seed)
     model = mlp(6, 6, 6, 6, 2).to(dtype)

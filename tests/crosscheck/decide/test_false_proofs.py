@@ -21,6 +21,7 @@ from tests.crosscheck.decide.stages import least_bounds
 from tests.crosscheck.decide.test_verify import network_file, query_text, saved
 from tests.networks import linear, mlp
 from tests.onnx_models import make_model, op, save
+from tests.sweep import some
 
 DTYPES = [torch.float32, torch.float64]
 METHODS = ["interval", *fastdual.POLICIES, "optimized", "lp-last", "lp-all"]
@@ -67,7 +68,7 @@ def test_the_small_end_of_an_exponential_is_kept(tmp_path, dtype, outward):
 @pytest.mark.parametrize("before", [[], [nn.ReLU()], [nn.ReLU(), linear([[1]]), nn.ReLU()]])
 def test_the_small_end_of_a_relu_networks_box_is_kept(dtype, outward, before):
     model = nn.Sequential(*before, linear([[-1]], [2]), nn.ReLU(), linear([[0], [1]], [0.5, 0]))
-    for power in range(4, 30):
+    for power in some(range(4, 30), 4):
         for bounds in every_bound(model, box(1, 10.0**power, dtype), MARGIN, outward):
             assert bounds.lower <= (-0.5 if outward else -0.5 + 1e-4)
 
@@ -221,7 +222,7 @@ def test_float32_decides_what_it_can_and_float64_the_rest(policy, p, monkeypatch
     assert dtypes == [(torch.float32, 4), (torch.float64, 3 if policy == "zero" else 2)]
 
 
-@pytest.mark.parametrize("policy", ["wong-kolter", "crown"])
+@pytest.mark.parametrize("policy", some(["crown", "wong-kolter"], 2))
 def test_float32_loses_no_proof_where_its_boxes_compound(data, policy):
     """On this deep network float64 gains over a hundred times float32's `rounding`."""
     network, images = data / "lp-barrier/mlp-9x100-nor.onnx", data / "mnist"

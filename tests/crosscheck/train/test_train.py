@@ -26,6 +26,7 @@ from crosscheck.train.data import Examples, draw_epoch, shifted
 from crosscheck.train.distributed import World
 from crosscheck.train.evaluation import evaluate
 from crosscheck.train.recipe import Job, Recipe
+from tests.sweep import SWEEP
 
 ROOT = Path(__file__).parents[3]
 CHECKPOINT = "checkpoint.safetensors"
@@ -248,6 +249,7 @@ def under_torchrun(words):
     return done
 
 
+@pytest.mark.skipif(not SWEEP, reason="it is slow, and the next test runs torchrun too")
 def test_a_failure_under_torchrun_leaves_no_thread_behind():
     done = under_torchrun(arguments("models.py:poisoned"))
     assert (done.returncode, "the gradient became NaN" in done.stderr) == (1, True)

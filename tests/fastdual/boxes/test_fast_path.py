@@ -53,7 +53,7 @@ def test_random_networks(family, policy):
         assert_equals_plain_dual(*random_network(family, depth, seed=depth), policy)
 
 
-@pytest.mark.parametrize("name", some(CASES, 2))
+@pytest.mark.parametrize("name", some(CASES, 4))
 def test_every_layer_under_every_policy_at_batch_1_and_3(name):
     torch.manual_seed(0)
     model, shape = CASES[name]()

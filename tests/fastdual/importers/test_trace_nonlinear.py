@@ -151,7 +151,7 @@ def test_masked_maximum_and_a_row_of_finfo_min():
 
 
 def test_an_infinity_anywhere_else_is_named():
-    module = Function(lambda m, x: (x + m.w).exp(), buffers={"w": torch.tensor([0, -math.inf])})
+    module = Function(lambda m, x: (x + m.w).tanh(), buffers={"w": torch.tensor([0, -math.inf])})
     for method in (bound, interval_bound):
         with pytest.raises(ValueError, match="shift of layer 'add' is NaN or infinite"):
             method(module, Ball(torch.randn(2, 2), 0.1))
