@@ -51,7 +51,7 @@ def query_verdict(network: str, query: str) -> Work:
     """`dualcheck verify`, with the time that it takes to read both files."""
 
     def work() -> str:
-        arguments = [str(vnncomp(network)), str(vnncomp(query)), "--timeout", "3600", "--json"]
+        arguments = [str(vnncomp(query)), "--network", str(vnncomp(network)), "--json"]
         with redirect_stdout(io.StringIO()) as output:
             cli.app(["verify", *arguments], standalone_mode=False)
         return json.loads(output.getvalue())["verdict"]
