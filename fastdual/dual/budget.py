@@ -51,7 +51,7 @@ class Budget:
     def rows(self, width: int) -> int:
         """How many backward rows of this many entries go together, from one example or several."""
         room = int(self.memory) // 2 // COPIES_PER_ROW
-        if self.like.device.type == "cpu":
+        if self.like.is_cpu:
             room = min(room, CACHE_BYTES)
         return max(1, room // (width * self.like.element_size()))
 

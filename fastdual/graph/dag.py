@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -12,6 +13,20 @@ from torch import Tensor
 from fastdual.graph.constants import Evaluator, Lookup, RoundedOnce
 from fastdual.graph.node import INPUT, Layer, Node, check_overrides, layer_type
 from fastdual.graph.tensors import Shape
+
+T = TypeVar("T")
+
+
+@dataclass(eq=False)
+class _Plans:
+    """What has been worked out for one structure: its nodes, inputs and output."""
+
+    structure: tuple[object, ...] = (None, None, None)
+    known: dict[Hashable, Any] = field(default_factory=dict)
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        """A copy starts afresh, since a plan may hold addresses."""
+        return _Plans, ()
 
 
 @dataclass(frozen=True)
@@ -46,6 +61,25 @@ class Graph:
     notes: tuple[str, ...] = ()
     classes: tuple[int | str, ...] = ()
     whole: Graph | None = None
+    _plans: _Plans = field(default_factory=_Plans)
+
+    def __post_init__(self) -> None:
+        # `replace` hands the plans on, which is right only while the structure stays.
+        nodes, *ends = self._plans.structure
+        if nodes is not self.nodes or ends != [self.inputs, self.output]:
+            object.__setattr__(self, "_plans", _Plans((self.nodes, self.inputs, self.output)))
+
+    def planned(self, key: Hashable, make: Callable[[], T]) -> T:
+        """`make()`, worked out once for this structure and key.
+
+        It outlives the call and is shared by threads, so it must hold no weight and never change.
+        """
+        known = self._plans.known
+        if key not in known:
+            # A tensor made in inference mode could never be used in training.
+            with torch.inference_mode(False):
+                known[key] = make()
+        return known[key]
 
     @property
     def input_shapes(self) -> tuple[Shape, ...]:
@@ -58,6 +92,9 @@ class Graph:
     @cached_property
     def consumers(self) -> Mapping[str, list[str]]:
         """For each node the nodes that read it, once for each time that they do."""
+        return self.planned("consumers", self._consumers)
+
+    def _consumers(self) -> Mapping[str, list[str]]:
         consumers: dict[str, list[str]] = {name: [] for name in self.nodes}
         for node in self.nodes.values():
             for source in node.inputs:
