@@ -13,7 +13,7 @@ SOLVERS = {"cvxpy", "highspy"}
 # A folder, or a module at a package's top, uses only those on the lines below its own.
 LEVELS = {
     "fastdual": [
-        "training",
+        "training branch",
         "bounds",
         "optimize importers",
         "boxes",
