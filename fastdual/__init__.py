@@ -2,6 +2,7 @@
 
 from fastdual import models
 from fastdual.bounds import bound, dual_pass, interval_bound, linear_bound
+from fastdual.branch.minimum import Minimum, minimise
 from fastdual.dual.backward import DualPass
 from fastdual.dual.policies import POLICIES
 from fastdual.dual.problem import margins
@@ -32,6 +33,7 @@ __all__ = [
     "Graph",
     "Interval",
     "LinearBounds",
+    "Minimum",
     "Optimizer",
     "RobustLoss",
     "Rule",
@@ -43,6 +45,7 @@ __all__ = [
     "linear_bound",
     "load_onnx",
     "margins",
+    "minimise",
     "models",
     "ramp",
     "register",

@@ -14,10 +14,11 @@ from crosscheck.audits.network import Network
 from crosscheck.bridge.tolerance import pulled_into
 from crosscheck.decide.attack import Attack
 from crosscheck.decide.bounds import optimize
-from crosscheck.decide.goal import ELEMENTS_AT_ONCE, Batch, Goal, at_once
+from crosscheck.decide.branching import branch_and_bound
+from crosscheck.decide.goal import ELEMENTS_AT_ONCE, Goal, at_once
 from crosscheck.decide.outcome import Clock, Witness
 from crosscheck.decide.search import Search, Stage
-from crosscheck.decide.splitting import split_inputs
+from fastdual.branch import Batch
 from fastdual.graph import Interval, one_hot
 from fastdual.layers import Entrywise
 from fastdual.optimize import AFFORDABLE_WORK
@@ -27,6 +28,7 @@ QUICK = partial(optimize, rows=fastdual.Optimizer(30), boxes=fastdual.Optimizer(
 # A claim may be the LP's own value, so this optimiser does not stop short of that.
 CONVERGING = fastdual.Optimizer(300, tolerance=1e-7)
 THOROUGH = partial(optimize, rows=CONVERGING, boxes=CONVERGING, share=0.5)
+BRANCHING_SHARE = 0.7  # A claim that is the true optimum takes the MILP to tell.
 DOUBLE = torch.finfo(torch.float64)
 
 
@@ -149,8 +151,7 @@ def _quick_stages(goal: Goal) -> Iterator[Stage]:
 def _thorough_stages(goal: Goal) -> Iterator[Stage]:
     yield "attack", Attack("each", steps=50, starts=3, samples=200)
     yield "optimized", THOROUGH
-    if isinstance(goal.region, fastdual.Box):
-        yield "splitting", split_inputs
+    yield "splitting", partial(branch_and_bound, share=BRANCHING_SHARE)
     yield "attack", Attack("each", steps=100, starts=12, samples=2000)
     region = goal.region
     if isinstance(region, fastdual.Box) or (isinstance(region, fastdual.Ball) and region.p == 1):

@@ -1,4 +1,4 @@
-"""The attack: projected gradient descent (Madry et al., 2018) with momentum (Dong et al., 2018).
+"""The attack: which cases get a descent, and from which starts.
 
 Every region gets the same seeded starts, so what is found does not depend on the batch.
 """
@@ -9,13 +9,10 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from crosscheck.decide.goal import Batch, Goal
+from crosscheck.decide.goal import Goal
 from crosscheck.decide.search import Search, ranks
-from fastdual.regions import Region
+from fastdual.branch import Batch, Descent
 
-# As shares of the region's radius. The starts take turns: a long first step leaves a plateau,
-# and a short one stays near a good sample.
-FIRST_STEPS = 2.0, 0.5, 0.1
 MOST_TARGETS = 512  # where one witness settles many cases, only the nearest get their own descents
 
 
@@ -40,6 +37,7 @@ class Attack:
 
     def __call__(self, search: Search) -> None:
         goal, each = search.goal, self.aim == "each"
+        descent = Descent(self.steps, self.last_step, softly=self.aim == "all")
         distances = search.upper.nan_to_num().where(search.open, torch.inf)
         nearest = ranks(search.group, distances) < MOST_TARGETS
         if self.every_region:
@@ -56,7 +54,8 @@ class Attack:
                 turns, lines = part // len(targets), part % len(targets)
                 if search.clock.left and search.open[targets[lines]].any():
                     own, start = goal.batch(targets[lines]), pool[chosen[lines, turns]]
-                    self.descend(search, own, goal.region[own.regions], start, turns)
+                    region, deadline = goal.region[own.regions], search.clock.deadline
+                    search.try_points(own, descent(goal.graph, own, region, start, turns, deadline))
 
     def _pool(self, size: int, most: int) -> Tensor:
         """Points of the unit box, drawn on the CPU so that every device gets the same."""
@@ -68,42 +67,6 @@ class Attack:
         # Up to two thirds of the coordinates land on the box's faces, where witnesses often are.
         spread = 1 + 2 * draws[:, :1]
         return (spread * (2 * draws[:, 1:] - 1)).clamp(-1, 1)
-
-    def descend(
-        self,
-        search: Search,
-        batch: Batch,
-        region: Region,
-        start: Tensor,
-        turns: Tensor,
-    ) -> None:
-        """One descent for each line, in float32, in the coordinates t of the region's hull.
-
-        `turns` picks each descent's first step. The best point of each goes to the search.
-        """
-        unit = region.support().coordinates()
-        batch32 = batch._replace(rows=batch.rows.float(), offsets=batch.offsets.float())
-        t = unit.feasible(start.float()[:, None])
-        best, momentum, least = t.clone(), torch.zeros_like(t), t.new_full((len(t),), torch.inf)
-        first = t.new_tensor(FIRST_STEPS)[turns % len(FIRST_STEPS), None, None]
-        for step in range(self.steps + 1):
-            x = unit.point(unit.member(t))[:, 0].detach()
-            with torch.enable_grad():
-                values = batch32.values(search.goal.graph(x.requires_grad_()))
-                nearest = values.amin(1)
-                loss = (-(-values).logsumexp(1) if self.aim == "all" else nearest).sum()
-            improved = nearest < least
-            best[improved] = t[improved]
-            least = least.fmin(nearest)
-            if step == self.steps or not search.clock.left:
-                break
-            (gradient,) = torch.autograd.grad(loss, x, materialize_grads=True)
-            gradient = unit.cost(gradient[:, None])
-            gradient = (gradient / gradient.abs().amax(2, keepdim=True)).nan_to_num_(0.0)
-            momentum = gradient.add_(momentum, alpha=0.5)
-            size = first * (self.last_step / first) ** (step / self.steps)
-            t = unit.step(t, momentum, size)
-        search.try_points(batch, unit.point(unit.member(unit.feasible(best.double())))[:, 0])
 
 
 def _best_samples(goal: Goal, batch: Batch, pool: Tensor, count: int) -> Tensor:

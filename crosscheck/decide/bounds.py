@@ -5,8 +5,8 @@ from dataclasses import replace
 from torch import Tensor
 
 import fastdual
-from crosscheck.decide.goal import Batch
 from crosscheck.decide.search import Search
+from fastdual.branch import Batch
 from fastdual.graph import layer_type
 from fastdual.layers import Layer, Nonlinear, Product, Softmax
 from fastdual.optimize import AFFORDABLE_WORK

@@ -1,9 +1,7 @@
 """What is to be decided: regions of inputs, each with the cases that must be ruled out."""
 
-import math
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,35 +9,10 @@ from torch import Tensor
 import fastdual
 from crosscheck.common.devices import batch_factor
 from crosscheck.decide.outcome import Witness
+from fastdual.branch import Batch
 from fastdual.regions import Region
 
 ELEMENTS_AT_ONCE = 1 << 23
-
-
-class Batch(NamedTuple):
-    """Some cases as dense tensors. All the cases on one line belong to one region."""
-
-    regions: Tensor  # (lines,)
-    cases: Tensor  # (lines, cases); a short line repeats its last
-    rows: Tensor  # (lines, rows, outputs), the distinct rows of each line
-    terms: Tensor  # (lines, cases, terms), as positions among those rows
-    offsets: Tensor  # (lines, cases, terms)
-
-    def pick(self, lines: Tensor | slice) -> "Batch":
-        return Batch(*(part[lines] for part in self))
-
-    def by_term(self, by_row: Tensor) -> Tensor:
-        """From a number for each row, that of each term with its offset."""
-        gathered = by_row.gather(1, self.terms.flatten(1)).view(self.terms.shape)
-        return gathered + self.offsets.to(gathered)
-
-    def by_case(self, by_row: Tensor) -> Tensor:
-        return self.by_term(by_row).amax(2)
-
-    def values(self, outputs: Tensor) -> Tensor:
-        """Each case's value, given one output of the network for each line. NaN counts as +∞."""
-        by_row = (self.rows.to(outputs) * outputs.reshape(len(outputs), 1, -1)).sum(2)
-        return self.by_case(by_row).nan_to_num(math.inf, math.inf, -math.inf)
 
 
 @dataclass(frozen=True, eq=False)

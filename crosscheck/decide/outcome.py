@@ -29,12 +29,12 @@ class Clock:
     """Also holds how far the work has come, for the answer to give if time runs out now."""
 
     def __init__(self, seconds: float) -> None:
-        self._deadline = time.monotonic() + seconds
+        self.deadline = time.monotonic() + seconds
         self.stage, self.progress = "start", "no bound was computed"
 
     @property
     def left(self) -> float:
-        return max(self._deadline - time.monotonic(), 0.0)
+        return max(self.deadline - time.monotonic(), 0.0)
 
     @property
     def timed_out(self) -> Outcome:

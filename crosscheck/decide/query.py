@@ -13,19 +13,18 @@ import fastdual
 from crosscheck.bridge.import_check import require_faithful
 from crosscheck.decide.attack import Attack
 from crosscheck.decide.bounds import fixed_policy, optimize
+from crosscheck.decide.branching import branch_and_bound
 from crosscheck.decide.composition import Nodes
-from crosscheck.decide.conjunctions import combine_terms
 from crosscheck.decide.exact_points import exact_point
-from crosscheck.decide.goal import Batch, Goal
+from crosscheck.decide.goal import Goal
 from crosscheck.decide.outcome import Clock, Outcome, Witness
 from crosscheck.decide.search import NEARLY, Search, Stage
-from crosscheck.decide.splitting import has_few_inputs, split_inputs
 from crosscheck.vnnlib import Query, Region
 from crosscheck.vnnlib.query import Condition
+from fastdual.branch import Batch, Tree, has_few_inputs
 from fastdual.graph import logits_of
 
 QUICK = partial(optimize, rows=fastdual.Optimizer(30), boxes=fastdual.Optimizer(5), share=0.2)
-THOROUGH = partial(optimize, rows=fastdual.Optimizer(300), boxes=fastdual.Optimizer(60), share=0.4)
 EPS = torch.finfo(torch.float64).eps
 TIE = "The minimum is within rounding of 0; try moving the output bounds a little"
 
@@ -111,16 +110,27 @@ def _compares(condition: Condition) -> bool:
 
 
 def verify(
-    graph: fastdual.Graph, query: Query, clock: Clock, device: torch.device | str = "cpu"
+    graph: fastdual.Graph,
+    query: Query,
+    clock: Clock,
+    device: torch.device | str = "cpu",
+    trees: list[Tree] | None = None,
 ) -> Outcome:
-    """`graph` maps the query's x to its y, followed by its mixed inputs."""
+    """`graph` maps the query's x to its y, followed by its mixed inputs.
+
+    If `trees` is a list, branch and bound adds its record of each case that it proves, and takes
+    the place of the optimiser, which keeps none.
+    """
     boxes = query.regions
     if boxes and isinstance(region := _region(graph, boxes, device), fastdual.Constrained):
         boxes = tuple(compress(boxes, (~region.is_empty()).tolist()))
     if not boxes:
         return Outcome("unsat", "reading", reason="no input satisfies the query's own bounds")
     goal = query_goal(graph, boxes, device)
-    search = Search(goal, "goal", clock).run(_stages(bool(has_few_inputs(goal).all())))
+    stages = _stages(goal)
+    if trees is not None:
+        stages = (stage for stage in stages if stage[0] != "optimized")
+    search = Search(goal, "goal", clock, trees=trees).run(stages)
     for found in search.witnesses.values():
         x, y = np.array(found.x)[query.sources], found.y[: len(found.y) - len(query.mixed)]
         return Outcome("sat", clock.stage, Witness(x.tolist(), y))
@@ -159,21 +169,19 @@ def rule_out_ties(search: Search) -> None:
                 search.ruled_out[case] = True
 
 
-def _stages(few_inputs: bool) -> Iterator[Stage]:
+def _stages(goal: Goal) -> Iterator[Stage]:
+    few_inputs = bool(has_few_inputs(goal.region).all())
     yield "attack", Attack("nearest", steps=10)
     yield "crown", fixed_policy
     yield "interval", rule_out_ties
     # With few inputs, random points cover a box well.
     yield "attack", Attack("each", 20, 8, samples=1000) if few_inputs else Attack("each", 20, 2)
-    yield "optimized", QUICK
-    if not few_inputs:
-        yield "combined", partial(combine_terms, optimizer=fastdual.Optimizer(100), share=0.2)
+    if few_inputs:
+        yield "optimized", QUICK
     # With many inputs this may be the last stage that can find a witness.
     last = Attack("each", 60, 16, every_region=True)
     yield "attack", Attack("each", 60, 64, samples=8000) if few_inputs else last
-    yield "splitting", split_inputs
-    yield "optimized", THOROUGH
-    yield "combined", partial(combine_terms, optimizer=fastdual.Optimizer(1000), share=0.3)
+    yield "splitting", branch_and_bound
     from crosscheck.decide.solvers import solve_milps
 
     yield "milp", solve_milps

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 import fastdual
-from crosscheck.decide.goal import Batch, Goal
+from crosscheck.decide.goal import Goal
 from crosscheck.decide.outcome import Clock, Witness
+from fastdual.branch import Batch, Tree
 
 REPLAYS = 3  # of the best candidates, where one witness is enough
 NEARLY = 1e-8  # a point that misses by this share of the offsets is still worth a replay
@@ -32,9 +33,11 @@ class Search:
         scope: Literal["goal", "region", "case"] = "region",
         clock: Clock | None = None,
         minimum: bool = False,
+        trees: list[Tree] | None = None,
     ) -> None:
         self.goal, self.scope, self.minimum = goal, scope, minimum
         self.clock = clock or Clock(math.inf)
+        self.trees = trees  # if it is a list, branch and bound adds the record of each proof
         owner = goal.owner
         every = torch.arange(len(owner), device=owner.device)
         self.group = {"goal": 0 * owner, "region": owner, "case": every}[scope]

@@ -1,5 +1,20 @@
 """Branch and bound in the dual: one loop over batches of domains."""
 
+from fastdual.branch.cases import Batch
+from fastdual.branch.descent import Descent
+from fastdual.branch.loop import branch, has_few_inputs
+from fastdual.branch.task import Candidates, Task
 from fastdual.branch.tree import Ends, Leaves, Multipliers, Tree
 
-__all__ = ["Ends", "Leaves", "Multipliers", "Tree"]
+__all__ = [
+    "Batch",
+    "Candidates",
+    "Descent",
+    "Ends",
+    "Leaves",
+    "Multipliers",
+    "Task",
+    "Tree",
+    "branch",
+    "has_few_inputs",
+]

@@ -1,5 +1,6 @@
-"""Adam (Kingma and Ba, 2015), uphill, on tensors that start with the axes (examples, rows)."""
+"""Adam (Kingma and Ba, 2015), uphill."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -44,7 +45,6 @@ class Adam:
         scale = torch.add(self.square, 1e-30, out=gradient).rsqrt_()
         self.point.addcmul_(self.mean, scale if pace is None else scale.mul_(pace), value=rate)
 
-    def keep(self, examples: Tensor, rows: Tensor) -> None:
-        self.point, self.mean, self.square = (
-            tensor[examples[:, None], rows] for tensor in (self.point, self.mean, self.square)
-        )
+    def select(self, part: Callable[[Tensor], Tensor]) -> None:
+        """Go on with this part of every tensor."""
+        self.point, self.mean, self.square = map(part, (self.point, self.mean, self.square))

@@ -12,6 +12,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -29,6 +30,18 @@ from fastdual.optimize.tangents import Response, Tangents
 MULTIPLIER_PACE = 1 / 6
 
 Key = tuple[str, str]  # a field of Parameters, and a layer
+WEIGHTS = "weights", ""
+
+
+class Terms(NamedTuple):
+    """One objective for each example: the largest of its terms row·output + offset.
+
+    Any weights on the simplex give a bound on that, so the ascent moves them too.
+    """
+
+    rows: Tensor  # (examples, terms, outputs)
+    offsets: Tensor  # (examples, 1, terms)
+    weights: Tensor  # (examples, 1, terms), to start from
 
 
 class Ascent(Method[Key]):
@@ -38,13 +51,15 @@ class Ascent(Method[Key]):
         self,
         network: DualNetwork,
         tables: Mapping[str, Tangents],
-        c: Tensor,
+        objective: Tensor | Terms,
         start: Parameters,
         cutting: Collection[str],
         schedule: adam.Schedule,
         tolerance: float,
     ) -> None:
         """A layer that `start` lacks starts as CROWN's. The `cutting` boxes get a β."""
+        self.terms = self.all_terms = objective if isinstance(objective, Terms) else None
+        c = objective.weights @ objective.rows if isinstance(objective, Terms) else objective
         self.network, self.tables, self.c, self.start = network, tables, c, start
         self.schedule, self.tolerance, self.whole = schedule, tolerance, (network, tables, c)
         self.round = schedule.round
@@ -54,8 +69,10 @@ class Ascent(Method[Key]):
         for name, node in network.graph.nodes.items():
             if name in cutting or name in start.beta:
                 self._add(("beta", name), start.beta.get(name, c.new_zeros(())), node.shape)
-        objective, self.gradients = self._evaluate()
-        self.best = Progress.start(self._point, objective)
+        if self.terms is not None:
+            self._add(WEIGHTS, self.terms.weights, self.terms.weights.shape[2:])
+        first, self.gradients = self._evaluate()
+        self.best = Progress.start(self._point, first)
         self.first, self.halvings = self.best.lower.clone(), torch.zeros_like(self.best.lower)
         # The neurons at which the minimiser has left its box, as (examples, size) by layer.
         self.cut = {name: b.flatten(2).ne(0).any(1) for name, b in _of("beta", self._point).items()}
@@ -63,6 +80,11 @@ class Ascent(Method[Key]):
     @property
     def _point(self) -> dict[Key, Tensor]:
         return {key: own.point for key, own in self.adams.items()}
+
+    @property
+    def weights(self) -> Tensor:
+        """The best ones found, if the objective has terms."""
+        return self.best.multipliers[WEIGHTS]
 
     def _add(self, key: Key, value: Tensor, shape: Sequence[int]) -> None:
         point = value.expand(*self.c.shape[:2], *shape).clone(memory_format=torch.contiguous_format)
@@ -108,7 +130,9 @@ class Ascent(Method[Key]):
                 handed, h, responses[name] = _differentiated_step(network, name, v, *own)
             return handed, h
 
-        beta = _of("beta", self._point)
+        beta, terms = _of("beta", self._point), self.terms
+        if terms is not None:
+            self.c = self.adams[WEIGHTS].point @ terms.rows
         backward = network.run(self.c, Parameters({}, beta), keep=True, nonlinear_step=step)
         values: dict[str, Tensor] = {}
         gradients: dict[Key, Tensor] = {}
@@ -119,7 +143,7 @@ class Ascent(Method[Key]):
             elif name in responses:
                 values[name], own = responses.pop(name)(inputs)
                 gradients |= zip(self._keys(name), own, strict=True)
-            elif name in beta or name != network.graph.output:
+            elif name in beta or terms is not None or name != network.graph.output:
                 rows = network.layers[name].forward(*(z.flatten(0, 1) for z in inputs))
                 values[name] = rows.view(*v.shape[:2], *rows.shape[1:])
         for name, multiplier in beta.items():
@@ -131,7 +155,12 @@ class Ascent(Method[Key]):
             if kind != "alpha":
                 size = backward.v[name].abs().flatten(2).mean(2).nan_to_num(0, 0, 0)
                 self.paces[kind, name] = MULTIPLIER_PACE * size
-        return backward.objective, gradients
+        if terms is None:
+            return backward.objective, gradients
+        weights = self.adams[WEIGHTS].point
+        heights = values[network.graph.output].flatten(2) @ terms.rows.mT + terms.offsets
+        gradients[WEIGHTS] = heights - (weights * heights).sum(2, keepdim=True)
+        return backward.objective + (weights * terms.offsets).sum(2), gradients
 
     def _keys(self, name: str) -> list[Key]:
         return [key for key in (("alpha", name), ("gamma", name)) if key in self.adams]
@@ -158,9 +187,13 @@ class Ascent(Method[Key]):
     def _step(self, key: Key, gradient: Tensor, pace: Tensor) -> None:
         (kind, _), own = key, self.adams[key]
         side = own.point.where(own.point != 0, gradient).sign() if kind == "beta" else None
-        own.step(gradient, per_entry(pace if kind == "alpha" else pace * self.paces[key], gradient))
+        own.step(
+            gradient, per_entry(pace * self.paces[key] if key in self.paces else pace, gradient)
+        )
         if kind == "alpha":
             own.point.nan_to_num_(0.5).clamp_(0, 1)
+        elif key == WEIGHTS:
+            own.point.nan_to_num_(0.0).relu_().add_(1e-12).div_(own.point.sum(2, keepdim=True))
         elif side is not None:
             # β stops at the kink on its way from one sign to the other.
             own.point.mul_(own.point.sign() == side)
@@ -168,6 +201,7 @@ class Ascent(Method[Key]):
     def keep(self, examples: Tensor, rows: Tensor) -> None:
         if len(examples) < len(self.c):
             self.network = self.network[examples]
+            self.terms = self.terms and Terms(*(part[examples] for part in self.terms))
             self.tables = {name: table[examples] for name, table in self.tables.items()}
         self.c = self.c[examples[:, None], rows]
         self.paces, self.gradients = (
@@ -175,11 +209,13 @@ class Ascent(Method[Key]):
             for tensors in (self.paces, self.gradients)
         )
         for own in self.adams.values():
-            own.keep(examples, rows)
+            own.select(lambda tensor: tensor[examples[:, None], rows])
 
     def parameters(self, rows: slice = slice(None)) -> Parameters:
         """The best ones found, for a range of the rows."""
         network, tables, c = self.whole
+        if self.all_terms is not None:
+            c = self.weights @ self.all_terms.rows
         best = {key: tensor[:, rows] for key, tensor in self.best.multipliers.items()}
         alpha = {
             k: tables[k].choice(a) if k in tables else a for k, a in _of("alpha", best).items()

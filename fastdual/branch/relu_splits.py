@@ -1,0 +1,184 @@
+"""Splits of ReLUs at 0, on the root's condensed LP. The dual network proves what that finds.
+
+A few neurons are shortlisted by what their chords cost, and both halves of each are bounded by one
+pass with the parent's parameters, as in filtered smart branching (De Palma et al., 2021).
+"""
+
+import math
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from fastdual.branch.cases import Batch
+from fastdual.branch.frontier import STUCK, Domains
+from fastdual.branch.one_case import OneCase
+from fastdual.branch.root import Root
+from fastdual.branch.task import Candidates, Task
+from fastdual.dual.budget import slices
+from fastdual.dual.parameters import Parameters
+from fastdual.graph.interval import Interval
+from fastdual.layers.relu import chord_slope
+from fastdual.optimize.adam import Schedule
+from fastdual.optimize.condensed.split_lp import Iterate, Objective
+
+STEPS, SCHEDULE = 8, Schedule(0.2, 0.85, 0, 0, 0)
+# The first splits shape the whole tree, and a small batch costs little more than its calls.
+FEW_DOMAINS, MORE_STEPS, SLOW = 16, 30, Schedule(0.3, 0.92, 0, 0, 0)
+LAST_STEPS, LAST = 300, Schedule(0.5, 0.975, 0, 0, 0)
+SHORTLIST, LONG_LIST = 4, 16
+# Where only a sign is sought, an open domain gets an outward bound at every so many levels.
+PROVED_EVERY = 8
+
+
+class ReluSplits(OneCase):
+    def __init__(self, task: Task, line: Batch, root: Root) -> None:
+        super().__init__(task, line, root)
+        assert root.lp is not None
+        assert root.condenser is not None
+        self.lp, graph = root.lp, task.graph
+        self.most = self.lp.domains_at_once * (1 if line.rows.is_cpu else 64)
+        rows, self.terms = self.batch.rows.flatten(0, 1).unique(dim=0, return_inverse=True)
+        self.terms = self.terms.view(self.batch.rows.shape[:2])
+        self.block = self.lp.block(root.condenser.express(graph.output, rows[None]))
+        self.sources = {relu: graph.nodes[relu].inputs[0] for relu in root.condenser.relus}
+        self.indices = {relu: own.index[0] for relu, own in root.condenser.relus.items()}
+        # For each of the LP's neurons, the box that a split cuts. One more stands for no split.
+        names, stuck = list(graph.nodes), self.terms.new_tensor([STUCK])
+        layers = [
+            torch.full_like(own, names.index(self.sources[k])) for k, own in self.indices.items()
+        ]
+        self.layer, self.index = (
+            torch.cat([*layers, stuck]),
+            torch.cat([*self.indices.values(), stuck]),
+        )
+
+    def roots(self) -> Domains:
+        alpha = self.lp.crown(1)[:, 0]
+        sign, neuron = torch.zeros_like(alpha, dtype=torch.int8), self.terms.new_zeros(())
+        return self.first_domains(sign=sign, parameters=alpha, neuron=neuron)
+
+    def narrowed(self, domains: Domains, above: Tensor) -> Domains:
+        neuron = domains.own["neuron"][:, None]
+        domains.own["sign"].scatter_(1, neuron, 2 * above[:, None].to(torch.int8) - 1)
+        domains.own["parameters"].scatter_(1, neuron, 0.0)
+        return domains
+
+    def bounded(self, domains: Domains, levels: Tensor, deadline: float) -> Domains:
+        few = len(domains) <= FEW_DOMAINS
+        effort = (SLOW, MORE_STEPS) if few else (SCHEDULE, STEPS)
+        domains, best = self._ascended(domains, levels, *effort)
+        is_last = domains.own["sign"].all(1) & (domains.estimate <= levels[:, 0])
+        if is_last.any():
+            last, _ = self._ascended(domains[is_last], levels[is_last], LAST, LAST_STEPS)
+            for part, better in zip(domains.tensors(), last.tensors(), strict=True):
+                part[is_last] = better
+        domains = self._proved(domains, levels, is_last)
+        (kept,) = (domains.bounds <= levels).nonzero()[:, :1].T
+        neuron = torch.full_like(domains.line, self.lp.neurons)
+        if len(kept):
+            best = Iterate(*(part[..., kept] for part in best))
+            neuron[kept] = self._chosen(domains[kept], best, LONG_LIST if few else SHORTLIST)
+            if len(lowest := self.attacked(domains[kept])):
+                self.descend(lowest, self.lp.minimiser(*self._state(lowest)), deadline)
+        split = {"layer": self.layer[neuron], "index": self.index[neuron]}
+        return replace(domains, point=torch.zeros_like(domains.point), **split).with_own(
+            neuron=neuron
+        )
+
+    def _state(self, domains: Domains) -> tuple[Objective, Tensor, Tensor, Tensor]:
+        offsets = self.batch.offsets[domains.line, 0].T.float()
+        goal = Objective(self.block, self.terms[domains.line].T, offsets)
+        own = (domains.own[key].T.float().contiguous() for key in ("sign", "parameters", "weights"))
+        return goal, *own  # type: ignore[return-value]
+
+    def _ascended(
+        self, domains: Domains, levels: Tensor, schedule: Schedule, steps: int
+    ) -> tuple[Domains, Iterate]:
+        # A little past the level, so that float32's rounding seldom spoils a leaf.
+        aim = (levels[:, 0] + 1e-5 * (1 + levels[:, 0].abs())).float()
+        best = self.lp.ascend(*self._state(domains), aim, schedule, steps)
+        estimate = best.value.double()
+        domains = replace(
+            domains.mapped(torch.Tensor.contiguous), estimate=estimate, urgency=estimate
+        )
+        own = {"parameters": best.parameters.T.contiguous(), "weights": best.weights.T.contiguous()}
+        return domains.with_own(**own), best
+
+    def _proved(self, domains: Domains, levels: Tensor, is_last: Tensor) -> Domains:
+        wanted = is_last | (domains.estimate > levels[:, 0]) | (domains.depth % PROVED_EVERY == 0)
+        (places,) = (wanted | self.task.board.minimum).nonzero().T
+        bounds = domains.bounds.clone()
+        for chunk in slices(len(places), self.root.passes_at_once):
+            own = places[chunk]
+            bounds[own, 0] = bounds[own, 0].maximum(self._pass(domains[own], levels[own, 0]))
+        return replace(domains, bounds=bounds)
+
+    def _pass(self, domains: Domains, levels: Tensor) -> Tensor:
+        """The outward bounds. Those above their levels go into the record."""
+        root, sign, parameters = self.root, domains.own["sign"], domains.own["parameters"]
+        parameters = parameters.nan_to_num(0, 0, 0)
+        alpha = root.by_relu(parameters.clamp(0, 1) * (sign == 0))
+        signs, beta, boxes, betas = root.by_relu(sign), {}, {}, {}
+        for relu, own in root.by_relu(parameters * sign).items():
+            source = self.sources[relu]
+            beta[source] = beta[source] + own if source in beta else own
+            if signs[relu].any():
+                lower, upper = boxes.get(source, root.network.boxes[source])
+                spread = root.spread(relu, signs[relu])
+                boxes[source] = Interval(
+                    lower.masked_fill(spread > 0, 0), upper.masked_fill(spread < 0, 0)
+                )
+                betas[source] = root.spread(relu, beta[source])[:, None]
+        alphas = {relu: root.spread(relu, own)[:, None] for relu, own in alpha.items()}
+        network = self.network_over(boxes, len(domains))
+        bounds = self.outward(domains, network, Parameters(alphas, betas))
+        if self.recorder.wanted:
+            is_leaf = bounds > levels
+            alpha, beta = ({k: part[is_leaf] for k, part in own.items()} for own in (alpha, beta))
+            leaves = domains[is_leaf]
+            where = leaves.node, leaves.cases[:, 0], leaves.own["weights"]
+            self.recorder.leaves(*where, root.multipliers(alpha, beta))
+        return bounds
+
+    def _chosen(self, domains: Domains, best: Iterate, length: int) -> Tensor:
+        """The neuron at which to split each domain."""
+        if not self.lp.neurons:
+            return torch.zeros_like(domains.line)
+        scores, shortlist = self._scores(domains, best).topk(min(length, self.lp.neurons))
+        if self.task.rule is None:
+            scores = self._tried(domains, shortlist).where(scores > -math.inf, -math.inf)
+        highest, place = scores.max(1, keepdim=True)
+        return shortlist.gather(1, place).where(highest > -math.inf, self.lp.neurons)[:, 0]
+
+    def _scores(self, domains: Domains, best: Iterate) -> Tensor:
+        lower, upper = self.lp.box
+        height = -chord_slope(lower, upper) * lower
+        score = (best.arriving.neg().relu_() + 1e-4 * best.arriving.abs()).mul_(height).T
+        allowed = domains.own["sign"] == 0
+        ends = (self.root.by_relu(end.T.expand_as(score)) for end in (lower, upper))
+        parts = [
+            own.values() for own in (*ends, self.root.by_relu(score), self.root.by_relu(allowed))
+        ]
+        scores = []
+        for relu, low, high, own, mask in zip(self.sources, *parts, strict=True):
+            candidates = Candidates(self.sources[relu], self.indices[relu], low, high, 0 * own, own)
+            scores.append(self.task.scores(candidates, mask))
+        return torch.cat(scores, 1)
+
+    def _tried(self, domains: Domains, shortlist: Tensor) -> Tensor:
+        """For each neuron of the shortlist, the higher of its two halves' bounds."""
+        goal, sign, parameters, weights = self._state(domains)
+        together = max(1, self.most // (2 * len(domains)))
+        values = []
+        for neurons in shortlist.T.split(together):
+            count = 2 * len(neurons)
+            own = Objective(goal.block, goal.terms.repeat(1, count), goal.offsets.repeat(1, count))
+            places = neurons.flatten().repeat(2)[None]
+            sides = torch.ones_like(places, dtype=sign.dtype)
+            sides[:, : neurons.numel()] = -1
+            halves = sign.repeat(1, count).scatter_(0, places, sides)
+            start = parameters.repeat(1, count).scatter_(0, places, 0.0)
+            value = self.lp.value(own, halves, start, weights.repeat(1, count))
+            values.append(value.view(2, *neurons.shape).amax(0))
+        return torch.cat(values).T.nan_to_num(0.0)

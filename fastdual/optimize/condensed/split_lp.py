@@ -1,0 +1,251 @@
+"""One condensed LP under many choices of ReLU splits, and the ascent on its α and β.
+
+This is β-CROWN (Wang et al., 2021) on unstable neurons alone. A neuron with the sign σ = ±1 is held
+to σz ≥ 0 by a β ≥ 0, and one with σ = 0 has an α, so one parameter serves for either. A step is one
+backward pass and one forward pass to its minimiser, at which ∂J/∂α = [a]₊z and ∂J/∂β = −σz.
+
+It works in float32 and proves nothing. Domains lie along the last axis, as sparse products want.
+"""
+
+from __future__ import annotations
+
+import warnings
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastdual.graph.interval import Interval
+from fastdual.layers.relu import chord_slope
+from fastdual.optimize.adam import Adam, Schedule
+from fastdual.optimize.condensed.lp import Rows
+from fastdual.regions.coordinates import Coordinates, Cube
+
+SPARSE_BELOW = 0.2  # the share of nonzero entries, as a convolution's windows leave them
+STEP_ENTRIES = 1 << 20  # that one step passes over, on a CPU
+BETA_PACE = 0.5  # beside α's rate, as a share of the dual that arrives at the neuron
+WEIGHT_PACE = 0.5
+AVERAGING = 0.3  # the weight of the newest minimiser in the estimate of the LP's own
+REPACK_BELOW = 0.75
+
+
+class Block(NamedTuple):
+    """Affine functions of t and of the outputs of the neurons before them."""
+
+    matrix: Tensor
+    transposed: Tensor
+    bias: Tensor  # (functions, 1)
+
+
+class Objective(NamedTuple):
+    """Σ weight·(function + offset) over some of a block's functions. Tensors are (terms, domains).
+
+    Several terms stand for their largest, and the ascent moves their weights on the simplex.
+    """
+
+    block: Block
+    terms: Tensor
+    offsets: Tensor
+
+
+class Iterate(NamedTuple):
+    """Each tensor ends with the axis of the domains."""
+
+    value: Tensor  # J
+    parameters: Tensor
+    weights: Tensor
+    arriving: Tensor  # a, the cost of each neuron's output
+    z: Tensor  # the mean of the latest minimisers
+
+
+class _Lines(NamedTuple):
+    """What the signs fix. Each is (neurons, domains)."""
+
+    sign: Tensor
+    free: Tensor
+    chord: Tensor  # its slope
+    height: Tensor  # the chord's, at 0
+
+
+@dataclass(frozen=True, eq=False)
+class SplitLP:
+    region: Coordinates  # of one example
+    columns: Tensor  # the coordinates that can move
+    blocks: tuple[Block, ...]
+    box: Interval  # (neurons, 1)
+
+    @staticmethod
+    def empty(region: Coordinates) -> SplitLP:
+        columns = torch.arange(region.size, device=region.origin.device)
+        if type(region) is Cube:
+            columns = region.scale.flatten().float().nonzero()[:, 0]
+        none = region.origin.new_zeros(0, 1).float()
+        return SplitLP(region, columns, (), Interval(none, none))
+
+    @property
+    def neurons(self) -> int:
+        return len(self.box.lower)
+
+    @property
+    def domains_at_once(self) -> int:
+        return max(2, STEP_ENTRIES // (len(self.columns) + 8 * self.neurons + 64))
+
+    def crown(self, count: int) -> Tensor:
+        return (self.box.upper > -self.box.lower).float().repeat(1, count)
+
+    def block(self, rows: Rows) -> Block:
+        matrix = torch.cat([rows.t[0][:, self.columns], rows.y[0, :, : self.neurons]], 1).float()
+        both = [matrix, matrix.T]
+        if matrix.count_nonzero() < SPARSE_BELOW * matrix.numel():
+            both = [_sparse(one) for one in both]
+        return Block(both[0], both[1], rows.constant.T.float())
+
+    def with_block(self, rows: Rows, box: Interval) -> SplitLP:
+        """One more layer, whose box is (1, its neurons)."""
+        ends = (torch.cat([old, new.T.float()]) for old, new in zip(self.box, box, strict=True))
+        return replace(self, blocks=(*self.blocks, self.block(rows)), box=Interval(*ends))
+
+    def value(self, goal: Objective, sign: Tensor, parameters: Tensor, weights: Tensor) -> Tensor:
+        return self._backward(goal, self._lines(sign), parameters, weights, False)[0]
+
+    def minimiser(
+        self, goal: Objective, sign: Tensor, parameters: Tensor, weights: Tensor
+    ) -> Tensor:
+        """(domains, coordinates)."""
+        state = self._backward(goal, self._lines(sign), parameters, weights, True)[1]
+        t = state.new_zeros(state.shape[1], self.region.size)
+        return t.index_copy_(1, self.columns, state[: len(self.columns)].T)
+
+    def ascend(
+        self,
+        goal: Objective,
+        sign: Tensor,
+        parameters: Tensor,
+        weights: Tensor,
+        levels: Tensor,
+        schedule: Schedule,
+        steps: int,
+    ) -> Iterate:
+        """The best iterates. A domain stops once its J is above its level."""
+        lines, places = self._lines(sign), torch.arange(len(levels), device=levels.device)
+        adams = [Adam(parameters.clone(), schedule), Adam(weights.clone(), schedule)]
+        best, slopes = self._evaluate(goal, lines, parameters, weights)
+        best = Iterate(
+            best.value.nan_to_num(-torch.inf, -torch.inf), *(x.clone() for x in best[1:])
+        )
+        result, pace = best, self._pace(lines, best.arriving)
+        cap = torch.finfo(sign.dtype).max * (1 - lines.free) + lines.free
+        for _ in range(steps):
+            (running,) = (best.value <= levels).nonzero().T
+            if len(running) < REPACK_BELOW * len(levels):
+                _write(result, places, best)
+                if not len(running):
+                    return result
+                places, levels = places[running], levels[running]
+                pace, cap, *slopes = (_kept(x, running) for x in (pace, cap, *slopes))
+                goal = Objective(
+                    goal.block, _kept(goal.terms, running), _kept(goal.offsets, running)
+                )
+                lines = _Lines(*(_kept(x, running) for x in lines))
+                best = Iterate(*(_kept(x, running) for x in best))
+                for own in adams:
+                    own.select(lambda x, kept=running: _kept(x, kept))  # type: ignore[misc]
+            adams[0].step(slopes[0], pace)
+            parameters = torch.minimum(adams[0].point.relu_(), cap, out=adams[0].point)
+            if len(weights := adams[1].point) > 1:
+                adams[1].step(slopes[1], weights.new_tensor(WEIGHT_PACE))
+                weights.relu_().add_(1e-12).div_(weights.sum(0))
+            new, slopes = self._evaluate(goal, lines, parameters, weights)
+            better = (new.value > best.value) & new.value.isfinite()
+            torch.where(better, new.value, best.value, out=best.value)
+            for kept, latest in zip(best[1:4], new[1:4], strict=True):
+                torch.where(better, latest, kept, out=kept)
+            best.z.lerp_(new.z, AVERAGING)
+        _write(result, places, best)
+        return result
+
+    def _lines(self, sign: Tensor) -> _Lines:
+        free, slope = 1 - sign.abs(), chord_slope(*self.box)
+        return _Lines(
+            sign, free, sign.relu().addcmul_(free, slope), free * (-slope * self.box.lower)
+        )
+
+    def _pace(self, lines: _Lines, arriving: Tensor) -> Tensor:
+        size = arriving.abs()
+        for part in size.split([len(block.bias) for block in self.blocks]) if self.blocks else ():
+            part += part.mean(0)
+        return torch.lerp(size.mul_(BETA_PACE), lines.free, lines.free)
+
+    def _backward(
+        self, goal: Objective, lines: _Lines, parameters: Tensor, weights: Tensor, minimise: bool
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """J; the costs of t and y, or with `minimise` t itself; the slopes; and where a > 0."""
+        seed = weights.new_zeros(len(goal.block.bias), weights.shape[1])
+        seed.scatter_add_(0, goal.terms, weights)
+        costs, inputs = goal.block.transposed @ seed, len(self.columns)
+        value = (goal.block.bias.T @ seed)[0] + (weights * goal.offsets).sum(0)
+        slopes = lines.sign.relu().addcmul_(lines.free, parameters)
+        nu, below, stop = (lines.sign * parameters).neg_(), torch.empty_like(slopes), self.neurons
+        for block in reversed(self.blocks):
+            own = slice(stop - len(block.bias), stop)
+            arriving = costs[inputs + own.start : inputs + stop]
+            torch.gt(arriving, 0, out=below[own])
+            torch.lerp(lines.chord[own], slopes[own], below[own], out=slopes[own])
+            nu[own].addcmul_(arriving, slopes[own])
+            costs[: inputs + own.start].addmm_(block.transposed, nu[own])
+            value += (block.bias.T @ nu[own])[0]
+            stop = own.start
+        value += costs[inputs:].clamp(max=0).mul_(lines.height).sum(0)
+        of_t = costs[:inputs]
+        if type(self.region) is Cube:
+            value -= (of_t.abs() if minimise else of_t.abs_()).sum(0)
+            if minimise:
+                of_t.sign_().neg_()
+        else:
+            value += self.region.least(of_t.T[None])[0]
+            if minimise:
+                of_t.copy_(self.region.minimiser(of_t.T[None])[0].T)
+        return value, costs, slopes, below
+
+    def _evaluate(
+        self, goal: Objective, lines: _Lines, parameters: Tensor, weights: Tensor
+    ) -> tuple[Iterate, list[Tensor]]:
+        """Also J's gradients in the parameters and in the weights."""
+        value, state, slopes, below = self._backward(goal, lines, parameters, weights, True)
+        inputs, start = len(self.columns), 0
+        arriving, z = state[inputs:].clone(), torch.empty_like(slopes)
+        offsets = torch.addcmul(lines.height, lines.height, below, value=-1)
+        for block in self.blocks:
+            own = slice(start, start + len(block.bias))
+            torch.addmm(block.bias, block.matrix, state[: inputs + start], out=z[own])
+            y = state[inputs + start : inputs + own.stop]
+            torch.addcmul(offsets[own], slopes[own], z[own], out=y)
+            start = own.stop
+        gradient = arriving.relu().mul_(lines.free).sub_(lines.sign).mul_(z)
+        terms = weights
+        if len(weights) > 1:
+            terms = torch.addmm(goal.block.bias, goal.block.matrix, state).gather(0, goal.terms)
+            terms += goal.offsets
+            terms -= (weights * terms).sum(0)
+        return Iterate(value, parameters, weights, arriving, z), [gradient, terms]
+
+
+def _kept(tensor: Tensor, domains: Tensor) -> Tensor:
+    return tensor.gather(-1, domains.expand(*tensor.shape[:-1], -1))
+
+
+def _write(result: Iterate, places: Tensor, best: Iterate) -> None:
+    for whole, part in zip(result, best, strict=True) if best is not result else ():
+        whole.scatter_(-1, places.expand_as(part), part)
+
+
+def _sparse(matrix: Tensor) -> Tensor:
+    """With 32-bit indices, which the products would otherwise convert to at each call."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
+        rows = matrix.contiguous().to_sparse_csr()
+        starts, columns = rows.crow_indices().int(), rows.col_indices().int()
+        return torch.sparse_csr_tensor(
+            starts, columns, rows.values(), rows.shape, check_invariants=False
+        )
