@@ -44,9 +44,8 @@ class Domains:
         return self.mapped(lambda tensor: tensor[chosen])
 
     def mapped(self, function: Callable[[Tensor], Tensor]) -> Domains:
-        shared = (function(part) for part in vars(self).values() if isinstance(part, Tensor))
-        own = {key: function(part) for key, part in self.own.items()}
-        return Domains(*shared, own=own)  # type: ignore[misc]
+        shared = {k: function(part) for k, part in vars(self).items() if isinstance(part, Tensor)}
+        return Domains(**shared, own={key: function(part) for key, part in self.own.items()})
 
     def tensors(self) -> list[Tensor]:
         shared = [part for part in vars(self).values() if isinstance(part, Tensor)]

@@ -24,6 +24,8 @@ FEW_INPUTS, SOME_INPUTS = 12, 64
 LEAD = 4  # of two competitors, the one with the better bound gets this many times the other's time
 ROUND_SECONDS = 2.0  # a batch is kept small enough to be bounded in about this time
 ROOT_SHARE = 0.4  # of a region's time, the most that goes into its root's boxes
+# A case that cannot be proved, since it touches 0, is searched for a witness for so many rounds.
+GRACE_ROUNDS, TOUCHING = 64, 1e-14
 
 
 class Branching:
@@ -35,6 +37,10 @@ class Branching:
         roots = splitter.roots()
         self.cases = roots.cases.unique()
         self.unbounded = roots
+        self.hopeless_rounds = torch.zeros_like(splitter.floor)
+        batch = splitter.batch
+        self.touching = self.hopeless_rounds.clone()
+        self.touching[batch.cases] = TOUCHING * (1 + batch.offsets.abs().amax(2))
         first = self._bounded_roots(deadline)
         # Two trees may compete, and a store that grows is there twice for a moment.
         self.frontier = Frontier(first, self.task.budget.memory / 8)
@@ -70,7 +76,7 @@ class Branching:
 
     def finish(self) -> None:
         if self.task.trees is not None:
-            self.task.trees += self.splitter.recorder.trees(self._lower() > 0)
+            self.task.trees.extend(self.splitter.recorder.trees(self._lower() > 0))
 
     def _batch_size(self, deadline: float) -> int:
         seconds = min(ROUND_SECONDS, (deadline - time.monotonic()) / 2)
@@ -97,8 +103,10 @@ class Branching:
 
     def _drop_finished(self) -> None:
         """A better point, a witness or another tree may have made waiting domains needless."""
-        levels, waiting = self.task.levels(), self.frontier.waiting
-        # Not even an infinite bound keeps a case that is no longer open.
+        levels, waiting, board = self.task.levels(), self.frontier.waiting, self.task.board
+        if not board.minimum:
+            self.hopeless_rounds += (self.splitter.floor <= 0) | (board.upper <= self.touching)
+            levels = levels.masked_fill(self.hopeless_rounds > GRACE_ROUNDS, -math.inf)
         is_done = (waiting.bounds > levels[waiting.cases]) | levels[waiting.cases].isneginf()
         is_done = (is_done | waiting.bounds.isposinf()).all(1)
         if is_done.any():

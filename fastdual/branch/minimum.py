@@ -138,30 +138,32 @@ class _Best:
         self.graph, self.region, self.batch, self.dtype = graph, region, batch, dtype
         self.minimum, self.domains, self.waiting = minimum, 0, 0
         self.lower = torch.full_like(batch.offsets[..., 0], -math.inf)
-        self.upper = -self.lower
+        self.least = -self.lower
         self.point = region.centre[:, None].repeat_interleave(batch.cases.shape[1], 1)
 
     @property
     def open(self) -> Tensor:
         if self.minimum:
             return torch.ones_like(self.lower, dtype=torch.bool).flatten()
-        return ((self.lower <= 0) & (self.upper > 0).all(1, keepdim=True)).flatten()
+        return ((self.lower <= 0) & (self.least > 0).all(1, keepdim=True)).flatten()
 
     @property
     def cutoff(self) -> Tensor:
-        return (self.upper if self.minimum else torch.zeros_like(self.upper)).flatten()
+        return (self.least if self.minimum else torch.zeros_like(self.least)).flatten()
+
+    @property
+    def upper(self) -> Tensor:
+        return self.least.flatten()
 
     def prove(self, cases: Tensor, lower: Tensor) -> None:
         self.lower.view(-1).scatter_reduce_(0, cases, lower, "amax")
 
     def try_points(self, batch: Batch, points: Tensor) -> Tensor:
         values = batch.values(self.graph(points))
-        gains = self.upper.flatten()[batch.cases] - values
+        gains = self.upper[batch.cases] - values
         if (gains > 0).any():
             # Only each case's lowest is worth rounding.
-            least = self.upper.flatten().scatter_reduce(
-                0, batch.cases.flatten(), values.flatten(), "amin"
-            )
+            least = self.upper.scatter_reduce(0, batch.cases.flatten(), values.flatten(), "amin")
             lines = ((values <= least[batch.cases]) & (gains > 0)).any(1)
             self._take(batch.regions[lines], points[lines])
         return values
@@ -171,13 +173,13 @@ class _Best:
         points = region.rounded(points, self.dtype, Interval(*region.hull()))
         values = self.batch.pick(examples).values(self.graph(points))
         values = values.where(region.contains(points)[:, None], math.inf)
-        least = self.upper.scatter_reduce(0, examples[:, None].expand_as(values), values, "amin")
-        lines, columns = ((values == least[examples]) & (values < self.upper[examples])).nonzero().T
+        least = self.least.scatter_reduce(0, examples[:, None].expand_as(values), values, "amin")
+        lines, columns = ((values == least[examples]) & (values < self.least[examples])).nonzero().T
         # Of the lines that tie, one must give the whole point.
         winner = torch.full_like(self.batch.cases, -1)
         winner[examples[lines], columns] = lines
-        self.upper, self.point[winner >= 0] = least, points[winner[winner >= 0]]
+        self.least, self.point[winner >= 0] = least, points[winner[winner >= 0]]
 
     def result(self, trees: tuple[Tree, ...] = ()) -> Minimum:
-        tensors = self.lower.clone(), self.upper.clone(), self.point.clone()
+        tensors = self.lower.clone(), self.least.clone(), self.point.clone()
         return Minimum(*tensors, self.domains, self.waiting, trees)

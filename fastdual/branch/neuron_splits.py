@@ -48,12 +48,8 @@ class NeuronSplits(OneCase):
         }
         self.readers = {k: [network.nonlinear[j] for j in own] for k, own in readers.items() if own}
         self.sizes = [nodes[name].size for name in self.readers]
-        self.box = Interval(
-            *(
-                self._joined(ends)
-                for ends in zip(*map(network.boxes.get, self.readers), strict=True)
-            )
-        )  # type: ignore[misc]
+        boxes = [network.boxes[name] for name in self.readers]
+        self.box = Interval(*(self._joined(ends) for ends in zip(*boxes, strict=True)))
         places = line.cases.new_tensor([list(nodes).index(name) for name in self.readers])
         self.layer = places.repeat_interleave(places.new_tensor(self.sizes))
         self.index = torch.cat([torch.arange(size, device=places.device) for size in self.sizes])

@@ -59,7 +59,8 @@ class Recorder:
         self, node: Tensor, case: Tensor, weights: Tensor, multipliers: Multipliers = CROWN
     ) -> None:
         if self.wanted and len(node):
-            self._leaves.append(Leaves(*map(as_array, (node, case, weights)), multipliers))
+            leaves = Leaves(as_array(node), as_array(case), as_array(weights), multipliers)
+            self._leaves.append(leaves)
 
     def trees(self, proved: Tensor) -> Iterator[Tree]:
         """One for each root, with those of its cases that the search has `proved`."""

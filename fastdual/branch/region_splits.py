@@ -121,8 +121,8 @@ class RegionSplits(Splitter):
     def _planes(self, domains: Domains) -> tuple[Tensor, Tensor]:
         """Those of (boxes, cases, terms)."""
         batch, task = self.batch.pick(domains.line), self.task
-        options = {"upper": False, "outward": True, "memory": task.budget.memory // 2}
-        found = linear_bound(task.graph, self._box(domains), batch.rows, **options)  # type: ignore[arg-type]
+        box, memory = self._box(domains), task.budget.memory / 2
+        found = linear_bound(task.graph, box, batch.rows, upper=False, outward=True, memory=memory)
         assert isinstance(found.lower.weight, Tensor)
         slopes = found.lower.weight.flatten(2)[..., self.columns]
         every = torch.arange(len(domains), device=slopes.device)[:, None, None]

@@ -5,6 +5,7 @@ pass with the parent's parameters, as in filtered smart branching (De Palma et a
 """
 
 import math
+import time
 from dataclasses import replace
 
 import torch
@@ -18,14 +19,15 @@ from fastdual.branch.task import Candidates, Task
 from fastdual.dual.budget import slices
 from fastdual.dual.parameters import Parameters
 from fastdual.graph.interval import Interval
+from fastdual.graph.tensors import in_blocks
 from fastdual.layers.relu import chord_slope
 from fastdual.optimize.adam import Schedule
+from fastdual.optimize.condensed.linear_piece import can_solve, solve_pieces
 from fastdual.optimize.condensed.split_lp import Iterate, Objective
 
 STEPS, SCHEDULE = 8, Schedule(0.2, 0.85, 0, 0, 0)
 # The first splits shape the whole tree, and a small batch costs little more than its calls.
 FEW_DOMAINS, MORE_STEPS, SLOW = 16, 30, Schedule(0.3, 0.92, 0, 0, 0)
-LAST_STEPS, LAST = 300, Schedule(0.5, 0.975, 0, 0, 0)
 SHORTLIST, LONG_LIST = 4, 16
 # Where only a sign is sought, an open domain gets an outward bound at every so many levels.
 PROVED_EVERY = 8
@@ -69,10 +71,11 @@ class ReluSplits(OneCase):
         effort = (SLOW, MORE_STEPS) if few else (SCHEDULE, STEPS)
         domains, best = self._ascended(domains, levels, *effort)
         is_last = domains.own["sign"].all(1) & (domains.estimate <= levels[:, 0])
-        if is_last.any():
-            last, _ = self._ascended(domains[is_last], levels[is_last], LAST, LAST_STEPS)
-            for part, better in zip(domains.tensors(), last.tensors(), strict=True):
-                part[is_last] = better
+        if can_solve(self.lp):
+            entries = (self.lp.neurons + 1) * (self.lp.region.size + len(self.lp.columns))
+            for places in in_blocks(is_last.nonzero()[:, 0], entries):
+                if len(places) and time.monotonic() < deadline:
+                    self._solve(domains, places, levels[places, 0])
         domains = self._proved(domains, levels, is_last)
         (kept,) = (domains.bounds <= levels).nonzero()[:, :1].T
         neuron = torch.full_like(domains.line, self.lp.neurons)
@@ -81,10 +84,8 @@ class ReluSplits(OneCase):
             neuron[kept] = self._chosen(domains[kept], best, LONG_LIST if few else SHORTLIST)
             if len(lowest := self.attacked(domains[kept])):
                 self.descend(lowest, self.lp.minimiser(*self._state(lowest)), deadline)
-        split = {"layer": self.layer[neuron], "index": self.index[neuron]}
-        return replace(domains, point=torch.zeros_like(domains.point), **split).with_own(
-            neuron=neuron
-        )
+        layer, index, point = self.layer[neuron], self.index[neuron], torch.zeros_like(levels[:, 0])
+        return replace(domains, layer=layer, index=index, point=point).with_own(neuron=neuron)
 
     def _state(self, domains: Domains) -> tuple[Objective, Tensor, Tensor, Tensor]:
         offsets = self.batch.offsets[domains.line, 0].T.float()
@@ -99,11 +100,22 @@ class ReluSplits(OneCase):
         aim = (levels[:, 0] + 1e-5 * (1 + levels[:, 0].abs())).float()
         best = self.lp.ascend(*self._state(domains), aim, schedule, steps)
         estimate = best.value.double()
-        domains = replace(
-            domains.mapped(torch.Tensor.contiguous), estimate=estimate, urgency=estimate
-        )
+        domains = replace(domains, estimate=estimate, urgency=estimate)
         own = {"parameters": best.parameters.T.contiguous(), "weights": best.weights.T.contiguous()}
         return domains.with_own(**own), best
+
+    def _solve(self, domains: Domains, places: Tensor, levels: Tensor) -> None:
+        """Give these domains, which have no neuron left to split, their best multipliers."""
+        own = domains[places]
+        goal, sign, *_ = self._state(own)
+        beta, weights, t = solve_pieces(self.lp, goal, sign, levels.nan_to_num(0, 0, 0))
+        better = self.lp.value(goal, sign, beta, weights) > own.estimate
+        domains.own["parameters"][places[better]] = beta.T[better]
+        domains.own["weights"][places[better]] = weights.T[better]
+        if self.task.attack:
+            unit = self.lp.region
+            points = unit.point(unit.feasible(t[None]))[0]
+            self.task.board.try_points(self.batch.pick(own.line), points)
 
     def _proved(self, domains: Domains, levels: Tensor, is_last: Tensor) -> Domains:
         wanted = is_last | (domains.estimate > levels[:, 0]) | (domains.depth % PROVED_EVERY == 0)
@@ -119,7 +131,9 @@ class ReluSplits(OneCase):
         root, sign, parameters = self.root, domains.own["sign"], domains.own["parameters"]
         parameters = parameters.nan_to_num(0, 0, 0)
         alpha = root.by_relu(parameters.clamp(0, 1) * (sign == 0))
-        signs, beta, boxes, betas = root.by_relu(sign), {}, {}, {}
+        signs, betas = root.by_relu(sign), {}
+        beta: dict[str, Tensor] = {}
+        boxes: dict[str, Interval] = {}
         for relu, own in root.by_relu(parameters * sign).items():
             source = self.sources[relu]
             beta[source] = beta[source] + own if source in beta else own

@@ -38,6 +38,10 @@ class Scoreboard(Protocol):
     def cutoff(self) -> Tensor:
         """The value that a lower bound has to pass."""
 
+    @property
+    def upper(self) -> Tensor:
+        """The least value that has been seen."""
+
     def prove(self, cases: Tensor, lower: Tensor) -> None:
         """Take lower bounds, which hold over the reals."""
 

@@ -36,8 +36,7 @@ class Cut(Coordinates):
         unit = G.abs().sum(2).maximum(h.abs()).detach().clamp(min=torch.finfo(h.dtype).tiny)
         G, h = G / unit[..., None], h / unit
         with torch.no_grad():
-            every = torch.ones_like(h[:, :1], dtype=torch.bool)
-            deepest, lam = _solve(simple, G, h, None, every, TOLERANCES[torch.float64])
+            deepest, lam = farthest_inside(simple, G, h)
             empty = simple.least(lam @ G) > (lam * h[:, None]).sum(2)
             # A set that is empty by less than can be proved would let λ grow without end.
             missing = ((deepest @ G.mT)[:, 0] - h).relu()
@@ -91,6 +90,12 @@ class Cut(Coordinates):
         value = self.simple.least(cost + lam @ self.G) - (lam * self.h[:, None]).sum(2)
         helps = (value >= self.simple.least(cost)) & value.isfinite()
         return t.where(breaks[..., None], plain), lam.where(helps[..., None], 0)
+
+
+def farthest_inside(simple: Cube, G: Tensor, h: Tensor) -> tuple[Tensor, Tensor]:
+    """The t that maximises the least of h − G·t, and λ. G and h are scaled as a `Cut`'s are."""
+    every = torch.ones_like(h[:, :1], dtype=torch.bool)
+    return _solve(simple, G, h, None, every, TOLERANCES[torch.float64])
 
 
 def _solve(

@@ -121,4 +121,4 @@ class _CondensedAscent:
             self.lp = self.lp[examples]
         self.c = self.c.pick(examples, rows)
         self.t, self.y = self.t[examples[:, None], rows], self.y[examples[:, None], rows]
-        self.adam.keep(examples, rows)
+        self.adam.select(lambda tensor: tensor[examples[:, None], rows])

@@ -88,6 +88,10 @@ class SplitLP:
         return len(self.box.lower)
 
     @property
+    def block_sizes(self) -> list[int]:
+        return [len(block.bias) for block in self.blocks] or [0]
+
+    @property
     def domains_at_once(self) -> int:
         return max(2, STEP_ENTRIES // (len(self.columns) + 8 * self.neurons + 64))
 
@@ -173,7 +177,7 @@ class SplitLP:
 
     def _pace(self, lines: _Lines, arriving: Tensor) -> Tensor:
         size = arriving.abs()
-        for part in size.split([len(block.bias) for block in self.blocks]) if self.blocks else ():
+        for part in size.split(self.block_sizes):
             part += part.mean(0)
         return torch.lerp(size.mul_(BETA_PACE), lines.free, lines.free)
 

@@ -38,7 +38,7 @@ COMMANDS = {
     f"alpha {BALLS} --select 0 --policy crown": "by_layer",
     "verify sat.vnnlib --network net.onnx": '"sat"',
     "verify few.vnnlib --network twins.onnx": "splitting",
-    "verify many.vnnlib --network wide.onnx": "milp",
+    "verify many.vnnlib --network wide.onnx": "splitting",
 }
 
 
@@ -68,8 +68,7 @@ def result_of(files, monkeypatch):
     monkeypatch.setattr("crosscheck.decide.classifier.ATTACKS", [("attack", Attack("all", 2))])
     monkeypatch.setattr("crosscheck.commands.ladder.ATTACK", Attack("each", 2, starts=8))
     brief = partial(optimize, rows=one, boxes=one)
-    for effort in "QUICK", "THOROUGH":
-        monkeypatch.setattr(f"crosscheck.decide.query.{effort}", brief)
+    monkeypatch.setattr("crosscheck.decide.query.QUICK", brief)
 
     def result_of(line, *options):
         if "lp-all" in line:

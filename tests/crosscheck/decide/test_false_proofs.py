@@ -147,7 +147,9 @@ def test_every_bound_of_certify_is_outward(method, outward_flags):
     assert set(outward_flags) == {True}
 
 
-@pytest.mark.parametrize(("inputs", "stage"), [(1, "splitting"), (16, "milp")])
+@pytest.mark.parametrize(
+    ("inputs", "stage"), [(1, "splitting"), (16, "splitting"), (100, "splitting")]
+)
 def test_every_bound_of_verify_is_outward(tmp_path, inputs, stage, outward_flags):
     network = network_file(tmp_path, ([[1 / inputs] * inputs] * 2, [0, 0]), ([[1, -1]], [0]))
     query = saved(tmp_path, query_text([(-1, 1)] * inputs, 1, "(<= Y_0 -0.25)"))

@@ -11,17 +11,17 @@ import fastdual
 from crosscheck.decide import goal as goals
 from crosscheck.decide.attack import Attack
 from crosscheck.decide.bounds import fixed_policy
+from crosscheck.decide.branching import branch_and_bound
 from crosscheck.decide.goal import Goal
 from crosscheck.decide.outcome import Clock
 from crosscheck.decide.query import query_goal, verify
 from crosscheck.decide.search import Search
 from crosscheck.decide.solvers import solve_milps
-from crosscheck.decide.splitting import split_inputs
 from crosscheck.vnnlib import parse_query
 from tests.crosscheck.decide.test_verify import query_text
 from tests.networks import linear, mlp
 
-LAST_STAGES = {"splitting": split_inputs, "milp": solve_milps}
+LAST_STAGES = {"splitting": branch_and_bound, "milp": solve_milps}
 
 
 @pytest.fixture
@@ -145,14 +145,13 @@ def test_the_ties_of_strict_cases_do_not_crowd_out_a_witness():
     assert (outcome.verdict, outcome.stage) == ("sat", "attack")
 
 
-def test_a_region_with_too_many_boxes_does_not_take_the_others_with_it(monkeypatch):
-    monkeypatch.setattr("crosscheck.decide.splitting.MAX_WAITING", 200)
+def test_a_region_that_cannot_be_proved_does_not_take_the_others_with_it(monkeypatch):
     tie = "(and (>= X_0 1) (<= X_0 2) (< Y_0 0))"
     narrow = "(and (>= X_0 0) (<= X_0 3) (>= Y_1 0.7) (<= Y_1 0.7001) (<= Y_0 1e-9))"
     steep = nn.Sequential(linear([[1], [1]]), nn.ReLU(), linear([[1, -1], [1, 0]]), nn.Tanh())
     goal = query_goal(traced(steep, 1), either(1, [tie, narrow]).regions, "cpu")
-    monkeypatch.setattr("crosscheck.decide.splitting.BOXES_AT_ONCE", 4)
-    search = Search(goal).run([("splitting", split_inputs)])
+    monkeypatch.setattr("fastdual.branch.region_splits.BOXES_AT_ONCE", 4)
+    search = Search(goal).run([("splitting", branch_and_bound)])
     assert search.violated.tolist() == [False, True]
     assert list(search.obstacles) == [0]
 

@@ -13,7 +13,6 @@ import pytest
 import exact
 import fastdual
 from crosscheck.decide import query as stages
-from crosscheck.decide import splitting
 from crosscheck.decide.attack import Attack
 from crosscheck.decide.outcome import Clock
 from crosscheck.vnnlib import parse_query
@@ -68,19 +67,27 @@ TOUCHING = "(or (and (>= Y_0 7.5e-1)(<= Y_0 0.25))(and (>= Y_0 {})))"
     ],
 )
 def test_small_queries(layers, box, condition, verdict, tmp_path, monkeypatch):
-    monkeypatch.setattr("crosscheck.decide.splitting.MAX_WAITING", 2000)
+    monkeypatch.setattr("fastdual.branch.loop.GRACE_ROUNDS", 6)
     query = saved(tmp_path, query_text([box], 1, condition))
     result = run("verify", query, "--network", network_file(tmp_path, *layers))
     assert (result.exit_code, result.stdout.split()[0]) == (0, verdict)
     assert bool(re.search("the bound is .*; try ", result.stderr)) == (verdict == "unknown")
 
 
-@pytest.mark.parametrize("few_inputs", [12, 0])
+def decide_by(way, monkeypatch):
+    """Leaves what the bounds cannot decide to splits of the "region" or "neurons", or the MILP."""
+    if way == "milp":
+        monkeypatch.setattr(stages, "branch_and_bound", lambda *_, **__: None)
+    for limit in ("FEW_INPUTS", "SOME_INPUTS") if way == "neurons" else ():
+        monkeypatch.setattr(f"fastdual.branch.loop.{limit}", 0)
+    return "milp" if way == "milp" else "splitting"
+
+
+@pytest.mark.parametrize("way", ["region", "neurons", "milp"])
 @pytest.mark.parametrize("seed", range(3))
-def test_the_last_stages_find_the_true_threshold(seed, few_inputs, tmp_path, monkeypatch):
-    monkeypatch.setattr(splitting, "FEW_INPUTS", few_inputs)
+def test_the_last_stages_find_the_true_threshold(seed, way, tmp_path, monkeypatch):
+    stage = decide_by(way, monkeypatch)
     monkeypatch.setattr(Attack, "__call__", lambda *_: None)
-    monkeypatch.setattr(stages, "THOROUGH", stages.QUICK)
     rng = np.random.default_rng(seed)
     shapes = (8, 3), (8, 8), (3, 8)
     layers = [(np.float32(rng.normal(size=s)), np.float32(rng.normal(size=s[0]))) for s in shapes]
@@ -91,11 +98,11 @@ def test_the_last_stages_find_the_true_threshold(seed, few_inputs, tmp_path, mon
         condition = f"(or (and (<= Y_0 {t}) (<= Y_1 {t})) (<= Y_2 {t - 9}))"
         query = parse_query(query_text([(-1, 1)] * 3, 3, condition))
         outcome = stages.verify(graph, query, Clock(100))
-        assert (outcome.verdict, outcome.stage) == (verdict, "splitting" if few_inputs else "milp")
+        assert (outcome.verdict, outcome.stage) == (verdict, stage)
 
 
 def test_a_solver_that_fails_gives_unknown_and_says_why(tmp_path, monkeypatch):
-    monkeypatch.setattr(splitting, "FEW_INPUTS", 0)
+    decide_by("milp", monkeypatch)
     monkeypatch.setattr(highspy.Highs, "run", lambda _: 1 / 0)
     query = saved(tmp_path, query_text([(-1, 1)], 1, "(<= Y_0 -0.25)"))
     result = run("verify", query, "--network", network_file(tmp_path, *TWINS))

@@ -13,13 +13,12 @@ import exact
 import fastdual
 from crosscheck.commands.query_network import load_model
 from crosscheck.decide import query as stages
-from crosscheck.decide import splitting
 from crosscheck.decide.attack import Attack
-from crosscheck.decide.conjunctions import cannot_all_hold
 from crosscheck.decide.outcome import Clock
 from crosscheck.vnnlib import parse_query
+from fastdual.branch.planes import best_mixture
 from tests.crosscheck.cli.test_cli import run
-from tests.crosscheck.decide.test_verify import IDENTITY, network_file, query_text, saved
+from tests.crosscheck.decide.test_verify import IDENTITY, decide_by, network_file, query_text, saved
 from tests.exact.cases import mlp
 from tests.onnx_models import make_model, op, save, scalar
 
@@ -82,14 +81,12 @@ def test_an_equality_that_no_float_meets_has_no_witness(tmp_path, monkeypatch):
     assert answer(tmp_path, text, network_file(tmp_path, *SUM))["verdict"] == "unknown"
 
 
-@pytest.mark.parametrize("few_inputs", [12, 0])
-def test_the_last_stages_find_the_true_threshold_under_constraints(
-    few_inputs, tmp_path, monkeypatch
-):
-    monkeypatch.setattr(splitting, "FEW_INPUTS", few_inputs)
+@pytest.mark.parametrize("way", ["region", "neurons", "milp"])
+def test_the_last_stages_find_the_true_threshold_under_constraints(way, tmp_path, monkeypatch):
+    stage = decide_by(way, monkeypatch)
     last = ("splitting", "milp")
     every = stages._stages
-    monkeypatch.setattr(stages, "_stages", lambda few: (s for s in every(few) if s[0] in last))
+    monkeypatch.setattr(stages, "_stages", lambda goal: (s for s in every(goal) if s[0] in last))
     rng = np.random.default_rng(1)
     shapes = (8, 3), (8, 8), (2, 8)
     layers = [(np.float32(rng.normal(size=s)), np.float32(rng.normal(size=s[0]))) for s in shapes]
@@ -104,20 +101,20 @@ def test_the_last_stages_find_the_true_threshold_under_constraints(
         condition = f"(and (<= {total} 0.25) (>= {total} -0.25) (<= Y_0 {t}) (<= Y_1 {t}))"
         query = parse_query(query_text([(-1, 1)] * 3, 2, condition))
         outcome = stages.verify(graph, query, Clock(100))
-        assert (outcome.verdict, outcome.stage) == (verdict, last[not few_inputs])
+        assert (outcome.verdict, outcome.stage) == (verdict, stage)
 
 
-@pytest.mark.parametrize(("inputs", "stage"), [(30, "combined"), (10, "splitting")])
-def test_terms_rule_a_case_out_together(inputs, stage, tmp_path, monkeypatch):
+@pytest.mark.parametrize("inputs", [100, 10])
+def test_terms_rule_a_case_out_together(inputs, tmp_path, monkeypatch):
     """The outputs sum to 0, so not all are positive. With a tanh there is no MILP."""
     weight = np.float32(np.random.default_rng(0).integers(-4, 5, (inputs, 3)))
     weight[:, 2] = -weight[:, :2].sum(1)
     model = make_model([1, inputs], op("Tanh", "x", out="t"), op("MatMul", "t", weight))
     text = query_text([(-0.1, 0.1)] * inputs, 3, "(and (>= Y_0 0.1) (>= Y_1 0.1) (>= Y_2 0.1))")
     monkeypatch.setattr(Attack, "__call__", lambda *_: None)
-    monkeypatch.setattr(splitting, "_tried", None)  # No box may be left to try.
+    monkeypatch.setattr("fastdual.branch.frontier.Frontier.pop", None)  # Nothing may be split.
     found = answer(tmp_path, text, save(tmp_path, model))
-    assert (found["verdict"], found["stage"]) == ("unsat", stage)
+    assert (found["verdict"], found["stage"]) == ("unsat", "splitting")
 
 
 def test_constraints_that_are_too_many_for_an_lp_join_the_cases(tmp_path, monkeypatch):
@@ -133,7 +130,8 @@ def test_planes_that_only_touch_can_all_hold():
     box = fastdual.Box(*torch.tensor([[[0.0]] * 3, [[1.0]] * 3], dtype=torch.float64))
     slopes = box.lower.new_tensor([[1], [-1]]).expand(3, 2, 1)
     least = box.lower.new_tensor([[-0.25, -0.75], [-0.25, -0.7499], [-0.25, -torch.inf]])
-    assert cannot_all_hold(least, slopes, box).tolist() == [False, True, False]
+    _, mixed, _ = best_mixture(least, slopes, (box.upper - box.lower) / 2)
+    assert (mixed > 0).tolist() == [False, True, False]
 
 
 MINUS_RELU = op("Relu", "x", out="r"), op("Neg", "r")
