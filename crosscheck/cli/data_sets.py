@@ -194,6 +194,7 @@ def radius(
     method: MethodOption = Method.CROWN,
     tolerance: Annotated[float, typer.Option(help="Bisect until this close.")] = 1e-5,
     max_eps: Annotated[float, typer.Option(help="The largest radius to try.")] = 100.0,
+    time_limit: TimeLimit = TIME_LIMIT,
     jobs: Jobs = 1,
     scheduler: Scheduler = None,
     chunk_size: ChunkSize = None,
@@ -217,7 +218,7 @@ def radius(
         from crosscheck.commands.radius import run_radius
 
         workers = Workers(jobs, scheduler, chunk_size)
-        run_radius(request, method.value, tolerance, max_eps, workers, as_json)
+        run_radius(request, method.value, tolerance, max_eps, workers, as_json, time_limit)
 
 
 def alpha(

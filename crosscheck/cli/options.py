@@ -31,6 +31,7 @@ class Method(StrEnum):
     LP_LAST = "lp-last"
     LP_ALL = "lp-all"
     MILP = "milp"
+    COMPLETE = "complete"
 
 
 class RangeMethod(StrEnum):
@@ -103,9 +104,13 @@ Html = Annotated[
     Path | None, typer.Option(metavar="FILE", help="Also write a self-contained HTML report.")
 ]
 MethodOption = Annotated[
-    Method, typer.Option("--method", help="A policy for alpha, intervals, an LP or the MILP.")
+    Method,
+    typer.Option(
+        "--method",
+        help="A policy for alpha, intervals, an LP, the MILP, or complete: branch and bound.",
+    ),
 ]
-TimeLimit = Annotated[float, typer.Option(metavar="SECONDS", help="For one example's MILPs.")]
+TimeLimit = Annotated[float, typer.Option(metavar="SECONDS", help="For one example's branching.")]
 Counterexamples = Annotated[
     Path | None, typer.Option(metavar="FOLDER", help="Save each counterexample here, as N.npz.")
 ]

@@ -15,7 +15,7 @@ from crosscheck.common.limits import require_milp_norm, require_seconds
 from crosscheck.common.outputs import Evidence
 from crosscheck.common.progress import progress
 from crosscheck.common.terminal import OVER_THE_REALS, note, show
-from crosscheck.decide.classifier import Decision, decide
+from crosscheck.decide.classifier import TIMED, Decision, decide
 
 
 def run_certify(
@@ -48,7 +48,7 @@ def run_certify(
         if decisions:
             notes.append(f"resuming: {record_file} already holds {len(decisions)} example(s)")
         work = partial(decide, method=method)
-        if method == "milp":
+        if method in TIMED:
             work = partial(work, time_limit=time_limit)
         results = stack.enter_context(spread(work, request, task, workers, decisions, retried))
         advance = stack.enter_context(progress("Certifying", len(task.indices), notes))
@@ -98,7 +98,9 @@ class _Keeper:
                 self._unsaved += not any(self._witnesses.saved(example))
             elif self._certificates and decision.verdict == "certified":
                 claim = self._request.claim(x, label)
-                self._certificates.write(example, claim, within_lp=decision.stage != "milp")
+                self._certificates.write(
+                    example, claim, within_lp=decision.stage not in ("milp", "splitting")
+                )
 
     def print_notes(self) -> None:
         if self._certificates:

@@ -13,9 +13,11 @@ from numpy.typing import NDArray
 from crosscheck.commands.objectives import Objectives
 from crosscheck.common.report import Report, plain, table
 from crosscheck.decide.attack import Attack
+from crosscheck.decide.branching import branch_and_bound
 from crosscheck.decide.classifier import ATTACKS, MILP_BOXES
 from crosscheck.decide.search import Search
 from crosscheck.decide.solvers import solve_milps
+from fastdual.branch import TOLERANCE as BRANCH_TOLERANCE
 
 TOLERANCE = 1e-6  # relative to 1 + |value|
 ATTACK = Attack("each", steps=50, starts=8)
@@ -23,7 +25,10 @@ ATTACK = Attack("each", steps=50, starts=8)
 
 @dataclass(frozen=True)
 class Rungs:
-    """milp_lower ≤ the true minimum ≤ milp_upper. They are infinite if no MILP gave a bound."""
+    """milp_lower ≤ the true minimum ≤ milp_upper, and likewise by the dual's branch and bound.
+
+    They are infinite where no such search was made, or gave no bound.
+    """
 
     dual: float
     lp: float
@@ -32,15 +37,18 @@ class Rungs:
     attack: float
     verdict: str
     witness: NDArray | None = field(repr=False)
+    branch_lower: float = -math.inf
+    branch_upper: float = math.inf
 
     @property
     def ordered(self) -> bool:
         """No bound lies above a value that the network really takes."""
-        reached = min(self.milp_upper, self.attack)
+        reached = min(self.milp_upper, self.branch_upper, self.attack)
         limit = reached + TOLERANCE * (1 + abs(reached))
-        if self.milp_lower > 0 > reached:  # that bound is proved, so no tolerance covers its sign
+        proved = max(self.milp_lower, self.branch_lower)
+        if proved > 0 > reached:  # that bound is proved, so no tolerance covers its sign
             return False
-        return not any(bound > limit for bound in (self.dual, self.lp, self.milp_lower))
+        return not any(bound > limit for bound in (self.dual, self.lp, proved))
 
     @property
     def certified(self) -> bool:
@@ -59,13 +67,18 @@ def climb(
     search.prove(
         torch.arange(len(proved), device=objectives.c.device), objectives.c.new_tensor(proved)
     )
+    # It shares no bound with the MILP, so that each checks the other.
+    branched = Search(objectives.goal, minimum=True)
     for example in range(len(attacked)):
         if time_limit is not None:
             search.given_up = objectives.goal.owner != example  # one at a time, to show progress
             # The dual under test gives the boxes, but none of its bounds is taken.
             search.run([("milp", partial(solve_milps, seconds=time_limit, boxes=MILP_BOXES))])
+            branched.given_up = search.given_up
+            branched.run([("splitting", partial(branch_and_bound, seconds=time_limit))])
         advance(1)
     lower, upper = (search.by_region(end, "amin") for end in (search.lower, search.upper))
+    ends = [branched.by_region(end, "amin") for end in (branched.lower, branched.upper)]
     witnesses, ladder = search.witness_by_region(), []
     for example, attack in enumerate(attacked):
         solved = time_limit is not None and example not in search.obstacles
@@ -76,7 +89,9 @@ def climb(
             verdict = "violated"
         dual = float(objectives.by_case(example, report.dual["crown"][example]).min())
         lp = float(objectives.by_case(example, report.lp[example]).min())
-        ladder.append(Rungs(dual, lp, low, high, attack, verdict, witness))
+        ladder.append(
+            Rungs(dual, lp, low, high, attack, verdict, witness, *(end[example] for end in ends))
+        )
     return ladder
 
 
@@ -86,19 +101,26 @@ def ladder_table(examples: list[int], ladder: list[Rungs], with_milp: bool) -> s
             str(example),
             f"{rungs.dual:.5g}",
             f"{rungs.lp:.5g}",
-            *[_minimum(rungs)] * with_milp,
+            *[_minimum(rungs.milp_lower, rungs.milp_upper, TOLERANCE)] * with_milp,
+            *[_minimum(rungs.branch_lower, rungs.branch_upper, BRANCH_TOLERANCE)] * with_milp,
             f"{rungs.attack:.5g}",
             rungs.verdict if rungs.ordered else "OUT OF ORDER",
         ]
         for example, rungs in zip(examples, ladder, strict=True)
     ]
-    header = ["example", "crown", "LP", *["true minimum"] * with_milp, "attack", "verdict"]
+    header = [
+        "example",
+        "crown",
+        "LP",
+        *["true minimum", "branching"] * with_milp,
+        "attack",
+        "verdict",
+    ]
     return f"The ladder of each example:\n{table(header, rows)}"
 
 
-def _minimum(rungs: Rungs) -> str:
-    lower, upper = rungs.milp_lower, rungs.milp_upper
-    closed = math.isfinite(upper) and upper - lower <= TOLERANCE * (1 + abs(upper))
+def _minimum(lower: float, upper: float, tolerance: float) -> str:
+    closed = math.isfinite(upper) and upper - lower <= tolerance * (1 + abs(upper))
     return f"{upper:.5g}" if closed else f"{lower:.5g} to {upper:.5g}"
 
 

@@ -6,7 +6,7 @@ from statistics import fmean
 from typing import Any, get_args
 
 from crosscheck.common.report import rounded_down, table
-from crosscheck.decide.classifier import OPTIMIZING, Decision, Verdict
+from crosscheck.decide.classifier import OPTIMIZING, TIMED, Decision, Verdict
 from crosscheck.decide.radius import Radius
 
 FORMAT_VERSION = 1
@@ -48,7 +48,7 @@ def certify_tables(document: Mapping[str, Any]) -> str:
         counts["misclassified or attacked (attack error)"] = wrong + document["attacked"]
     counts["not certified (certified error)"] = total - document["certified"]
     if document["undecided"]:
-        cause = "out of time, or a tie" if document["method"] == "milp" else "a solver failed"
+        cause = "out of time, or a tie" if document["method"] in TIMED else "a solver failed"
         counts[f"  of which undecided ({cause})"] = document["undecided"]
     errors = [[label, str(count), f"{count / total:.2%}"] for label, count in counts.items()]
     stages = [
@@ -81,7 +81,8 @@ def radius_document(
 
 
 def radius_table(document: Mapping[str, Any]) -> str:
-    remarks = {i: text for key, text in RADIUS_REMARKS.items() for i in document[f"{key}_examples"]}
+    texts = RADIUS_REMARKS | ({"undecided": "out of time"} if document["method"] in TIMED else {})
+    remarks = {i: text for key, text in texts.items() for i in document[f"{key}_examples"]}
     rows = [
         [str(example), rounded_down(eps), remarks.get(example, "")]
         for example, eps in zip(document["examples"], document["radii"], strict=True)

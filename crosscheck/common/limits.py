@@ -5,7 +5,7 @@ import math
 # The margins of one example are a matrix of classes × classes.
 MAX_CLASSES = 4096
 MAX_TABLE_BYTES = 256 << 20  # MNIST's training set, as a table, takes less than half
-TIME_LIMIT = 60.0  # seconds for one example's MILPs
+TIME_LIMIT = 60.0  # seconds for one example's MILPs, or its branch and bound
 
 
 def require_milp_norm(p: float) -> None:

@@ -31,7 +31,7 @@ def branch_and_bound(
     for batch in search.batches():
         count = len(batch.regions)
         if search.open[batch.cases].any() and clock.left:
-            branch(task, batch, min(seconds, clock.left / regions) * count)
+            branch(task, batch, clock.left * count / regions, seconds)
         regions -= count
     if clock.left:
         search.note_obstacle(search.open, STUCK)

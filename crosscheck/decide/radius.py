@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 import fastdual
+from crosscheck.common.limits import TIME_LIMIT
 from crosscheck.decide.classifier import decide
 
 FIRST_EPS = 2**-6
@@ -19,7 +20,9 @@ class Radius:
     eps: float
     misclassified: bool
     capped: bool  # the largest ε allowed was certified
-    undecided: bool  # a solver failed at some ε, so the method's radius may be larger
+    undecided: (
+        bool  # a solver failed or time ran out at some ε, so the method's radius may be larger
+    )
 
 
 def find_radii(
@@ -29,11 +32,12 @@ def find_radii(
     method: str,
     tolerance: float,
     max_eps: float,
+    time_limit: float = TIME_LIMIT,
 ) -> list[Radius]:
     """`ball` is in float64, and its own ε is ignored.
 
     Unless it is capped, each radius is within `tolerance` of an ε that was not certified.
-    An ℓ0 ball's radius is a whole number.
+    An ℓ0 ball's radius is a whole number. `time_limit` is for one example at one ε.
     """
     first, counts = FIRST_EPS, ball.p == 0
     if counts:
@@ -43,7 +47,8 @@ def find_radii(
     misclassified, undecided = low.bool(), low.bool()
     searching = ~misclassified
     while searching.any():
-        decisions = decide(graph, replace(ball, eps=trial)[searching], labels[searching], method)
+        balls = replace(ball, eps=trial)[searching]
+        decisions = decide(graph, balls, labels[searching], method, time_limit=time_limit)
         verdicts = np.full(len(labels), "", dtype=object)
         verdicts[searching.cpu().numpy()] = [decision.verdict for decision in decisions]
         proved = searching.new_tensor(verdicts == "certified")

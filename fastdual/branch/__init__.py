@@ -3,10 +3,11 @@
 from fastdual.branch.cases import Batch
 from fastdual.branch.descent import Descent
 from fastdual.branch.loop import branch, has_few_inputs
-from fastdual.branch.task import Candidates, Task
+from fastdual.branch.task import TOLERANCE, Candidates, Task
 from fastdual.branch.tree import Ends, Leaves, Multipliers, Tree
 
 __all__ = [
+    "TOLERANCE",
     "Batch",
     "Candidates",
     "Descent",

@@ -138,33 +138,36 @@ def has_few_inputs(region: Region) -> Tensor:
 
 @torch.no_grad()
 @full_precision()
-def branch(task: Task, batch: Batch, seconds: float) -> None:
-    """Raise the bounds of the batch's open cases, and lower their best values, until they meet."""
+def branch(task: Task, batch: Batch, seconds: float, each: float = math.inf) -> None:
+    """Raise the bounds of the batch's open cases, and lower their best values, until they meet.
+
+    It may take `seconds` in all, and `each` for one region.
+    """
     deadline = time.monotonic() + seconds
     free = free_inputs(task.region[batch.regions])
     by_region = free <= {"auto": FEW_INPUTS, "region": math.inf, "neurons": -1}[task.split]
     by_region &= free.isfinite()
     with direct_convolutions(True):
         if by_region.any():
-            share = seconds * float(by_region.double().mean())
+            share = min(each, seconds / len(by_region)) * int(by_region.sum())
             limit = time.monotonic() + share
             _run([Branching(RegionSplits(task, batch.pick(by_region)), limit)], limit)
         lines = (~by_region).nonzero()[:, 0].tolist()
-        for line, limit in _shares(task, batch, lines, deadline):
+        for line, limit in _shares(task, batch, lines, deadline, each):
             competes = task.split == "auto" and bool(free[line] <= SOME_INPUTS)
             _split_neurons(task, batch.pick(slice(line, line + 1)), competes, limit)
 
 
 def _shares(
-    task: Task, batch: Batch, lines: list[int], deadline: float
+    task: Task, batch: Batch, lines: list[int], deadline: float, each: float
 ) -> Iterator[tuple[int, float]]:
     """Each open line with its deadline. Those that ran out of time start again if more is left."""
     had = 0.0
-    while lines and (deadline - time.monotonic()) / len(lines) > 2 * had:
+    while lines and min(each, (deadline - time.monotonic()) / len(lines)) > 2 * had:
         had, late = (deadline - time.monotonic()) / len(lines), []
         for done, line in enumerate(lines):
             now = time.monotonic()
-            limit = now + (deadline - now) / (len(lines) - done)
+            limit = now + min(each, (deadline - now) / (len(lines) - done))
             if now < deadline and task.board.open[batch.cases[line]].any():
                 yield line, limit
                 if time.monotonic() >= limit and task.board.open[batch.cases[line]].any():
