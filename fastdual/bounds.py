@@ -30,6 +30,7 @@ from fastdual.dual.results import Bounds, LinearBounds, Plane, join
 from fastdual.dual.rules import remembering
 from fastdual.graph.precision import direct_convolutions, full_precision
 from fastdual.importers.model import Groups, Model, graph_of
+from fastdual.importers.passes.softmax_forms import long_softmaxes, with_long_softmaxes
 from fastdual.layers import Nonlinear
 from fastdual.optimize.driver import Optimization
 from fastdual.optimize.settings import Optimizer, as_optimizer, starting_point
@@ -67,14 +68,18 @@ def bound(
     all_boxes: give every layer the dual's own box, not only the neurons that need one.
     with_intervals: intersect each box with the interval bound from the boxes before it.
     memory: about the most bytes that temporaries take. Results and autograd's record come on top.
-        The default is 256 MiB, or an eighth of a CUDA card's memory.
+        The default is 256 MiB, or an eighth of a CUDA card's memory. A softmax whose differences
+        do not fit takes the long form, and the result names it.
     layers: dual layers to use in this call in place of built-in ones, by op.
     outward: widen every box and bound by a bound on its rounding, so that it holds over the reals.
     """
     groups = Groups.of(model, region)
-    problem = Problem.of(graph_of(groups.model, groups.region), groups.region, C, layers, outward)
     optimizer = as_optimizer(alpha)
     box_optimizer = optimizer if intermediate is None else as_optimizer(intermediate)
+    by_layer = [alpha, intermediate, beta]
+    for own in filter(None, (optimizer, box_optimizer)):
+        by_layer += [own.boxes, *starting_point(own)]
+    problem = groups.problem(C, layers, outward, memory, by_layer)
     efforts = Optimization.efforts(optimizer, box_optimizer, len(problem.like))
     supplied = box_optimizer.boxes if box_optimizer else intermediate
     if optimizer and optimizer.boxes is not None and optimizer.boxes is not supplied:
@@ -118,7 +123,8 @@ def bound(
     if optimizer is None:
         beta, gamma = _shared(result.beta), _shared(result.gamma)
         result, alpha = replace(result, beta=beta, gamma=gamma), _shared(alpha)
-    return replace(result, alpha=remembering(alpha, result.slopes))
+    long = long_softmaxes(problem.graph)
+    return replace(result, alpha=remembering(alpha, result.slopes), long_softmaxes=long)
 
 
 def linear_bound(
@@ -162,7 +168,7 @@ def interval_bound(
 ) -> Bounds:
     """Bound C·model(z) by interval arithmetic, with C folded into the last affine layers."""
     groups = Groups.of(model, region)
-    problem = Problem.of(graph_of(groups.model, groups.region), groups.region, C, None, outward)
+    problem = groups.problem(C, None, outward, memory)
     budget = Budget.of(memory, problem.like)
     parts = []
     with direct_convolutions(outward):
@@ -174,7 +180,7 @@ def interval_bound(
             }
             network = replace(network, supports={**part.supports, **ranges})
             parts.append(evaluate(part, network, Parameters({}), Parameters({}), budget))
-    return join(parts, order=groups.order)
+    return replace(join(parts, order=groups.order), long_softmaxes=long_softmaxes(problem.graph))
 
 
 @full_precision()
@@ -190,9 +196,8 @@ def dual_pass(
 
     It is outward if `bounds` is.
     """
-    problem = Problem.of(
-        graph_of(model, region), region, C, layers, outward=bounds.rounding is not None
-    )
+    graph = with_long_softmaxes(graph_of(model, region), bounds.long_softmaxes)
+    problem = Problem.of(graph, region, C, layers, outward=bounds.rounding is not None)
     method = BoxMethod(None, problem.given_boxes(bounds.intermediate))
     policy = Policy.of(bounds.alpha, problem.layers, problem.like)
     rows = problem.rows(slice(0, problem.objectives))

@@ -15,7 +15,7 @@ from crosscheck.bridge.rules import for_float64
 from exact.problem.regions import Region as ExactRegion
 from fastdual.dual import Overrides, Problem
 from fastdual.graph import Shape
-from fastdual.importers import graph_of
+from fastdual.importers import graph_of, with_softmax_forms
 from fastdual.layers import Nonlinear
 from fastdual.regions import Region, Regions, anchor, as_regions
 
@@ -40,6 +40,7 @@ class Case:
         graph: fastdual.Graph, region: Regions, C: Tensor | None, layers: Overrides | None = None
     ) -> Case:
         regions = tuple(entry.to(torch.float64) for entry in as_regions(region))
+        graph = with_softmax_forms(graph, None, overridden=layers)
         problem = Problem.of(graph_of(graph, regions), regions, C, layers)
         conic = any(ball is not None and ball.p == 2 for ball in map(ball_of, regions))
         tolerance = CONIC_TOLERANCE if conic else LP_TOLERANCE

@@ -32,6 +32,7 @@ from fastdual.layers import (
     Differences,
     Gather,
     Linear,
+    LogShares,
     Permute,
     Reshape,
     ScaleShift,
@@ -41,7 +42,7 @@ from fastdual.layers import (
 from fastdual.regions import Region, Substitutions
 
 # Without their bias, these layers answer a unit vector with a column of W, to the last bit.
-UNWEIGHTED = (Add, Concat, Differences, Gather, Permute, Reshape, Sum)
+UNWEIGHTED = (Add, Concat, Differences, Gather, LogShares, Permute, Reshape, Sum)
 WEIGHTED = (BatchedMatmul, Conv, ConvTranspose, Linear, ScaleShift, Sparse)
 BIASES = ("bias", "shift")
 # A weight may be a folded constant, such as 1/n or a normalisation's γ/σ.

@@ -116,7 +116,7 @@ def run_checks(
                 alphas = {name: _of_example(rule, one.first) for name, rule in rules.items()}
                 alphas["random"] = _random_alpha(one, generator)
                 relaxation = exact.Relaxation(case.network, one.exact_regions(0), valid)
-                shared = from_boxes(graph, [dict(relaxation.boxes)], one.like)
+                shared = from_boxes(case.graph, [dict(relaxation.boxes)], one.like)
                 solved = DualityCheck(one, shared, relaxation, ledger).run(alphas, recovery)
                 if ledger.is_clear(one.first):
                     ledger.proved[one.first] = proved_bounds(one, intermediate, solved)

@@ -89,9 +89,16 @@ def layers_digest() -> str | None:
 
 
 def layer_notes(graph: Graph) -> tuple[str, ...]:
-    """Which of the user's layers the results rest on, and which files the network does not use."""
+    """The long softmaxes and the user's layers that the results rest on, and the unused files."""
+    from fastdual.importers import long_softmaxes
+
     files, used = loaded_files(), {node.op for node in graph.nodes.values()}
     notes = []
+    if long := long_softmaxes(graph):
+        notes.append(
+            f"the softmax {', '.join(map(repr, long))} takes the long form, since its differences "
+            "do not fit in memory; that is looser on wide regions"
+        )
     for position, file in enumerate(files):
         _, registrations = _run_last(files[: position + 1])
         if ops := ", ".join(repr(op) for op in registrations if op in used):

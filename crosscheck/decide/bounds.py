@@ -8,7 +8,7 @@ import fastdual
 from crosscheck.decide.search import Search
 from fastdual.branch import Batch
 from fastdual.graph import layer_type
-from fastdual.layers import Layer, Nonlinear, Product, Softmax
+from fastdual.layers import Layer, Nonlinear, Product, Shares, Softmax
 from fastdual.optimize import AFFORDABLE_WORK
 from fastdual.regions import Region
 
@@ -92,7 +92,7 @@ def _most_in_float64(
 
 def _suits_float32(graph: fastdual.Graph, rows: Tensor) -> bool:
     """Products and softmaxes magnify each other's rounding, until float32 decides too little."""
-    magnifies = any(issubclass(kind, Product | Softmax) for kind in _kinds(graph))
+    magnifies = any(issubclass(kind, Product | Shares | Softmax) for kind in _kinds(graph))
     return not magnifies and rows.float().double().equal(rows)
 
 

@@ -165,6 +165,18 @@ CASES: Mapping[str, tuple[LayerCase, ...]] = {
         for shape in ((3,), (2, 3))
     ),
     "log": (_restricted(torch.log, POSITIVE),),
+    "log_shares": (
+        LayerCase(((2, 3), (2,)), reference=lambda s, total: (s - total[..., None])[..., None]),
+        LayerCase(((2, 3), (2,)), (2, 3, 1), {"keep": _KEEP}),
+    ),
+    "log_sum_exp": (
+        LayerCase(((2, 3),), reference=lambda s: s.logsumexp(-1)),
+        LayerCase(
+            ((2, 3),),
+            weights={"keep": _KEEP},
+            reference=lambda s: s.masked_fill(~_KEEP, -math.inf).logsumexp(-1),
+        ),
+    ),
     "logit": (_restricted(torch.logit, (1e-5, 0.99999), kinks=(0.5,)),),
     "matmul": (LayerCase(((2, 3), (3, 2)), reference=torch.matmul),),
     "max": (LayerCase(((2, 3),), reference=lambda z: z.max(-1).values),),
@@ -199,6 +211,14 @@ CASES: Mapping[str, tuple[LayerCase, ...]] = {
     "rsqrt": (_restricted(lambda z: z**-0.5, POSITIVE),),
     "scale_shift": (
         LayerCase((GRID,), weights={"scale": _B, "shift": _W.T}, reference=lambda z: _B * z + _W.T),
+    ),
+    "shares": (
+        LayerCase(((3, 1),), reference=lambda t: t[..., 0].exp().clamp(max=1)),
+        LayerCase(
+            ((2, 3, 1),),
+            weights={"keep": _KEEP},
+            reference=lambda t: t[..., 0].exp().clamp(max=1) * _KEEP,
+        ),
     ),
     "shrink": tuple(
         _with_options(_shrink, -0.3, 0.3, threshold=0.3, bias=bias) for bias in (0.0, 1.1)

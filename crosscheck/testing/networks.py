@@ -25,6 +25,7 @@ from fastdual.layers import (
     Affine,
     Fused,
     Normalise,
+    Shares,
     Softmax,
     register,
     unregister,
@@ -82,6 +83,11 @@ def around(subject: Subject, op: str, deep: bool) -> fastdual.Graph:
         shape = case.shapes[0]
         if issubclass(subject.layer, Softmax):
             return [builder.add("differences", [feed("feed", x, shape[:-1])], (1, *shape), weights)]
+        if issubclass(subject.layer, Shares):
+            scores = lowering.reshape(feed("feed", x, shape[:-1]), (1, -1, shape[-2]))
+            total = builder.add("log_sum_exp", [scores], scores.shape[:-1], weights)
+            lone = len(shape) == 2
+            return [builder.add("log_shares", [scores, total], (1, *shape), weights, lone=lone)]
         if issubclass(subject.layer, Normalise):
             z = feed("feed", x, shape)
             squares = lowering.sum_over(elementwise("square", z), [-1], keepdim=True)

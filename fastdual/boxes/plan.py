@@ -102,6 +102,10 @@ class BoxPlan:
                 return None
             if method.all_boxes or name in given:
                 return Rows.ALL
+            if any(
+                isinstance(j, Nonlinear) and j.reads_screen for j in map(layers.get, readers[name])
+            ):
+                return None
             if name in imaged or not all(isinstance(layers[j], Entrywise) for j in readers[name]):
                 return Rows.VARYING
             return Rows.UNTIL_STABLE if until_stable else Rows.RELAXED

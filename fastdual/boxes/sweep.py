@@ -112,7 +112,9 @@ class BoxSweep:
             self.centred.add_fused(planes, self.screens[name].centre)
             return
         assert isinstance(planes, Planes)
-        parallel = policy.rule == "wong-kolter" and planes.are_parallel()
+        # CROWN's planes around a product are parallel too, unless a factor is never negative.
+        may_be = policy.rule == "wong-kolter" or (policy.rule == "crown" and len(boxes) > 1)
+        parallel = may_be and planes.are_parallel()
         self.centred.add_planes(layer, planes, padding, boxes, parallel)
         if screen is Screen.LINES:
             assert isinstance(planes, Lines)

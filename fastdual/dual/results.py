@@ -61,6 +61,8 @@ class Bounds:
     boxes, `empty` (batch,) marks the examples in which they hold no point. Their lower bounds are
     +∞, and their upper bounds −∞. Where a `Rule` or the optimiser has set a layer's lines freely,
     `slopes` has the lower and the upper line's, as (batch, 1 or objectives, 2, *shape).
+    `long_softmaxes` names the softmaxes that took the long form, since their differences did not
+    fit in `memory`.
     """
 
     lower: Tensor
@@ -73,6 +75,7 @@ class Bounds:
     rounding: Tensor | None = None
     empty: Tensor | None = None
     slopes: Mapping[str, Tensor] = field(default_factory=dict)
+    long_softmaxes: tuple[str, ...] = ()
     # For `linear_bound`, by side: the weights of all inputs and then the bias, along one axis.
     _planes: Mapping[str, Tensor] = field(default_factory=dict, repr=False)
 
@@ -80,7 +83,7 @@ class Bounds:
 def join(parts: Sequence[T], axis: int = 0, order: Tensor | None = None) -> T:
     """Concatenate results field by field, along the examples (0) or the objectives (1)."""
     first: Any = parts[0]
-    if first is None or (len(parts) == 1 and order is None):
+    if first is None or type(first) is tuple or (len(parts) == 1 and order is None):
         return first
     others: Sequence[Any] = parts
     joined: Any

@@ -14,7 +14,8 @@ from fastdual.graph.constants import Constant, Evaluator
 from fastdual.graph.dag import Graph
 from fastdual.graph.node import LAYER_TYPES, Node, UsersOp
 
-_IN_LOG_SUM_EXP = {"softplus", "add", "scale_shift", "concat", "gather", "permute", "reshape"}
+_LOG_SUM_EXPS = {"softplus", "log_sum_exp"}
+_IN_LOG_SUM_EXP = {*_LOG_SUM_EXPS, "add", "scale_shift", "concat", "gather", "permute", "reshape"}
 
 
 def logits_of(graph: Graph, pairs: Tensor | None = None) -> Graph:
@@ -109,13 +110,13 @@ class _Cutter:
         """A softmax keeps the order within each of its rows, and not between them."""
         if node.op == "log" and not isinstance(node.op, UsersOp):
             node = self.before(self._sources(node)[0], "reshape")
-        if node.op != "softmax" or (pairs // node.shape[-1]).diff().any():
+        if not _is_softmax(node) or (pairs // node.shape[-1]).diff().any():
             return None
         keep = node.weights.get("keep")
         if keep and not self._now(keep).all():
             return None  # A masked class has the probability 0, whatever its score.
-        (differences,) = self._sources(node)
-        return self._sources(differences)[0]
+        (exponents,) = self._sources(node)
+        return self._sources(exponents)[0]
 
     def _before_log_sum_exp(self, node: Node) -> Node | None:
         """A log-softmax is z minus one number, which is made of sums and softpluses of z."""
@@ -133,7 +134,7 @@ class _Cutter:
         steps = self.graph.ancestors(shift.name, lambda name: name != scores.name)
         ops = {self.nodes[name].op for name in steps if name != scores.name}
         # Another shift may be undefined somewhere, and the model then has no class there.
-        return scores if "softplus" in ops and ops <= _IN_LOG_SUM_EXP else None
+        return scores if ops & _LOG_SUM_EXPS and ops <= _IN_LOG_SUM_EXP else None
 
     def _before_division(self, node: Node) -> Node | None:
         """The z of σ(z)/Σσ(z), which is how one-versus-rest classifiers end."""
@@ -159,6 +160,10 @@ class _Cutter:
         inputs, shapes = zip(*((source.name, source.shape) for source in sources), strict=True)
         self.nodes[name] = replace(node, name=name, inputs=inputs, input_shapes=shapes)
         return self.nodes[name]
+
+
+def _is_softmax(node: Node) -> bool:
+    return node.op in ("softmax", "shares") and not isinstance(node.op, UsersOp)
 
 
 def _only_copies(node: Node) -> bool:

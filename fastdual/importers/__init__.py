@@ -6,6 +6,7 @@ the nodes. `passes/` then fuses and simplifies those nodes, wherever they came f
 
 from fastdual.importers.lower import Builder, Value, elementwise, lowering
 from fastdual.importers.model import Groups, Model, graph_of
+from fastdual.importers.passes.softmax_forms import long_softmaxes, with_softmax_forms
 from fastdual.importers.torch.checks import BATCH_NORMS
 from fastdual.importers.torch.forward import only_output
 
@@ -17,6 +18,8 @@ __all__ = [
     "Value",
     "elementwise",
     "graph_of",
+    "long_softmaxes",
     "lowering",
     "only_output",
+    "with_softmax_forms",
 ]

@@ -12,6 +12,11 @@ from torch import Tensor, nn
 from fastdual.dual.budget import slices
 from fastdual.dual.problem import Overrides, Problem
 from fastdual.graph.dag import Graph
+from fastdual.importers.passes.softmax_forms import (
+    long_softmaxes,
+    with_long_softmaxes,
+    with_softmax_forms,
+)
 from fastdual.importers.torch.run import interleave
 from fastdual.importers.torch.tracing import Example, trace
 from fastdual.regions.shapes import Regions, anchor, as_regions, held_inputs
@@ -107,6 +112,18 @@ class Groups:
         device = anchor(regions[0]).device
         return Groups(graphs[0], regions, graphs, tuple(own.to(device) for own in examples))
 
+    def problem(
+        self,
+        c: Tensor | None,
+        layers: Overrides | None,
+        outward: bool,
+        memory: int | None,
+        by_layer: Sequence[object] = (),
+    ) -> Problem:
+        """Its softmaxes have the forms that fit `memory` and the arguments that go by layer."""
+        graph = with_softmax_forms(graph_of(self.model, self.region), memory, by_layer, layers)
+        return Problem.of(graph, self.region, c, layers, outward)
+
     @property
     def order(self) -> Tensor | None:
         """Puts results that were joined group by group back in the order of the examples."""
@@ -127,6 +144,7 @@ class Groups:
             yield from ((part, problem[part]) for part in slices(len(problem.like), most))
             return
         for graph, examples in zip(self.graphs, self.examples, strict=True):
+            graph = with_long_softmaxes(graph, long_softmaxes(problem.graph))
             bound = graph.bind(problem.like, layers, problem.outward)
             own = replace(problem, graph=graph, layers=bound)
             yield from ((part, own[part]) for part in examples.split(most))

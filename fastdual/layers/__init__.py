@@ -2,7 +2,6 @@
 
 from fastdual.graph.node import Layer
 from fastdual.layers.base import Affine
-from fastdual.layers.bilinear import Matmul as Matmul
 from fastdual.layers.bilinear import Normalise as Normalise
 from fastdual.layers.bilinear import Product as Product
 from fastdual.layers.convolution import Conv as Conv
@@ -14,6 +13,9 @@ from fastdual.layers.elementwise import Elementwise, Lines
 from fastdual.layers.elementwise import Entrywise as Entrywise
 from fastdual.layers.free_lines import FreeLines as FreeLines
 from fastdual.layers.jumps import Jumps as Jumps
+from fastdual.layers.long_softmax import LogShares as LogShares
+from fastdual.layers.long_softmax import Shares as Shares
+from fastdual.layers.matmul import Matmul as Matmul
 from fastdual.layers.maximum import Max as Max
 from fastdual.layers.nonlinear import Family as Family
 from fastdual.layers.nonlinear import Fused

@@ -22,7 +22,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fastdual.graph.interval import Interval, widened
+from fastdual.graph.interval import Interval
 from fastdual.graph.tensors import Shape
 from fastdual.layers.nonlinear import Errors, Family, Nonlinear, PerGroup, Planes
 from fastdual.layers.planar import simplex_weights, weights_at
@@ -46,12 +46,17 @@ class Product(Nonlinear):
         terms = math.prod(self.term_shape)
         return terms // self.node.size, terms // min(map(math.prod, self.node.input_shapes))
 
+    @property
+    def planes_type(self) -> type[ProductPlanes]:
+        return ProductPlanes
+
     def as_terms(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
         """The two inputs, laid out to broadcast to the terms."""
         return x, y
 
-    def total(self, terms: Tensor) -> Tensor:
-        return terms
+    def total(self, a: Tensor, b: Tensor) -> Tensor:
+        """For each output the sum of its terms a∘b, of two tensors that broadcast to the terms."""
+        return a * b
 
     def pull(self, v: Tensor, slope: Tensor, position: int) -> Tensor:
         """The dual of one input, from the slopes of the terms in it."""
@@ -78,49 +83,6 @@ class Product(Nonlinear):
 
     def alpha_shape(self, like: Tensor) -> Shape:
         return (2 * self.planes_per_side, *self.term_shape)
-
-
-class Matmul(Product):
-    """x @ y, with McCormick's four planes for each product of two numbers.
-
-    The inputs are (*stack, m, k) and (*stack, k, n), and the terms (*stack, m, k, n).
-    """
-
-    @property
-    def term_shape(self) -> Shape:
-        return (*self.node.input_shapes[0], self.node.shape[-1])
-
-    def as_terms(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-        return x.unsqueeze(-1), y.unsqueeze(-3)
-
-    def total(self, terms: Tensor) -> Tensor:
-        return terms.sum(-2)
-
-    def pull(self, v: Tensor, slope: Tensor, position: int) -> Tensor:
-        return torch.einsum(f"...mn,...mkn->...{('mk', 'kn')[position]}", v, slope)
-
-    def forward(self, *inputs: Tensor) -> Tensor:
-        return inputs[0] @ inputs[1]
-
-    def image(self, *boxes: Interval) -> Interval:
-        """Exact for each term unless both of its factors can change sign, and it needs no terms."""
-        (x, r), (y, s) = ((box.centre, box.radius) for box in boxes)
-        x_part, y_part = x.clamp(-r, r), y.clamp(-s, s)
-        centre = x @ y + x_part @ y_part
-        radius = (
-            (x.abs() - x_part.abs()) @ s + x_part.abs() @ (s - y_part.abs()) + r @ (y.abs() + s)
-        )
-        radius = widened(centre, radius)
-        lower = centre - radius
-        lower = lower.masked_fill((lower < 0) & self.is_nonnegative(*boxes), 0.0)
-        return Interval(lower, centre + radius)
-
-    def hidden_size(self, image: Interval, *boxes: Interval) -> Tensor | float:
-        return boxes[0].size @ boxes[1].size + super().hidden_size(image, *boxes)
-
-    def is_nonnegative(self, *boxes: Interval) -> Tensor | bool:
-        x, y = (box.lower >= 0 for box in boxes)
-        return x.all(-1, keepdim=True) & y.all(-2, keepdim=True)
 
 
 class Normalise(Product):
@@ -181,18 +143,18 @@ class McCormick(Family):
         return torch.where(height > self.layer.node.options["limit"], 2.0, position)
 
     def relax(self, alpha: Tensor) -> Planes:
-        x, y, r, s = self.x, self.y, self.r, self.s
+        x, y, r, s, total = self.x, self.y, self.r, self.s, self.layer.total
         sides, offsets = [], []
         weights = simplex_weights(alpha, self.layer.plane_counts(alpha), self.axis)
         for sign, (first, second, *level) in zip((-1, 1), weights, strict=True):
             t, share = second - first, first + second
             side = Side(share * y - sign * t * s, share * x + t * r)
-            offset = share * (sign * r * s + x * y) - side.x * x - side.y * y
+            offset = total(sign * share * r, s) - total(t * r, y) - total(x, side.x)
             if level:
                 offset = offset + sign * level[0] * self.layer.node.options["limit"]
             sides.append(side)
-            offsets.append(self.layer.total(offset))
-        return ProductPlanes(self.layer, sides[0], offsets[0], sides[1], offsets[1])
+            offsets.append(offset)
+        return self.layer.planes_type(self.layer, sides[0], offsets[0], sides[1], offsets[1])
 
     def relax_outward(self, alpha: Tensor, errors: Errors) -> tuple[Planes, Tensor]:
         """Whatever α is, a term's slope in one factor is at most the size of the other."""
@@ -200,9 +162,10 @@ class McCormick(Family):
         assert isinstance(planes, ProductPlanes)
         with torch.no_grad():
             of_x, of_y = self.layer.as_terms(*errors.inputs)
-            slopes = of_x * (self.y.abs() + self.s) + of_y * (self.x.abs() + self.r)
+            total = self.layer.total
+            slopes = total(of_x, self.y.abs() + self.s) + total(self.x.abs() + self.r, of_y)
             offset = planes.lower_offset.abs().maximum(planes.upper_offset.abs())
-            return planes, self.layer.total(slopes) + errors.share * offset + errors.output
+            return planes, slopes + errors.share * offset + errors.output
 
 
 @dataclass(frozen=True)
@@ -215,7 +178,8 @@ class ProductPlanes(Planes):
 
     def at(self, *inputs: Tensor) -> tuple[Tensor, Tensor]:
         x, y = self.layer.as_terms(*inputs)
-        below, above = (self.layer.total(a.x * x + a.y * y) for a in (self.lower, self.upper))
+        total = self.layer.total
+        below, above = (total(x, a.x) + total(a.y, y) for a in (self.lower, self.upper))
         return below + self.lower_offset, above + self.upper_offset
 
     def are_parallel(self) -> bool:

@@ -127,6 +127,11 @@ class Nonlinear(Layer):
         """Whether the network's boxes must be cut to interval bounds, with care for every end."""
         return True
 
+    @property
+    def reads_screen(self) -> bool:
+        """Whether rows for its input would take too long, so that a screen serves as its box."""
+        return False
+
     def planes_past(self, source: Layer) -> Callable[[Any], Planes] | None:
         """If rows can skip `source`, what turns this layer's planes into planes in its input."""
         return None

@@ -18,12 +18,14 @@ from fastdual.graph.node import (
     checked_layer,
 )
 from fastdual.layers.activations import Elu, Hardswish, Mish, Silu, Softplus, Softsign
-from fastdual.layers.bilinear import Matmul, Normalise, Product
+from fastdual.layers.bilinear import Normalise, Product
 from fastdual.layers.convex import Exp, Reciprocal, Rsqrt, Sqrt, Square
 from fastdual.layers.convolution import Conv, ConvTranspose
 from fastdual.layers.dense import BatchedMatmul, Linear, ScaleShift
 from fastdual.layers.functions import Acosh, Asinh, Atanh, Cosh, Erf, Log, Logit, Power, Sinh
 from fastdual.layers.jumps import Ceil, Floor, Round, Shrink, Sign, Step, Threshold, Trunc
+from fastdual.layers.long_softmax import LogShares, LogSumExp, Shares
+from fastdual.layers.matmul import Matmul
 from fastdual.layers.maximum import Max
 from fastdual.layers.mixing import Centre, Fourier
 from fastdual.layers.relu import Relu
@@ -62,6 +64,8 @@ _BUILT_IN: dict[str, type[Layer]] = {
     "leaky_relu": LeakyRelu,
     "linear": Linear,
     "log": Log,
+    "log_shares": LogShares,
+    "log_sum_exp": LogSumExp,
     "logit": Logit,
     "matmul": Matmul,
     "max": Max,
@@ -76,6 +80,7 @@ _BUILT_IN: dict[str, type[Layer]] = {
     "round": Round,
     "rsqrt": Rsqrt,
     "scale_shift": ScaleShift,
+    "shares": Shares,
     "shrink": Shrink,
     "sigmoid": Sigmoid,
     "sign": Sign,

@@ -27,6 +27,8 @@ from fastdual.layers.planar import Plane, Sides, Vector, VectorPlanes
 LONGEST_SOFTMAX = 32
 # A tangent to 1/S touches at S ≥ (the greatest S)/STEEPEST, so that its slope stays in range.
 STEEPEST = 16
+# An exponent's rounding is relative to the exponent, which is up to 745 before exp underflows.
+EXPONENT_ROUNDINGS = 4096
 SCORE_ROUNDINGS = 4  # how many a score is taken to have been through
 SWAMPED = 0.1  # the rounding error past which a difference is given up
 NEGLIGIBLE = 100  # a score this far below another has no weight
@@ -38,7 +40,33 @@ def _pairs(keep: Tensor | None, size: int, like: Tensor) -> Tensor:
     return others if keep is None else others & keep.unsqueeze(-1) & keep.unsqueeze(-2)
 
 
-class Differences(Affine):
+def require_a_key(layer: Layer) -> None:
+    if "keep" in layer.weights and not layer.weights["keep"].any(-1).all():
+        raise ValueError(
+            f"the mask of {layer.node.source} hides every key from some query, so its softmax is "
+            "undefined; leave each query at least one key"
+        )
+
+
+class BetweenScores(Affine):
+    """The exponents of a softmax, each a difference of two numbers that may be large."""
+
+    def with_rounding(self, box: Interval, *centres: Tensor) -> Interval:
+        """The box, widened by what rounding takes from large scores, such as those near −10⁹.
+
+        Where that swamps a difference which counts, the box grows to the scores' own size. The
+        planes are then level, so that no dual is multiplied by those scores and left to cancel.
+        """
+        if not self.is_built_in:
+            return box
+        size = self.magnitude(*(centre.detach().abs() for centre in centres))
+        room = SCORE_ROUNDINGS * torch.finfo(size.dtype).eps * size
+        counts = (box.lower - room < NEGLIGIBLE) & (box.upper + room > -NEGLIGIBLE)
+        room = size.where(counts & (room > SWAMPED), room)
+        return Interval(box.lower - room, box.upper + room)
+
+
+class Differences(BetweenScores):
     """d_ij = s_j − s_i, from (..., n) to (..., n, n). It is 0 for a masked i or j."""
 
     @property
@@ -65,20 +93,6 @@ class Differences(Affine):
     def magnitude(self, *radii: Tensor) -> Tensor:
         return self._masked(radii[0].unsqueeze(-2) + radii[0].unsqueeze(-1))
 
-    def with_rounding(self, box: Interval, *centres: Tensor) -> Interval:
-        """The box, widened by what rounding takes from large scores, such as those near −10⁹.
-
-        Where that swamps a difference which counts, the box grows to the scores' own size. The
-        planes are then level, so that no dual is multiplied by those scores and left to cancel.
-        """
-        if not self.is_built_in:
-            return box
-        size = self.magnitude(centres[0].detach().abs())
-        room = SCORE_ROUNDINGS * torch.finfo(size.dtype).eps * size
-        counts = (box.lower - room < NEGLIGIBLE) & (box.upper + room > -NEGLIGIBLE)
-        room = size.where(counts & (room > SWAMPED), room)
-        return Interval(box.lower - room, box.upper + room)
-
     def rows(self, outputs: Tensor, like: Tensor) -> tuple[Tensor, ...]:
         n, shape = self.node.shape[-1], self.node.input_shapes[0]
         own = outputs // n
@@ -98,18 +112,14 @@ class Softmax(Vector):
     Each side lists: level, one of a parallel pair, and those that touch near l, between, and at u.
     """
 
+    PLANES = 5, 5
     parallel = (1, 1)
     sums_to_one = never_negative = True
-    # An exponent's rounding is relative to the exponent, which is up to 745 before exp underflows.
-    roundings = 4096
+    roundings = EXPONENT_ROUNDINGS
 
     def __init__(self, node: Node, weights: Mapping[str, Tensor]) -> None:
         super().__init__(node, weights)
-        if "keep" in weights and not weights["keep"].any(-1).all():
-            raise ValueError(
-                f"the mask of {node.source} hides every key from some query, so its softmax is "
-                "undefined; leave each query at least one key"
-            )
+        require_a_key(self)
 
     def _exponents(self, d: Tensor) -> Tensor:
         pairs = _pairs(self.weights.get("keep"), self.node.shape[-1], d)
@@ -132,7 +142,7 @@ class Softmax(Vector):
         return STEEPEST**2 // 4 * self.node.shape[-1], self.node.shape[-1]
 
     def plane_counts(self, like: Tensor) -> tuple[int, int]:
-        return 5, 5
+        return self.PLANES
 
     def planes(self, lower: Tensor, upper: Tensor) -> Sides:
         box = Interval(lower, upper)

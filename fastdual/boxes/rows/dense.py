@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fastdual.boxes.centred import CentredNetwork
 from fastdual.boxes.relaxations import CentredLines
+from fastdual.boxes.rows.attention import attentions_before, joined, matmul_planes, unit_step
 from fastdual.dual.backward import unit_duals, walk
 from fastdual.layers import Affine
 from fastdual.layers.forms import Antisymmetric, Dense
@@ -23,8 +24,11 @@ PRUNE_FROM_WIDTH = 256
 class DenseRows:
     def __init__(self, network: CentredNetwork, target: str) -> None:
         self.network, self.node = network, network.graph.nodes[target]
-        passed = network.graph.ancestors(target)
-        if isinstance(network.forms[target], Antisymmetric):
+        self.attentions = attentions_before(network, target)
+        self.graph = joined(network.graph, self.attentions)
+        self.is_matmul = target not in self.attentions and bool(matmul_planes(network, target))
+        passed = self.graph.ancestors(target)
+        if self.is_matmul or isinstance(network.forms[target], Antisymmetric):
             passed.remove(target)
         self.width = max(network.graph.nodes[name].size for name in passed)
 
@@ -37,8 +41,11 @@ class DenseRows:
     def deviation(self, groups: Tensor, columns: Tensor, signs: Tensor | None) -> Tensor:
         """H(sign·e) for each row."""
         network, name = self.network, self.node.name
-        seeds = unit_duals(self.node, network.layers.get(name), columns, network.middle[name])
-        duals = {node: signed(rows, signs) for node, rows in seeds.items()}
+        if self.is_matmul:
+            duals, terms = unit_step(network, name, groups, columns, signs)
+        else:
+            seeds = unit_duals(self.node, network.layers.get(name), columns, network.middle[name])
+            duals, terms = {node: signed(rows, signs) for node, rows in seeds.items()}, {}
 
         def per_group(tensor: Tensor) -> Tensor:
             return tensor.index_select(0, groups).unsqueeze(1)
@@ -46,9 +53,11 @@ class DenseRows:
         def step(name: str, v: Tensor) -> tuple[Sequence[Tensor], Tensor | None]:
             if name in self._prunable and (handed := self._prune(name, v, groups)) is not None:
                 return (handed,), None
+            if name in self.attentions:
+                return self.attentions[name].step(groups, v)
             return network.step(name, v, per_group)
 
-        return total(walk(network.graph, duals, step))
+        return total(terms | walk(self.graph, duals, step))
 
     def shared_deviation(
         self, wanted: Tensor, signs: Tensor | None, capacity: int

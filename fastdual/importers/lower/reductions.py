@@ -21,6 +21,8 @@ Join = Callable[[Value, Value], Value]  # associative and commutative
 
 # Up to this length a running sum is one product with a triangular matrix.
 LONGEST_TRIANGLE = 512
+# Up to this length a log-sum-exp is a tree of softpluses. Each of those takes a backward row.
+LONGEST_TREE = 1024
 
 
 def part(x: X, axis: int, start: int, length: int) -> X:
@@ -134,9 +136,13 @@ def log_sum_exp(x: Value, axes: Sequence[int], keepdim: bool) -> Value:
 
 def _log_sum_exp(z: Value, shift: Constant | None, axes: Sequence[int], keepdim: bool) -> Value:
     """Under a mask each row is sorted by its shift, so that b is the less masked of a pair."""
+    shift = shift and _in_rows(shift, axes, keepdim)[0]
+    y, shape = _in_rows(z, axes, keepdim)
+    if y.shape[-1] > LONGEST_TREE:
+        keep = shift and derive(lambda s: s[0] > masks.HIDDEN, shift)
+        return reshape(y.builder.add("log_sum_exp", [y], y.shape[:-1], {"keep": keep}), shape)
     if shift is None:
-        return in_pairs(_log_add_exp, z, axes, keepdim)
-    (y, shape), (shift, _) = _in_rows(z, axes, keepdim), _in_rows(shift, axes, keepdim)
+        return reshape(in_pairs(_log_add_exp, y, [-1], keepdim=False), shape)
     order = derive(lambda s: s.argsort(dim=-1, stable=True), shift)
     y = lowering.select(lambda rows, order: rows.gather(-1, order), [y], [order])
     counts = derive(lambda s, order: (s.gather(-1, order) > masks.HIDDEN).to(s.dtype), shift, order)

@@ -13,7 +13,6 @@ from torch import Tensor
 from fastdual.graph.dag import Graph
 from fastdual.graph.errors import UnsupportedError, ran_out_of_memory
 from fastdual.importers.lower import Builder, Operand
-from fastdual.importers.lower.builder import unbound
 from fastdual.importers.lower.outputs import Choice, joined, joined_answers
 from fastdual.importers.onnx.batch import BatchSplitter
 from fastdual.importers.onnx.example import fit_to_example
@@ -22,7 +21,7 @@ from fastdual.importers.onnx.model import Input, declared_inputs, opset, read_mo
 from fastdual.importers.onnx.outputs import keep_outputs
 from fastdual.importers.onnx.reference import Original
 from fastdual.importers.onnx.walk import Walk, blaming
-from fastdual.importers.passes import simplified
+from fastdual.importers.passes import finished
 from fastdual.layers import LAYERS, Curve, Elementwise
 
 _TRIAL_BATCH = 3
@@ -136,10 +135,10 @@ def _lower(
         builder.begin("output", "the outputs")
     result, outputs = joined(builder, results)
     # Exporters round the constants of a formula to float32, whatever the type of the file.
-    output = simplified(result, torch.float32)
+    graph = finished(result, torch.float32)
     rows = splitter.rows if splitter else 1
     original = Original(model, inputs, outputs, rows, walk.custom)
-    graph = output.builder.finish(output, unbound, original)
+    graph = replace(graph, original=original)
     _check_weights(graph)
     dtypes = [getattr(torch, dtype.name) for dtype in types.values()]
     # The standard and the exporters write these with float32 constants, even in a float64 file.

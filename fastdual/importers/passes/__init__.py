@@ -4,9 +4,17 @@ from functools import partial
 
 import torch
 
+from fastdual.graph.dag import Graph
 from fastdual.importers.lower import masks
-from fastdual.importers.lower.builder import Rule, Value
+from fastdual.importers.lower.builder import Rule, Value, unbound
 from fastdual.importers.passes import fusion, shortcuts
+from fastdual.importers.passes.softmax_forms import with_softmax_forms
+
+
+def finished(output: Value, precision: torch.dtype) -> Graph:
+    """The graph of `output`, which has no module yet."""
+    output = simplified(output, precision)
+    return with_softmax_forms(output.builder.finish(output, unbound, unbound))
 
 
 def simplified(output: Value, precision: torch.dtype) -> Value:

@@ -10,9 +10,8 @@ from torch import Tensor, nn
 from fastdual.graph.constants import Constant, parameter
 from fastdual.graph.dag import Graph
 from fastdual.importers.lower import Builder, Operand, Value
-from fastdual.importers.lower.builder import unbound
 from fastdual.importers.lower.outputs import Choice, as_tuple, joined, name_of
-from fastdual.importers.passes import simplified
+from fastdual.importers.passes import finished
 from fastdual.importers.torch import cache, checks, sequential, state
 from fastdual.importers.torch.forward import Forward
 from fastdual.importers.torch.run import Held, Trace, held_name, interleave, with_held
@@ -95,9 +94,7 @@ def _trace_anew(
         builder: Builder, results: Mapping[str, Operand], precision: torch.dtype, exported: bool
     ) -> Trace:
         output, outputs = joined(builder, results)
-        output = simplified(output, precision)
-        graph = output.builder.finish(output, unbound, unbound)
-        graph = replace(graph, outputs=outputs, notes=notes)
+        graph = replace(finished(output, precision), outputs=outputs, notes=notes)
         draft = Trace(graph, precision, exported, training, held, forward)
         return replace(draft, batched=checks.compare(module, draft, examples))
 

@@ -110,6 +110,6 @@ def _given_parameters(draws, nonlinear, like, leading):
         alpha[name] = draws.uniforms((*leading, *layer.alpha_shape(like)), -0.3, 1.3).clamp(0, 1)
         if draws.chance(0.6):
             beta[node.inputs[0]] = storable(draws, draws.numbers((*leading, *node.input_shapes[0])))
-        if node.op == "softmax":
+        if node.op in ("softmax", "shares"):
             gamma[name] = storable(draws, draws.numbers((*leading, *node.shape[:-1], 1)))
     return {"alpha": alpha, "beta": beta, "gamma": gamma}

@@ -284,11 +284,15 @@ class Writer:
         other = self.partner(z, z.shape[1], columns)
         return self.node("matmul", [z, other], (z.shape[0], columns))
 
-    def softmax(self, z):
+    def softmax(self, z, long=False):
         z, weights = self.matrix(z), {}
         if self.draws.chance(0.4):
             weights["keep"] = self.draws.uniforms(z.shape) < 0.6
             weights["keep"][:, self.draws.randrange(z.shape[1])] = True
+        if long:
+            total = self.node("log_sum_exp", [z], z.shape[:1], weights)
+            logs = self.node("log_shares", [z, total], (*z.shape, 1), weights)
+            return self.node("shares", [logs], z.shape, weights)
         d = self.node("differences", [z], (*z.shape, z.shape[1]), weights)
         return self.node("softmax", [d], z.shape, weights)
 
@@ -345,7 +349,7 @@ NONLINEAR_BLOCKS = [
     Writer.product,
     Writer.matmul,
     Writer.softmax,
-    Writer.softmax,
+    partial(Writer.softmax, long=True),
     Writer.normalise,
 ]
 PLAIN_CURVES = ["asinh", "atan", "cos", "cosh", "erf", "hardswish", "mish", "silu", "sin", "sinh"]

@@ -213,6 +213,14 @@ def softmax(node, d, keep=True):
     return np.where(keep, reciprocal(1 + others), ZERO)
 
 
+def log_sum_exp(node, s, keep=True):
+    def of_row(scores):
+        *others, top = sorted(scores)
+        return top + entrywise(mp.log1p)(sum((exp(z - top) for z in others), ZERO))
+
+    return [of_row(row[kept]) for row, kept in zip(s, np.broadcast_to(keep, s.shape), strict=True)]
+
+
 def concat(node, *parts):
     return np.concatenate([z.reshape(node.options["outer"], -1) for z in parts], 1)
 
@@ -257,6 +265,8 @@ DEFINITIONS = {
     "leaky_relu": lambda node, z, slope: np.where(z > 0, z, z * slope),
     "linear": linear,
     "log": curve(mp.log, lambda z: z > 0),
+    "log_shares": lambda node, s, total, keep=True: np.where(keep, s - total[:, None], ZERO),
+    "log_sum_exp": log_sum_exp,
     "logit": curve(lambda z: mp.log(z / (1 - z)), lambda z: 0 < z < 1),
     "matmul": lambda node, a, b: a @ b,
     "max": lambda node, z: z.max(-1),
@@ -271,6 +281,7 @@ DEFINITIONS = {
     "round": curve(mp.nint),
     "rsqrt": lambda node, z: reciprocal(sqrt(z)),
     "scale_shift": lambda node, z, scale=1, shift=0: z * scale + shift,
+    "shares": lambda node, t, keep=True: np.where(keep, exp(np.minimum(t[..., 0], ZERO)), ZERO),
     "shrink": lambda node, z: shrink(z, **node.options),
     "sigmoid": lambda node, z: sigmoid(z),
     "sign": curve(mp.sign),
