@@ -17,7 +17,7 @@ import torch
 from networks import as_module, data_folder, mnist
 from peers import CASES, auto_lirpa, ours
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from training_step import loss_of
 
 import fastdual
@@ -76,6 +76,10 @@ def main() -> None:
     parser.add_argument("--only", default="", help="a part of the rows' labels")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
+    from auto_LiRPA import BoundedTensor
+
+    # Its tensor class cannot be built while the calls are watched. That takes no op.
+    BoundedTensor.__new__ = _disable_current_modes()(BoundedTensor.__new__)
     case, graph = (
         CASES["mnist-cnn"],
         fastdual.load_onnx(data_folder() / "wong-kolter/mnist-cnn.onnx"),
