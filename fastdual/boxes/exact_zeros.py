@@ -35,9 +35,11 @@ class ExactZeros:
             if (error := self.rounding.error(name)) is not None:
                 room.add_(error, alpha=2)
             past = box.upper.minimum(-box.lower)
-            doubtful = (past > 0) & (past <= room)
+            doubtful = (past > 0).logical_and_(past <= room)
+        if not doubtful.any():
+            return box
         (examples,) = doubtful.reshape(len(past), -1).any(1).nonzero(as_tuple=True)
-        if not len(examples) or (ends := self._interval(name, examples)) is None:
+        if (ends := self._interval(name, examples)) is None:
             return box
         lower, upper, doubtful = box.lower[examples], box.upper[examples], doubtful[examples]
         lower = ends.lower.where(doubtful & (ends.lower >= 0), lower)

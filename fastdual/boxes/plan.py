@@ -65,7 +65,8 @@ class NodePlan:
     box: Screen | None = None  # what its box starts as; None if it gets none, or only a given one
     rows: Rows | None = None
     readers: tuple[str, ...] = ()  # the nonlinear layers that read it
-    keeps_screen: bool = False  # the screen is the dual's own box already, so none replaces it
+    # Its box does not replace its screen, which is as tight already, or which no layer reads.
+    keeps_screen: bool = False
     # Outward, an interval grows by a share of the bias, so only a zero bias lets it end at 0.
     widened_by_bias: bool = False
 
@@ -76,9 +77,29 @@ class BoxPlan:
     cuts_to_screens: bool  # the screens are intervals, which can beat a row
     keeps_small_ends: bool  # rounding matters at every end of a box, and not only near 0
     dense_chain: tuple[str, ...]  # the nodes that get the second screen
+    # Nothing in the sweep minds a box that has overflowed, so one look at the end is enough.
+    checks_once: bool
 
     @staticmethod
     def of(problem: Problem, method: BoxMethod) -> BoxPlan:
+        """It is made once for each graph and kind of call."""
+        whole = frozenset(k for k, box in method.given.items() if box.size.isfinite().all())
+        key = (
+            BoxPlan,
+            tuple(map(type, problem.layers.values())),
+            tuple(support.box_radius is None for support in problem.supports.values()),
+            (problem.outward, problem.like.is_cpu, frozenset(method.given), whole),
+            (method.all_boxes, method.with_intervals, method.policy is None),
+            method.policy is not None and isinstance(method.policy.rule, str),
+        )
+        # A user's layer may answer by its weights, and so differently on each call.
+        if not all(layer.is_built_in for layer in problem.layers.values()):
+            return BoxPlan._make(problem, method, whole)
+        return problem.graph.planned(key, lambda: BoxPlan._make(problem, method, whole))
+
+    @staticmethod
+    def _make(problem: Problem, method: BoxMethod, whole: frozenset[str]) -> BoxPlan:
+        """`whole` names the given boxes that lack no end."""
         graph, layers, given = problem.graph, problem.layers, method.given
         # Among the built-in ops, only the ReLU needs no intervals.
         curved = any(isinstance(j, Nonlinear) and j.needs_intervals for j in layers.values())
@@ -92,7 +113,7 @@ class BoxPlan:
         }
         needed, derived, imaged = _needed_boxes(layers, readers, curved)
         missing = set(graph.nodes) if method.all_boxes else {*needed, *given}
-        missing -= {name for name, box in given.items() if box.size.isfinite().all()}
+        missing -= whole
         affine_screen = Screen.ENDS if curved else Screen.RADIUS
         nonlinear_screen = Screen.IMAGE if intervals else Screen.LINES
 
@@ -136,11 +157,19 @@ class BoxPlan:
             if name in given:
                 exact.discard(name)
                 independent.discard(name)
-            keeps_screen = name in exact and not method.all_boxes
+            unread = len(readers[name]) == len(graph.consumers[name])
+            keeps_screen = (name in exact and not method.all_boxes) or (
+                unread and layer is not None
+            )
             biased = problem.outward and isinstance(layer, Weighted) and "bias" in node.weights
             nodes[name] = NodePlan(screen, box, rows, readers[name], keeps_screen, biased)
         chain = dense_chain(graph, layers, problem.supports) if until_stable else ()
-        return BoxPlan(nodes, intervals, curved, chain)
+        named = method.policy is None or isinstance(method.policy.rule, str)
+        rectifiers = all(
+            layer.is_plain_rectifier if isinstance(layer, Entrywise) else isinstance(layer, Affine)
+            for layer in layers.values()
+        )
+        return BoxPlan(nodes, intervals, curved, chain, named and rectifiers and not given)
 
     def needs_rows(self, name: str, box: Interval, layers: Mapping[str, Layer]) -> Tensor:
         """The neurons for which a tighter box than this one would gain something."""

@@ -155,8 +155,8 @@ def dense_chain(
 ) -> tuple[str, ...]:
     """The dense layers that the screen follows: none unless it would pay."""
     (name, support), *others = supports.items()
-    # The ellipsoid takes float64, which Apple's devices lack.
-    if others or support.box_radius is None or support.centre.is_mps:
+    # On a card its launches and waits cost more than the rows that it saves.
+    if others or support.box_radius is None or not support.centre.is_cpu:
         return ()
     most = min(MOST_DIRECTIONS, graph.nodes[name].size // NARROWING)
     path: list[Layer] = []  # the layers from the input to the first fork, without leading reshapes

@@ -7,7 +7,7 @@ the screen shows to be stable is stable, and needs no backward row.
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 
 import torch
@@ -15,6 +15,7 @@ from torch import Tensor
 
 from fastdual.boxes.centred import CentredNetwork
 from fastdual.boxes.exact_zeros import ExactZeros
+from fastdual.boxes.forward.choice import Direction
 from fastdual.boxes.plan import BoxMethod, BoxPlan, NodePlan, Rows, Screen
 from fastdual.boxes.rows.ends import BoxRows
 from fastdual.boxes.screen import DenseScreen
@@ -24,9 +25,10 @@ from fastdual.dual.problem import Problem
 from fastdual.dual.rounding import Outward, Rounding
 from fastdual.dual.rules import resolved
 from fastdual.graph.interval import Interval, mark_empty
+from fastdual.graph.tensors import may_hold_any
 from fastdual.layers import Affine, Lines
 from fastdual.layers.forms import Antisymmetric
-from fastdual.layers.nonlinear import FusedStep, Nonlinear, Planes
+from fastdual.layers.nonlinear import Family, FusedStep, Nonlinear, Planes
 from fastdual.regions.support import BoxSupport, box_support
 
 
@@ -48,9 +50,12 @@ class BoxSweep:
         self.input_radii = [screen.radius for screen in self.screens.values()]
         self.boxes: dict[str, Interval] = {}
         self.zeros = ExactZeros(graph, layers, self.rounding, self.screens, self.boxes)
-        like = problem.like
-        self.overflowed = torch.zeros(len(like), dtype=torch.bool, device=like.device)
-        self.empty = self.overflowed if problem.may_be_empty else None
+        self.direction = Direction(self.centred, self.boxes, budget)
+        self.families: dict[str, Family] = {}
+        self.overflowed: Tensor | None = None  # (batch,), once any example has
+        self.empty = None
+        if problem.may_be_empty:
+            self.empty = problem.like.new_zeros(len(problem.like), dtype=torch.bool)
 
     def run(self) -> DualNetwork:
         """The dual network over the boxes that the plan finds, and the given ones."""
@@ -71,10 +76,12 @@ class BoxSweep:
             if plan.box:
                 box = _completed(box, self._find_box(name))
             if box is not None:
-                self._store(name, box)
-        return DualNetwork(
-            self.graph, self.layers, self.supports, self.boxes, self.rounding, self.empty
-        )
+                self._store(name, box if self.plan.checks_once else self._checked(name, box))
+        if self.plan.checks_once and not _are_regular(list(self.boxes.values())):
+            self.boxes.update({name: self._checked(name, box) for name, box in self.boxes.items()})
+            self.families.clear()
+        parts = self.graph, self.layers, self.supports, self.boxes, self.rounding, self.empty
+        return DualNetwork(*parts, _families=self.families)
 
     def _boxes_before(self, layer: Nonlinear) -> list[Interval]:
         return [self.boxes[source] for source in layer.node.inputs]
@@ -104,7 +111,7 @@ class BoxSweep:
             self._screen(name, self.rounding.image(layer, boxes))
         if policy is None:
             return
-        own = layer.over(*(box.per_row() for box in boxes))
+        own = self.families[name] = layer.over(*(box.per_row() for box in boxes))
         choice = policy.choose(self.problem, layer, own, boxes[0])
         family, alpha = resolved(choice, layer, lambda: own, boxes[0], None)
         planes, padding = self.rounding.relax(layer, family, alpha, in_objective=False)
@@ -158,37 +165,67 @@ class BoxSweep:
                 box = Interval(box.lower.detach(), box.upper.detach())
             if twice or not recorded:
                 box = self.second_screen.cut(name, box, self.boxes)
-            if (neurons := self.plan.needs_rows(name, box, self.layers)).any():
-                rows = BoxRows(self.centred, name, self.screens[name].radius, self.budget)
+            box, neurons, rows = self._rows_for(name, box)
+            if rows:
                 box = _with_ends(box, *rows.until_stable(neurons, box))
         return self._both_ends(name, box) if twice else box
 
     def _both_ends(self, name: str, box: Interval) -> Interval:
         """The dual's own box on the neurons that need rows, and `box` on the others."""
-        neurons = self.plan.needs_rows(name, box, self.layers)
+        box, neurons, rows = self._rows_for(name, box)
         mirrored = isinstance(self.centred.forms[name], Antisymmetric)
-        if mirrored:
-            neurons = neurons.triu(1)
-        if neurons.any():
-            rows = BoxRows(self.centred, name, self.screens[name].radius, self.budget)
+        if rows:
+            neurons = neurons.triu(1) if mirrored else neurons
             index, ends = rows.both_ends(neurons, padded=self.plan.keeps_small_ends)
             if self.plan.cuts_to_screens:
                 ends = ends.intersect(Interval(*(end.flatten()[index] for end in box)))
             box = _with_ends(box, index, ends)
         return box.intersect(Interval(-box.upper.mT, -box.lower.mT)) if mirrored else box
 
+    def _rows_for(self, name: str, box: Interval) -> tuple[Interval, Tensor, BoxRows | None]:
+        """The box, cut by the node's columns where they pay; the neurons left; and their rows."""
+        neurons = self.plan.needs_rows(name, box, self.layers)
+        if not may_hold_any(neurons):
+            return box, neurons, None
+        if forward := self.direction.forward(name, neurons):
+            if self.plan.nodes[name].rows in (Rows.UNTIL_STABLE, Rows.RELAXED):
+                middle, radius = self.centred.middle[name], forward.radius.view_as(neurons)
+                radius = radius.where((middle.detach() + radius.detach()).isfinite(), math.inf)
+                box = box.intersect(self.rounding.around(name, middle, radius))
+                neurons = self.plan.needs_rows(name, box, self.layers)
+                if not neurons.any():
+                    return box, neurons, None
+            forward = forward if self.direction.gives_rows(forward, neurons) else None
+        rows = BoxRows(self.centred, name, self.screens[name].radius, self.budget, forward)
+        return box, neurons, rows
+
+    def _checked(self, name: str, box: Interval) -> Interval:
+        """The box, unless it is crossed, or its example has overflowed here or before."""
+        if self.overflowed is None and _are_regular([box]):
+            return box
+        overflowed = ~(box.upper - box.lower).detach().flatten(1).sum(1).isfinite()
+        self.overflowed = overflowed if self.overflowed is None else self.overflowed | overflowed
+        box = _unbounded_where(self.overflowed, box)
+        self.empty = mark_empty(self.empty, name, box, box.lower.abs() + box.upper.abs())
+        if not self.overflowed.any():
+            self.overflowed = None
+        return box.sorted() if self.plan.keeps_small_ends or self.empty is not None else box
+
     def _store(self, name: str, box: Interval) -> None:
-        width = (box.upper - box.lower).detach().flatten(1)
-        self.overflowed = self.overflowed | ~width.sum(1).isfinite()
-        if (self.overflowed.any() | (width.amin() < 0)).item():
-            box = _unbounded_where(self.overflowed, box)
-            self.empty = mark_empty(self.empty, name, box, box.lower.abs() + box.upper.abs())
-            if self.plan.keeps_small_ends or self.empty is not None:
-                box = box.sorted()
         self.boxes[name] = box
         if not self.plan.nodes[name].keeps_screen:
             self.screens[name] = box_support(*box)
         self.rounding.cover(name, *box)
+
+
+def _are_regular(boxes: Sequence[Interval]) -> bool:
+    """Whether no box is crossed, and none has widths whose sum could overflow. It waits once."""
+    if not boxes:
+        return True
+    widths = (box.upper.detach() - box.lower.detach() for box in boxes)
+    extremes = torch.stack([end for width in widths for end in width.aminmax()]).tolist()
+    most = torch.finfo(boxes[0].lower.dtype).max / max(2 * box.lower.numel() for box in boxes)
+    return all(0 <= extreme <= most for extreme in extremes)
 
 
 def _completed(given: Interval | None, own: Interval) -> Interval:

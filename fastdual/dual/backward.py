@@ -209,6 +209,8 @@ class DualNetwork:
                 support = self.supports[name]
                 errors.of_product(v, centre := _per_row(support.centre))
                 return (), row_dot(v, centre) + support(v, _per_row)
+            if isinstance(layer := self.layers[name], Affine) and not (keep or layer.may_have_bias):
+                return transpose_rows(layer, v), None
             if name not in self.nonlinear:
                 handed, h = self.affine_step(name, v)
                 errors.of_product(v, self._biases[name])

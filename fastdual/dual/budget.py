@@ -62,6 +62,11 @@ class Budget:
             4 * ITERATES_PER_ROW * width
         )
 
+    @property
+    def kept_entries(self) -> int:
+        """Of the forward columns that are kept from one node to the next."""
+        return int(self.memory) // 2 // self.like.element_size()
+
     def directions(self, width: int) -> int:
         """How many of the second screen's directions, of this many entries, go together."""
         return max(1, (DIRECTION_ENTRIES if self.like.is_cpu else int(self.memory)) // width)

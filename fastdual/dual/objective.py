@@ -31,9 +31,8 @@ def evaluate(
     """J for C, and −J for −C if there are parameters for it. Neither is worse than `known`."""
     capacity = budget.rows(max(node.size for node in problem.graph.nodes.values()))
     overflowed = network.overflowed
-
     row_chunks = slices(problem.objectives, capacity)
-
+    example_chunks = slices(len(problem.like), max(1, capacity // problem.objectives))
     planes = {}
 
     def run(part: DualNetwork, c: Tensor, parameters: Parameters) -> DualPass:
@@ -43,31 +42,36 @@ def evaluate(
 
     def side(sign: int, parameters: Parameters) -> DualPass:
         parameters.require_rows(problem.objectives)
-        blocks = []
-        for examples in slices(len(problem.like), max(1, capacity // problem.objectives)):
-            part, rows_of = network[examples], problem[examples].rows
-            passes = [
-                run(part, sign * rows_of(r), parameters.pick(examples, r)) for r in row_chunks
-            ]
-            blocks.append(_along_rows(passes, keep_slopes=sign > 0))
+        blocks, at_once = [], len(example_chunks) == len(row_chunks) == 1
+        for examples in example_chunks:
+            part, rows_of, passes = network[examples], problem[examples].rows, []
+            for rows in row_chunks:
+                own = parameters if at_once else parameters.pick(examples, rows)
+                passes.append(run(part, rows_of(rows) if sign > 0 else -rows_of(rows), own))
+            blocks.append(passes[0] if at_once else _along_rows(passes, keep_slopes=sign > 0))
         whole = join(blocks)
         # An overflow can have either sign, so +∞ proves no more than NaN.
-        value = whole.objective.masked_fill(~whole.objective.isfinite() | overflowed, -math.inf)
+        value = whole.objective.nan_to_num(-math.inf, -math.inf, -math.inf)
+        value = value.masked_fill(overflowed, -math.inf)
         if problem.keeps_planes:
             planes["lower" if sign > 0 else "upper"] = sign * whole.v[PLANE]
-        return replace(whole, objective=sign * value)
+        return replace(whole, objective=value if sign > 0 else -value)
 
     found = side(1, for_lower)
     lower, scale, rounding = found.objective, found.scale, found.rounding
-    if lower.isinf().any():
-        problem.require_finite_weights()
     if rounding is not None:
         rounding = rounding.masked_fill(lower.isinf(), math.inf)
     upper = torch.full_like(lower, math.inf) if for_upper is None else side(-1, for_upper).objective
+    extremes = [lower.detach().amin()]
     if known is not None:
         lower, upper = known.intersect(Interval(lower, upper))
-    empty = network.empty
     if for_upper is not None or known is not None:
+        extremes.append((upper - lower).detach().amin())
+    least, *least_width = torch.stack(extremes).tolist()
+    if least == -math.inf:
+        problem.require_finite_numbers()
+    empty = network.empty
+    if not all(width >= 0 for width in least_width):
         empty = mark_empty(empty, problem.graph.output, Interval(lower, upper), scale)
     if empty is not None:
         lower = lower.masked_fill(empty[:, None], math.inf)

@@ -96,6 +96,8 @@ class Problem:
         return self.graph.output_size if self.c is None else self.c.shape[1]
 
     def __getitem__(self, examples: slice | Tensor) -> Problem:
+        if isinstance(examples, slice) and examples == slice(0, self.like.shape[0]):
+            return self
         supports = {name: support[examples] for name, support in self.supports.items()}
         centres = {name: centre[examples] for name, centre in self.centres.items()}
         c = None if self.c is None else self.c[examples]
@@ -108,7 +110,10 @@ class Problem:
         outputs = torch.arange(chosen.start, chosen.stop, device=self.like.device)
         return one_hot(outputs, self.graph.output_size, self.like).expand(len(self.like), -1, -1)
 
-    def require_finite_weights(self) -> None:
+    def require_finite_numbers(self) -> None:
+        """What to check once a bound has turned out infinite: C and the weights."""
+        if self.c is not None:
+            require_finite(self.c, "C")
         like = self.like[:1]
         if self.outward:  # one that only overflows float32 makes the bound infinite, and no more
             like = like.double()
@@ -173,7 +178,8 @@ def _objectives(c: Tensor, like: Tensor, outputs: int) -> Tensor:
             f"C has shape {tuple(c.shape)}; give ({len(like)}, objectives, {outputs}), "
             f"or (objectives, {outputs}) to share it"
         )
-    require_finite(c, "C")
+    if c.is_cpu:  # a card would have to wait, so there it is checked only if the bound is infinite
+        require_finite(c, "C")
     return batched.expand(len(like), -1, -1)
 
 

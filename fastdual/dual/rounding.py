@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from fastdual.graph.dag import Graph
-from fastdual.graph.interval import RADIUS_ROUNDINGS, Interval, room_near_zero, widened
+from fastdual.graph.interval import RADIUS_ROUNDINGS, Interval, widened, with_room
 from fastdual.graph.tensors import per_example, row_dot
 from fastdual.layers import Affine, Fused, Layer
 from fastdual.layers.nonlinear import Errors, Family, Nonlinear, Relaxation
@@ -76,12 +76,14 @@ class Rounding:
     def row_deviation(
         self, name: str, index: Tensor, middle: Tensor, radius: Tensor, deviation: Tensor
     ) -> Tensor:
-        """The deviation of the rows of these flat neurons, with room for its rounding.
+        """The deviation of the rows of the neurons at `index`, with room for its rounding.
 
+        `middle` is that of these neurons, and `radius` that of the whole flat node.
         The screen's `radius` stands for the size of the terms, which may cancel in a row.
         """
-        terms = deviation.maximum(radius[index].nan_to_num(0.0, 0.0))
-        return deviation + room_near_zero(middle[index].abs() - deviation, terms)
+        fixed = deviation.detach()
+        terms = fixed.maximum(radius.detach()[index].nan_to_num_(0.0, 0.0))
+        return with_room(deviation, middle.detach().abs() - fixed, terms)
 
 
 @dataclass(frozen=True)
@@ -192,6 +194,10 @@ class Outward(Rounding):
     ) -> Tensor:
         error = self.shares[name] * self.sizes[name].flatten()[index]
         return deviation + error.add(deviation.abs(), alpha=self.sum_share)
+
+    def share_after(self, layer: Layer | None, share: float) -> float:
+        """`share`, plus what taking a vector through this node and summing over it can lose."""
+        return _limited(share + self.sum_share + (self._own_share(layer) if layer else 0.0))
 
     def _own_share(self, layer: Layer) -> float:
         """The backward sums count twice: their error multiplies z − m, which is up to two sizes."""

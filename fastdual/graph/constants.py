@@ -108,4 +108,6 @@ class RoundedOnce:
 
 
 def _cast(value: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
+    if value.dtype == dtype and value.device == device:
+        return value
     return value.to(device, dtype if value.is_floating_point() else value.dtype)

@@ -51,14 +51,17 @@ class Interval(NamedTuple):
 
 def widened(centre: Tensor, radius: Tensor) -> Tensor:
     """The radius, with room for rounding where one end of centre ± radius is near 0."""
-    return radius + room_near_zero(centre.detach().abs() - radius.detach(), radius)
+    return with_room(radius, centre.detach().abs().sub_(radius.detach()), radius)
 
 
-def room_near_zero(end: Tensor, radius: Tensor) -> Tensor:
-    """How far to move an end outward, if it was computed from numbers as large as `radius`."""
+def with_room(value: Tensor, end: Tensor, radius: Tensor) -> Tensor:
+    """`value` plus how far to move an end outward that came from numbers as large as `radius`.
+
+    It overwrites `end`.
+    """
     radius = radius.detach()
-    lopsided = end.detach().abs().le_(LOPSIDED * radius)
-    return lopsided.mul_(radius).mul_(RADIUS_ROUNDINGS * torch.finfo(radius.dtype).eps)
+    lopsided = end.abs_().le_(radius * LOPSIDED)
+    return value.addcmul(lopsided, radius, value=RADIUS_ROUNDINGS * torch.finfo(radius.dtype).eps)
 
 
 def rounded_towards(direction: float, value: Tensor | float, like: Tensor) -> Tensor:

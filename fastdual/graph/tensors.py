@@ -19,6 +19,17 @@ def one_hot(indices: Tensor, size: int, like: Tensor) -> Tensor:
     return like.new_zeros(*indices.shape, size).scatter_(-1, indices.unsqueeze(-1), 1.0)
 
 
+def true_first(chosen: Tensor) -> Tensor:
+    """For each row of booleans, the places that are true and then the others, both ascending."""
+    # As bytes, since not every torch sorts booleans on CUDA.
+    return chosen.byte().argsort(dim=1, descending=True, stable=True)
+
+
+def may_hold_any(mask: Tensor) -> bool:
+    """Whether there may be work for the true entries. Only a CPU can tell without a wait."""
+    return not mask.is_cpu or bool(mask.any())
+
+
 def per_example(values: Tensor, shape: Shape) -> Tensor:
     """(batch,) with axes added, so that it broadcasts against (batch, *shape)."""
     return values.reshape(-1, *[1] * len(shape))
@@ -33,7 +44,8 @@ def row_dot(rows: Tensor, vectors: Tensor) -> Tensor:
     """Inner products of (groups, rows, *shape) with what broadcasts to it: (groups, rows)."""
     if vectors.dim() == 0:
         return rows.sum(tuple(range(2, rows.dim()))) * vectors
-    if rows.numel() <= FEW_ENTRIES or (vectors.dim() == rows.dim() and vectors.shape[1] > 1):
+    few = rows.numel() <= FEW_ENTRIES and rows.is_cpu
+    if few or (vectors.dim() == rows.dim() and vectors.shape[1] > 1):
         return (rows * vectors).flatten(2).sum(2)
     vectors = vectors.expand(len(rows), 1, *rows.shape[2:])
     if _is_channels_last(rows):

@@ -52,6 +52,13 @@ class Affine(Layer):
         zeros = [v.new_zeros(len(v), *shape) for shape in self.node.input_shapes]
         return torch.func.vjp(self.forward, *zeros)[1](v)
 
+    def without_bias(self, *inputs: Tensor) -> Tensor:
+        """Σ W_j z_j. Subtracting b from `forward` would lose a z that is far smaller than b."""
+        if not self.may_have_bias:
+            return self.forward(*inputs)
+        zeros = inputs[0].new_zeros(len(inputs[0]), *self.node.shape)
+        return torch.func.vjp(lambda v: tuple(self.transpose(v)), zeros)[1](inputs)[0]
+
     def magnitude(self, *radii: Tensor) -> Tensor:
         """Σ |W_j| r_j, for radii of shape (batch, *input shape)."""
         like = radii[0]
@@ -76,6 +83,10 @@ class Affine(Layer):
     def bias(self, like: Tensor) -> Tensor:
         """b, as (1, *node.shape)."""
         return self.forward(*(like.new_zeros(1, *shape) for shape in self.node.input_shapes))
+
+    @property
+    def may_have_bias(self) -> bool:
+        return True
 
     def ends(self, *boxes: Interval) -> Interval | None:
         """The image of boxes, where the layer can give it end by end.
@@ -135,6 +146,11 @@ class Weighted(SumOfProducts):
     @abstractmethod
     def linear(self, z: Tensor, weight: Tensor) -> Tensor:
         """The output without the bias, if the layer had this weight."""
+
+    def without_bias(self, *inputs: Tensor) -> Tensor:
+        if not self.is_built_in:
+            return super().without_bias(*inputs)
+        return self.linear(inputs[0], self.weights["weight"])
 
     def magnitude(self, *radii: Tensor) -> Tensor:
         return self.linear(radii[0], self.weights["weight"].abs())

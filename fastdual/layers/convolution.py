@@ -36,6 +36,11 @@ class Convolution(Weighted):
         bias = self.weights.get("bias")
         return y if bias is None else y + bias.reshape(-1, *[1] * self.rank)
 
+    def bias(self, like: Tensor) -> Tensor:
+        if "bias" in self.weights and self.is_built_in:
+            return self.weights["bias"].reshape(-1, *[1] * self.rank).expand(1, *self.node.shape)
+        return super().bias(like)
+
     def _maps(self, z: Tensor) -> Tensor:
         return z.reshape(-1, *z.shape[-self.rank - 1 :])
 

@@ -22,6 +22,11 @@ class Linear(Weighted):
     def forward(self, *inputs: Tensor) -> Tensor:
         return F.linear(inputs[0], self.weights["weight"], self.weights.get("bias"))
 
+    def bias(self, like: Tensor) -> Tensor:
+        if "bias" in self.weights and self.is_built_in:
+            return self.weights["bias"].expand(1, *self.node.shape)
+        return super().bias(like)
+
     def transpose(self, v: Tensor) -> tuple[Tensor, ...]:
         return (v @ self.weights["weight"],)
 
@@ -65,6 +70,9 @@ class ScaleShift(SumOfProducts):
 
     def transpose(self, v: Tensor) -> tuple[Tensor, ...]:
         return (v * self.weights["scale"] if "scale" in self.weights else v,)
+
+    def without_bias(self, *inputs: Tensor) -> Tensor:
+        return self.transpose(inputs[0])[0] if self.is_built_in else super().without_bias(*inputs)
 
     def magnitude(self, *radii: Tensor) -> Tensor:
         return torch.abs(self.transpose(radii[0])[0])

@@ -43,7 +43,8 @@ class Lines(Planes):
         return torch.minimum(left[0], right[0]), torch.maximum(left[1], right[1])
 
     def are_parallel(self) -> bool:
-        return torch.equal(self.lower_slope, self.upper_slope)
+        lower, upper = self.lower_slope, self.upper_slope
+        return lower is upper or torch.equal(lower, upper)
 
     def hand_back(self, v: Tensor, per_group: PerGroup) -> Sequence[Tensor]:
         return (by_sign(v, per_group(self.lower_slope), per_group(self.upper_slope)),)
@@ -64,6 +65,11 @@ class Entrywise(Nonlinear):
     @property
     def bends_only_at_zero(self) -> bool:
         """Whether `is_relaxed` is l < 0 < u, so that one end can show a neuron to be stable."""
+        return False
+
+    @property
+    def is_plain_rectifier(self) -> bool:
+        """Whether it is the built-in max(z, 0), whose lines the kernel can work out by itself."""
         return False
 
     def is_relaxed(self, lower: Tensor, upper: Tensor) -> Tensor:
@@ -133,7 +139,7 @@ class Elementwise(Entrywise):
         return Interval(*self.interval(*boxes[0]))
 
     def over(self, *boxes: Interval) -> Family:
-        return _LinesByAlpha(self, boxes[0])
+        return LinesByAlpha(self, boxes[0])
 
     def alpha_shape(self, like: Tensor) -> Shape:
         return self.node.shape
@@ -149,7 +155,7 @@ class Elementwise(Entrywise):
 
 
 @dataclass(frozen=True)
-class _LinesByAlpha(Family):
+class LinesByAlpha(Family):
     layer: Elementwise
     box: Interval
 

@@ -17,6 +17,10 @@ class Unweighted(SumOfProducts):
     def fan(self) -> tuple[int, int]:
         return len(self.node.inputs), 1
 
+    @property
+    def may_have_bias(self) -> bool:
+        return not self.is_built_in
+
     def terms(self, *sizes: Tensor) -> Tensor:
         return self.forward(*sizes)
 

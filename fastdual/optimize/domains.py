@@ -23,7 +23,7 @@ from fastdual.dual.problem import Problem
 from fastdual.dual.results import Convergence, join
 from fastdual.dual.rounding import Outward, Rounding
 from fastdual.graph.dag import values_at
-from fastdual.graph.interval import Interval, room_near_zero
+from fastdual.graph.interval import Interval, with_room
 from fastdual.graph.tensors import one_hot
 from fastdual.layers import Affine, Entrywise
 from fastdual.optimize import adam
@@ -107,7 +107,7 @@ class Domains:
                 proved = self._proved(network, neurons.index[:, chunk], parameters)
             else:
                 radius = known.radius[:, chunk].repeat(1, 2)
-                proved = best.lower - room_near_zero(best.lower, radius)
+                proved = -with_room(-best.lower, best.lower.clone(), radius)
             parts.append(torch.stack([*proved.chunk(2, 1), *best.ceiling.chunk(2, 1)]))
         lower, negated_upper, least, negated_most = torch.cat(parts, 2)
         box = neurons.write_box(old, Interval(lower, -negated_upper))

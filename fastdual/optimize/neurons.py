@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from fastdual.graph.interval import Interval
-from fastdual.optimize.solve import true_first
+from fastdual.graph.tensors import true_first
 
 
 @dataclass(frozen=True)

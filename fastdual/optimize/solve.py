@@ -12,6 +12,7 @@ from typing import Generic, TypeVar
 import torch
 from torch import Tensor
 
+from fastdual.graph.tensors import true_first
 from fastdual.optimize.settings import Optimizer
 
 # Streaming an example's matrix costs about as much as this many of its rows.
@@ -98,12 +99,6 @@ def _repacked(running: Tensor) -> tuple[Tensor, Tensor] | None:
     if work > REPACK_BELOW * len(running) * (running.shape[1] + EXAMPLE_OVERHEAD):
         return None
     return examples, true_first(running[examples])[:, :most]
-
-
-def true_first(chosen: Tensor) -> Tensor:
-    """For each row of booleans, the places that are true and then the others, both ascending."""
-    # As bytes, since not every torch sorts booleans on CUDA.
-    return chosen.byte().argsort(dim=1, descending=True, stable=True)
 
 
 def per_entry(rows: Tensor, like: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Self
+from typing import Self, cast
 
 import torch
 from torch import Tensor
@@ -144,6 +144,8 @@ class Ball(Region):
     clip: tuple[float | Tensor, float | Tensor] | None = None
 
     def __post_init__(self) -> None:
+        if self._is_plainly_valid():
+            return
         require_batch(self.x, "the input x")
         if self.p not in (0, 1, 2, math.inf):
             raise ValueError(f"the input ball has p = {self.p!r}; choose math.inf, 2, 1 or 0")
@@ -159,6 +161,16 @@ class Ball(Region):
             )
         if self.p == 0 and not all(end.isfinite().all() for end in self.limits()):
             raise ValueError("an l-0 ball is unbounded without a finite clip; give one, as (0, 1)")
+
+    def _is_plainly_valid(self) -> bool:
+        """Whether numbers alone give the ball, and x's extremes show it valid, with one wait."""
+        low, high = (-math.inf, math.inf) if self.clip is None else self.clip
+        numbers = all(isinstance(value, int | float) for value in (self.eps, low, high))
+        if not (numbers and self.p in (1, 2, math.inf) and _is_batch(self.x)):
+            return False
+        least, most = torch.stack(self.x.detach().aminmax()).tolist()
+        inside = low <= least <= most <= high and math.isfinite(most - least)
+        return bool(inside and 0 <= self.eps <= torch.finfo(self.x.dtype).max)
 
     def __getitem__(self, examples: slice | Tensor) -> Ball:
         low, high = (end.expand_as(self.x)[examples] if end.dim() else end for end in self.limits())
@@ -183,7 +195,9 @@ class Ball(Region):
     def radius(self) -> Tensor:
         """eps as a tensor of x's rank, with a full batch axis."""
         x, eps = self.x, self._like_x(self.eps)
-        if eps.dim() == 0 or (eps.dim() == 1 and len(eps) in (1, len(x))):
+        if eps.dim() == 0:
+            return eps.expand(x.shape[0], *[1] * (x.dim() - 1))
+        if eps.dim() == 1 and len(eps) in (1, len(x)):
             return eps.expand(len(x)).reshape(len(x), *[1] * (x.dim() - 1))
         if eps.dim() != x.dim() or not broadcasts(eps, x.shape):
             raise ValueError(
@@ -226,11 +240,14 @@ class Ball(Region):
 
     def support(self, outward: bool = False) -> Support:
         ball = self.rounded_outward() if outward else self
-        x, eps, ends = ball.x, ball.radius().expand_as(ball.x), None
+        ends = None
         if ball.clip is not None:
             ends = Interval(*(ball.outward_hull() if outward else ball.hull()))
+            if ball.p == math.inf:
+                return box_support(*ends)
+        x, eps = ball.x, ball.radius().expand_as(ball.x)
         if ball.p == math.inf:
-            return BoxSupport(x, eps) if ends is None else box_support(*ends)
+            return BoxSupport(x, eps)
         (low, high), most = ball.limits(), ball._reach_of_entries()
         below, above = torch.minimum(x - low, most), torch.minimum(high - x, most)
         return BallSupport(x, below, above, eps.floor() if ball.p == 0 else eps, ball.p, ends)
@@ -283,6 +300,9 @@ class Ball(Region):
             raise ValueError(
                 f"eps or an end of clip is {value!r}; give a number, math.inf for no end"
             )
+        # A fill needs no copy from the host, but refuses a number that the dtype cannot hold.
+        if type(value) in (int, float) and abs(value) <= torch.finfo(self.x.dtype).max:
+            return torch.full((), cast(float, value), dtype=self.x.dtype, device=self.x.device)
         return torch.as_tensor(value, dtype=self.x.dtype, device=self.x.device)
 
 
@@ -359,8 +379,18 @@ def require(holds: Tensor, cause: str, remedy: str) -> None:
 
 def require_finite(tensor: Tensor, name: str) -> None:
     # A sum is far cheaper than a mask, and is finite only if every entry is.
-    if not tensor.detach().sum().isfinite():
+    if not math.isfinite(tensor.detach().sum()):
         require(tensor.isfinite(), f"{name} is NaN or infinite", "give finite values")
+
+
+def _is_batch(tensor: Tensor) -> bool:
+    floats = torch.float32, torch.float64
+    return (
+        isinstance(tensor, Tensor)
+        and tensor.dtype in floats
+        and tensor.dim() > 1
+        and tensor.numel() > 0
+    )
 
 
 def require_batch(tensor: Tensor, name: str) -> None:

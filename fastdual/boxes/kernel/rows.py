@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+import torch
 from torch import Tensor
 
 from fastdual.boxes.centred import CentredNetwork
@@ -35,8 +36,17 @@ class KernelRows:
 
     def deviation(self, neurons: Tensor, signs: Tensor | None) -> tuple[Tensor, Tensor]:
         """The flat indices of the true `neurons`, and H(sign·e) for each, with flat signs."""
+        index, rows = self._listed(neurons)
+        return index, self.program.run(rows, None if signs is None else signs[index])[0]
+
+    def both_deviations(self, neurons: Tensor) -> tuple[Tensor, Tensor]:
+        """The same for H(e) and H(−e), as (2, rows)."""
+        index, rows = self._listed(neurons)
+        negative = self.program.like.new_full((len(rows),), -1)
+        return index, torch.stack([self.program.run(rows, own)[0] for own in (None, negative)])
+
+    def _listed(self, neurons: Tensor) -> tuple[Tensor, Tensor]:
         by_cell = neurons.reshape(-1, self.channels, self.cells).mT
         examples, cells, channels = by_cell.nonzero(as_tuple=True)
         index = (examples * self.channels + channels) * self.cells + cells
-        rows = (examples * self.cells + cells) * self.channels + channels
-        return index, self.program.run(rows, None if signs is None else signs[index])[0]
+        return index, (examples * self.cells + cells) * self.channels + channels

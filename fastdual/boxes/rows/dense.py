@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, reduce
 
 import torch
 from torch import Tensor
@@ -36,7 +36,7 @@ class DenseRows:
         return neurons.flatten(1)
 
     def flat_index(self, groups: Tensor, columns: Tensor) -> Tensor:
-        return groups * self.node.size + columns
+        return columns.add(groups, alpha=self.node.size)
 
     def deviation(self, groups: Tensor, columns: Tensor, signs: Tensor | None) -> Tensor:
         """H(sign·e) for each row."""
@@ -80,6 +80,8 @@ class DenseRows:
             return total(walk(network.graph, {k: signed(v, own) for k, v in seeds.items()}, step))
 
         columns = wanted.any(0).nonzero()[:, 0]
+        if not len(columns):
+            return columns, network.middle[name].new_zeros(0)
         deviations = torch.cat([run(part[None]) for part in columns.split(capacity)], 1)
         examples, places = wanted[:, columns].nonzero(as_tuple=True)
         return self.flat_index(examples, columns[places]), deviations[examples, places]
@@ -126,4 +128,5 @@ def signed(seeds: Tensor, signs: Tensor | None) -> Tensor:
 
 
 def total(terms: Mapping[str, Tensor]) -> Tensor:
-    return torch.stack(list(terms.values())).sum(0)
+    parts = list(terms.values())
+    return torch.stack(parts).sum(0) if len(parts) > 2 else reduce(torch.add, parts)

@@ -17,26 +17,31 @@ CHUNK_OVERHEAD = 1 / 16
 
 def map_rows(
     wanted: Tensor, capacity: int, compute: Callable[[Tensor, Tensor], Tensor]
-) -> tuple[Tensor, Tensor, Tensor]:
+) -> tuple[Tensor, Tensor, Tensor] | None:
     """Run `compute` on the true entries of `wanted` (groups, columns), `capacity` at a time.
 
-    `compute` maps groups (g,) and their columns (g, r) to values (g, r). The result lists the
-    group, the column and the value of each true entry.
+    `compute` maps groups (g,) and their columns (g, r) to values (..., g, r). The result lists the
+    group, the column and the value of each true entry, or is None if there is none. It waits for
+    the device once.
     """
-    groups, columns = wanted.nonzero(as_tuple=True)
-    counts = torch.bincount(groups)
-    starts = counts.cumsum(0) - counts
-    counts, order = counts.sort(descending=True, stable=True)
-    values, places = [], []
-    for chosen, first, last in _chunks(counts.tolist(), capacity):
-        ranks = torch.arange(first, last, device=wanted.device)
-        size = counts[chosen, None]
-        entries = starts[order[chosen], None] + torch.minimum(ranks, size - 1)
-        values.append(compute(order[chosen], columns[entries]).flatten())
-        # Padding repeats a group's last row. It goes to a spare slot, or its gradient would count.
-        places.append(torch.where(ranks < size, entries, len(columns)).flatten())
-    result = values[0].new_zeros(len(columns) + 1)
-    return groups, columns, result.index_copy(0, torch.cat(places), torch.cat(values))[:-1]
+    counts, order = wanted.sum(1).sort(descending=True, stable=True)
+    sizes = counts.tolist()
+    if not (total := sum(sizes)):
+        return None
+    # Listed in the sorted order, so that each chunk's entries follow those of the one before.
+    ranks, columns = wanted.index_select(0, order).nonzero_static(size=total).unbind(1)
+    ends = counts.cumsum(0).unsqueeze(1)
+    starts, result = ends - counts.unsqueeze(1), None
+    for chosen, first, last in _chunks(sizes, capacity):
+        entries = starts[chosen] + torch.arange(first, last, device=wanted.device)
+        # Padding repeats other rows. It goes to a spare slot, or its gradient would count.
+        places = entries.masked_fill_(entries >= ends[chosen], -1)
+        values = compute(order[chosen], columns[places])
+        if result is None:  # made once: small tensors kept between chunks would fragment the heap
+            result = values.new_zeros(*values.shape[:-2], total + 1)
+        result[..., places] = values
+    assert result is not None
+    return order[ranks], columns, result[..., :-1]
 
 
 def _chunks(counts: list[int], capacity: int) -> Iterator[tuple[slice, int, int]]:

@@ -307,6 +307,9 @@ def test_ragged_rows_are_each_computed_once(seed, capacity, density):
 
     groups, columns, values = map_rows(wanted, capacity, look_up)
     assert torch.equal(values, table[groups, columns])
+    assert sorted(zip(groups.tolist(), columns.tolist(), strict=True)) == [
+        *map(tuple, wanted.nonzero().tolist())
+    ]
     assert torch.equal(torch.autograd.grad(values.sum(), table)[0], wanted.float())
 
 

@@ -13,6 +13,7 @@ from torch import nn
 
 import fastdual
 from fastdual import CrossedBoundsError, layers
+from fastdual.boxes.forward.rows import ForwardRows
 from fastdual.boxes.kernel.rows import KernelRows
 from fastdual.boxes.rows.dense import DenseRows
 from fastdual.boxes.rows.windows import WindowRows
@@ -78,7 +79,7 @@ def test_the_networks_take_every_path_to_a_box():
             stack.enter_context(
                 mock.patch.object(owner, name, autospec=True, side_effect=getattr(owner, name))
             )
-            for owner, name in [*paths, (DenseScreen, "_advance")]
+            for owner, name in [*paths, (DenseScreen, "_advance"), (ForwardRows, "both_deviations")]
         ]
         for trial in (Trial(seed, outward=True) for seed in SEEDS):
             trial.call.run(trial.network, outward=True)

@@ -10,6 +10,7 @@ import fastdual
 from fastdual import POLICIES, Ball, Box, Constrained, Optimizer
 from fastdual.layers.nonlinear import Nonlinear
 from fastdual.regions import Substitutions
+from tests.fastdual.boxes.paths import always_forward
 from tests.fastdual.outward.networks import hull, storable
 
 METHODS = ("policy",) * 8 + ("number", "rule", "given", "given", "optimizer", "optimizer")
@@ -35,6 +36,7 @@ class Call:
     kernel: bool
     recorded: bool  # whether autograd follows the region
     reuses_boxes: bool = False
+    forward: bool = False  # whether the rows come from columns wherever they can
 
     def run(self, network, outward, planes=False):
         regions = tuple(map(_recorded, network.regions)) if self.recorded else network.regions
@@ -44,7 +46,8 @@ class Call:
         with (
             nullcontext()
             if self.kernel
-            else mock.patch("fastdual.boxes.kernel.native.library", None)
+            else mock.patch("fastdual.boxes.kernel.native.library", None),
+            always_forward() if self.forward else nullcontext(),
         ):
             if self.reuses_boxes:
                 boxes = function(network.graph, regions, self.c, **arguments).intermediate
@@ -77,6 +80,7 @@ def random_call(draws, network):
 
     arguments["all_boxes"], arguments["with_intervals"] = draws.chance(0.3), draws.chance(0.2)
     arguments["upper"] = draws.chance(0.9)
+    call = replace(call, forward=like.numel() % 3 == objectives % 3)
     if draws.chance(0.25):
         arguments["intermediate"] = draws.choice([*POLICIES, "interval", "interval", leaning])
     layers = network.graph.bind(like)
