@@ -236,7 +236,7 @@ def test_the_second_screen_saves_most_rows(monkeypatch):
     region = fastdual.Ball(torch.rand(1, 150), 0.01)
     fastdual.bound(model, region, alpha="wong-kolter")
     screened = sum(rows)
-    monkeypatch.setattr(screen, "MOST_DIRECTIONS", 0)
+    monkeypatch.setattr(screen.DenseScreen, "cut", lambda self, name, box, boxes: box)
     fastdual.bound(model, region, alpha="wong-kolter")
     assert 0 < 2 * screened < sum(rows) - screened
 
@@ -314,7 +314,9 @@ def test_ragged_rows_are_each_computed_once(seed, capacity, density):
 
 
 def test_a_card_gets_larger_chunks_by_default(monkeypatch):
-    card = SimpleNamespace(is_cuda=True, device=torch.device("cuda"), element_size=lambda: 4)
+    card = SimpleNamespace(
+        is_cpu=False, is_cuda=True, device=torch.device("cuda"), element_size=lambda: 4
+    )
     properties = SimpleNamespace(total_memory=80 << 30)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: properties)
     assert Budget.of(None, card).memory == 10 << 30
