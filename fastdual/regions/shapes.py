@@ -6,7 +6,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Self, cast
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -301,8 +301,8 @@ class Ball(Region):
                 f"eps or an end of clip is {value!r}; give a number, math.inf for no end"
             )
         # A fill needs no copy from the host, but refuses a number that the dtype cannot hold.
-        if type(value) in (int, float) and abs(value) <= torch.finfo(self.x.dtype).max:
-            return torch.full((), cast(float, value), dtype=self.x.dtype, device=self.x.device)
+        if isinstance(value, int | float) and abs(value) <= torch.finfo(self.x.dtype).max:
+            return torch.full((), value, dtype=self.x.dtype, device=self.x.device)
         return torch.as_tensor(value, dtype=self.x.dtype, device=self.x.device)
 
 
