@@ -53,6 +53,11 @@ class Certifier(StrEnum):
     INTERVAL = "interval"
 
 
+class Combine(StrEnum):
+    MARGINS = "margins"
+    LOSSES = "losses"
+
+
 class Init(StrEnum):
     BOUNDS = "bounds"
     KEEP = "keep"
@@ -87,10 +92,24 @@ def train(
     clean_weight: Annotated[
         float, Option(help="The clean loss's share of the loss.")
     ] = Recipe.clean_weight,
+    attack_weight: Annotated[
+        float, Option(help="An attack's share of the robust loss, beside the bound.")
+    ] = Recipe.attack_weight,
+    combine: Annotated[
+        Combine,
+        Option(help="What the attack and the bound mix: CC-IBP's margins, or MTL-IBP's losses."),
+    ] = Combine.MARGINS,
+    attack_steps: Annotated[int, Option(help="The steps of that attack.")] = Recipe.attack_steps,
     batch_size: Annotated[
         int, Option(help="Examples in a step, over all processes.")
     ] = Recipe.batch_size,
     rate: Annotated[float, Option(help="AdamW's highest learning rate.")] = Recipe.rate,
+    cool_down: Annotated[
+        float, Option(help="The last share of the run, over which the rate falls to 0.")
+    ] = Recipe.cool_down,
+    l1: Annotated[
+        float, Option("--l1", help="The weight of an l1 penalty on the weights.")
+    ] = Recipe.l1,
     weight_decay: Annotated[float, Option(help="AdamW's weight decay.")] = Recipe.weight_decay,
     max_gradient: Annotated[
         float, Option(help="Clip the gradient to this norm.")
@@ -128,6 +147,9 @@ def train(
     validation: Annotated[
         int, Option(metavar="N", help="Evaluate on the last N training examples, held out.")
     ] = Recipe.validation,
+    random_validation: Annotated[
+        bool, Option("--random-validation", help="Hold out random examples, and not the last.")
+    ] = False,
     evaluate: Annotated[
         int, Option(metavar="N", help="Examples to evaluate after each epoch.")
     ] = Job.evaluate,
@@ -178,6 +200,12 @@ def train(
             start_from=None if start_from is None else str(start_from),
             batch_norm=batch_norm,
             freeze_batch_norm=freeze_batch_norm,
+            attack_weight=attack_weight,
+            combine=combine.value,
+            attack_steps=attack_steps,
+            l1=l1,
+            cool_down=cool_down,
+            random_validation=random_validation,
         )
         job = Job(
             recipe,

@@ -92,6 +92,10 @@ def load_splits(job: Job, shape: Shape, outputs: int) -> Splits:
         )
     if job.recipe.shift and len(shape) != 3:
         raise ValueError(f"--shift needs images (channels, height, width), not the shape {shape}")
+    if job.recipe.random_validation:
+        # Every --seed holds out the same examples, so that runs can be compared and continued.
+        draws = torch.Generator().manual_seed(0)
+        examples = examples[torch.randperm(len(examples), generator=draws)]
     if held_out:
         return Splits(examples[:-held_out], examples[-held_out:], "validation", notes)
     if job.data.is_dir():

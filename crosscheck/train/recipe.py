@@ -35,18 +35,28 @@ class Recipe:
     start_from: str | None = None  # the folder of an earlier run
     batch_norm: bool = False
     freeze_batch_norm: bool = False
+    attack_weight: float = 0.0
+    combine: str = "margins"
+    attack_steps: int = 1
+    l1: float = 0.0
+    cool_down: float = 0.95  # the last share of the run, over which the rate falls to 0
+    random_validation: bool = False
 
     def __post_init__(self) -> None:
-        for name in ("eps", "train_eps", "weight_decay", "shift", "validation", "seed"):
+        for name in ("eps", "train_eps", "weight_decay", "l1", "shift", "validation", "seed"):
             self._require(name, 0 <= getattr(self, name) < math.inf, "a finite number, 0 or more")
-        for name in ("epochs", "batch_size", "rate", "max_gradient", "epoch_size"):
+        for name in ("epochs", "batch_size", "rate", "max_gradient", "epoch_size", "attack_steps"):
             value = getattr(self, name)
             self._require(name, value is None or 0 < value < math.inf, "a positive, finite number")
         self._require("ibp_epochs", 0 <= self.ibp_epochs <= self.epochs, "0 to --epochs")
-        self._require(
-            "ibp_epochs", self.method != "standard" or not self.ibp_epochs, "a robust --method too"
-        )
-        self._require("clean_weight", 0 <= self.clean_weight <= 1, "a share from 0 to 1")
+        for name in ("ibp_epochs", "attack_weight"):
+            suits = self.method != "standard" or not getattr(self, name)
+            self._require(name, suits, "a robust --method too")
+        for name in ("clean_weight", "attack_weight"):
+            self._require(name, 0 <= getattr(self, name) <= 1, "a share from 0 to 1")
+        self._require("cool_down", 0 < self.cool_down <= 1, "a share above 0, up to 1")
+        if self.random_validation and not self.validation:
+            raise ValueError("--random-validation holds nothing out; give --validation N too")
         self._require("focus", 0 <= self.focus < 1, "a share from 0 to less than 1")
         self._require(
             "ramp",

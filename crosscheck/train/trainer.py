@@ -16,7 +16,7 @@ from fastdual.graph import class_scores
 from fastdual.importers import BATCH_NORMS, only_output
 from fastdual.training import evaluating, logits_of_run
 
-WARM_UP = 0.05  # the share of the run over which the rate rises; then it falls to 0
+WARM_UP = 0.05  # the share of the run over which the rate rises
 BETAS = 0.9, 0.99
 
 
@@ -42,6 +42,9 @@ class Losses(nn.Module):
             self.recipe.alpha,
             method=method,
             clean_weight=self.recipe.clean_weight,
+            attack_weight=self.recipe.attack_weight,
+            combine=self.recipe.combine,
+            attack_steps=self.recipe.attack_steps,
             reduction="none",
         )
 
@@ -83,7 +86,7 @@ class Trainer:
         """Train epoch 1, 2, and so on, and return its mean loss. Raises `Diverged`."""
         recipe, world = self.recipe, self.world
         draws = torch.Generator().manual_seed(_seed(recipe.seed, epoch, 0))
-        torch.manual_seed(_seed(recipe.seed, epoch, 1 + world.rank))  # for dropout
+        torch.manual_seed(_seed(recipe.seed, epoch, 1 + world.rank))  # for dropout and attacks
         order, importance = draw_epoch(recipe, self.difficulty, draws)
         seen = torch.zeros(2, len(self.examples))  # each example's summed difficulty, and its draws
         total = 0.0
@@ -142,9 +145,14 @@ class Trainer:
     def _descend(self, loss: Tensor, epochs_done: float, where: str) -> float:
         share = epochs_done / self.recipe.epochs
         (group,) = self.optimizer.param_groups
-        group["lr"] = self.recipe.rate * min(share / WARM_UP, (1 - share) / (1 - WARM_UP))
+        group["lr"] = self.recipe.rate * min(
+            share / WARM_UP, 1, (1 - share) / self.recipe.cool_down
+        )
         self.optimizer.zero_grad()
         loss.backward()
+        for weight in self.weights.values() if self.recipe.l1 else ():
+            if weight.dim() > 1 and weight.grad is not None:  # not biases or the gains of norms
+                weight.grad.add_(weight.detach().sign(), alpha=self.recipe.l1)
         # All that is tested here is the same in every process, so they stop together.
         mean = self.world.all_reduce(loss.detach()) / self.world.size
         _require_finite(mean, "the loss", where)

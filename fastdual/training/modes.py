@@ -1,11 +1,11 @@
 """The network that a module in training mode stands for while it is bounded.
 
-It is the module in evaluation mode, with the clean batch's statistics in place of BatchNorm's
+It is the module in evaluation mode, with one batch's statistics in place of BatchNorm's
 running ones. That is one fixed function of each example, so its bounds are sound.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -25,15 +25,21 @@ from fastdual.regions.shapes import Regions, held_inputs
 from fastdual.training.clean import logits_of_run
 
 
+def as_evaluated(model: Model, region: Regions) -> Groups:
+    """The graphs of the model's logits in evaluation mode."""
+    with evaluating(model) if isinstance(model, nn.Module) else nullcontext():
+        return _traced(model, region)
+
+
 def as_trained(
-    model: Model, region: Regions, centres: Sequence[Tensor], run: bool
+    model: Model, region: Regions, groups: Groups, points: Sequence[Tensor], run: bool
 ) -> tuple[Groups, Tensor | None]:
-    """The graphs to bound and, at least if `run`, the model's (batch, logits) at the centres."""
+    """The graphs to bound and, at least if `run`, the model's (batch, logits) at the points.
+
+    `groups` is what `as_evaluated` gave. BatchNorm takes its statistics from the points.
+    """
     if not isinstance(model, nn.Module) or not any(m.training for m in model.modules()):
-        groups = _traced(model, region)
-        return groups, groups.outputs(centres).reshape(len(centres[0]), -1) if run else None
-    with evaluating(model):
-        groups = _traced(model, region)
+        return groups, groups.outputs(points).reshape(len(points[0]), -1) if run else None
     norms = {
         describe(path, module): module
         for path, module in model.named_modules()
@@ -47,9 +53,9 @@ def as_trained(
             if isinstance(norm, nn.SyncBatchNorm):
                 raise UnsupportedError(f"{name} is in training mode; use a plain BatchNorm")
             stack.enter_context(norm.register_forward_pre_hook(partial(_measure, statistics, name)))
-        (like,) = as_module_inputs(model, [centres[0][:0]])
+        (like,) = as_module_inputs(model, [points[0][:0]])
         held = {i: x.to(like.device, copy=True) for i, x in held_inputs(region).items()}
-        inputs = interleave([x.to(like, copy=True) for x in centres], held)
+        inputs = interleave([x.to(like, copy=True) for x in points], held)
         forward = Forward(tuple(region) if isinstance(region, Mapping) else ())
 
         def scores() -> Tensor:
@@ -67,7 +73,7 @@ def as_trained(
     if norms:
         graphs = tuple(map(measured, groups.graphs))
         groups = replace(groups, model=graphs[0], graphs=graphs)
-    return groups, outputs.reshape(len(centres[0]), -1).to(centres[0])
+    return groups, outputs.reshape(len(points[0]), -1).to(points[0])
 
 
 def _traced(model: Model, region: Regions) -> Groups:
