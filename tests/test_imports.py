@@ -25,6 +25,7 @@ LEVELS = {
     "exact": ["milp audit proof_writer", "lp", "problem proof"],
     "crosscheck": [
         "cli",
+        "text",
         "commands train",
         "alpha_study",
         "pages",

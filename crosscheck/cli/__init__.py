@@ -13,6 +13,7 @@ import typer
 from crosscheck.cli.audit import audit
 from crosscheck.cli.data_sets import alpha, bound, certify, check, demo, radius
 from crosscheck.cli.status import FAILED, exit_status
+from crosscheck.cli.text import certify_text, train_text
 from crosscheck.cli.train import train
 from crosscheck.cli.verify import recheck, supports, verify
 from crosscheck.common.terminal import show
@@ -44,6 +45,8 @@ for command in (demo, check, audit, bound, certify, radius, alpha, train, verify
     app.command()(command)
 app.command(context_settings={"ignore_unknown_options": True})(supports)
 app.command()(recheck)
+app.command()(train_text)
+app.command()(certify_text)
 
 
 def main() -> None:

@@ -6,6 +6,9 @@ import math
 MAX_CLASSES = 4096
 MAX_TABLE_BYTES = 256 << 20  # MNIST's training set, as a table, takes less than half
 TIME_LIMIT = 60.0  # seconds for one example's MILPs, or its branch and bound
+# For text: the words of a sentence, the substitutes of a word, the width of an embedding, and the
+# variants of a sentence that are tried one by one. Bounds on attention grow as the words cubed.
+MAX_WORDS, MAX_SUBSTITUTES, MAX_WIDTH, MAX_ENUMERATED = 256, 128, 512, 100_000
 
 
 def require_milp_norm(p: float) -> None:

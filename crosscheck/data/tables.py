@@ -29,10 +29,11 @@ _MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "?")
 _SUMMARIES = ("total", "totals", "grand total", "sum", "mean", "average")
 # pandas gives such a name to a column that had none, when it reads a table.
 _NO_NAME = re.compile(r"|Unnamed: [\d.]+")
+_NO_EXAMPLES = "holds no examples; save at least one below the columns' names"
 
 
 def read_table(path: Path, reading: Reading, labelled: bool) -> Stored:
-    text = _text(path, reading.encoding or "utf-8-sig")
+    text = read_text(path, reading.encoding)
     separator = _separator(text)
     rows = _rows(text, separator)
     header = _Header.of(*next(rows, (1, [])), reading, labelled)
@@ -45,13 +46,31 @@ def read_table(path: Path, reading: Reading, labelled: bool) -> Stored:
         if labelled and header.label is not None:
             labels.append(_label(line, cells[header.label], reading))
     if not lines:
-        raise ValueError("holds no examples; save at least one below the columns' names")
+        raise ValueError(_NO_EXAMPLES)
     if cells[0].casefold() in _SUMMARIES and cells[0] not in reading.classes:
         raise ValueError(f"line {line} starts with {cells[0]!r}, so it is no example; delete it")
     numbers.require_one_meaning(separator)
     values = [number_of(label) for label in labels]
     y = np.array(labels if None in values else values) if labelled else None
     return Stored(np.array(examples), y, lines, () if reading.columns else (header.note(),))
+
+
+def read_labelled_cells(path: Path, reading: Reading) -> Iterator[tuple[int, list[str], str]]:
+    """Each example's line, its cells in `reading.columns` as text, and its label."""
+    rows = read_rows(path, reading.encoding)
+    header = _Header.of(*next(rows, (1, [])), reading, labelled=True)
+    assert header.label is not None
+    line = None
+    for line, cells in rows:
+        header.require_fit(line, cells)
+        yield line, [cells[i] for i in header.inputs], _label(line, cells[header.label], reading)
+    if line is None:
+        raise ValueError(_NO_EXAMPLES)
+
+
+def read_rows(path: Path, encoding: str | None) -> Iterator[tuple[int, list[str]]]:
+    text = read_text(path, encoding)
+    return _rows(text, _separator(text))
 
 
 def number_of(cell: str) -> float | None:
@@ -62,7 +81,7 @@ def number_of(cell: str) -> float | None:
     return number if math.isfinite(number) else None
 
 
-def _text(path: Path, encoding: str) -> str:
+def read_text(path: Path, encoding: str | None) -> str:
     """With every line ended by a line feed."""
     remedy = "save it as UTF-8, or give --encoding, such as utf-16 or cp1252"
     try:
@@ -71,7 +90,7 @@ def _text(path: Path, encoding: str) -> str:
                 f"is larger than {MAX_TABLE_BYTES >> 20} MiB, the limit for a table; "
                 "save it with numpy.savez(path, x=examples, y=labels)"
             )
-        text = path.read_text(encoding)
+        text = path.read_text(encoding or "utf-8-sig")
     except OSError as error:
         raise ValueError(f"cannot be read ({error.strerror}); give a readable file") from None
     except LookupError:

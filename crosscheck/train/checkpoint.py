@@ -15,7 +15,7 @@ from crosscheck.common.outputs import write_bytes
 from crosscheck.train.recipe import Recipe, flag
 
 FORMAT, VERSION = "dualcheck checkpoint", 1
-_ANOTHER_FOLDER = "give another --out"
+CHECKPOINT = "checkpoint.safetensors"
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,15 @@ class Checkpoint:
     settings: dict[str, Any]  # all that shapes the weights
     log: list[dict[str, Any]]  # one entry for each finished epoch
     tensors: dict[str, Tensor]
+
+    @property
+    def weights(self) -> dict[str, Tensor]:
+        """The model's `state_dict`."""
+        return under("model.", self.tensors)
+
+
+def under(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {k.removeprefix(prefix): t for k, t in tensors.items() if k.startswith(prefix)}
 
 
 def save_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
@@ -37,7 +46,9 @@ def save_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
     write_bytes(path, safetensors.torch.save(tensors, metadata))
 
 
-def load_checkpoint(path: Path, settings: dict[str, Any]) -> Checkpoint | None:
+def load_checkpoint(
+    path: Path, settings: dict[str, Any], remedy: str = "give another --out"
+) -> Checkpoint | None:
     """None if there is no file. Raises ValueError unless the file is whole and is this run's."""
     if not path.exists():
         return None
@@ -46,17 +57,17 @@ def load_checkpoint(path: Path, settings: dict[str, Any]) -> Checkpoint | None:
             metadata = file.metadata() or {}
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
     except (OSError, SafetensorError) as error:
-        raise ValueError(f"{path} cannot be read ({error}); {_ANOTHER_FOLDER}") from None
+        raise ValueError(f"{path} cannot be read ({error}); {remedy}") from None
     if metadata.get("format") != FORMAT:
-        raise ValueError(f"{path} is not a dualcheck checkpoint; {_ANOTHER_FOLDER}")
+        raise ValueError(f"{path} is not a dualcheck checkpoint; {remedy}")
     if metadata.get("version") != str(VERSION):
         raise ValueError(
             f"{path} has version {metadata.get('version')} of the checkpoint format, and this "
-            f"dualcheck reads version {VERSION}; upgrade dualcheck, or {_ANOTHER_FOLDER}"
+            f"dualcheck reads version {VERSION}; upgrade dualcheck, or {remedy}"
         )
     layout, digest = _layout(tensors), _digest(metadata.get("run", ""), tensors)
     if metadata.get("sha256") != digest or metadata.get("layout", layout) != layout:
-        raise ValueError(f"{path} is damaged; copy it again, or {_ANOTHER_FOLDER}")
+        raise ValueError(f"{path} is damaged; copy it again, or {remedy}")
     checkpoint = Checkpoint(**json.loads(metadata["run"]), tensors=tensors)
     differences = []
     for key, value in json.loads(json.dumps(settings)).items():
@@ -69,7 +80,7 @@ def load_checkpoint(path: Path, settings: dict[str, Any]) -> Checkpoint | None:
     if differences:
         raise ValueError(
             f"{path} was written with {' and '.join(differences)}; "
-            f"resume with the same settings, or {_ANOTHER_FOLDER}"
+            f"resume with the same settings, or {remedy}"
         )
     return checkpoint
 

@@ -20,7 +20,7 @@ from crosscheck.common.progress import progress
 from crosscheck.common.report import plain
 from crosscheck.common.terminal import OVER_THE_REALS, note, show, tell
 from crosscheck.train.architectures import ARCHITECTURES, folded, own_model, with_batch_norm
-from crosscheck.train.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
+from crosscheck.train.checkpoint import CHECKPOINT, Checkpoint, load_checkpoint, save_checkpoint
 from crosscheck.train.curves import curves_png
 from crosscheck.train.data import Splits, layout, load_splits
 from crosscheck.train.distributed import World, process_group
@@ -30,7 +30,7 @@ from crosscheck.train.export import onnx_bytes
 from crosscheck.train.recipe import Job
 from crosscheck.train.trainer import Diverged, Trainer, ball
 
-CHECKPOINT, LOG, CURVES, MODEL = "checkpoint.safetensors", "log.jsonl", "curves.png", "model.onnx"
+LOG, CURVES, MODEL = "log.jsonl", "curves.png", "model.onnx"
 LOG_VERSION = RESULT_VERSION = 1
 EXPORT_EXAMPLES = 3
 

@@ -9,11 +9,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import fastdual
+from crosscheck.train.checkpoint import under
 from crosscheck.train.data import Examples, draw_epoch, shifted, steps_per_epoch
 from crosscheck.train.distributed import World
 from crosscheck.train.recipe import Recipe
 from fastdual.graph import class_scores
 from fastdual.importers import BATCH_NORMS, only_output
+from fastdual.regions import Region
 from fastdual.training import evaluating, logits_of_run
 
 WARM_UP = 0.05  # the share of the run over which the rate rises
@@ -35,18 +37,24 @@ class Losses(nn.Module):
         if method == "standard" or eps == 0:
             logits = logits_of_run(lambda: only_output(self.model(x)))
             return F.cross_entropy(class_scores(logits), y, reduction="none")
-        return fastdual.robust_loss(
-            self.model,
-            ball(self.recipe, x, eps),
-            y,
-            self.recipe.alpha,
-            method=method,
-            clean_weight=self.recipe.clean_weight,
-            attack_weight=self.recipe.attack_weight,
-            combine=self.recipe.combine,
-            attack_steps=self.recipe.attack_steps,
-            reduction="none",
-        )
+        return robust_losses(self.model, ball(self.recipe, x, eps), y, method, self.recipe)
+
+
+def robust_losses(
+    model: nn.Module, region: Region, y: Tensor, method: str, recipe: Recipe
+) -> Tensor:
+    return fastdual.robust_loss(
+        model,
+        region,
+        y,
+        recipe.alpha,
+        method=method,
+        clean_weight=recipe.clean_weight,
+        attack_weight=recipe.attack_weight,
+        combine=recipe.combine,
+        attack_steps=recipe.attack_steps,
+        reduction="none",
+    )
 
 
 @contextmanager
@@ -60,7 +68,15 @@ def _without_denormals() -> Iterator[None]:
 
 
 class Trainer:
-    def __init__(self, model: nn.Module, recipe: Recipe, examples: Examples, world: World) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        recipe: Recipe,
+        examples: Examples,
+        world: World,
+        losses: nn.Module | None = None,
+    ) -> None:
+        """`losses` stands in for `Losses`, where the regions are not balls."""
         each = min(recipe.batch_size, recipe.epoch_size or len(examples)) // world.size
         if each < 1:
             raise ValueError(f"a batch is too small for {world.size} processes; raise --batch-size")
@@ -79,7 +95,7 @@ class Trainer:
         # 1 − exp(−loss) when each example was last seen, which is about the size of its gradient.
         self.difficulty = torch.ones(len(examples))
         unused_weights = world.size > 1 and self._has_unused_weights()
-        self._losses = world.wrap(Losses(model, recipe), unused_weights)
+        self._losses = world.wrap(losses or Losses(model, recipe), unused_weights)
 
     @_without_denormals()
     def run_epoch(self, epoch: int, advance: Callable[[int], None]) -> float:
@@ -87,16 +103,12 @@ class Trainer:
         recipe, world = self.recipe, self.world
         draws = torch.Generator().manual_seed(_seed(recipe.seed, epoch, 0))
         torch.manual_seed(_seed(recipe.seed, epoch, 1 + world.rank))  # for dropout and attacks
-        order, importance = draw_epoch(recipe, self.difficulty, draws)
         seen = torch.zeros(2, len(self.examples))  # each example's summed difficulty, and its draws
         total = 0.0
         self.model.train()
         for norm in self._frozen:
             norm.eval()
-        batches = zip(
-            order.tensor_split(self.steps), importance.tensor_split(self.steps), strict=True
-        )
-        for step, (chosen, weights) in enumerate(batches):
+        for step, (chosen, weights) in enumerate(self.batches(draws)):
             batch = self.examples[chosen]
             done = epoch - 1 + (step + 0.5) / self.steps  # in epochs
             x = shifted(batch.x, recipe.shift, draws) if recipe.shift else batch.x
@@ -113,6 +125,11 @@ class Trainer:
         world.broadcast_buffers(self.model)
         return total / self.steps
 
+    def batches(self, draws: torch.Generator) -> list[tuple[Tensor, Tensor]]:
+        """For each step of an epoch, its examples and the weights of their losses."""
+        order, weights = draw_epoch(self.recipe, self.difficulty, draws)
+        return [*zip(order.tensor_split(self.steps), weights.tensor_split(self.steps), strict=True)]
+
     def eps_at(self, epochs_done: float) -> float:
         if self.recipe.method == "standard":
             return 0.0
@@ -126,11 +143,8 @@ class Trainer:
         return state | {"difficulty": self.difficulty}
 
     def restore(self, state: dict[str, Tensor]) -> None:
-        def under(prefix: str) -> dict[str, Tensor]:
-            return {k.removeprefix(prefix): t for k, t in state.items() if k.startswith(prefix)}
-
-        self.model.load_state_dict(under("model."))
-        moments = {i: under(f"optimizer.{name}.") for i, name in enumerate(self.weights)}
+        self.model.load_state_dict(under("model.", state))
+        moments = {i: under(f"optimizer.{name}.", state) for i, name in enumerate(self.weights)}
         kept = {i: tensors for i, tensors in moments.items() if tensors}
         self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": kept})
         self.difficulty = state["difficulty"]

@@ -150,10 +150,12 @@ class Stack(nn.Module):
     def forward(
         self, x: Tensor, padding: Tensor | None = None, memory: Tensor | None = None
     ) -> Tensor:
-        if x.shape[1:] != self.positions.shape:
-            tokens, width = self.positions.shape
-            raise ValueError(f"the model takes (batch, {tokens}, {width}), not {tuple(x.shape)}")
-        x = x + self.positions
+        tokens, width = self.positions.shape
+        if x.shape[2:] != (width,) or x.shape[1] > tokens:
+            raise ValueError(
+                f"the model takes (batch, {tokens}, {width}) or fewer tokens, not {tuple(x.shape)}"
+            )
+        x = x + (self.positions if x.shape[1] == tokens else self.positions[: x.shape[1]])
         for block in self.blocks:
             x = block(x, padding, memory)
         return x
@@ -163,10 +165,15 @@ class Head(nn.Module):
     def __init__(self, tokens: int, width: int, classes: int, pooling: str) -> None:
         super().__init__()
         self.pooling = pooling
-        features = _chosen({"mean": width, "flatten": tokens * width}, "pooling", pooling)
-        self.linear = nn.Linear(features, classes)
+        sizes = {"mean": width, "first": width, "flatten": tokens * width}
+        self.tokens = tokens
+        self.linear = nn.Linear(_chosen(sizes, "pooling", pooling), classes)
 
     def forward(self, x: Tensor, padding: Tensor | None = None) -> Tensor:
+        if self.pooling == "first":
+            return self.linear(x[:, 0])
+        if self.pooling == "flatten" and x.shape[1] != self.tokens:
+            raise ValueError(f"pooling='flatten' takes {self.tokens} tokens, not {x.shape[1]}")
         if padding is None:
             return self.linear(x.mean(1) if self.pooling == "mean" else x.flatten(1))
         real = (~padding).to(x.dtype).unsqueeze(2)

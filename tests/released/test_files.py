@@ -99,3 +99,10 @@ def test_the_json_has_every_released_key_and_the_same_decisions(name):
     Path("records.jsonl").unlink()
     shutil.rmtree("run")
     assert not list(differences(printed_by_the_release(name), run(name)[0]))
+
+
+def test_a_text_classifier_gives_its_verdicts_again(monkeypatch):
+    monkeypatch.chdir(RELEASE.parent / "text-1")
+    arguments = "certify-text . --data rows.csv --synonyms list.csv --budget 1 --json"
+    today = json.loads(CliRunner().invoke(cli.app, arguments, catch_exceptions=False).stdout)
+    assert not list(differences(json.loads(Path("certify-text.json").read_text()), today))

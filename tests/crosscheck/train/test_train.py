@@ -22,7 +22,7 @@ from crosscheck.common.outputs import locked_folder
 from crosscheck.common.terminal import OVER_THE_REALS
 from crosscheck.train import command
 from crosscheck.train.architectures import ARCHITECTURES, with_batch_norm
-from crosscheck.train.data import Examples, draw_epoch, shifted
+from crosscheck.train.data import Examples, draw_epoch, load_splits, shifted
 from crosscheck.train.distributed import World
 from crosscheck.train.evaluation import evaluate
 from crosscheck.train.recipe import Job, Recipe
@@ -356,3 +356,27 @@ def test_a_shift_is_in_pixels_along_both_axes():
     for axis, middle in ((1, 8), (2, 3)):
         moves = moved.sum(axis) @ torch.arange(-middle, middle + 1.0)
         assert set(moves.tolist()) == {-2, -1, 0, 1, 2}
+
+
+def test_the_attack_and_the_schedule_shape_the_weights_and_l1_shrinks_them():
+    options = ["", "--attack-weight 0.5", "--attack-weight 0.5 --combine losses", "--l1 10"]
+    options += ["--attack-weight 0.5 --attack-steps 4", "--cool-down 0.2"]
+    sizes = []
+    for number, own in enumerate(options):
+        common = f"--out {number} --method ibp --epochs 1 --ramp 0 0 --eps 0.3 --evaluate 1"
+        run(arguments(options=f"{common} --evaluate-last 1 {own}"))
+        sizes.append(tensors(str(number))["model.1.weight"].abs().sum().item())
+    assert len(set(sizes)) == len(options)
+    assert sizes[3] == min(sizes)
+
+
+def test_random_validation_holds_out_the_same_random_examples_for_every_seed():
+    def held_out(**options):
+        job = Job(Recipe("mlp", 0.1, 0.1, validation=9, **options), Path("data.npz"), Path("run"))
+        splits = load_splits(job, (1, 4, 4), 2)
+        assert len(torch.cat([splits.training.x, splits.evaluation.x]).unique(dim=0)) == 49
+        return splits.evaluation.digest()
+
+    assert (
+        held_out() != held_out(random_validation=True) == held_out(random_validation=True, seed=1)
+    )

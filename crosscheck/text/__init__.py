@@ -1,0 +1,1 @@
+"""Text classifiers: training against word substitutions, and a verdict for each sentence."""
