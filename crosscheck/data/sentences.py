@@ -66,10 +66,13 @@ class Sentence:
     def rewritten(self, changes: Mapping[int, str]) -> str:
         """The text with other words at these positions."""
         text = self.text
+        words = [changes.get(i, place.word) for i, place in enumerate(self.places)]
         for position in sorted(changes, reverse=True):
             place = self.places[position]
             text = text[: place.start] + changes[position] + text[place.end :]
-        return text
+        # A sign in place of a word, or the reverse, could run together with its neighbour.
+        reads_back = [_folded(text[start:end]) for start, end in _spans(text)] == words
+        return text if reads_back else " ".join(words)
 
 
 def read_sentences(

@@ -27,6 +27,7 @@ def test_braces_override_the_list_and_a_counterexample_keeps_the_rest_of_the_tex
     substitutes = [place.substitutes for place in sentence.places]
     assert substitutes == [("fine",), (), ("nice", "ok"), ("movie",), ()]
     assert sentence.rewritten({2: "ok", 3: "movie"}) == "Good,  ok movie!"
+    assert sentence.rewritten({4: "too"}) == "good , good film too"
 
 
 @pytest.mark.parametrize(

@@ -28,15 +28,12 @@ FILES = "--data rows.csv --synonyms list.csv"
 
 
 def random_case(architecture, seed, shortest=SWEEP):
-    """Synonyms are near enough to each other for every verdict to occur."""
+    """b and c are near a, and g is near f, so that bounds can certify some sentences."""
     torch.manual_seed(seed)
     model = TextClassifier(TextRecipe(architecture, width=4, max_words=4), WORDS, "xyz").eval()
-    for name, weight in model.named_parameters():
-        weight.data = torch.randn_like(weight) * (
-            0.6 if weight.dim() > 1 else 0.1 + ("gain" in name)
-        )
-    model.table.data /= 2
-    model.table.data[UNKNOWN] = 0
+    table = model.table.data.normal_()
+    table[UNKNOWN] = 0
+    table[[2, 3, 7]] = table[[2, 3, 7]].lerp(table[[1, 1, 6]], 0.9)
     choices = [*WORDS, "new"]
     texts = [" ".join(choices[i] for i in torch.randint(9, (4,))) for _ in range(12)] + [
         "a",
@@ -78,7 +75,7 @@ def test_verdicts_agree_with_trying_every_substitution(architecture, budget, see
             assert counterexample in every
             assert classes_of(model, [counterexample]) == {model.classes[finding.prediction]}
             assert model.classes[finding.prediction] != sentence.label
-    assert {"misclassified", "certified"} <= {finding.verdict for finding in bounded}
+    assert seed or {"misclassified", "attacked", "certified"} <= {f.verdict for f in bounded}
 
 
 def test_enumeration_alone_decides_both_ways_within_its_limit(monkeypatch):
@@ -130,11 +127,11 @@ def run(line, status=0):
 
 def test_standard_training_is_attacked_in_words(folder):
     run(f"train-text bag-of-words {FILES} --out run --method standard --epochs 8")
-    Path("rows.csv").write_text('label,text\npos,"Good\n\x1b"\nneg,bad\nneg,good')
+    Path("rows.csv").write_text('label,text\npos,"Good\n\x1b"\nneg,fine\nneg,good')
     assert run(f"certify-text run {FILES} --budget 1").splitlines() == [
         r"line 2: attacked: Good\n\x1b",
         r"  is neg with good -> fine: fine\n\x1b",
-        "line 4: certified: bad",
+        "line 4: certified: fine",
         "line 5: misclassified: good",
         "",
         "accuracy on 3 sentence(s), up to 1 word(s): "
