@@ -15,7 +15,7 @@ QUICK := tests/test_docs.py tests/released tests/exact/lp/test_lp.py tests/exact
 
 install: $(INSTALLED)
 
-$(INSTALLED): pyproject.toml constraints.txt setup.py fastdual/boxes/kernel/rows.cpp
+$(INSTALLED): pyproject.toml constraints.txt setup.py $(wildcard fastdual/boxes/kernel/*.h) fastdual/boxes/kernel/rows.cpp
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
 	touch $@

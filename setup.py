@@ -7,7 +7,9 @@ from pathlib import Path
 
 from setuptools import Extension, setup
 
-SOURCE = "fastdual/boxes/kernel/rows.cpp"
+KERNEL = Path("fastdual/boxes/kernel")
+FILES = [KERNEL / "rows.cpp", *sorted(KERNEL.glob("*.h"))]
+CHECKSUM = zlib.crc32(b"".join(file.read_bytes() for file in FILES))
 # On Linux torch's threads are OpenMP's, and the kernel shares them. Elsewhere it takes one.
 THREADS = ["-fopenmp"] if sys.platform == "linux" else []
 # The kernel uses no Python API, so one build fits every version that has the stable ABI.
@@ -17,8 +19,9 @@ setup(
     ext_modules=[
         Extension(
             "fastdual.boxes.kernel._rows",
-            [SOURCE],
-            define_macros=[("SOURCE_CHECKSUM", str(zlib.crc32(Path(SOURCE).read_bytes())))],
+            [FILES[0].as_posix()],
+            depends=[file.as_posix() for file in FILES[1:]],
+            define_macros=[("SOURCE_CHECKSUM", str(CHECKSUM))],
             extra_compile_args=["-std=c++17", "-O2", "-g0", "-ffp-contract=fast", *THREADS],
             extra_link_args=THREADS,
             optional=True,

@@ -11,13 +11,14 @@ With parallel lines and a symmetric region H(−e) = H(e), so one pass gives bot
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 from torch import Tensor
 
-from fastdual.boxes.relaxations import CentredLines, CentredPlanes, CentredStep
+from fastdual.boxes.relaxations import CentredLines, CentredPlanes, CentredStep, CentredVectors
 from fastdual.dual.backward import transpose_rows
 from fastdual.dual.rounding import Rounding
 from fastdual.dual.simplex import range_weights
@@ -25,8 +26,9 @@ from fastdual.graph.dag import Graph
 from fastdual.graph.interval import Interval
 from fastdual.layers import Affine, Entrywise, Layer, Lines
 from fastdual.layers.base import Weighted, form_of
-from fastdual.layers.forms import Diagonal, Form, Zero
+from fastdual.layers.forms import Diagonal, Filter, Form, Zero
 from fastdual.layers.nonlinear import FusedStep, Nonlinear, PerGroup, Planes
+from fastdual.layers.planar import VectorPlanes
 from fastdual.regions.support import Support
 
 
@@ -40,7 +42,8 @@ class CentredNetwork:
     rounding: Rounding
     middle: dict[str, Tensor] = field(init=False)
     lines: dict[str, CentredLines] = field(default_factory=dict)  # of the entrywise layers
-    planes: dict[str, CentredPlanes | CentredStep] = field(default_factory=dict)  # of the others
+    # Of the other nonlinear layers.
+    planes: dict[str, CentredVectors | CentredPlanes | CentredStep] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.middle = {name: support.centre for name, support in self.supports.items()}
@@ -62,6 +65,26 @@ class CentredNetwork:
 
     def scale(self, name: str) -> Tensor | None:
         return form.scale if isinstance(form := self.forms[name], Diagonal) else None
+
+    def is_local(self, name: str) -> bool:
+        """Whether each output's relaxation reads only its own entry, or its own vector."""
+        return name in self.lines or isinstance(self.planes.get(name), CentredVectors)
+
+    def kinds(self, target: str) -> Hashable:
+        """All that a plan of the target's rows may depend on, besides the graph."""
+        return tuple(map(self._kind, self.graph.ancestors(target)))
+
+    def _kind(self, name: str) -> Hashable:
+        if support := self.supports.get(name):
+            return support.box_radius is None, support.takes_windows
+        if (form := self.forms[name]) is None:
+            return self.is_local(name)
+        return type(form), form.axes if isinstance(form, Filter) else self.scale(name) is None
+
+    @cached_property
+    def laid_out(self) -> dict[Hashable, Any]:
+        """The kernel's copies of lines and weights, which all targets share."""
+        return {}
 
     @property
     def symmetric(self) -> bool:
@@ -87,11 +110,11 @@ class CentredNetwork:
             cancelling = gap.detach().clamp(max=0)
             gap = gap + padding.squeeze(1).sub(cancelling, alpha=2 * self.rounding.sum_share)
         if isinstance(planes, Lines):
-            slope, skew = planes.upper_slope.expand_as(below).squeeze(1), None
-            if not parallel:
-                skew = (slope - planes.lower_slope.expand_as(below).squeeze(1)) / 2
-                slope = slope - skew
-            self.lines[name] = CentredLines(slope, skew, gap)
+            self.lines[name] = CentredLines(*_slope_and_skew(planes, below.shape, parallel), gap)
+            return
+        if isinstance(planes, VectorPlanes) and not layer.sums_to_one:
+            shape = (*below.shape, layer.node.input_shapes[0][-1])
+            self.planes[name] = CentredVectors(*_slope_and_skew(planes, shape, parallel), gap)
             return
         shares = None
         if layer.sums_to_one:
@@ -140,3 +163,14 @@ class CentredNetwork:
             ):
                 unshared.add(name)
         return unshared
+
+
+def _slope_and_skew(
+    planes: Lines | VectorPlanes, shape: Sequence[int], parallel: bool
+) -> tuple[Tensor, Tensor | None]:
+    """The mean of the two slopes and half their difference, without the row axis of `shape`."""
+    slope = planes.upper_slope.expand(shape).squeeze(1)
+    if parallel:
+        return slope, None
+    skew = (slope - planes.lower_slope.expand(shape).squeeze(1)) / 2
+    return slope - skew, skew

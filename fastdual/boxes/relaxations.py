@@ -47,6 +47,25 @@ class CentredLines:
 
 
 @dataclass(frozen=True)
+class CentredVectors:
+    """The same for a function of vectors, whose entries are a last axis of `slope` and `skew`."""
+
+    slope: Tensor
+    skew: Tensor | None
+    gap: Tensor
+
+    @property
+    def symmetric(self) -> bool:
+        return self.skew is None
+
+    def backward(self, v: Tensor, per_group: PerGroup) -> HandedBack:
+        size, handed = v.abs(), v.unsqueeze(-1) * per_group(self.slope)
+        if self.skew is not None:
+            handed = handed.addcmul_(size.unsqueeze(-1), per_group(self.skew))
+        return (handed,), row_dot(size, per_group(self.gap))
+
+
+@dataclass(frozen=True)
 class CentredPlanes:
     """Planes with a row axis, ± `gap`. For outputs that sum to 1, γ is `shares`·v̂."""
 

@@ -71,12 +71,13 @@ class Budget:
         """How many of the second screen's directions, of this many entries, go together."""
         return max(1, (DIRECTION_ENTRIES if self.like.is_cpu else int(self.memory)) // width)
 
-    def threads(self, bytes_each: int) -> int:
-        """How many of the kernel's threads fit. If none does, torch takes the rows in chunks."""
-        return int(self.memory) // 2 // bytes_each
+    @property
+    def for_rows(self) -> int:
+        """The bytes that the kernel's threads share."""
+        return int(self.memory) // 2
 
-    def stays_in_cache(self, matrix: Tensor) -> bool:
-        return matrix.nbytes <= MATRIX_BYTES
+    def stays_in_cache(self, entries: int) -> bool:
+        return entries * self.like.element_size() <= MATRIX_BYTES
 
 
 def slices(total: int, most: int) -> list[slice]:

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastdual.layers.base import Weighted
+from fastdual.layers.forms import Axis, Filter
 from fastdual.layers.spreading import Spreader, pad_axes
 
 CONVOLVE: dict[int, Callable[..., Tensor]] = {1: F.conv1d, 2: F.conv2d, 3: F.conv3d}
@@ -41,6 +42,15 @@ class Convolution(Weighted):
             return self.weights["bias"].reshape(-1, *[1] * self.rank).expand(1, *self.node.shape)
         return super().bias(like)
 
+    @property
+    def _axes(self) -> tuple[Axis, ...]:
+        options, taps = self.node.options, self.weights["weight"].shape[2:]
+        return tuple(map(Axis, taps, options["stride"], self._starts, options["dilation"]))
+
+    @property
+    def _has_one_map(self) -> bool:
+        return math.prod(self.node.shape[: -self.rank - 1]) == 1
+
     def _maps(self, z: Tensor) -> Tensor:
         return z.reshape(-1, *z.shape[-self.rank - 1 :])
 
@@ -71,6 +81,11 @@ class Convolution(Weighted):
 
 
 class Conv(Convolution):
+    def matrix_form(self) -> Filter | None:
+        if not self._has_one_map:
+            return None
+        return Filter(self.weights["weight"], self._axes, self.node.options["groups"], self.spread)
+
     def linear(self, z: Tensor, weight: Tensor) -> Tensor:
         return self._gather(self._maps(z), weight).reshape(len(z), *self.node.shape)
 
@@ -108,6 +123,26 @@ class Conv(Convolution):
 
 class ConvTranspose(Convolution):
     """`padding` is what is cropped from the full output; a negative value adds zeros."""
+
+    def matrix_form(self) -> Filter | None:
+        if not self._has_one_map or self.node.options["groups"] > 1:
+            return None
+        weight = self.weights["weight"].transpose(0, 1)
+        return Filter(weight, self._axes, 1, self.spread, transposed=True)
+
+    def spread(self, v: Tensor, starts: Sequence[int], lengths: Sequence[int]) -> Tensor:
+        """Wᵀv on maps of any size, read from `starts` on. Beyond v there are zeros."""
+        axes = zip(self._axes, starts, lengths, v.shape[2:], strict=True)
+        edges = [(-at, at + (n - 1) * axis.stride + axis.span - had) for axis, at, n, had in axes]
+        options = self.node.options
+        return CONVOLVE[self.rank](
+            pad_axes(v, edges),
+            self.weights["weight"],
+            None,
+            options["stride"],
+            0,
+            options["dilation"],
+        )
 
     def linear(self, z: Tensor, weight: Tensor) -> Tensor:
         maps = self._scatter(self._maps(z), weight, self._starts, self.node.shape[-self.rank :])

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fastdual.graph.interval import Interval
 from fastdual.layers.base import SumOfProducts
-from fastdual.layers.forms import Diagonal, Zero
+from fastdual.layers.forms import Diagonal, Moves, Zero
 
 
 class Unweighted(SumOfProducts):
@@ -29,6 +29,15 @@ class Unweighted(SumOfProducts):
 
     def ends(self, *boxes: Interval) -> Interval:
         return Interval(*(self.forward(*end) for end in zip(*boxes, strict=True)))
+
+    def _places(self) -> list[Tensor]:
+        """For `Moves`: the layer itself moves each input's places, and zeros for the others."""
+        shapes = self.node.input_shapes
+        zeros = [torch.zeros(1, *shape, dtype=torch.long, device="cpu") for shape in shapes]
+        places = (torch.arange(1, z.numel() + 1, device="cpu").view_as(z) for z in zeros)
+        return [
+            self.forward(*zeros[:j], own, *zeros[j + 1 :]).flatten() for j, own in enumerate(places)
+        ]
 
     def _as_output(self, y: Tensor) -> Tensor:
         return y.reshape(len(y), *self.node.shape)
@@ -56,6 +65,9 @@ class Permute(Unweighted):
 
     one_to_one = True
 
+    def matrix_form(self) -> Moves:
+        return Moves(self._places)
+
     def forward(self, *inputs: Tensor) -> Tensor:
         view, order = self.node.options["view"], self.node.options["order"]
         z = inputs[0].reshape(len(inputs[0]), *view)
@@ -78,7 +90,10 @@ class Gather(Unweighted):
     def repeats_entries(self) -> bool:
         return self.node.size >= math.prod(self.node.input_shapes[0])
 
-    def matrix_form(self) -> Zero | None:
+    def matrix_form(self) -> Moves | Zero | None:
+        index = self.node.weights["index"]
+        if index.parameter is None and index.function is None:
+            return Moves(lambda: [index.example]) if index.example.any() else Zero()
         return None if self.weights["index"].any() else Zero()
 
     def forward(self, *inputs: Tensor) -> Tensor:
@@ -93,6 +108,9 @@ class Gather(Unweighted):
 
 class Concat(Unweighted):
     """Joins its inputs along one axis. `outer` is the product of the axes before that one."""
+
+    def matrix_form(self) -> Moves:
+        return Moves(self._places)
 
     def forward(self, *inputs: Tensor) -> Tensor:
         outer = self.node.options["outer"]

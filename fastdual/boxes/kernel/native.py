@@ -1,4 +1,7 @@
-"""The call into `rows.cpp`, which reads raw memory and trusts every size that it is given."""
+"""The call into `rows.cpp`, which reads raw memory and trusts every size that it is given.
+
+The structures of `job.h` are written here as runs of 64-bit integers.
+"""
 
 from __future__ import annotations
 
@@ -6,15 +9,19 @@ import ctypes
 import os
 import warnings
 import zlib
-from ctypes import POINTER, Structure, c_int64, c_void_p
+from array import array
+from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
 from fastdual.boxes.kernel.plan import Plan
+
+OUT_OF_MEMORY, OVER_BUDGET = -1, -2
 
 
 def _load() -> ctypes.CDLL | None:
@@ -25,14 +32,17 @@ def _load() -> ctypes.CDLL | None:
     try:
         found = ctypes.CDLL(built.origin)
         # An editable install keeps its old build, which could misread the structures below.
-        source = Path(__file__).with_name("rows.cpp").read_bytes()
-        if ctypes.c_uint32.in_dll(found, "source_checksum").value != zlib.crc32(source):
-            raise ValueError("rows.cpp has changed since it was built")
+        folder = Path(__file__).parent
+        files = [folder / "rows.cpp", *sorted(folder.glob("*.h"))]
+        checksum = zlib.crc32(b"".join(file.read_bytes() for file in files))
+        if ctypes.c_uint32.in_dll(found, "source_checksum").value != checksum:
+            raise ValueError("its source has changed since it was built")
     except (OSError, ValueError) as error:
         message = f"fastdual runs without its kernel until you install it again: {error}"
         warnings.warn(message, stacklevel=1)
         return None
-    found.widest_vector.restype = found.reach_of_rows.restype = c_int64
+    found.widest_vector.restype = found.deviation_of_rows.restype = ctypes.c_int64
+    found.deviation_of_rows.argtypes = [ctypes.c_void_p]
     return found
 
 
@@ -46,97 +56,94 @@ def most_threads() -> int:
     return torch.get_num_threads() if os.getpid() == _first_process else 1
 
 
-def _fields(kind: type, names: str) -> list[tuple[str, type]]:
-    return [(name, kind) for name in names.split()]
-
-
-class _Stage(Structure):
-    _fields_ = _fields(c_int64, "channels height width") + _fields(c_void_p, "slope skew gap")
-
-
-class _Edge(Structure):
-    _fields_ = (*_fields(c_int64, "start end"), ("weight", c_void_p), ("axes", c_int64 * 4 * 2))
-
-
-class _Job(Structure):
-    _fields_ = (
-        ("stages", POINTER(_Stage)),
-        ("edges", POINTER(_Edge)),
-        *_fields(c_void_p, "rows signs deviation"),
-        *_fields(c_int64, "stage_count edge_count row_count scalar_bytes vector_bytes threads"),
-    )
-
-
-def can_read(tensor: Tensor) -> bool:
-    """Whether its memory says all about it: no derivative or subclass would be lost."""
+def is_plain(tensor: Tensor) -> bool:
+    """Whether its memory says all about it, apart from what autograd may be recording."""
     return (
         type(tensor) in (Tensor, torch.nn.Parameter)
         and tensor.is_cpu
         and tensor.dtype in (torch.float32, torch.float64)
-        and not (tensor.requires_grad and torch.is_grad_enabled())
         and torch.func.debug_unwrap(tensor) is tensor
         and unpack_dual(tensor).tangent is None
     )
 
 
-def bytes_per_thread(plan: Plan) -> int:
-    """Roughly: each neuron's two duals and its lines, and the lists of who reads each place."""
-    neurons = sum(stage.size for stage in plan.stages)
-    readers = sum(
-        axis.taps * outputs
-        for edge in plan.edges
-        for axis, outputs in zip(edge.axes, plan.stages[edge.start].shape[1:], strict=True)
-    )
-    return neurons * (2 * vector_bytes + 32) + readers * 32
+class Operand(NamedTuple):
+    """The `Lines` of a stage or the `Weights` of an edge, with the tensors at their addresses."""
+
+    fields: tuple[int, ...]
+    held: Sequence[Tensor | None] = ()
+
+
+NO_LINES, NO_WEIGHTS = Operand((0,) * 4), Operand((0,) * 5)
+
+
+def lines_operand(parts: Sequence[Tensor | None], entries: int, like: Tensor) -> Operand:
+    """A slope, a skew and a gap. They have `entries` for each example, or all for one alone."""
+    shared = all(part is None or part.numel() == entries for part in parts)
+    count = entries if shared else len(like) * entries
+    held = [None if part is None else _checked(part, count, like).contiguous() for part in parts]
+    return Operand((*(0 if part is None else part.data_ptr() for part in held), shared), held)
+
+
+def weights_operand(weight: Tensor, like: Tensor) -> Operand:
+    """`weight` is (channels of the start, of the end in one group, taps down, taps across)."""
+    weight = _checked(weight, weight.numel(), like)
+    return Operand((weight.data_ptr(), *weight.stride()), [weight])
+
+
+def _checked(tensor: Tensor, entries: int, like: Tensor) -> Tensor:
+    if tensor.numel() != entries or tensor.dtype != like.dtype:
+        raise ValueError(
+            f"a layer gave {tensor.numel()} entries of {tensor.dtype}, "
+            f"where {entries} of {like.dtype} belong"
+        )
+    return tensor.resolve_neg()
+
+
+class Layout:
+    """A plan as the kernel reads it."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan, self.stages, self.edges = plan, array("q"), array("q")
+        for stage in plan.stages:
+            self.stages.extend((*stage.shape, max(1, stage.depth), stage.scatters))
+        for edge in plan.edges:
+            places = 0 if edge.places is None else edge.places.data_ptr()
+            down, across = edge.axes
+            self.edges.extend(
+                (edge.start, edge.end, edge.kind, edge.groups, *down, *across, places)
+            )
 
 
 class Program:
-    """A plan, laid out as the kernel reads it. `like` gives the examples and the dtype."""
+    """A plan with the tensors of one call. `like` gives the examples and the dtype."""
 
-    def __init__(self, plan: Plan, like: Tensor, threads: int) -> None:
-        self.like, self.threads = like, threads
-        self._held: list[Tensor] = []  # the kernel has only their addresses
-        self._stages = (_Stage * len(plan.stages))()
-        self._edges = (_Edge * len(plan.edges))()
-        for i, stage in enumerate(plan.stages):
-            parts = stage.slope, stage.skew, stage.gap
-            addresses = (self._address(part, len(like) * stage.size) for part in parts)
-            self._stages[i] = _Stage(*stage.shape, *addresses)
-        for i, edge in enumerate(plan.edges):
-            channels = plan.stages[edge.start].shape[0] * plan.stages[edge.end].shape[0]
-            weight = None if edge.weight is None else edge.weight.permute(2, 3, 0, 1)
-            address = self._address(weight, edge.axes[0].taps * edge.axes[1].taps * channels)
-            self._edges[i] = _Edge(edge.start, edge.end, address, edge.axes)
+    def __init__(
+        self, layout: Layout, lines: Sequence[Operand], weights: Sequence[Operand], like: Tensor
+    ) -> None:
+        self.layout, self.like = layout, like
+        self._held = lines, weights  # the kernel has only their addresses
+        self._lines = array("q", [field for operand in lines for field in operand.fields])
+        self._weights = array("q", [field for operand in weights for field in operand.fields])
 
-    def run(self, rows: Tensor, signs: Tensor | None) -> tuple[Tensor, int]:
-        """H for each row, and the multiply-adds that it took. `rows` are as in `rows.cpp`."""
+    def run(
+        self, neurons: Tensor, signs: Tensor | None, sides: int, threads: int, memory: int
+    ) -> tuple[Tensor | None, int]:
+        """H as (sides, neurons), and the multiply-adds that it took. None if `memory` is too small.
+
+        `neurons` are sorted flat indices, and `signs` are flat. A second side has their opposites.
+        """
         assert library
-        rows, deviation = rows.contiguous(), self.like.new_empty(len(rows))
-        job = _Job(
-            self._stages,
-            self._edges,
-            rows.data_ptr(),
-            self._address(signs, len(rows)),
-            deviation.data_ptr(),
-            len(self._stages),
-            len(self._edges),
-            len(rows),
-            deviation.element_size(),
-            vector_bytes,
-            self.threads,
-        )
-        products = library.reach_of_rows(ctypes.byref(job))
-        if products < 0:
+        plan, like = self.layout.plan, self.like
+        if signs is not None:
+            signs = _checked(signs, len(like) * plan.stages[0].size, like).contiguous()
+        neurons, deviation = neurons.contiguous(), like.new_empty(sides, len(neurons))
+        tables = self.layout.stages, self._lines, self.layout.edges, self._weights
+        job = array("q", [table.buffer_info()[0] for table in tables])
+        job.extend(0 if part is None else part.data_ptr() for part in (neurons, signs, deviation))
+        job.extend((len(plan.stages), len(plan.edges), len(neurons), sides, len(like)))
+        job.extend((like.element_size(), vector_bytes, threads, memory // threads))
+        products = library.deviation_of_rows(job.buffer_info()[0])
+        if products == OUT_OF_MEMORY:
             raise MemoryError("the boxes' rows ran out of memory; give bound a smaller memory=")
-        return deviation, products
-
-    def _address(self, tensor: Tensor | None, entries: int) -> int | None:
-        if tensor is None:
-            return None
-        if tensor.numel() != entries or tensor.dtype != self.like.dtype:
-            raise ValueError(
-                f"a layer gave {tensor.numel()} entries of {tensor.dtype}, "
-                f"where {entries} of {self.like.dtype} belong"
-            )
-        self._held.append(tensor.resolve_neg().contiguous())
-        return self._held[-1].data_ptr()
+        return (None, 0) if products == OVER_BUDGET else (deviation, products)

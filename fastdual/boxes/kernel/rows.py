@@ -2,51 +2,88 @@
 
 from __future__ import annotations
 
-import math
+from collections.abc import Callable
+from functools import cache, partial
 
 import torch
 from torch import Tensor
 
 from fastdual.boxes.centred import CentredNetwork
 from fastdual.boxes.kernel import native
+from fastdual.boxes.kernel.operands import lines_of, weights_of
 from fastdual.boxes.kernel.plan import Plan, plan_rows
+from fastdual.boxes.rows.in_torch import TorchRows
 from fastdual.dual.budget import Budget
+from fastdual.layers.forms import Dense
 
 
 class KernelRows:
-    """Gives the same values as `DenseRows`, up to rounding."""
+    """Gives the same values as `TorchRows`, up to rounding."""
 
-    def __init__(self, plan: Plan, like: Tensor, threads: int) -> None:
-        self.channels, *positions = plan.stages[0].shape
-        self.cells = math.prod(positions)
-        self.program = native.Program(plan, like, threads)
+    def __init__(
+        self, program: native.Program, budget: Budget, in_torch: Callable[[], TorchRows]
+    ) -> None:
+        """`in_torch` takes the rows whose windows are too large for the budget."""
+        self.program, self.memory, self.in_torch = program, budget.for_rows, cache(in_torch)
 
     @staticmethod
     def of(network: CentredNetwork, target: str, budget: Budget) -> KernelRows | None:
         like = network.middle[target]
-        if not (native.library and native.can_read(like) and (plan := plan_rows(network, target))):
+        is_recorded = like.requires_grad and torch.is_grad_enabled()
+        if not native.library or is_recorded or not native.is_plain(like):
             return None
-        threads = min(native.most_threads(), budget.threads(native.bytes_per_thread(plan)))
-        # Of the target's own weights, a row reads only its channel's.
-        matrices = (e.weight[:, :, 0, 0] for e in plan.edges if e.start and e.weight is not None)
-        pays = threads > 0 and all(map(budget.stays_in_cache, matrices))
-        if not (pays and all(map(native.can_read, plan.tensors))):
+        key = "kernel", target, network.kinds(target)
+        layout = network.graph.planned(key, partial(_layout, network, target))
+        if layout is None or not _pays(network, layout.plan, budget):
             return None
-        return KernelRows(plan, like, threads)
+        lines = [lines_of(network, stage, like) for stage in layout.plan.stages]
+        weights = [weights_of(network, layout.plan, edge, like) for edge in layout.plan.edges]
+        if None in lines or None in weights:
+            return None
+        program = native.Program(layout, [*filter(None, lines)], [*filter(None, weights)], like)
+        return KernelRows(program, budget, partial(TorchRows, network, target, budget))
 
     def deviation(self, neurons: Tensor, signs: Tensor | None) -> tuple[Tensor, Tensor]:
         """The flat indices of the true `neurons`, and H(sign·e) for each, with flat signs."""
-        index, rows = self._listed(neurons)
-        return index, self.program.run(rows, None if signs is None else signs[index])[0]
+        index, deviation = self._run(neurons, signs, sides=1)
+        if deviation is not None:
+            return index, deviation[0]
+        return _sorted(*self.in_torch().deviation(neurons, signs))
 
     def both_deviations(self, neurons: Tensor) -> tuple[Tensor, Tensor]:
         """The same for H(e) and H(−e), as (2, rows)."""
-        index, rows = self._listed(neurons)
-        negative = self.program.like.new_full((len(rows),), -1)
-        return index, torch.stack([self.program.run(rows, own)[0] for own in (None, negative)])
+        index, deviation = self._run(neurons, None, sides=2)
+        if deviation is not None:
+            return index, deviation
+        return _sorted(*self.in_torch().both_deviations(neurons))
 
-    def _listed(self, neurons: Tensor) -> tuple[Tensor, Tensor]:
-        by_cell = neurons.reshape(-1, self.channels, self.cells).mT
-        examples, cells, channels = by_cell.nonzero(as_tuple=True)
-        index = (examples * self.channels + channels) * self.cells + cells
-        return index, (examples * self.cells + cells) * self.channels + channels
+    def _run(
+        self, neurons: Tensor, signs: Tensor | None, sides: int
+    ) -> tuple[Tensor, Tensor | None]:
+        (index,), threads = neurons.flatten().nonzero(as_tuple=True), native.most_threads()
+        while True:
+            deviation, _ = self.program.run(index, signs, sides, threads, self.memory)
+            if deviation is not None or threads == 1:
+                return index, deviation
+            threads //= 2
+
+
+def _sorted(index: Tensor, deviation: Tensor) -> tuple[Tensor, Tensor]:
+    """In the kernel's order, since a caller may match the rows of two calls by position."""
+    index, order = index.sort()
+    return index, deviation[..., order]
+
+
+def _layout(network: CentredNetwork, target: str) -> native.Layout | None:
+    plan = plan_rows(network, target)
+    return plan and native.Layout(plan)
+
+
+def _pays(network: CentredNetwork, plan: Plan, budget: Budget) -> bool:
+    """A large dense matrix is torch's. Of the target's own, a row reads only a little."""
+    stages = plan.stages
+    return all(
+        budget.stays_in_cache(stages[edge.start].shape[0] * stages[edge.end].shape[0])
+        for edge in plan.edges
+        if edge.start and edge.node and isinstance(network.forms[edge.node], Dense)
+    )

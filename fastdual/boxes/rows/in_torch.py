@@ -11,22 +11,23 @@ from fastdual.boxes.centred import CentredNetwork
 from fastdual.boxes.rows.dense import DenseRows, rows_are_shared
 from fastdual.boxes.rows.pruning import without_dead_channels
 from fastdual.boxes.rows.ragged import map_rows
+from fastdual.boxes.rows.window_plan import WindowPlan
 from fastdual.boxes.rows.windows import WindowRows
 from fastdual.dual.budget import Budget
 
 
 class TorchRows:
     def __init__(self, network: CentredNetwork, target: str, budget: Budget) -> None:
+        plan = WindowPlan.of(network, target)
         if network.middle[target].is_cpu:  # on a GPU, waiting for the count costs too much
             network = without_dead_channels(network, target)
         self.like = network.middle[target]
         self.shape = network.graph.nodes[target].shape
         self.shared = rows_are_shared(network, target)
-        windowed = WindowRows(network, target) if len(self.shape) > 1 else None
-        if windowed and self.shared and len(network.middle[target]) > 1:
+        if plan and self.shared and len(network.middle[target]) > 1:
             # Windows that end before the input are spread to its full size for every example.
-            windowed = windowed if any(map(windowed.windows.get, network.supports)) else None
-        self.rows = windowed if windowed and windowed.applies else DenseRows(network, target)
+            plan = plan if any(map(plan.windows.get, network.supports)) else None
+        self.rows = WindowRows(network, target, plan) if plan else DenseRows(network, target)
         self.capacity = budget.rows(self.rows.width)
 
     def deviation(self, neurons: Tensor, signs: Tensor | None) -> tuple[Tensor, Tensor]:

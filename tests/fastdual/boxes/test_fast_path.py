@@ -139,7 +139,7 @@ def test_windows_over_balls_equal_full_rows(kind, monkeypatch):
     model = nn.Sequential(conv(), nn.ReLU(), conv(3, 2), nn.ReLU()).double()
     region = random_region((2, 8, 8), 0, batch=2, kinds=[kind])
     windowed = fastdual.bound(model, region, all_boxes=True)
-    monkeypatch.setattr(windows.WindowRows, "applies", False)
+    monkeypatch.setattr(windows.WindowPlan, "of", lambda network, target: None)
     assert_close(windowed.intermediate, fastdual.bound(model, region, all_boxes=True).intermediate)
 
 

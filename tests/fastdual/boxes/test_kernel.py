@@ -18,9 +18,10 @@ from torch.testing import assert_close
 
 import fastdual
 from fastdual.boxes.kernel import native
-from fastdual.boxes.kernel.plan import Axis, Edge, Plan, Stage
+from fastdual.boxes.kernel.plan import Edge, Kind, Plan, Stage
 from fastdual.graph.node import Node
 from fastdual.layers.dense import Linear
+from fastdual.layers.forms import Axis
 from tests.fastdual.boxes.test_fast_path import BRANCHING, assert_equals_plain_dual
 from tests.networks import FAMILIES, mlp, random_network
 
@@ -52,6 +53,18 @@ def assert_equals_torch(model, shape, policy="crown", dtype=torch.float64, eps=0
             )
             assert_close(fast.intermediate, plain.intermediate, atol=tolerance, rtol=tolerance)
     return calls
+
+
+def run_plan(stages, edges, like, memory=1 << 24):
+    """H of every neuron, for (stage, its lines) and (edge, its weight) after the target's shape."""
+    target, *stages = stages
+    plan = Plan([Stage(None, target), *(stage for stage, _ in stages)], [e for e, _ in edges])
+    lines = [native.lines_operand(parts, stage.size, like) for stage, parts in stages]
+    weights = [
+        native.NO_WEIGHTS if w is None else native.weights_operand(w, like) for _, w in edges
+    ]
+    program = native.Program(native.Layout(plan), [native.NO_LINES, *lines], weights, like)
+    return program.run(torch.arange(math.prod(target)), None, 1, 1, memory)[0]
 
 
 def test_the_kernel_is_built():
@@ -108,7 +121,7 @@ def test_convolutions_of_any_geometry(stack, policy, width):
         assert assert_equals_torch(*stack, policy)
 
 
-@pytest.mark.parametrize("name", sorted(BRANCHING.keys() - {"a dense layer first", "pooling"}))
+@pytest.mark.parametrize("name", sorted(BRANCHING.keys() - {"a dense layer first"}))
 def test_branches(name):
     torch.manual_seed(0)
     assert assert_equals_torch(BRANCHING[name](), (2, 10, 10))
@@ -121,10 +134,9 @@ def test_uneven_and_negative_padding(channels, padding):
     weight, radius = torch.randn(2, channels, 3, 3), torch.rand(1, channels, 9, 9)
     axis = Axis(taps=3, stride=2, padding=padding[0])
     expected = F.conv2d(F.pad(radius, 2 * padding), weight.abs(), stride=2)
-    stages = [Stage(expected.shape[1:]), Stage(radius.shape[1:], gap=radius)]
-    program = native.Program(Plan(stages, [Edge(0, 1, weight, (axis, axis))]), radius, 1)
-    deviation = program.run(torch.arange(expected.numel()), None)[0]
-    assert_close(deviation, expected.movedim(1, -1).flatten())
+    stage = Stage("input", radius.shape[1:], scatters=channels == 1), (None, None, radius)
+    edge = Edge(0, 1, Kind.FILTER, axes=(axis, axis)), weight
+    assert_close(run_plan([expected.shape[1:], stage], [edge], radius), expected.flatten(1))
 
 
 def test_threads_and_neighbouring_rows_change_no_bit():
@@ -132,11 +144,10 @@ def test_threads_and_neighbouring_rows_change_no_bit():
     region = fastdual.Ball(torch.rand(9, *shape), 0.2)
     with kernel_calls() as calls:
         fastdual.bound(model.float().requires_grad_(False), region, all_boxes=True)
-    program, index, signs = calls[-1].args
-    whole = program.run(index, signs)[0]
-    program.threads = 3
-    assert torch.equal(program.run(index, signs)[0], whole)
-    assert torch.equal(program.run(index[1::3], signs[1::3])[0], whole[1::3])
+    for program, index, *_, memory in (call.args for call in calls):
+        whole = program.run(index, None, 2, 1, memory)[0]
+        assert torch.equal(program.run(index, None, 2, 3, memory)[0], whole)
+        assert torch.equal(program.run(index[1::7], None, 1, 1, memory)[0], whole[:1, 1::7])
 
 
 @pytest.mark.parametrize("layer", [0, 2, 4])
@@ -156,16 +167,15 @@ def test_an_overflow_bounds_nothing_and_spares_the_other_examples(layer):
 @pytest.mark.parametrize("part", ["slope", "skew", "gap"])
 def test_a_nan_in_a_neuron_that_is_off_reaches_the_result(part):
     ones, zeros = torch.ones(1, 2), torch.zeros(1, 2)
-    band = {"slope": zeros, "skew": zeros, "gap": zeros, part: torch.tensor([[0, math.nan]])}
-    stages = [Stage((1, 1, 1)), Stage((2, 1, 1), **band), Stage((2, 1, 1), gap=ones)]
-    plan = Plan(stages, [Edge(0, 1, ones.view(1, 2, 1, 1)), Edge(1, 2)])
-    assert native.Program(plan, ones, 1).run(torch.tensor([0]), None)[0].isnan()
+    lines = {"slope": zeros, "skew": zeros, "gap": zeros, part: torch.tensor([[0, math.nan]])}
+    stages = [(Stage("", (2, 1, 1)), parts) for parts in ([*lines.values()], (None, None, ones))]
+    edges = [(Edge(0, 1, Kind.FILTER), ones.view(1, 2, 1, 1)), (Edge(1, 2), None)]
+    assert run_plan([(1, 1, 1), *stages], edges, ones).isnan()
 
 
 def test_a_tensor_of_the_wrong_size_never_reaches_the_kernel():
-    plan = Plan([Stage((2, 1, 1)), Stage((2, 1, 1), gap=torch.ones(1, 2))], [Edge(0, 1)])
-    with pytest.raises(ValueError, match=r"gave 2 entries of \S+ where 6"):
-        native.Program(plan, torch.ones(3, 2), 1)
+    with pytest.raises(ValueError, match=r"gave 4 entries of \S+ where 6"):
+        native.lines_operand([None, None, torch.ones(2, 2)], 2, torch.ones(3, 2))
 
 
 @pytest.fixture
@@ -179,15 +189,13 @@ def problem():
     return model, region
 
 
-@pytest.mark.parametrize("reason", ["own layer", "l2 ball", "budget", "large matrix"])
+@pytest.mark.parametrize("reason", ["own layer", "l2 ball", "large matrix"])
 def test_it_steps_aside(reason, problem, monkeypatch):
     (model, region), options = problem, {}
     if reason == "own layer":
         options["layers"] = {"linear": type("Own", (Linear,), {})}
     elif reason == "l2 ball":
         region = fastdual.Ball(region.x, 0.5, p=2)
-    elif reason == "budget":
-        options["memory"] = 1000
     else:
         monkeypatch.setattr("fastdual.dual.budget.MATRIX_BYTES", 100)
     with kernel_calls() as calls:
@@ -244,12 +252,22 @@ def test_a_forked_process_starts_no_threads(monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
     torch.manual_seed(0)
     model = mlp(6, 12, 12, 12, 2)
-    assert {call.args[0].threads for call in assert_equals_torch(model, (6,))} == {2}
+    assert {call.args[4] for call in assert_equals_torch(model, (6,))} == {2}
     monkeypatch.setattr(os, "getpid", os.getppid)
-    assert {call.args[0].threads for call in assert_equals_torch(model, (6,))} == {1}
+    assert {call.args[4] for call in assert_equals_torch(model, (6,))} == {1}
 
 
-def test_the_budget_counts_the_readers_of_a_long_filter():
-    stages = [Stage((1, 1, 15_601)), Stage((1, 1, 16_000))]
-    edge = Edge(0, 1, torch.ones(1, 1, 1, 400), (Axis(), Axis(400)))
-    assert native.bytes_per_thread(Plan(stages, [edge])) >= 16 * 400 * 15_601
+@pytest.mark.parametrize("policy", ["wong-kolter", "crown"])
+def test_torch_takes_the_rows_that_are_too_large_for_the_budget(policy, problem):
+    roomy, tight = (fastdual.bound(*problem, alpha=policy, memory=m) for m in (None, 1000))
+    assert_close(tight.intermediate, roomy.intermediate)
+
+
+def test_a_threads_memory_follows_the_window_and_not_the_map():
+    radius, axis = torch.ones(1, 1, 500, 500), Axis(3, padding=1)
+    stage = Stage("input", radius.shape[1:]), (None, None, radius)
+    edge = Edge(0, 1, Kind.FILTER, axes=(axis, axis)), torch.ones(1, 1, 3, 3)
+    parts = [radius.shape[1:], stage], [edge], radius
+    expected = F.conv2d(radius, edge[1], padding=1).flatten(1)
+    assert torch.equal(run_plan(*parts, memory=1 << 14), expected)
+    assert run_plan(*parts, memory=1 << 8) is None
