@@ -70,11 +70,11 @@ class CentredNetwork:
         """Whether each output's relaxation reads only its own entry, or its own vector."""
         return name in self.lines or isinstance(self.planes.get(name), CentredVectors)
 
-    def kinds(self, target: str) -> Hashable:
+    def kinds(self, target: str) -> tuple[object, ...]:
         """All that a plan of the target's rows may depend on, besides the graph."""
         return tuple(map(self._kind, self.graph.ancestors(target)))
 
-    def _kind(self, name: str) -> Hashable:
+    def _kind(self, name: str) -> object:
         if support := self.supports.get(name):
             return support.box_radius is None, support.takes_windows
         if (form := self.forms[name]) is None:

@@ -63,7 +63,7 @@ def _order(edge: Edge) -> tuple[int, ...]:
 
 
 def _weights(
-    weight: Tensor, shape: Sequence[int], order: Sequence[int] | None, like: Tensor
+    weight: Tensor, shape: Sequence[int], order: tuple[int, ...] | None, like: Tensor
 ) -> Operand:
     weight = weight.reshape(shape)
     if order:

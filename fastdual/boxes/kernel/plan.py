@@ -94,7 +94,7 @@ def plan_rows(network: CentredNetwork, target: str) -> Plan | None:
             keys.append(_Key(name))
             if name in network.planes:
                 keys.append(_Key(name, network.graph.nodes[name].input_shapes[0][-1]))
-                links.append(_Link(*keys[-2:]))
+                links.append(_Link(keys[-2], keys[-1]))
             links += _links_from(network, keys[-1], name)
     if (shapes := _map_shapes(network, target, keys, links)) is None:
         return None

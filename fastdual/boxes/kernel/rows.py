@@ -76,7 +76,7 @@ def _sorted(index: Tensor, deviation: Tensor) -> tuple[Tensor, Tensor]:
 
 def _layout(network: CentredNetwork, target: str) -> native.Layout | None:
     plan = plan_rows(network, target)
-    return plan and native.Layout(plan)
+    return native.Layout(plan) if plan else None
 
 
 def _pays(network: CentredNetwork, plan: Plan, budget: Budget) -> bool:
