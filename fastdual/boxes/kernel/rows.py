@@ -48,14 +48,14 @@ class KernelRows:
         index, deviation = self._run(neurons, signs, sides=1)
         if deviation is not None:
             return index, deviation[0]
-        return _sorted(*self.in_torch().deviation(neurons, signs))
+        return self.in_torch().deviation(neurons, signs)
 
     def both_deviations(self, neurons: Tensor) -> tuple[Tensor, Tensor]:
         """The same for H(e) and H(−e), as (2, rows)."""
         index, deviation = self._run(neurons, None, sides=2)
         if deviation is not None:
             return index, deviation
-        return _sorted(*self.in_torch().both_deviations(neurons))
+        return self.in_torch().both_deviations(neurons)
 
     def _run(
         self, neurons: Tensor, signs: Tensor | None, sides: int
@@ -66,12 +66,6 @@ class KernelRows:
             if deviation is not None or threads == 1:
                 return index, deviation
             threads //= 2
-
-
-def _sorted(index: Tensor, deviation: Tensor) -> tuple[Tensor, Tensor]:
-    """In the kernel's order, since a caller may match the rows of two calls by position."""
-    index, order = index.sort()
-    return index, deviation[..., order]
 
 
 def _layout(network: CentredNetwork, target: str) -> native.Layout | None:
