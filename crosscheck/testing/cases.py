@@ -250,6 +250,14 @@ CASES: Mapping[str, tuple[LayerCase, ...]] = {
             {"outer": 2, "inner": 2},
             reference=lambda z: _SPARSE @ z,
         ),
+        LayerCase(
+            ((2, 3),),
+            (2, 4),
+            {"row": _PLACES[0], "column": _PLACES[1], "weight": _SPARSE[*_PLACES]}
+            | {"bias": _numbers(4)},
+            {"outer": 2, "inner": 1},
+            reference=lambda z: z @ _SPARSE.T + _numbers(4),
+        ),
     ),
     "sqrt": (_restricted(torch.sqrt, (0.0, math.inf)),),
     "square": (_entrywise(lambda z: z * z),),

@@ -62,6 +62,11 @@ def derive(function: Callable[..., Tensor], *arguments: Constant) -> Constant:
         return Constant(function(*examples), function=function, arguments=arguments)
 
 
+def view_of(move: Callable[[Tensor], Tensor], constant: Constant) -> Constant:
+    """`derive` for a move that computes nothing, so that its example needs no float64 copy."""
+    return Constant(move(constant.example.cpu()), function=move, arguments=(constant,))
+
+
 @dataclass
 class Evaluator:
     """Evaluates constants for one call, each of them once."""

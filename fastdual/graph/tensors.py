@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
 Shape = tuple[int, ...]
 # Up to this size a product with a temporary costs less than setting up one without.
@@ -12,6 +13,15 @@ BLOCK_ENTRIES = 1 << 20
 def in_blocks(indices: Tensor, width: int) -> tuple[Tensor, ...]:
     """For a loop within a layer, which sees no budget. Each index takes `width` entries."""
     return indices.split(max(1, BLOCK_ENTRIES // width))
+
+
+def is_differentiated(tensor: Tensor) -> bool:
+    """Whether a derivative follows the tensor, backward or forward, or `torch.func` wraps it."""
+    return (
+        (tensor.requires_grad and torch.is_grad_enabled())
+        or torch.func.debug_unwrap(tensor) is not tensor
+        or unpack_dual(tensor).tangent is not None
+    )
 
 
 def one_hot(indices: Tensor, size: int, like: Tensor) -> Tensor:

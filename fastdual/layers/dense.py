@@ -1,12 +1,16 @@
 """Affine layers with weights: matrix products, and entrywise scale and shift."""
 
+from functools import cached_property
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from fastdual.graph.interval import Interval, is_short
+from fastdual.graph.tensors import is_differentiated
 from fastdual.layers.base import SumOfProducts, Weighted
 from fastdual.layers.forms import Dense, Diagonal
+from fastdual.layers.sparse import LEAST_ENTRIES, Sparse, nonzero_entries, sparse_node
 
 
 class Linear(Weighted):
@@ -16,10 +20,25 @@ class Linear(Weighted):
     def fan(self) -> tuple[int, int]:
         return self.node.input_shapes[0][-1], self.node.shape[-1]
 
+    @cached_property
+    def _entries(self) -> Sparse | None:
+        entries = nonzero_entries(self.weights["weight"]) if self.is_built_in else None
+        return None if entries is None else Sparse(sparse_node(self.node), entries)
+
+    @property
+    def _sparse(self) -> Sparse | None:
+        """W by its nonzero entries, if it has few. Even those that are 0 can have a gradient."""
+        if self.weights["weight"].numel() < LEAST_ENTRIES:
+            return None
+        return None if is_differentiated(self.weights["weight"]) else self._entries
+
     def matrix_form(self) -> Dense | None:
-        return Dense(self.weights["weight"]) if self.node.size == self.node.shape[-1] else None
+        is_flat = self.node.size == self.node.shape[-1]
+        return Dense(self.weights["weight"], self._sparse is not None) if is_flat else None
 
     def forward(self, *inputs: Tensor) -> Tensor:
+        if sparse := self._sparse:
+            return sparse.forward(*inputs) + self.weights.get("bias", 0.0)
         return F.linear(inputs[0], self.weights["weight"], self.weights.get("bias"))
 
     def bias(self, like: Tensor) -> Tensor:
@@ -28,10 +47,16 @@ class Linear(Weighted):
         return super().bias(like)
 
     def transpose(self, v: Tensor) -> tuple[Tensor, ...]:
-        return (v @ self.weights["weight"],)
+        sparse = self._sparse
+        return sparse.transpose(v) if sparse else (v @ self.weights["weight"],)
+
+    def magnitude(self, *radii: Tensor) -> Tensor:
+        sparse = self._sparse
+        return sparse.magnitude(*radii) if sparse else super().magnitude(*radii)
 
     def linear(self, z: Tensor, weight: Tensor) -> Tensor:
-        return F.linear(z, weight)
+        sparse = self._sparse if weight is self.weights["weight"] else None
+        return sparse.forward(z) if sparse else F.linear(z, weight)
 
     def rows(self, outputs: Tensor, like: Tensor) -> tuple[Tensor, ...]:
         if len(self.node.shape) > 1:

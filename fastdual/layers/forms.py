@@ -19,6 +19,7 @@ class Dense:
     """On flat tensors, y = weight·z + b."""
 
     weight: Tensor
+    is_sparse: bool = False  # the layer's own products skip the zeros, which are most entries
 
 
 class Axis(NamedTuple):

@@ -97,6 +97,10 @@ class LogShares(BetweenScores):
         return 2, self.node.shape[-2]
 
     @property
+    def may_have_bias(self) -> bool:
+        return not self.is_built_in
+
+    @property
     def too_many_for_rows(self) -> bool:
         return True
 

@@ -20,7 +20,7 @@ from fastdual.boxes.centred import CentredNetwork
 from fastdual.boxes.relaxations import CentredPlanes
 from fastdual.dual.backward import walk
 from fastdual.graph.dag import Graph
-from fastdual.graph.tensors import in_blocks, row_dot
+from fastdual.graph.tensors import in_blocks, is_differentiated, row_dot
 from fastdual.layers import Vector
 from fastdual.layers.matmul import MatmulPlanes
 from fastdual.layers.nonlinear import HandedBack
@@ -53,7 +53,7 @@ def unit_step(
 
 def attentions_before(network: CentredNetwork, target: str) -> dict[str, Attention]:
     """By their last node. There are none under autograd, since a dual of 0 can have a gradient."""
-    if not network.planes or (torch.is_grad_enabled() and network.middle[target].requires_grad):
+    if not network.planes or is_differentiated(network.middle[target]):
         return {}
     passed = network.graph.ancestors(target)
     found = (Attention.ending_at(network, name, passed) for name in passed)

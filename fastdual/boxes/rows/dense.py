@@ -98,6 +98,7 @@ class DenseRows:
             and readers[0] in lines
             and form.weight.shape[1] >= PRUNE_FROM_WIDTH
             and form.weight.is_cpu
+            and not form.is_sparse
         }
 
     def _prune(self, name: str, v: Tensor, groups: Tensor) -> Tensor | None:

@@ -14,7 +14,7 @@ import torch
 from numpy import broadcast_shapes
 from torch import Tensor
 
-from fastdual.graph.constants import Constant, derive, literal
+from fastdual.graph.constants import Constant, derive, literal, view_of
 from fastdual.graph.errors import UnsupportedError
 from fastdual.graph.tensors import Shape
 from fastdual.importers.lower.builder import Builder, Value, per_example
@@ -32,7 +32,7 @@ def reshape(x: X, shape: Sequence[int]) -> X:
 
 def permute(x: X, order: Sequence[int]) -> X:
     if not isinstance(x, Value):
-        return derive(lambda w: w.permute(order), x)
+        return view_of(lambda w: w.permute([*order]), x)
     order = tuple(axis % len(x.shape) for axis in order)
     shape = tuple(x.shape[axis] for axis in order)
     moved = [axis for axis in order if x.shape[axis] != 1]
@@ -242,7 +242,7 @@ def matmul(a: X, b: Operand) -> X | Value:
 
 def _times_matrices(x: Value, weight: Constant) -> Value:
     if math.prod(weight.shape[:-2]) == 1:
-        return linear(x, derive(lambda w: w.reshape(w.shape[-2:]).T, weight))
+        return linear(x, view_of(lambda w: w.reshape(w.shape[-2:]).T, weight))
     rows = x if len(x.shape) > 1 else reshape(x, (1, -1))
     stack = broadcast_shapes(rows.shape[:-2], weight.shape[:-2])
     full = (*stack, rows.shape[-2], weight.shape[-1])

@@ -146,6 +146,7 @@ def _lower(
         node.op in ("gelu", "hardswish") for node in graph.nodes.values()
     ):
         dtypes.append(torch.float32)
+    walk.made_by.clear()  # Its calls refer back to it, which would keep all dense weights alive.
     return replace(graph, dtype=dtypes[0], precisions=frozenset(dtypes), outputs=outputs)
 
 

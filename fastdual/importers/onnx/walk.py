@@ -1,5 +1,6 @@
 """Walks the nodes of an ONNX model: folds those on constants, and lowers the others."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -49,7 +50,8 @@ class Walk:
         if graph.sparse_initializer:
             with blaming(f"tensor '{graph.sparse_initializer[0].values.name}'"):
                 raise UnsupportedError("a sparse tensor")
-        for tensor in graph.initializer:
+        # Each is copied as it is read, so the peak of memory is least if the largest come first.
+        for tensor in sorted(graph.initializer, key=lambda tensor: -math.prod(tensor.dims)):
             with blaming(f"tensor '{tensor.name}'"):
                 self.tensors[tensor.name] = stored(numpy_helper.to_array(tensor))
         for node in graph.node:

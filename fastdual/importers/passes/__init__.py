@@ -9,12 +9,13 @@ from fastdual.importers.lower import masks
 from fastdual.importers.lower.builder import Rule, Value, unbound
 from fastdual.importers.passes import fusion, shortcuts
 from fastdual.importers.passes.softmax_forms import with_softmax_forms
+from fastdual.importers.passes.sparse_weights import with_sparse_weights
 
 
 def finished(output: Value, precision: torch.dtype) -> Graph:
     """The graph of `output`, which has no module yet."""
     output = simplified(output, precision)
-    return with_softmax_forms(output.builder.finish(output, unbound, unbound))
+    return with_softmax_forms(with_sparse_weights(output.builder.finish(output, unbound, unbound)))
 
 
 def simplified(output: Value, precision: torch.dtype) -> Value:
