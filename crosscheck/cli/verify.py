@@ -22,6 +22,9 @@ def verify(
     result_file: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Also write the competition's result file.")
     ] = None,
+    certificate: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Save the proof of unsat, for recheck.")
+    ] = None,
     serialise_assignments: Annotated[
         Path | None,
         typer.Option(metavar="FOLDER", help="Not supported: the assignment is printed instead."),
@@ -35,7 +38,8 @@ def verify(
     with exit_status():
         from crosscheck.commands.verify import run_verify
 
-        run_verify(query, network, timeout, result_file, as_real, as_json, device, layers or [])
+        options = as_real, as_json, device, layers or [], certificate
+        run_verify(query, network, timeout, result_file, *options)
         if serialise_assignments is not None:
             note("--serialise-assignments is not supported, so an assignment is printed")
 
@@ -43,13 +47,18 @@ def verify(
 def recheck(
     network: Network,
     certificates: Annotated[list[Path], typer.Argument(help="Certificates, or their folders.")],
+    query: Annotated[
+        Path | None,
+        typer.Option("--query", metavar="QUERY", help="Also confirm that they prove it unsat."),
+    ] = None,
+    as_real: AsReal = False,
     as_json: Json = False,
 ) -> None:
     """Prove certificates again over the reals, with no torch and no solver."""
     with exit_status():
-        from crosscheck.commands.certificates import run_recheck
+        from crosscheck.commands.recheck import run_recheck
 
-        proved = run_recheck(network, certificates, as_json)
+        proved = run_recheck(network, certificates, as_json, query, as_real)
     if not proved:
         raise typer.Exit(FAILED)
 

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -31,7 +32,7 @@ def run_certify(
     if method == "milp":
         require_milp_norm(request.p)
     task = load_task(request, workers)
-    keeper = _Keeper(request, task, evidence)
+    keeper = _Keeper(request, task, evidence, method, time_limit)
     decisions: dict[int, Decision] = {}
     retried: dict[int, float] = {}
     notes, records = list(task.notes), None
@@ -49,7 +50,7 @@ def run_certify(
             notes.append(f"resuming: {record_file} already holds {len(decisions)} example(s)")
         work = partial(decide, method=method)
         if method in TIMED:
-            work = partial(work, time_limit=time_limit)
+            work = partial(work, time_limit=time_limit, record=keeper.wants_trees)
         results = stack.enter_context(spread(work, request, task, workers, decisions, retried))
         advance = stack.enter_context(progress("Certifying", len(task.indices), notes))
         advance(len(decisions))
@@ -59,7 +60,7 @@ def run_certify(
             keeper.keep(decided)
             if records is not None:
                 records.append(decided)
-            decisions |= decided
+            decisions |= {example: replace(one, trees=()) for example, one in decided.items()}
             advance(len(decided))
     keeper.print_notes()
     document = certify_document(method, decisions)
@@ -77,16 +78,22 @@ def run_certify(
 class _Keeper:
     """Saves the counterexamples and the certificates that were asked for."""
 
-    def __init__(self, request: Request, task: Task, evidence: Evidence) -> None:
-        self._request, self._task = request, task
+    def __init__(
+        self, request: Request, task: Task, evidence: Evidence, method: str, time_limit: float
+    ) -> None:
+        self._request, self._task, self._branches = request, task, method == "complete"
         self._certificates, self._unsaved = None, 0
         if evidence.certificates is not None:
             from crosscheck.commands.certificates import CertificateFolder
 
-            shape = task.ball.x[0].numel(), request.p
-            self._certificates = CertificateFolder(evidence.certificates, request.network, *shape)
+            limits = task.ball.x[0].numel(), request.p, time_limit
+            self._certificates = CertificateFolder(evidence.certificates, request.network, *limits)
         folder = evidence.counterexamples
         self._witnesses = folder and CounterexampleFolder(folder, task.graph.classes)
+
+    @property
+    def wants_trees(self) -> bool:
+        return self._branches and self._certificates is not None and self._certificates.takes_trees
 
     def keep(self, decisions: Mapping[int, Decision]) -> None:
         for example, decision in decisions.items():
@@ -98,9 +105,8 @@ class _Keeper:
                 self._unsaved += not any(self._witnesses.saved(example))
             elif self._certificates and decision.verdict == "certified":
                 claim = self._request.claim(x, label)
-                self._certificates.write(
-                    example, claim, within_lp=decision.stage not in ("milp", "splitting")
-                )
+                within_lp = not self._branches and decision.stage != "milp"
+                self._certificates.write(example, claim, within_lp, decision.trees)
 
     def print_notes(self) -> None:
         if self._certificates:

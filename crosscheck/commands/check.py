@@ -14,8 +14,9 @@ from crosscheck.commands.certificates import CertificateFolder
 from crosscheck.commands.example_files import CounterexampleFolder
 from crosscheck.commands.ladder import Rungs, climb, ladder_table, with_ladder
 from crosscheck.commands.objectives import Objectives, load_objectives
+from crosscheck.commands.query_claim import claim_of_boxes
 from crosscheck.commands.request import QueryRequest, Request
-from crosscheck.common.limits import require_milp_norm, require_seconds
+from crosscheck.common.limits import TIME_LIMIT, require_milp_norm, require_seconds
 from crosscheck.common.outputs import Evidence
 from crosscheck.common.progress import progress
 from crosscheck.common.report import Report
@@ -72,7 +73,7 @@ def run_check(
     )
     inputs = graph.nodes[graph.inputs[0]].size
     folder = evidence.certificates and CertificateFolder(
-        evidence.certificates, request.network, inputs, p
+        evidence.certificates, request.network, inputs, p, time_limit or TIME_LIMIT
     )
     with progress("Checking", count, objectives.notes) as advance:
         report = run_checks(
@@ -110,8 +111,12 @@ def run_check(
         witnesses.note_kept()
     if folder:
         for example, number in enumerate(objectives.indices):
-            if report.certified[example] or (ladder and ladder[example].certified):
-                folder.write(number, _claim(request, objectives, example, report.lp[example]))
+            is_within_lp = bool(report.certified[example])
+            if is_within_lp or (ladder and ladder[example].certified):
+                claim = _claim(request, objectives, example, report.lp[example])
+                if objectives.boxes and not is_within_lp:
+                    claim = claim_of_boxes([objectives.boxes[example]], folder.model)
+                folder.write(number, claim, is_within_lp)
         folder.print_notes()
     note(OVER_THE_REALS)
     return report.ok and all(rungs.ordered for rungs in ladder)

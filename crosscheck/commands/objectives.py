@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 import fastdual
+from crosscheck.commands.query_claim import complication
 from crosscheck.commands.query_network import load_model
 from crosscheck.commands.request import QueryRequest, Request
 from crosscheck.common.devices import graph_on, usable_device
@@ -17,7 +18,7 @@ from crosscheck.data.datasets import selection
 from crosscheck.decide.composition import Nodes
 from crosscheck.decide.goal import Goal
 from crosscheck.decide.query import query_goal
-from crosscheck.vnnlib import Query, Region, read_query
+from crosscheck.vnnlib import Region, read_query
 from fastdual.graph import logits_of, one_hot
 
 
@@ -62,7 +63,8 @@ def load_objectives(request: Request | QueryRequest, most: int | None = None) ->
 def _of_query(request: QueryRequest, device: torch.device) -> Objectives:
     """Each box of the query is an example. One with fewer rows than another repeats its last."""
     query = read_query(request.query, request.as_real)
-    _require_plain(request, query)
+    if what := complication(query):
+        raise ValueError(f"{request.query} has {what}; only dualcheck verify takes that")
     network = graph_on(load_model([request.network], query), device)
     if not query.regions:
         raise ValueError(f"{request.query}: no input satisfies its bounds; mend them")
@@ -80,23 +82,6 @@ def _of_query(request: QueryRequest, device: torch.device) -> Objectives:
     graph = _with_conditions(goal.graph, conditions[:, :-1], conditions[:, -1])
     what = f"{request.network.name}: the conditions of {request.query.name}, in {len(c)} box(es)"
     return Objectives(goal, graph, c, indices, layer_notes(network), what, boxes=boxes)
-
-
-def _require_plain(request: QueryRequest, query: Query) -> None:
-    """Reports and certificates are about one file's output over a box."""
-    network = query.networks[0]
-    is_coupled = len(query.mixed) or len(set(query.sources.tolist())) < len(query.sources)
-    for found, what in (
-        (len(query.networks) > 1, "several networks"),
-        (len(network.inputs) + len(network.outputs) > 2, "several inputs or outputs"),
-        (network.hidden, "hidden nodes"),
-        (
-            is_coupled or any(box.constraints for box in query.regions),
-            "a condition that couples an input with another variable",
-        ),
-    ):
-        if found:
-            raise ValueError(f"{request.query} has {what}; only dualcheck verify takes that")
 
 
 def _with_conditions(graph: fastdual.Graph, rows: Tensor, offsets: Tensor) -> fastdual.Graph:

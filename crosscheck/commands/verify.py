@@ -8,13 +8,17 @@ from concurrent.futures import Future, wait
 from dataclasses import asdict, dataclass, field
 from decimal import Decimal
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from crosscheck.common.layer_files import layer_notes, layers_from
-from crosscheck.common.limits import require_seconds
+from crosscheck.common.limits import TIME_LIMIT, require_seconds
 from crosscheck.common.outputs import write_bytes
 from crosscheck.common.terminal import OVER_THE_REALS, note, show
 from crosscheck.decide.outcome import VERIFY_THREAD, Clock, Outcome, Witness
 from crosscheck.vnnlib import Query, read_query
+
+if TYPE_CHECKING:
+    from crosscheck.commands.certificates import QueryCertificate
 
 # The work stops this long before the time-out, and is waited for during half of that.
 RESERVE_SECONDS, RESERVE_SHARE = 2.0, 0.2
@@ -28,12 +32,19 @@ class _Work:
     device: str
     clock: Clock
     layers: Sequence[Path]
+    certificate_file: Path | None
     query: Query = field(init=False)
+    certificate: "QueryCertificate | None" = None
     notes: tuple[str, ...] = ()
 
     def __call__(self) -> Outcome:
         self.query = read_query(self.query_file, self.as_real)
         paths = _model_paths(self.query, self.networks)
+        if self.certificate_file is not None:
+            from crosscheck.commands.certificates import QueryCertificate
+
+            about = paths[0], self.query, self.query_file
+            self.certificate = QueryCertificate(self.certificate_file, *about)
         # Loading torch takes seconds, so it counts against the time-out too.
         from crosscheck.commands.query_network import load_model
         from crosscheck.common.devices import graph_on, usable_device
@@ -41,9 +52,11 @@ class _Work:
 
         device = usable_device(self.device)
         with layers_from(self.layers):
-            graph = graph_on(load_model(paths, self.query), device)
+            graph = load_model(paths, self.query)
+            trees = self.certificate.trees_for(graph) if self.certificate else None
+            graph = graph_on(graph, device)
             self.notes = layer_notes(graph)
-            return verify(graph, self.query, self.clock, device)
+            return verify(graph, self.query, self.clock, device, trees)
 
 
 def run_verify(
@@ -55,16 +68,21 @@ def run_verify(
     as_json: bool,
     device: str = "cpu",
     layers: Sequence[Path] = (),
+    certificate: Path | None = None,
 ) -> None:
     if result_file is not None and result_file.name.endswith((".onnx", ".vnnlib", ".gz")):
         raise ValueError(f"--result-file would overwrite {result_file}; give it a name of its own")
+    if result_file and certificate and result_file.resolve() == certificate.resolve():
+        raise ValueError(f"--result-file would overwrite {certificate}; give it a name of its own")
     # First, so that neither a failure nor a kill leaves an earlier run's verdict in the file.
     _write_result(result_file, "error\n")
     if timeout is not None:
         require_seconds("--timeout", timeout)
     seconds = math.inf if timeout is None else timeout
     reserve = min(RESERVE_SECONDS, RESERVE_SHARE * seconds)
-    work = _Work(query_file, networks, as_real, device, Clock(seconds - reserve), layers)
+    work = _Work(
+        query_file, networks, as_real, device, Clock(seconds - reserve), layers, certificate
+    )
     outcome = _within(seconds - reserve / 2, work) or work.clock.timed_out
     verdict, witness = outcome.verdict, outcome.witness
     printed = filed = ""
@@ -78,6 +96,10 @@ def run_verify(
         note(f"{outcome.stage}: {outcome.reason}")
     for remark in (*work.notes, OVER_THE_REALS):
         note(remark)
+    if verdict == "unsat" and work.certificate:
+        work.certificate.write(timeout or TIME_LIMIT)
+    elif certificate is not None:
+        note(f"only unsat has a certificate, so {certificate} was not written")
 
 
 def _within(seconds: float, work: Callable[[], Outcome]) -> Outcome | None:

@@ -1,138 +1,143 @@
-"""The certificate's JSON. Only the claim has to be understood: all else is a hint."""
+"""The certificate's JSON, in both versions. All but the claim is a hint."""
 
-import json
+import zlib
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from exact.proof.layers import LARGEST, Array, Indices, Model
+from exact.proof.claim import Claim
+from exact.proof.hints import KINDS, Hints, Table, least_area, parallel
+from exact.proof.layers import Array, Indices, Model
+from exact.proof.stored import MOST_BYTES, TooLarge, indices, load, numbers, require_at_most, stored
+from exact.proof.tree import FORK, FORWARD, INTERVALS, MOST_NODES, UNSPLIT, Trees
 
-FORMAT, VERSION = "dualcheck-certificate", 1
-UNIT = 2.0**-52  # twice the largest relative error of one rounding
-
-# By ReLU: some of its neurons, and a multiplier on each of them for each row to be proved.
-Multipliers = dict[str, tuple[Indices, Array]]
-
-
-@dataclass(frozen=True, eq=False)
-class Claim:
-    """rows @ output + offsets > 0 for every input with lower ≤ input ≤ upper.
-
-    The box is rounded outward. It holds the stated region whether the file's numbers are read as
-    decimals or as their nearest floats.
-    """
-
-    lower: Array
-    upper: Array
-    rows: Array
-    offsets: Array
-    text: str
-
-    @staticmethod
-    def of(claim: dict[str, Any], model: Model) -> "Claim":
-        if set(claim) - {"region", "label"} and set(claim) != {"region", "rows", "offsets"}:
-            raise ValueError("its claim needs a region, and a label or rows and offsets")
-        lower, upper, where = _region(claim["region"], model.inputs)
-        if "label" in claim:
-            (label,) = _indices([claim["label"]], model.outputs)
-            identity = np.eye(model.outputs)
-            rows = identity[label] - np.delete(identity, label, axis=0)
-            offsets, what = np.zeros(len(rows)), f"output {label} is the largest"
-        else:
-            rows = _numbers(claim["rows"], len(claim["rows"]), model.outputs)
-            offsets = _numbers(claim["offsets"], len(rows))
-            what = f"the {len(rows)} stated objective(s) are positive"
-        if not len(rows):
-            raise ValueError("it claims nothing")
-        return Claim(lower, upper, rows, offsets, f"{what} {where}")
+FORMAT, VERSION = "dualcheck-certificate", 2
+MOST_TABLES = 1 << 10
+_DAMAGE = (ValueError, TypeError, LookupError, AttributeError, OverflowError, zlib.error)
 
 
 @dataclass(frozen=True, eq=False)
-class BoxClaim:
-    """Bounds on some inputs of one ReLU. Its rows are the lower bounds, and then the upper."""
+class Ends:
+    """Passes that each bound sign·neuron from below in a node, which narrows its box."""
 
-    neurons: Indices
-    lower: Array
-    upper: Array
-    multipliers: Multipliers
+    node: Indices
+    neuron: Indices
+    sign: Indices
+    hints: Hints
+    most: Array | None = (
+        None  # Version 1 states each bound, and its later passes rely on just that.
+    )
+
+
+@dataclass(frozen=True, eq=False)
+class Leaves:
+    """Passes that each rule out a case in a node, by a weighted sum of the case's terms."""
+
+    node: Indices
+    case: Indices
+    weights: Array
+    hints: Hints
 
 
 @dataclass(frozen=True, eq=False)
 class Certificate:
     network_sha256: str
     claim: Claim
-    boxes: dict[str, BoxClaim]
-    multipliers: Multipliers
+    trees: Trees
+    ends: tuple[Ends, ...]
+    leaves: Leaves
 
 
 def parse_certificate(text: str | bytes, model: Model) -> Certificate:
     try:
-        document = json.loads(text, object_pairs_hook=_without_repeats)
+        document = load(text)
         name, version = document["format"], document["version"]
-    except (ValueError, TypeError, KeyError, RecursionError):
+    except TooLarge as error:
+        raise ValueError(f"is too large: it has {error}") from None
+    except (*_DAMAGE, RecursionError):
         raise ValueError("is cut short, or is not a certificate in JSON") from None
-    if (name, version) != (FORMAT, VERSION):
-        raise ValueError(f"is {name!r} version {version!r}, not {FORMAT!r} version {VERSION}")
+    if name != FORMAT or version not in (1, VERSION):
+        raise ValueError(f"is {name!r} version {version!r}, not {FORMAT!r} version 1 or {VERSION}")
     try:
         claim = Claim.of(document["claim"], model)
-        boxes = {relu: _box_claim(box) for relu, box in document["boxes"].items()}
-        multipliers = _multipliers(document["multipliers"], len(claim.rows))
-        return Certificate(str(document["network_sha256"]), claim, boxes, multipliers)
-    except (ValueError, TypeError, KeyError, AttributeError, OverflowError) as error:
+        proof = (_version_1 if version == 1 else _version_2)(document, claim, model)
+        return Certificate(str(document["network_sha256"]), claim, *proof)
+    except TooLarge as error:
+        raise ValueError(f"is too large: it has {error}") from None
+    except _DAMAGE as error:
         raise ValueError(f"is damaged, or is for another network ({error!r})") from None
 
 
-def _region(region: dict[str, Any], size: int) -> tuple[Array, Array, str]:
-    if set(region) == {"lower", "upper"}:
-        lower, upper = _numbers(region["lower"], size), _numbers(region["upper"], size)
-        text = "in the stated box"
-    elif set(region) == {"centre", "eps", "clip"}:
-        x, eps = _numbers(region["centre"], size), _numbers(region["eps"])
-        radius = eps + 4 * UNIT * (abs(x) + eps)
-        lower, upper = x - radius, x + radius
-        text = f"within {float(eps)} of the stated centre"
-        if region["clip"] is not None:
-            low, high = region["clip"]
-            lower = lower if low is None else np.maximum(lower, _numbers(low))
-            upper = upper if high is None else np.minimum(upper, _numbers(high))
-            text += f", clipped to [{low}, {high}]"
-    else:
-        raise ValueError("its region needs lower and upper, or centre, eps and clip")
-    if not (lower <= upper).all():
-        raise ValueError("its region is empty")
-    return np.nextafter(lower, -np.inf), np.nextafter(upper, np.inf), text
+def _version_2(
+    document: dict[str, Any], claim: Claim, model: Model
+) -> tuple[Trees, tuple[Ends, ...], Leaves]:
+    trees, ends, leaves = document["trees"], document["ends"], document["leaves"]
+    neuron = indices(trees["neuron"], range(FORK, model.neurons), None, most=MOST_NODES)
+    nodes = range(len(neuron))
+    regions = indices(trees["regions"], range(len(claim.lower)), None)
+    sweep = indices(trees["sweep"], range(2 * FORWARD), len(nodes))
+    forest = Trees(regions, neuron, numbers(trees["point"], len(nodes)), sweep)
+
+    node = indices(ends["node"], nodes, None, most=MOST_NODES)
+    neuron = indices(ends["neuron"], range(model.inputs, model.neurons), len(node))
+    sign = 1 - 2 * indices(ends["upper"], range(2), len(node))
+    narrowed = Ends(node, neuron, sign, _hints(ends["multipliers"], len(node), model))
+
+    node = indices(leaves["node"], nodes, None, most=MOST_NODES)
+    case = indices(leaves["case"], range(len(claim.owner)), len(node))
+    weights = numbers(leaves["weights"], len(node), claim.terms.shape[1])
+    if (weights < 0).any():
+        raise ValueError("a weight is negative")
+    hints = _hints(leaves["multipliers"], len(node), model)
+    return forest, (narrowed,), Leaves(node, case, weights, hints)
 
 
-def _box_claim(box: dict[str, Any]) -> BoxClaim:
-    count = len(box["neurons"])
-    ends = _numbers(box["lower"], count), _numbers(box["upper"], count)
-    return BoxClaim(_indices(box["neurons"]), *ends, _multipliers(box["multipliers"], 2 * count))
+def _hints(tables: list[dict[str, Any]], count: int, model: Model) -> Hints:
+    require_at_most(len(tables), MOST_TABLES, "tables of multipliers")
+    read = []
+    for table in tables:
+        passes = indices(table["passes"], range(count), None)
+        neurons = indices(table["neurons"], range(model.neurons), None)
+        values = stored(table["values"], len(passes), len(neurons), most=MOST_BYTES)
+        if (
+            table["kind"] not in KINDS
+            or (np.diff(passes) < 1).any()
+            or (np.diff(neurons) < 1).any()
+        ):
+            raise ValueError("a table is of no known kind, or is out of order")
+        read.append(Table(table["kind"], passes, neurons, values))
+    return Hints(least_area, tuple(read))
 
 
-def _multipliers(by_relu: dict[str, Any], rows: int) -> Multipliers:
-    return {
-        relu: (_indices(own["neurons"]), _numbers(own["values"], rows, len(own["neurons"])))
-        for relu, own in by_relu.items()
-    }
+def _version_1(
+    document: dict[str, Any], claim: Claim, model: Model
+) -> tuple[Trees, tuple[Ends, ...], Leaves]:
+    """A tree of one node. Neurons are counted within their ReLU, and the tables hold ν."""
+    numbered = {relu.name: np.sort(relu.neurons) for relu in model.relus}
 
+    def neurons_of(relu: str, listed: dict[str, Any]) -> Indices:
+        return numbered[relu][indices(listed["neurons"], range(len(numbered[relu])), None)]
 
-def _numbers(values: Any, *shape: int) -> Array:
-    array = np.array(values)
-    if array.dtype.kind not in "if" or array.shape != shape or not (abs(array) <= LARGEST).all():
-        raise ValueError(f"expected numbers of shape {shape} and at most {LARGEST:g}")
-    return array.astype(np.float64)
+    def hints_of(by_relu: dict[str, Any], count: int) -> Hints:
+        tables = []
+        for relu in by_relu.keys() & numbered.keys():
+            neurons = neurons_of(relu, by_relu[relu])
+            values, order = numbers(by_relu[relu]["values"], count, len(neurons)), neurons.argsort()
+            tables.append(Table("nu", np.arange(count), neurons[order], values[:, order]))
+        return Hints(parallel, tuple(tables))
 
-
-def _indices(values: list[int], size: int = 1 << 31) -> Indices:
-    if not all(type(value) is int and 0 <= value < size for value in values):
-        raise ValueError("an index is out of range")
-    return np.array(values, dtype=np.intp)
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """With two claims under one key, a reader could take the wrong one for proved."""
-    entries = dict(pairs)
-    if len(entries) < len(pairs):
-        raise ValueError("a key is repeated")
-    return entries
+    ends = []
+    for relu in document["boxes"].keys() & numbered.keys():
+        box = document["boxes"][relu]
+        neurons = neurons_of(relu, box)
+        lower, upper = numbers(box["lower"], len(neurons)), numbers(box["upper"], len(neurons))
+        sign, most = np.repeat([1, -1], len(neurons)), np.append(lower, -upper)
+        for hints in hints_of(box["multipliers"], len(sign)), Hints(least_area):
+            ends.append(Ends(0 * sign, np.tile(neurons, 2), sign, hints, most))
+        if box["multipliers"]:
+            ends.append(Ends(0 * sign, np.tile(neurons, 2), sign, Hints(parallel), most))
+    cases, root = np.arange(len(claim.owner)), np.zeros(1, np.intp)
+    hints = hints_of(document["multipliers"], len(cases))
+    leaves = Leaves(0 * cases, cases, np.ones(claim.terms.shape), hints)
+    return Trees(root, root + UNSPLIT, np.zeros(1), root + INTERVALS), tuple(ends), leaves

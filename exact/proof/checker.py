@@ -1,158 +1,166 @@
-"""Proves a certificate's claim over the reals, by float64 arithmetic that is rounded outward.
+"""Proves a certificate's claim: the leaves cover each case's region, and each has a positive bound.
 
-One walk from the output keeps  row·output ≥ value + Σ g·layer  true, for any multipliers ν:
-
-    Sum    g·Σ T(source) = Σ Tᵀ(g)·source
-    Relu   g·relu(t) ≥ ν·t + the least of g·relu(t) − ν·t over t ∈ {l, u, clip(0, l, u)}
-    Leaf   g·z ≥ Σ min(g·l, g·u)
-
-A sum of products with at most n roundings on each is off by at most n·UNIT times the sum of their
-magnitudes, in any order of addition. So `scale` adds up those magnitudes, and n counts every
-addition that the network could ask for. All numbers are at most LARGEST, so that all underflows
-together cost less than UNDERFLOW.
+A node's domain is its parent's, cut by the split. Every other narrowing of a box is proved first.
 """
 
-from collections.abc import Callable
+from collections.abc import Iterator
 
 import numpy as np
 
-from exact.proof.certificate import UNIT, BoxClaim, Certificate, Multipliers
-from exact.proof.layers import LARGEST, Array, Leaf, Model, Relu, Sum
-
-UNDERFLOW = 1e-70
-NUMBERS_AT_ONCE = 1 << 21
-
-# The multipliers ν of a ReLU, from its name, the rows g that arrive, and the box of its source.
-Rule = Callable[[str, Array, Array, Array], Array]
-
-
-class NotProved(ArithmeticError):
-    """The certificate does not prove its claim, which may be true or false."""
-
-
-def parallel(name: str, g: Array, l: Array, u: Array) -> Array:
-    """Both lines have the slope of the chord (Wong & Kolter 2018)."""
-    width = np.maximum(u, 0) - np.minimum(l, 0)
-    return g * (np.maximum(u, 0) / np.where(width > 0, width, 1))
-
-
-def least_area(name: str, g: Array, l: Array, u: Array) -> Array:
-    """The lower line has the slope 0 or 1, whichever leaves less area (Zhang et al. 2018)."""
-    return np.where(g > 0, g * (u > -l), parallel(name, g, l, u))
-
-
-def given(multipliers: Multipliers, rows: np.ndarray) -> Rule:
-    def rule(name: str, g: Array, l: Array, u: Array) -> Array:
-        nu = parallel(name, g, l, u)
-        if name in multipliers:
-            neurons, values = multipliers[name]
-            nu[:, neurons] = values[rows]
-        return nu
-
-    return rule
-
-
-class Proof:
-    """Proved boxes for the first layers of a network, and bounds that rest on them."""
-
-    def __init__(self, model: Model, lower: Array, upper: Array) -> None:
-        self.layers, self.boxes = model.layers, [(lower, upper)]
-        self.sizes = [np.maximum(-lower, upper)]  # at least |z|, and the magnitudes summed in z
-        terms = [term for layer in model.layers if isinstance(layer, Sum) for term in layer.terms]
-        leaves = sum(layer.values.size for layer in model.layers if isinstance(layer, Leaf))
-        roundings = 16 + leaves + sum(term.index.size + 2 * term.scale.size for term in terms)
-        # Twice what is needed, which covers the rounding of the error terms themselves.
-        self.error = 2 * roundings * UNIT
-        self.rows_at_once = 1 + NUMBERS_AT_ONCE // max(t.index.size + t.scale.size for t in terms)
-
-    def extend(self) -> None:
-        """Enclose the next layer by interval arithmetic."""
-        layer = self.layers[len(self.boxes)]
-        if isinstance(layer, Leaf):
-            lower, upper, size = layer.values, layer.values, abs(layer.values)
-        elif isinstance(layer, Relu):
-            (l, u), size = self.boxes[-1], self.sizes[-1]
-            lower, upper = np.maximum(l, 0), np.maximum(u, 0)
-        else:
-            middle = radius = size = np.zeros(layer.terms[0].scale.size)
-            for term in layer.terms:
-                l, u = self.boxes[term.source]
-                middle = middle + term.forward((l + u) / 2)
-                radius = radius + term.magnitude((u - l) / 2)
-                size = size + term.magnitude(np.maximum(-l, u))
-            radius = radius + self.error * size + UNDERFLOW
-            lower, upper = middle - radius, middle + radius
-        size = np.maximum(size, np.maximum(-lower, upper))
-        if not (size <= LARGEST).all():
-            raise NotProved(f"the network's values may exceed {LARGEST:g}")
-        self.boxes.append((lower, upper))
-        self.sizes.append(size)
-
-    def least(self, rows: Array, offsets: Array, rule: Rule) -> Array:
-        """Lower bounds on rows @ z + offsets, where z is the last layer that has a box."""
-        pending = {len(self.boxes) - 1: rows}
-        value, scale = offsets, abs(offsets)
-        while pending:
-            index = max(pending)
-            g, layer = pending.pop(index), self.layers[index]
-            scale = scale + abs(g) @ self.sizes[index]
-            if isinstance(layer, Leaf):
-                l, u = self.boxes[index]
-                value = value + np.minimum(g * l, g * u).sum(1)
-            elif isinstance(layer, Relu):
-                l, u = self.boxes[index - 1]
-                pending[index - 1] = nu = rule(layer.name, g, l, u)
-                corners = [g * np.maximum(t, 0) - nu * t for t in (l, u, np.clip(0, l, u))]
-                value = value + np.min(corners, axis=0).sum(1)
-            else:
-                for term in layer.terms:
-                    back = term.transpose(g, self.sizes[term.source].size)
-                    pending[term.source] = pending.get(term.source, 0) + back
-        bound = value - (self.error * scale + UNDERFLOW)
-        return np.where(np.isfinite(bound), bound, -np.inf)
-
-    def sides(self, neurons: np.ndarray, multipliers: Multipliers, wanted: Array) -> Array:
-        """Lower bounds on the neurons and then on their negatives. It stops at those `wanted`."""
-        best, count = np.full(2 * neurons.size, -np.inf), neurons.size
-        # None stands for the certificate's own multipliers.
-        for fixed in (None, least_area, parallel) if multipliers else (least_area, parallel):
-            left = np.flatnonzero(~(best >= wanted))
-            for start in range(0, left.size, self.rows_at_once):
-                part = left[start : start + self.rows_at_once]
-                rows = np.zeros((part.size, self.sizes[-1].size))
-                rows[np.arange(part.size), neurons[part % count]] = np.where(part < count, 1, -1)
-                found = self.least(rows, np.zeros(part.size), fixed or given(multipliers, part))
-                best[part] = np.maximum(best[part], found)
-        return best
-
-    def narrow(self, box: BoxClaim) -> None:
-        """Intersect the last box with bounds that have been proved."""
-        lower, upper = self.boxes[-1]
-        np.maximum.at(lower, box.neurons, box.lower)
-        np.minimum.at(upper, box.neurons, box.upper)
+from exact.proof.certificate import Certificate, Ends, Leaves
+from exact.proof.claim import Claim
+from exact.proof.domains import Domains, NotProved, batches
+from exact.proof.forward import Forms
+from exact.proof.hints import Hints, least_area, parallel
+from exact.proof.layers import Array, Indices, Model, Relu, Rows
+from exact.proof.tree import FORK, FORWARD, LEAST_AREA, PARALLEL, Trees
 
 
 def recheck(model: Model, certificate: Certificate) -> Array:
-    """A positive lower bound on each objective of the claim. Otherwise raises NotProved."""
+    """For each case, a positive lower bound on its largest term. Otherwise raises NotProved."""
     if certificate.network_sha256 != model.sha256:
         raise NotProved("it is for another network: the hashes differ")
-    claim = certificate.claim
-    proof = Proof(model, claim.lower, claim.upper)
-    try:
+    claim, leaves = certificate.claim, certificate.leaves
+    regions, cases = certificate.trees.covered(leaves.node, leaves.case)
+    uncovered = np.setdiff1d(np.arange(len(claim.owner)), cases[regions == claim.owner[cases]])
+    if len(uncovered):
+        raise NotProved(f"the leaves of case {uncovered[0]} do not cover its region")
+    bounds = np.full(len(leaves.node), -np.inf)
+    for part, least, _, _ in leaf_bounds(model, certificate):
+        bounds[part] = least
+        if not (least > 0).all():
+            case, node = leaves.case[part[least.argmin()]], leaves.node[part[least.argmin()]]
+            raise NotProved(f"case {case} is only proved above {least.min():.6g} in node {node}")
+    assert (bounds > 0).all()
+    by_case = np.full(len(claim.owner), np.inf)
+    np.minimum.at(by_case, leaves.case, bounds)
+    return by_case
+
+
+class _Groups:
+    """Items, which are looked up by their keys."""
+
+    def __init__(self, keys: Indices) -> None:
+        self.order = keys.argsort(kind="stable")
+        self.keys = keys[self.order]
+
+    def of(self, keys: Indices) -> tuple[Indices, Indices]:
+        """The items that have one of these keys, and the position of that key for each."""
+        starts = self.keys.searchsorted(keys)
+        counts = self.keys.searchsorted(keys, "right") - starts
+        owners = np.arange(len(keys)).repeat(counts)
+        return self.order[
+            np.arange(len(owners)) + (starts + counts - counts.cumsum())[owners]
+        ], owners
+
+
+def leaf_bounds(
+    model: Model, certificate: Certificate
+) -> Iterator[tuple[Indices, Array, Domains, Indices]]:
+    """Batches of leaves, each with their bounds, some domains, and the domain of each leaf."""
+    claim, leaves = certificate.claim, certificate.leaves
+    leaves_at = _Groups(leaves.node)
+    for nodes, domains in _walk(model, certificate):
+        own, owners = leaves_at.of(nodes)
+        is_empty = domains.is_empty
+        for part in batches(model, np.arange(len(own))):
+            least = bound_leaves(domains, owners[part], claim, leaves, own[part])
+            yield own[part], np.where(is_empty[owners[part]], np.inf, least), domains, owners[part]
+
+
+@np.errstate(all="ignore")
+def bound_leaves(
+    domains: Domains, owners: Indices, claim: Claim, leaves: Leaves, part: Indices
+) -> Array:
+    """The weighted mean of a case's terms is at most the largest of them."""
+    cases, weights = leaves.case[part], leaves.weights[part]
+    used, lines = np.unique(claim.terms[cases].ravel(), return_inverse=True)
+    by_row = np.zeros((len(used), len(part)))
+    np.add.at(by_row, (lines.reshape(weights.shape), np.arange(len(part))[:, None]), weights)
+    places = np.flatnonzero(claim.rows[used].any(0))
+    rows, offsets = claim.rows[used][:, places], weights * claim.offsets[cases]
+    scale = abs(offsets).sum(1) + (abs(rows) @ domains.sizes[-1][places]) @ by_row
+    output, start = len(domains.sizes) - 1, Rows(places, rows.T @ by_row)
+    least = domains.least(output, start, (offsets.sum(1), scale), owners, leaves.hints, part)
+    # With no weight at all, a positive bound shows that the domain is empty.
+    return least * (1 - domains.error) / np.maximum(weights.sum(1), 1e-100)
+
+
+def _walk(model: Model, certificate: Certificate) -> Iterator[tuple[Indices, Domains]]:
+    """Batches of nodes with their domains: the roots, and those that sweep or have a leaf."""
+    claim, trees = certificate.claim, certificate.trees
+    ends_at = [_Groups(ends.node) for ends in certificate.ends]
+    is_visited = trees.sweep > 0
+    is_visited[certificate.leaves.node] = True
+    is_visited[: len(trees.regions)] = False
+    below = _Groups(np.where(is_visited, trees.base, -1))
+
+    def swept(nodes: Indices, domains: Domains) -> Domains:
+        sweep, listed = trees.sweep[nodes], [group.of(nodes) for group in ends_at]
+        forward = [Forms(domains, own) for own in np.flatnonzero(sweep & FORWARD).tolist()]
+
+        def tighten(relu: Relu) -> None:
+            for forms in forward:
+                forms.narrow(relu)
+            for ends, (passes, owners) in zip(certificate.ends, listed, strict=True):
+                _prove_listed(domains, relu, ends, passes, owners)
+            for flag, slope in (LEAST_AREA, least_area), (PARALLEL, parallel):
+                tighten_unstable(domains, relu, Hints(slope), sweep & flag > 0)
+
         with np.errstate(all="ignore"):
-            for layer in model.layers[1:]:
-                if isinstance(layer, Relu) and (box := certificate.boxes.get(layer.name)):
-                    wanted = np.concatenate([box.lower, -box.upper])
-                    proved = proof.sides(box.neurons, box.multipliers, wanted) >= wanted
-                    if not proved.all():
-                        neuron = box.neurons[proved.argmin() % box.neurons.size]
-                        raise NotProved(f"the box of neuron {neuron} of {layer.name!r} fails")
-                    proof.narrow(box)
-                proof.extend()
-            rule = given(certificate.multipliers, np.arange(len(claim.rows)))
-            bounds = proof.least(claim.rows, claim.offsets, rule)
-    except IndexError:
-        raise NotProved("it names a neuron that the network does not have") from None
-    if not (bounds > 0).all():
-        raise NotProved(f"objective {bounds.argmin()} is only proved above {bounds.min():.6g}")
-    return bounds
+            domains.sweep(tighten)
+        return domains
+
+    def children(nodes: Indices, domains: Domains) -> Iterator[tuple[Indices, Domains]]:
+        found, owners = below.of(nodes)
+        for sweeps in False, True:
+            for part in batches(model, np.flatnonzero((trees.sweep[found] > 0) == sweeps)):
+                own = _split(domains.pick(owners[part]), trees, found[part])
+                yield found[part], swept(found[part], own) if sweeps else own
+
+    def roots() -> Iterator[tuple[Indices, Domains]]:
+        for nodes in batches(model, np.arange(len(trees.regions))):
+            box = claim.lower[trees.regions[nodes]], claim.upper[trees.regions[nodes]]
+            yield nodes, swept(nodes, Domains.of(model, *box, claim.terms.shape[1]))
+
+    stack = [roots()]
+    while stack:
+        if batch := next(stack[-1], None):
+            yield batch
+            stack.append(children(*batch))
+        else:
+            stack.pop()
+
+
+def _split(domains: Domains, trees: Trees, nodes: Indices) -> Domains:
+    """From the domains of the nodes' bases, their own: each takes the splits on its way there."""
+    bases, own = trees.base[nodes], np.arange(len(nodes))
+    while len(own):
+        parents, signs = trees.parent[nodes], np.where(trees.is_above(nodes), 1, -1)
+        cut, least = trees.neuron[parents] != FORK, signs * trees.point[parents]
+        domains.narrow(trees.neuron[parents[cut]], own[cut], signs[cut], least[cut])
+        goes_on = parents != bases[own]
+        nodes, own = parents[goes_on], own[goes_on]
+    return domains
+
+
+def _prove_listed(
+    domains: Domains, relu: Relu, ends: Ends, passes: Indices, owners: Indices
+) -> None:
+    """Of these passes, each in its domain, those that are for this ReLU."""
+    within = ends.neuron[passes] - relu.neurons.min()
+    own = (within >= 0) & (within < len(relu.neurons))
+    passes, owners, places = passes[own], owners[own], relu.neurons.argsort()[within[own]]
+    least = domains.prove_ends(relu, places, owners, ends.sign[passes], ends.hints, passes)
+    least = least if ends.most is None else np.minimum(least, ends.most[passes])
+    domains.narrow(relu.neurons[places], owners, ends.sign[passes], least)
+
+
+def tighten_unstable(domains: Domains, relu: Relu, hints: Hints, chosen: np.ndarray) -> None:
+    """The upper ends go first, since a neuron that is off needs no lower end."""
+    for sign in (-1, 1) if chosen.any() else ():
+        is_unstable = (domains.lower[relu.neurons] < 0) & (domains.upper[relu.neurons] > 0)
+        places, owners = np.nonzero(is_unstable & chosen)
+        signs = np.full(len(places), sign)
+        least = domains.prove_ends(relu, places, owners, signs, hints, places)
+        domains.narrow(relu.neurons[places], owners, signs, least)

@@ -11,7 +11,8 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped, 
 from onnx import numpy_helper
 
 from exact.proof.layers import Model
-from exact.proof.ops import Ops, Value
+from exact.proof.ops import Ops
+from exact.proof.steps import Value, constant
 
 OPS = [name for name in vars(Ops) if name[0].isupper()]
 _STANDARD = ("", "ai.onnx")
@@ -38,7 +39,7 @@ def read_onnx(path: Path) -> Model:
 
 
 def _model(proto: onnx.ModelProto, weights: dict[str, np.ndarray]) -> Model:
-    graph, ops = proto.graph, Ops()
+    graph = proto.graph
     inputs = [value for value in graph.input if value.name not in weights]
     opset = max((o.version for o in proto.opset_import if o.domain in _STANDARD), default=0)
     if len(inputs) != 1 or len(graph.output) != 1 or opset < 7 or proto.functions:
@@ -47,17 +48,17 @@ def _model(proto: onnx.ModelProto, weights: dict[str, np.ndarray]) -> Model:
     shape = [axis.dim_value for axis in declared.shape.dim]
     if declared.elem_type not in _FLOATS or min(shape[1:], default=1) < 1:
         raise ValueError("an input that is not of floats, or has a dynamic axis besides the first")
-    x = ops.Constant(value=np.zeros([max(length, 1) for length in shape]))
-    values: dict[str, Value | None] = {"": None, inputs[0].name: x}
-    values |= {name: ops.Constant(value=array) for name, array in weights.items()}
+    ops = Ops([max(length, 1) for length in shape])
+    values: dict[str, Value | None] = {"": None, inputs[0].name: ops.input}
+    values |= {name: constant(array) for name, array in weights.items()}
     for node in graph.node:
         label = f"the {node.op_type} node {node.name or ''.join(map(str, node.output))!r}"
         if node.domain not in _STANDARD or node.op_type not in OPS:
-            raise ValueError(f"{label}: they take affine layers and ReLU")
+            raise ValueError(f"{label}: they take affine layers, ReLU and MaxPool")
         try:
             (output,) = node.output
             attributes = {attribute.name: _attribute(attribute) for attribute in node.attribute}
-            if node.op_type == "Relu":
+            if node.op_type in ("Relu", "MaxPool"):
                 attributes["name"] = output
             if output in values:
                 raise ValueError("its output is defined twice")
@@ -69,9 +70,7 @@ def _model(proto: onnx.ModelProto, weights: dict[str, np.ndarray]) -> Model:
     y = values.get(graph.output[0].name)
     if y is None:
         raise ValueError("a file whose output no node computes")
-    ops.combine((y, 1))
-    digest = hashlib.sha256(proto.SerializeToString(deterministic=True)).hexdigest()
-    return Model(tuple(ops.layers), x.at.size, y.at.size, digest)
+    return ops.model(y, hashlib.sha256(proto.SerializeToString(deterministic=True)).hexdigest())
 
 
 def _attribute(attribute: onnx.AttributeProto) -> object:

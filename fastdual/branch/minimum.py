@@ -113,7 +113,7 @@ def _cases(graph: Graph, region: Region, C: Tensor | None, offsets: Tensor | flo
     has_terms = C is not None and torch.as_tensor(C).dim() == 4
     flat = torch.as_tensor(C).flatten(1, 2) if has_terms else C
     problem = Problem.of(graph, region, flat, None)
-    problem.require_finite_weights()
+    problem.require_finite_numbers()
     rows, like = problem.rows(slice(0, problem.objectives)), problem.like
     count = torch.as_tensor(C).shape[2] if has_terms else 1
     terms = (

@@ -18,10 +18,10 @@ from exact import Affine, Ball, Box, Function, Input, Network, Product, Relaxati
 from exact.lp.reduced import minimiser
 from exact.problem.rounding import sum_down, sum_up
 from exact.proof import NotProved
-from exact.proof.checker import Proof, least_area
-from exact.proof.layers import Model
 from exact.proof.ops import Ops
+from exact.proof.steps import constant
 from tests.exact.cases import NORMS, mlp, random_problem
+from tests.exact.proof.networks import enclosed
 from tests.sweep import some
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -178,22 +178,23 @@ def test_the_checker_of_certificates_is_below_the_real_values():
     seeds, proved = some(range(9000, 12000), 31), 0
     for seed in seeds:
         network, region, real, rows = problem(seed, ["relu"], [math.inf])
-        ops = Ops()
-        values = {"x": ops.Constant(value=np.zeros((1, 2)))}
+        ops = Ops((1, 2))
+        values = {"x": ops.input}
         for name, layer in list(network.layers.items())[1:]:
             if isinstance(layer, Relu):
                 values[name] = ops.Relu(values[layer.source], name=name)
                 continue
-            values[name] = ops.Constant(value=layer.bias)
+            values[name] = constant(layer.bias)
             for source, matrix in layer.terms.items():
-                weight = ops.Constant(value=matrix.toarray().T)
+                weight = constant(matrix.toarray().T)
                 values[name] = ops.Gemm(values[source], weight, values[name])
-        proof = Proof(Model(tuple(ops.layers), 2, 2, ""), region.lower, region.upper)
+        values = {name: ops.in_layer(value) for name, value in values.items()}
         with suppress(NotProved):
-            for _ in ops.layers[1:]:
-                proof.extend()
-            assert_encloses({n: Box(*proof.boxes[v.layer]) for n, v in values.items()}, real, seed)
-            for bound, row in zip(proof.least(rows, np.zeros(2), least_area), rows, strict=True):
+            model = ops.model(values["y"], "")
+            boxes, bounds = enclosed(model, region.lower, region.upper, rows, forward=seed % 2)
+            ends = {n: [end[v.at.ravel(), 0] for end in boxes[v.layer]] for n, v in values.items()}
+            assert_encloses({name: Box(*own) for name, own in ends.items()}, real, seed)
+            for bound, row in zip(bounds, rows, strict=True):
                 assert is_below(bound, real["y"] @ fractions(row)), seed
             proved += 1
     assert proved > 0.9 * len(seeds)

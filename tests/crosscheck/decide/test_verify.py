@@ -186,9 +186,13 @@ def test_check_and_alpha_take_a_query(tmp_path):
     ]
     assert np.array(ladder) == pytest.approx(np.array([[-0.25, 0.25, 0.25], [1] * 3, [-1] * 3]))
     assert [r["verdict"] for r in document["ladder"]] == ["certified", "certified", "violated"]
-    assert [file.name for file in (tmp_path / "proofs").iterdir()] == ["1.json"]
-    assert "1 certified example(s) have no certificate" in result.stderr
+    assert sorted(file.name for file in (tmp_path / "proofs").iterdir()) == ["0.json", "1.json"]
     assert run("recheck", model, tmp_path / "proofs").exit_code == 0
+    partly = run("recheck", model, tmp_path / "proofs", "--query", query)
+    assert (partly.exit_code, "no proved claim has 1 of its 3 case(s)" in partly.stdout) == (
+        1,
+        True,
+    )
     assert 5 <= np.load(tmp_path / "points/2.npz")["x"].item() <= 6
     study = run("alpha", model, "--data", query, "--policy", "crown", "--select", "0")
     assert "the conditions of q.vnnlib, in 1 box(es)" in study.stdout

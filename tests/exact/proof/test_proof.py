@@ -14,34 +14,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import exact
-from exact.proof import NotProved, parse_certificate, read_onnx, recheck
-from exact.proof.checker import Proof, least_area, parallel
+from exact.proof import parse_certificate, read_onnx
 from exact.proof_writer import write_certificate
 from tests.exact.cases import mlp
+from tests.exact.proof.networks import enclosed, model_of, proved, written_out
 from tests.onnx_models import ints, make_model, op, save, weights
-
-DOUBLE = onnx.TensorProto.DOUBLE
-
-
-def model_of(folder, layers):
-    ops, last = [], "x"
-    for index, (weight, bias) in enumerate(layers):
-        weight, bias = np.array(weight, dtype=float), np.array(bias, dtype=float)
-        ops.append(op("Gemm", last, weight, bias, out=f"z{index}", transB=1))
-        ops.append(op("Relu", f"z{index}", out=(last := f"r{index}")))
-    shape, output = [1, np.shape(layers[0][0])[1]], f"z{len(layers) - 1}"
-    return read_onnx(save(folder, make_model(shape, *ops[:-1], outputs=[output], dtype=DOUBLE)))
 
 
 def claim_of(lower, upper, row, offset):
     return {"region": {"lower": lower, "upper": upper}, "rows": [row], "offsets": [offset]}
-
-
-def proved(model, document):
-    try:
-        return recheck(model, parse_certificate(json.dumps(document), model)).min()
-    except (NotProved, ValueError):
-        return None
 
 
 def bare(model, claim):
@@ -63,6 +44,13 @@ GRAPHS = {
     "moves": [op("Transpose", "x", perm=[0, 3, 1, 2], out="a"), op("Gather", "a", ints(-1, 0, 0), axis=1, out="b"), op("Reshape", "b", ints(0, -1, 6), out="c"), op("MatMul", "c", weights(6, 2))],
     "gemm": [op("Flatten", "x", axis=2, out="a"), op("Gemm", "a", weights(3, 4), weights(3), transA=1, transB=1, alpha=0.3, beta=-2.0)],
     "weight on the left": [op("Reshape", "x", ints(12, 10), out="a"), op("MatMul", weights(3, 12), "a")],
+    "max-pool": [op("MaxPool", "x", kernel_shape=[3, 2], strides=[2, 1], pads=[1, 1, 2, 0], dilations=[1, 2])],
+    "max-pool of zeros": [op("Pad", "x", ints(0, 0, 1, 0, 0, 0, 0, 2), out="a"), op("Sub", "a", weights(1), out="b"), op("Pad", "b", ints(0, 0, 0, 1, 0, 0, 1, 0), out="c"), op("MaxPool", "c", kernel_shape=[2, 2], pads=[1, 1, 1, 1])],
+    "transposed conv": [op("ConvTranspose", "x", weights(4, 3, 3, 2), weights(6), group=2, strides=[2, 3], pads=[1, 0, 2, 1], dilations=[1, 2], output_padding=[1, 0])],
+    "plain transposed conv": [op("ConvTranspose", "x", weights(4, 2, 3, 3))],
+    "slices": [op("Slice", "x", ints(1, -2, -9), ints(2**62, -(2**62), -20), ints(1, -1, 2), ints(2, -1, -1), out="a"), op("Relu", "a")],
+    "two ReLUs of one layer": [op("Conv", "x", weights(4, 4, 1, 1), out="a"), op("Relu", "a", out="b"), op("Transpose", "a", perm=[0, 1, 3, 2], out="c"), op("Relu", "c", out="d"), op("MatMul", "b", weights(5, 6), out="e"), op("MatMul", "e", weights(6), out="f"), op("MatMul", "d", weights(6), out="g"), op("Concat", "f", "g", axis=2)],
+    "computed constants": [op("Relu", weights(1, 4, 6, 5), out="a"), op("Conv", weights(1, 4, 6, 5), weights(4, 4, 3, 3), pads=[1] * 4, out="b"), op("Add", "a", "b", out="c"), op("Sub", "c", "x")],
     "computed shape": [op("Shape", "x", out="s"), op("Gather", "s", np.array(0), out="n"), op("Unsqueeze", "n", ints(0), out="u"), op("Concat", "u", ints(-1), axis=0, out="t"), op("Reshape", "x", "t")],
 }  # fmt: skip
 
@@ -72,12 +60,9 @@ def test_the_reader_agrees_with_onnxruntime_forward_and_backward(name, tmp_path)
     path, x = save(tmp_path, make_model(IMAGE, *GRAPHS[name])), weights(*IMAGE)
     (y,) = onnxruntime.InferenceSession(path).run(None, {"x": x})
     model, point = read_onnx(path), x.ravel().astype(float)
-    proof = Proof(model, point, point)
-    for _ in model.layers[1:]:
-        proof.extend()
-    backward = proof.least(np.eye(y.size), np.zeros(y.size), parallel)
-    for values in (*proof.boxes[-1], backward):
-        assert values == pytest.approx(y.ravel(), rel=1e-4, abs=1e-5)
+    boxes, backward = enclosed(model, point, point, np.eye(y.size))
+    for values in (*boxes[-1], backward):
+        assert values.ravel() == pytest.approx(y.ravel(), rel=1e-4, abs=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -106,11 +91,8 @@ def test_bounds_hold_in_exact_arithmetic_where_plain_floats_do_not(tmp_path):
     weight = rng.normal(size=(40, 30)) * 10.0 ** rng.integers(-8, 8, size=30)
     x, bias = rng.normal(size=30), rng.normal(size=40)
     model = model_of(tmp_path, [(weight, bias)])
-    proof = Proof(model, x, x)
-    for _ in model.layers[1:]:
-        proof.extend()
-    backward = proof.least(np.eye(40), np.zeros(40), least_area)
-    for row, b, l, u, least in zip(weight, bias, *proof.boxes[-1], backward, strict=True):
+    boxes, backward = enclosed(model, x, x, np.eye(40))
+    for row, b, (l,), (u,), least in zip(weight, bias, *boxes[-1], backward, strict=True):
         truth = Fraction(b) + sum(Fraction(w) * Fraction(z) for w, z in zip(row, x, strict=True))
         assert max(l, least) <= truth <= u
         unsafe += float(row @ x + b) > truth
@@ -127,7 +109,7 @@ def test_rounding_never_makes_a_false_claim_true(tmp_path):
     claim = parse_certificate(
         json.dumps(bare(identity, claim_of(0, 0, [-1], 1) | {"region": ball})), identity
     ).claim
-    assert claim.upper[0] >= Fraction("0.03") > 0.03
+    assert claim.upper[0, 0] >= Fraction("0.03") > 0.03
     huge = model_of(tmp_path, [([[1e99]], [0]), ([[1e99]], [0]), ([[1e99]], [0]), ([[-1e99]], [1])])
     assert proved(huge, bare(huge, claim_of([-1], [1], [1], 0))) is None
 
@@ -143,18 +125,18 @@ def tight(tmp_path_factory):
     offset, model = -lp.minimise([1]).value, model_of(folder, layers)
     assert write_certificate(model, claim_of([-1, -1], [1, 1], [1], offset - 1e-6)) is None
     text = write_certificate(model, claim_of([-1, -1], [1, 1], [1], offset + 1e-6))
-    return folder, layers, model, text
+    return folder, layers, model, json.dumps(written_out(text))
 
 
 def test_the_writer_reaches_the_lp_and_every_part_of_its_file_is_needed(tight):
     _, _, model, text = tight
     assert proved(model, json.loads(text)) == pytest.approx(1e-6, rel=0.1)
-    for key, value in ("boxes", {}), ("multipliers", {}), ("network_sha256", "0"), ("version", 2):
+    for key, value in ("network_sha256", "0"), ("version", 1), ("version", 3):
         assert proved(model, json.loads(text) | {key: value}) is None
-    document = json.loads(text)
-    for box in document["boxes"].values():
-        box["multipliers"] = {}
-    assert proved(model, document) is None
+    for part in "ends", "leaves":
+        document = json.loads(text)
+        document[part]["multipliers"] = []
+        assert proved(model, document) is None
 
 
 def test_boxes_that_would_prove_a_false_claim_are_not_believed(tmp_path):
@@ -169,7 +151,7 @@ def places(tree):
     for key, value in tree.items() if isinstance(tree, dict) else enumerate(tree):
         if isinstance(value, dict | list):
             yield from places(value)
-        else:
+        elif not isinstance(value, str):
             yield tree, key
 
 
@@ -179,7 +161,7 @@ CHANGES = st.one_of(
     st.sampled_from([0, -1, 0.5, 1e30, math.inf, math.nan]).map(lambda k: lambda value: k * value),
 )
 EDITS = st.tuples(
-    st.sampled_from(["claim", "boxes", "multipliers", "weights"]), st.integers(0, 999), CHANGES
+    st.sampled_from(["claim", "ends", "leaves", "weights"]), st.integers(0, 999), CHANGES
 )
 
 
@@ -224,7 +206,7 @@ def test_no_tampering_gets_a_false_claim_accepted(tight):
         lambda text: text.replace('"rows":', '"label": 0, "rows":'),
         lambda text: text.replace('"lower": [-1, -1]', '"lower": [2, -1]'),
         lambda text: text.replace('"lower": [-1, -1]', '"lower": ["-1", -1]'),
-        lambda text: text.replace('"neurons": [0', '"neurons": [-1'),
+        lambda text: text.replace('"neurons": [2', '"neurons": [-1'),
     ],
 )
 def test_a_damaged_file_is_refused(tight, damage):
