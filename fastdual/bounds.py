@@ -30,6 +30,7 @@ from fastdual.dual.results import Bounds, LinearBounds, Plane, join
 from fastdual.dual.rules import remembering
 from fastdual.graph.precision import direct_convolutions, full_precision
 from fastdual.importers.model import Groups, Model, graph_of
+from fastdual.importers.passes.merging import with_merged_chains
 from fastdual.importers.passes.softmax_forms import long_softmaxes, with_long_softmaxes
 from fastdual.layers import Nonlinear
 from fastdual.optimize.driver import Optimization
@@ -100,6 +101,9 @@ def bound(
     multipliers = _multipliers(
         problem, start_beta if beta is None else beta, start_gamma if gamma is None else gamma
     )
+    # Interval bounds go layer by layer, as published, and each mask has its own layers.
+    if box_policy and not (all_boxes or with_intervals or len(groups.graphs) > 1):
+        problem = with_merged_chains(problem, given.keys() | multipliers.beta.keys())
     budget = Budget.of(memory, problem.like)
     plan = BoxPlan.of(problem, method)
     optimization = Optimization(*efforts, intermediate is not None, given.keys(), plan, budget)
