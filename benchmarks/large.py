@@ -27,6 +27,11 @@ from crosscheck.vnnlib import read_query
 # A case prepares its work, which gives lower bounds or a verdict.
 Work = Callable[[], list[float] | str]
 ROOT = Path(__file__).resolve().parents[1]
+TLL = (
+    "tllverifybench/tllBench_n=2_N=M=64_m=1_instance_7_1.onnx.gz",
+    "tllverifybench/property_N=64_1.vnnlib.gz",
+)
+BIASFIELD = "cifar_biasfield/cifar_bias_field_30.onnx.gz", "cifar_biasfield/prop_30.vnnlib.gz"
 YOLO = "yolo/TinyYOLO.onnx.gz", "yolo/TinyYOLO_prop_000304_eps_1_255.vnnlib.gz"
 
 
@@ -74,6 +79,10 @@ def pooled(side: int) -> Callable[[], Work]:
     return partial(seeded, large_networks.pooled, (3, side, side), 0.002, torch.float64)
 
 
+def on_tokens(build: Callable[[], nn.Module], tokens: int) -> Callable[[], Work]:
+    return partial(seeded, build, (tokens, 8), 0.02, torch.float64)
+
+
 CASES: dict[str, Callable[[], Work]] = {
     "yolo": partial(query_bound, *YOLO),
     "yolo-verify": partial(query_verdict, *YOLO),
@@ -81,6 +90,11 @@ CASES: dict[str, Callable[[], Work]] = {
     "pooled-112": pooled(112),
     "pooled-224": pooled(224),
     "pooled-448": pooled(448),
+    "tll-64": partial(query_bound, *TLL),
+    "tll-64-verify": partial(query_verdict, *TLL),
+    "biasfield": partial(query_bound, *BIASFIELD),
+    **{f"attention-{n}": on_tokens(large_networks.Attention, n) for n in (128, 256, 512, 1024)},
+    **{f"encoder-{n}": on_tokens(large_networks.Encoder, n) for n in (128, 256, 512)},
 }
 
 
