@@ -113,22 +113,37 @@ public:
         return count;
     }
 
-    // Adds the cell's Wᵀv for N neurons.
-    template <int N, typename Neuron>
-    void multiply(Vector* sums, const Neuron* neurons) {
-        const Scalar* own[N];
-        UNROLLED for (int k = 0; k < N; ++k) own[k] = values() + neurons[k].channel * weights.end;
-        for (Index s = 0; s < span_count; ++s) {
-            const Span span = spans[s];
-            const Vector* dual = &from.values[span.begin];
-            const Index *key = &keys[span.begin], *end = key + (span.end - span.begin);
-            products += N * (span.end - span.begin);
-            do {
-                const Index at = *key + span.weights;
-                UNROLLED for (int k = 0; k < N; ++k) sums[k].add(*dual, own[k][at]);
-                ++dual;
-            } while (++key < end);
-        }
+    // Adds the cell's Wᵀv for these neurons. If nothing has reached the cell, it sets their sums.
+    template <typename Neuron>
+    void multiply(CellSums<Vector>& cell, const Neuron* all, Index count) {
+        if (!span_count) return;
+        Vector* const by_channel = cell.sums;
+        const bool adds = cell.any;
+        in_blocks<std::min(Vector::BLOCK, 8)>(count, [&](auto size, Index first) {
+            constexpr int N = decltype(size)::value;
+            const Neuron* neurons = all + first;
+            const Scalar* own[N];
+            Vector sums[N];
+            UNROLLED for (int k = 0; k < N; ++k) {
+                own[k] = values() + neurons[k].channel * weights.end;
+                sums[k].clear();
+            }
+            if (adds)
+                UNROLLED for (int k = 0; k < N; ++k) sums[k].assign(by_channel[neurons[k].channel]);
+            for (const Span* span = spans.data(); span < spans.data() + span_count; ++span) {
+                const Vector* dual = &from.values[span->begin];
+                const Index *key = &keys[span->begin], *end = &keys[0] + span->end;
+                const Index offset = span->weights;
+                do {
+                    const Index at = *key + offset;
+                    UNROLLED for (int k = 0; k < N; ++k) sums[k].add(*dual, own[k][at]);
+                    ++dual;
+                } while (++key < end);
+            }
+            UNROLLED for (int k = 0; k < N; ++k) by_channel[neurons[k].channel].assign(sums[k]);
+        });
+        cell.any = true;
+        for (Index s = 0; s < span_count; ++s) products += count * (spans[s].end - spans[s].begin);
     }
 
     // The same for a grouped convolution, in which an entry reaches only a few channels.
@@ -137,8 +152,8 @@ public:
         for (Index s = 0; s < span_count; ++s) {
             const Span span = spans[s];
             for (Index i = span.begin; i < span.end; ++i) {
-                const std::uint32_t channel = from.places[i].channel;
-                const Index group = group_start > 1 ? channel / std::uint32_t(group_start) : channel;
+                const std::uint32_t channel = from.places[i].channel, each = group_start;
+                const Index group = each > 1 ? channel / each : channel;
                 const Scalar* own = values() + (keys[i] + span.weights);
                 for (Index k = 0; k < group_end; ++k)
                     cell.at(group * group_end + k).add(from.values[i], own[k * weights.end]);
@@ -214,7 +229,8 @@ public:
                 const std::uint32_t line = std::uint32_t(place) / width;
                 const std::uint32_t down = line % height, across = std::uint32_t(place) % width;
                 own[count++] = {&from.values[i], 0, line / height, down, across};
-                window = {window.down.with({down, down + 1}), window.across.with({across, across + 1})};
+                window.down = window.down.with({down, down + 1});
+                window.across = window.across.with({across, across + 1});
             }
         }
         return count > before ? window : Window{};

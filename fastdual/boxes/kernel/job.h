@@ -65,7 +65,8 @@ struct Axis {
 
     Index span() const { return (taps - 1) * dilation; }
     Range inputs_of(Range outputs) const {
-        return {outputs.begin * stride - padding, (outputs.end - 1) * stride - padding + span() + 1};
+        const Index last = (outputs.end - 1) * stride - padding + span();
+        return {outputs.begin * stride - padding, last + 1};
     }
     Range outputs_of(Range inputs) const {
         return {in_strides(inputs.begin + padding - span() - 1) + 1,

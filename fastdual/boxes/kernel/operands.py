@@ -50,15 +50,18 @@ def weights_of(network: CentredNetwork, plan: Plan, edge: Edge, like: Tensor) ->
         return native.NO_WEIGHTS
     form, end = network.forms[edge.node], plan.stages[edge.end]
     assert isinstance(form, Dense | Filter)
-    # The target's own rows read too few of the weights to pay for a copy.
-    order = (0, 1, 2, 3) if end.scatters else None if edge.start == 0 else _order(edge)
+    order = _order(edge, end.scatters or (isinstance(form, Dense) and end.node in network.supports))
     shape = (len(form.weight), -1, *(axis.taps for axis in edge.axes))
     lay_out = partial(_weights, form.weight, shape, order, like)
     return _kept(network, ("weights", edge.node, shape, order), [form.weight], lay_out)
 
 
-def _order(edge: Edge) -> tuple[int, ...]:
+def _order(edge: Edge, by_inputs: bool) -> tuple[int, ...] | None:
     """The weights' axes in memory, so that the kernel's innermost loop reads them in a row."""
+    if by_inputs:
+        return 0, 1, 2, 3
+    if edge.start == 0:  # the target's own rows read too few weights to pay for a copy
+        return None
     return (2, 3, 0, 1) if edge.groups > 1 else (1, 2, 3, 0)
 
 

@@ -39,7 +39,7 @@ Index registers_for(const Job& job) {
     const double bytes = double(job.neuron_count) * job.sides * job.scalar_bytes;
     const double each = bytes / job.vector_bytes / job.examples;
     const bool dense = each >= PAIRED_IN_CELL * target.height * target.width;
-    return dense && each >= PAIRED_IN_EXAMPLE ? 2 : 1;
+    return dense && each >= PAIRED_IN_EXAMPLE && job.vector_bytes > 16 ? 2 : 1;
 }
 
 // Threads take turns at the bundles.
@@ -59,9 +59,10 @@ template <typename Vector>
 Index drain(const Job& job, Queue& queue) {
     Walker<Vector> walker(job);
     const Bundles& bundles = queue.bundles;
+    const Index* starts = bundles.starts.data();
     for (Index first; (first = queue.next.fetch_add(queue.helping)) < bundles.count();)
         for (Index i = first; i < std::min(bundles.count(), first + queue.helping); ++i)
-            walker.run(&bundles.order[bundles.starts[i]], bundles.starts[i + 1] - bundles.starts[i]);
+            walker.run(&bundles.order[starts[i]], starts[i + 1] - starts[i]);
     return walker.products();
 }
 
@@ -87,12 +88,13 @@ Index drain_at_width(const Job& job, Queue& queue) {
     if (job.vector_bytes == 64) return drain_64<Scalar, REGISTERS>(job, queue);
     if (job.vector_bytes == 32) return drain_32<Scalar, REGISTERS>(job, queue);
 #endif
-    return drain<Lanes<Scalar, 16, REGISTERS>>(job, queue);
+    return drain<Lanes<Scalar, 16, 1>>(job, queue);
 }
 
 template <typename Scalar>
 Index drain_scalars(const Job& job, Queue& queue) {
-    return (queue.registers == 2 ? drain_at_width<Scalar, 2> : drain_at_width<Scalar, 1>)(job, queue);
+    if (queue.registers == 2) return drain_at_width<Scalar, 2>(job, queue);
+    return drain_at_width<Scalar, 1>(job, queue);
 }
 
 constexpr Index OUT_OF_MEMORY = -1, OVER_BUDGET = -2;
@@ -117,7 +119,8 @@ extern "C" Index deviation_of_rows(const Job* job) try {
     [[maybe_unused]] const int threads = std::min(job->threads, queue.bundles.count());
 #pragma omp parallel num_threads(threads)
     try {
-        products += (job->scalar_bytes == 4 ? drain_scalars<float> : drain_scalars<double>)(*job, queue);
+        const auto work = job->scalar_bytes == 4 ? drain_scalars<float> : drain_scalars<double>;
+        products += work(*job, queue);
     } catch (const OverBudget&) {
         failure = OVER_BUDGET;
         queue.next = queue.bundles.count();

@@ -69,7 +69,8 @@ template <typename Scalar>
 class LiveNeurons {
 public:
     struct Neuron {
-        std::int32_t channel, part;
+        std::int32_t channel;
+        std::uint32_t part : 31, passes : 1;
         Scalar slope, skew, gap;
     };
     struct List {
@@ -95,13 +96,14 @@ public:
         if (const Index tag = varies ? base + cell : 0; slot.tag != tag) {
             Index count = 0;
             for (std::int32_t channel = 0; channel < stage.channels; ++channel)
-                for (std::int32_t part = 0; part < stage.depth; ++part) {
+                for (std::uint32_t part = 0; part < stage.depth; ++part) {
                     const Index i = base + (channel * cells + cell) * stage.depth + part;
                     const Scalar slope = entry(lines.slope, i, hands_back);
                     const Scalar skew = entry(lines.skew, i, 0), gap = entry(lines.gap, i, 0);
-                    list[count] = {channel, part, slope, skew, gap};
                     // A NaN counts as live, so it reaches the result.
-                    count += (slope != 0) | (skew != 0) | (gap != 0);
+                    const bool passes = (slope != 0) | (skew != 0);
+                    list[count] = {channel, part, passes, slope, skew, gap};
+                    count += passes | (gap != 0);
                 }
             slot = {tag, count};
         }

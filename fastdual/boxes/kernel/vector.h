@@ -13,6 +13,7 @@ namespace {
 template <typename Number, int BYTES, int REGISTERS>
 struct alignas(BYTES) Lanes {
     using Scalar = Number;
+    using Single = Lanes<Number, BYTES, 1>;
     using Integer = std::conditional_t<sizeof(Scalar) == 4, std::int32_t, std::int64_t>;
     typedef Scalar Register __attribute__((vector_size(BYTES)));
     typedef Integer Bits __attribute__((vector_size(BYTES)));
@@ -23,7 +24,18 @@ struct alignas(BYTES) Lanes {
 
     Register parts[REGISTERS];
 
+    const Scalar* scalars() const { return reinterpret_cast<const Scalar*>(parts); }
     Scalar lane(Index i) const { return parts[i / EACH][i % EACH]; }
+    Scalar sum() const {
+        Scalar total = 0;
+        UNROLLED for (int i = 0; i < COUNT; ++i) total += lane(i);
+        return total;
+    }
+    void load(const Scalar* first) {
+        typedef Register Unaligned __attribute__((aligned(sizeof(Scalar))));
+        UNROLLED for (int r = 0; r < REGISTERS; ++r)
+            parts[r] = *reinterpret_cast<const Unaligned*>(first + r * EACH);
+    }
     void set(Index i, Scalar value) { parts[i / EACH][i % EACH] = value; }
     void clear() {
         UNROLLED for (int r = 0; r < REGISTERS; ++r) parts[r] = Register{};
@@ -40,7 +52,8 @@ struct alignas(BYTES) Lanes {
     void add(const Lanes& other, Scalar factor) {
         UNROLLED for (int r = 0; r < REGISTERS; ++r) parts[r] += other.parts[r] * factor;
     }
-    void add_absolute(const Lanes& other, Scalar factor) {
+    template <typename Factor>  // a scalar or a register
+    void add_absolute(const Lanes& other, const Factor& factor) {
         constexpr Integer all_but_sign = std::make_unsigned_t<Integer>(-1) / 2;
         UNROLLED for (int r = 0; r < REGISTERS; ++r)
             parts[r] += Register(Bits(other.parts[r]) & all_but_sign) * factor;

@@ -7,6 +7,7 @@
 #include <optional>
 #include <vector>
 
+#include "dense_input.h"
 #include "inflows.h"
 
 namespace {
@@ -21,6 +22,8 @@ class Walker {
         std::optional<LiveNeurons<Scalar>> live;
         std::vector<Filter<Vector>> filters, grouped;
         std::vector<const Edge*> copies, moves;
+        Index inflows = 0, last_inflow = 0;
+        bool is_dense_input = false;
     };
 
     const Job& job;
@@ -30,7 +33,7 @@ class Walker {
     Arrivals<Vector> arrivals;
     Buffer<Vector> canvas, sums;
     Buffer<char> touched;
-    Index example = 0;
+    Index example = 0, dense_products = 0;
     Vector total;
 
 public:
@@ -40,22 +43,30 @@ public:
         for (Index e = 0; e < job.edge_count; ++e) {
             const Edge& edge = job.edges[e];
             Station& end = stations[edge.end];
+            ++end.inflows, end.last_inflow = e;
             if (edge.kind == COPY) end.copies.push_back(&edge);
             else if (edge.kind == MOVE) end.moves.push_back(&edge);
             else (edge.groups > 1 ? end.grouped : end.filters).emplace_back(job, e, *from(edge));
         }
         const Index bytes = job.bytes_per_thread / 4 / job.stage_count;
-        for (Index s = 1; s < job.stage_count; ++s)
-            if (!job.stages[s].scatters)
-                stations[s].live.emplace(job.stages[s], job.lines[s], stations[s].duals, bytes, room);
+        for (Index s = 1; s < job.stage_count; ++s) {
+            Station& own = stations[s];
+            own.is_dense_input = !own.duals && job.lines[s].gap && own.inflows == 1 &&
+                                 DenseInput<Vector>::applies(job, own.last_inflow);
+            if (!own.is_dense_input && !job.stages[s].scatters)
+                own.live.emplace(job.stages[s], job.lines[s], own.duals, bytes, room);
+        }
     }
 
     // `chosen` are positions in the job's list, of neurons of one example.
     void run(const Index* chosen, Index count) {
         seed(chosen, count);
         total.clear();
-        for (Index s = 1; s < job.stage_count; ++s)
-            job.stages[s].scatters ? scatter(s) : gather(job.stages[s], stations[s]);
+        for (Index s = 1; s < job.stage_count; ++s) {
+            if (stations[s].is_dense_input) add_dense_input(s, count * job.sides);
+            else if (job.stages[s].scatters) scatter(s);
+            else gather(job.stages[s], stations[s]);
+        }
         auto deviation = static_cast<Scalar*>(job.deviation);
         for (Index side = 0; side < job.sides; ++side)
             for (Index i = 0; i < count; ++i)
@@ -68,7 +79,7 @@ public:
             for (const auto& filter : station.filters) count += filter.products;
             for (const auto& filter : station.grouped) count += filter.products;
         }
-        return count * Vector::COUNT;
+        return count * Vector::COUNT + dense_products;
     }
 
 private:
@@ -119,6 +130,18 @@ private:
         }
     }
 
+    const Scalar* gaps_of(Index s) const {
+        const Index first = job.lines[s].shared ? 0 : example * job.stages[s].size();
+        return static_cast<const Scalar*>(job.lines[s].gap) + first;
+    }
+
+    void add_dense_input(Index s, Index rows) {
+        const Index e = stations[s].last_inflow, inputs = job.stages[s].channels;
+        const Duals<Vector>& duals = *from(job.edges[e]);
+        DenseInput<Vector>(job.weights[e], gaps_of(s), duals).add_to(total, rows, inputs);
+        dense_products += rows * duals.count() * inputs;
+    }
+
     void scatter(Index s) {
         const Stage& stage = job.stages[s];
         Window padded;
@@ -129,8 +152,7 @@ private:
         for (Index i = 0; i < stage.channels * padded.cells(); ++i) all[i].clear();
         for (auto& filter : stations[s].filters)
             if (filter.reached().cells()) filter.scatter(all, padded, room);
-        const Lines& lines = job.lines[s];
-        auto gaps = static_cast<const Scalar*>(lines.gap) + (lines.shared ? 0 : example * stage.size());
+        const Scalar* gaps = gaps_of(s);
         for (Index channel = 0; channel < stage.channels; ++channel)
             for (Index y = window.down.begin; y < window.down.end; ++y) {
                 const Index left = window.across.begin;
@@ -138,7 +160,8 @@ private:
                 const Scalar* own = gaps + (channel * stage.height + y) * stage.width + left;
                 Vector line;
                 line.clear();
-                for (Index x = 0; x < window.across.length(); ++x) line.add_absolute(duals[x], own[x]);
+                for (Index x = 0; x < window.across.length(); ++x)
+                    line.add_absolute(duals[x], own[x]);
                 total.add(line);
             }
     }
@@ -150,7 +173,7 @@ private:
         if (!window.cells()) return;
         if (duals) duals->starts.reserve(window.cells() + 1, room)[0] = 0;
         sums.reserve(stage.channels, room);
-        touched.reserve(stage.channels, room);
+        std::memset(touched.reserve(stage.channels, room), 0, stage.channels);
         Index count = 0, number = 0;
         for (Index y = window.down.begin; y < window.down.end; ++y) {
             for (auto& filter : station.filters) filter.start_line(y);
@@ -200,37 +223,31 @@ private:
         if (!multiplies && !cell.any) return count;
 
         const auto live = station.live->at(example, y, x);
-        Duals<Vector>* duals = station.duals;
-        if (duals) duals->reserve(count + live.count, room, count);
-        Vector* const values = duals ? duals->values.data() : nullptr;
-        auto* const places = duals ? duals->places.data() : nullptr;
-        const std::int32_t column = x * stage.depth;
+        for (auto& filter : station.filters) filter.multiply(cell, live.neurons, live.count);
+        const Neuron *neuron = live.neurons, *end = neuron + live.count;
+        // H gains |v̂|·gap, and slope·v̂ + skew·|v̂| goes on.
         Vector term;
         term.clear();
-        // H gains |v̂|·gap, and slope·v̂ + skew·|v̂| goes on.
-        auto pass_lines = [&](const Neuron& neuron, const Vector& dual, bool is_reached) {
-            term.add_absolute(dual, neuron.gap);
-            if (!values) return;
-            Vector handed;
-            handed.assign(dual, neuron.slope);
-            handed.add_absolute(dual, neuron.skew);
-            values[count].assign(handed);
-            places[count] = {neuron.channel, column + neuron.part};
-            count += is_reached & ((neuron.slope != 0) | (neuron.skew != 0));
-        };
-        if (multiplies)
-            in_blocks<std::min(Vector::BLOCK, 8)>(live.count, [&](auto size, Index first) {
-                constexpr int N = decltype(size)::value;
-                const Neuron* neurons = live.neurons + first;
-                Vector block[N];
-                UNROLLED for (int k = 0; k < N; ++k)
-                    cell.any ? block[k].assign(cell.sums[neurons[k].channel]) : block[k].clear();
-                for (auto& filter : station.filters) filter.template multiply<N>(block, neurons);
-                UNROLLED for (int k = 0; k < N; ++k) pass_lines(neurons[k], block[k], true);
-            });
-        else
-            for (const Neuron* neuron = live.neurons; neuron < live.neurons + live.count; ++neuron)
-                pass_lines(*neuron, cell.sums[neuron->channel], cell.touched[neuron->channel]);
+        if (Duals<Vector>* duals = station.duals) {
+            duals->reserve(count + live.count, room, count);
+            Vector* const values = duals->values.data();
+            auto* const places = duals->places.data();
+            const std::int32_t column = x * stage.depth;
+            for (; neuron < end; ++neuron) {
+                const Neuron own = *neuron;
+                Vector dual, handed;
+                dual.assign(cell.sums[own.channel]);
+                term.add_absolute(dual, own.gap);
+                handed.assign(dual, own.slope);
+                handed.add_absolute(dual, own.skew);
+                values[count].assign(handed);
+                places[count] = {own.channel, column + std::int32_t(own.part)};
+                count += own.passes & (multiplies | cell.touched[own.channel]);
+            }
+        } else {
+            for (; neuron < end; ++neuron)
+                term.add_absolute(cell.sums[neuron->channel], neuron->gap);
+        }
         line.add(term);
         return count;
     }

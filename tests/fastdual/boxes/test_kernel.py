@@ -91,6 +91,14 @@ def test_every_vector_width(width, dtype, monkeypatch):
     assert assert_equals_torch(model, (3, 8, 8), dtype=dtype)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("width", WIDTHS)
+def test_a_wide_input_whose_size_no_vector_divides(width, dtype, monkeypatch):
+    monkeypatch.setattr(native, "vector_bytes", width)
+    torch.manual_seed(0)
+    assert assert_equals_torch(mlp(149, 60, 53, 2), (149,), dtype=dtype, eps=0.05)
+
+
 @st.composite
 def convolutions(draw):
     """Channels lie on both sides of the count below which the kernel scatters."""
