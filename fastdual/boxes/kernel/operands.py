@@ -51,7 +51,9 @@ def weights_of(network: CentredNetwork, plan: Plan, edge: Edge, like: Tensor) ->
     form, end = network.forms[edge.node], plan.stages[edge.end]
     assert isinstance(form, Dense | Filter)
     order = _order(edge, end.scatters or (isinstance(form, Dense) and end.node in network.supports))
-    shape = (len(form.weight), -1, *(axis.taps for axis in edge.axes))
+    # Every length is given, so that a weight which no longer fits the graph is an error.
+    channels = plan.stages[edge.start].shape[0], end.shape[0] // edge.groups
+    shape = (*channels, *(axis.taps for axis in edge.axes))
     lay_out = partial(_weights, form.weight, shape, order, like)
     return _kept(network, ("weights", edge.node, shape, order), [form.weight], lay_out)
 

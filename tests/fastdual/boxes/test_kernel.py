@@ -186,6 +186,16 @@ def test_a_tensor_of_the_wrong_size_never_reaches_the_kernel():
         native.lines_operand([None, None, torch.ones(2, 2)], 2, torch.ones(3, 2))
 
 
+def test_a_weight_that_has_outgrown_its_graph_never_reaches_the_kernel():
+    torch.manual_seed(0)
+    model, region = mlp(6, 12, 12, 2).requires_grad_(False), fastdual.Ball(torch.rand(2, 6), 0.5)
+    graph = fastdual.trace(model, region.x)
+    model[2].weight.data, model[2].bias.data = torch.randn(20, 12), torch.zeros(20)
+    with kernel_calls() as calls, pytest.raises((RuntimeError, ValueError)):
+        fastdual.bound(graph, region, all_boxes=True)
+    assert not calls
+
+
 @pytest.fixture
 def problem():
     torch.manual_seed(0)
