@@ -25,10 +25,10 @@ from fastdual.optimize.adam import Schedule
 from fastdual.optimize.condensed.linear_piece import can_solve, solve_pieces
 from fastdual.optimize.condensed.split_lp import Iterate, Objective
 
-STEPS, SCHEDULE = 8, Schedule(0.2, 0.85, 0, 0, 0)
+STEPS, SCHEDULE = 6, Schedule(0.2, 0.8, 0, 0, 0)
 # The first splits shape the whole tree, and a small batch costs little more than its calls.
-FEW_DOMAINS, MORE_STEPS, SLOW = 16, 30, Schedule(0.3, 0.92, 0, 0, 0)
-SHORTLIST, LONG_LIST = 4, 16
+FEW_DOMAINS, MORE_STEPS, SLOW = 16, 12, Schedule(0.3, 0.85, 0, 0, 0)
+SHORTLIST, LONG_LIST = 4, 12
 # Where only a sign is sought, an open domain gets an outward bound at every so many levels.
 PROVED_EVERY = 8
 

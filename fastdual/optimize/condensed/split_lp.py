@@ -24,7 +24,7 @@ from fastdual.regions.coordinates import Coordinates, Cube
 
 SPARSE_BELOW = 0.2  # the share of nonzero entries, as a convolution's windows leave them
 STEP_ENTRIES = 1 << 20  # that one step passes over, on a CPU
-BETA_PACE = 0.5  # beside α's rate, as a share of the dual that arrives at the neuron
+BETA_PACE = 2.0  # beside α's rate, as a share of the dual that arrives at the neuron
 WEIGHT_PACE = 0.5
 AVERAGING = 0.3  # the weight of the newest minimiser in the estimate of the LP's own
 REPACK_BELOW = 0.75
