@@ -5,8 +5,9 @@ from dataclasses import replace
 from torch import Tensor
 
 import fastdual
+from crosscheck.decide.goal import Goal
 from crosscheck.decide.search import Search
-from fastdual.branch import Batch
+from fastdual.branch import Batch, dwarfs_its_inputs
 from fastdual.graph import layer_type
 from fastdual.layers import Layer, Nonlinear, Product, Shares, Softmax
 from fastdual.optimize import AFFORDABLE_WORK
@@ -35,7 +36,7 @@ def fixed_policy(search: Search, policy: str = "crown", boxes: str | None = None
         return found
 
     hopeful = search.open
-    for batch in search.batches() if _suits_float32(graph, goal.rows) else ():
+    for batch in search.batches() if _suits_float32(goal) else ():
         if (region := goal.region[batch.regions].in_float32()) is not None:
             found = bound(region, batch)
             if policy in STEADY:
@@ -90,8 +91,14 @@ def _most_in_float64(
     return lower + compounded.minimum(gain + SHARE_OF_THE_GAP * (at_centre - lower))
 
 
-def _suits_float32(graph: fastdual.Graph, rows: Tensor) -> bool:
-    """Products and softmaxes magnify each other's rounding, until float32 decides too little."""
+def _suits_float32(goal: Goal) -> bool:
+    """Products and softmaxes magnify each other's rounding, until float32 decides too little.
+
+    So it does in a large network of few inputs, whose boxes are small beside their rounding.
+    """
+    graph, rows = goal.graph, goal.rows
+    if dwarfs_its_inputs(graph, goal.region).all():
+        return False
     magnifies = any(issubclass(kind, Product | Shares | Softmax) for kind in _kinds(graph))
     return not magnifies and rows.float().double().equal(rows)
 

@@ -1,12 +1,14 @@
 """The stage that hands the open cases to branch and bound in the dual."""
 
 import math
+from collections.abc import Callable
 
 from crosscheck.decide.outcome import Clock
 from crosscheck.decide.search import Search
 from fastdual.branch import Task, branch
 from fastdual.dual import Budget
 
+INTERLUDE_AFTER, INTERLUDE_SHARE = 10.0, 0.25  # in seconds, and of the time
 STUCK = (
     "In some domain nothing is left to split, and the outputs there are within rounding of the bad "
     "set; try moving the output bounds a little"
@@ -14,13 +16,24 @@ STUCK = (
 
 
 def branch_and_bound(
-    search: Search, seconds: float = math.inf, share: float = 1.0, attack: bool = True
+    search: Search,
+    seconds: float = math.inf,
+    share: float = 1.0,
+    attack: bool = True,
+    interlude: Callable[[Search], None] | None = None,
 ) -> None:
-    """It may take `seconds` for each region, and in all `share` of the time that is left."""
+    """It may take `seconds` for each region, and in all `share` of the time that is left.
+
+    The `interlude` is a stage that runs once in between, if the search goes on for long.
+    """
     goal, clock, done = search.goal, Clock(share * search.clock.left), 0
+    patience = Clock(min(INTERLUDE_AFTER, INTERLUDE_SHARE * clock.left))
 
     def report(bounded: int, waiting: int) -> None:
-        nonlocal done
+        nonlocal done, interlude
+        if interlude is not None and not patience.left:
+            interlude(search)
+            interlude = None
         done += bounded
         search.report(f"after {done:,} domains, of which {waiting:,} are open, ")
 

@@ -177,11 +177,16 @@ def _stages(goal: Goal) -> Iterator[Stage]:
     # With few inputs, random points cover a box well.
     yield "attack", Attack("each", 20, 8, samples=1000) if few_inputs else Attack("each", 20, 2)
     if few_inputs:
-        yield "optimized", QUICK
-    # With many inputs this may be the last stage that can find a witness.
-    last = Attack("each", 60, 16, every_region=True)
-    yield "attack", Attack("each", 60, 64, samples=8000) if few_inputs else last
-    yield "splitting", branch_and_bound
+        yield "attack", Attack("each", 60, 64, samples=8000)
+        yield "splitting", branch_and_bound
+    else:
+        # The optimiser takes all boxes at once, where their neurons are split one box at a time.
+        if goal.owner[-1] > 0:
+            yield "optimized", QUICK
+        # This attack costs more than most proofs, so it waits until one turns out to be long.
+        last = Attack("each", 60, 16, every_region=True)
+        yield "splitting", partial(branch_and_bound, interlude=last)
+        yield "attack", last
     from crosscheck.decide.solvers import solve_milps
 
     yield "milp", solve_milps

@@ -2,7 +2,7 @@
 
 from fastdual.branch.cases import Batch
 from fastdual.branch.descent import Descent
-from fastdual.branch.loop import branch, has_few_inputs
+from fastdual.branch.strategy import branch, dwarfs_its_inputs, has_few_inputs
 from fastdual.branch.task import TOLERANCE, Candidates, Task
 from fastdual.branch.tree import Ends, Leaves, Multipliers, Tree
 
@@ -17,5 +17,6 @@ __all__ = [
     "Task",
     "Tree",
     "branch",
+    "dwarfs_its_inputs",
     "has_few_inputs",
 ]

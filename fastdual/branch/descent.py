@@ -2,18 +2,23 @@
 
 import math
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from fastdual.branch.cases import Batch
-from fastdual.graph.dag import Graph, values_at
+from fastdual.graph.dag import Graph
+from fastdual.graph.tensors import per_example
+from fastdual.layers import Jumps, Layer
 from fastdual.regions.shapes import Region
 
 # As shares of the region's radius. The starts take turns: a long first step leaves a plateau,
 # and a short one stays near a good start.
 FIRST_STEPS = 2.0, 0.5, 0.1
+# A neuron within about this share of its layer's mean distance from a jump may well cross it.
+REACHES = 0.1, 0.03
 
 
 @dataclass(frozen=True)
@@ -42,12 +47,11 @@ class Descent:
         t = unit.feasible(start.float()[:, None])
         best, momentum, least = t.clone(), torch.zeros_like(t), t.new_full((len(t),), torch.inf)
         first = t.new_tensor(FIRST_STEPS)[turns % len(FIRST_STEPS), None, None]
-        layers = graph.bind(t)
+        layers, reach = graph.bind(t), t.new_tensor(REACHES)[turns % len(REACHES)]
         for step in range(self.steps + 1):
             x = unit.point(unit.member(t))[:, 0].detach()
             with torch.enable_grad():
-                outputs = values_at({graph.inputs[0]: x.requires_grad_()}, layers)[graph.output]
-                values = batch32.values(outputs)
+                values = batch32.values(_output(graph, layers, x.requires_grad_(), reach))
                 nearest = values.amin(1)
                 loss = (-(-values).logsumexp(1) if self.softly else nearest).sum()
             improved = nearest < least
@@ -62,3 +66,18 @@ class Descent:
             size = first * (self.last_step / first) ** (step / self.steps)
             t = unit.step(t, momentum, size)
         return unit.point(unit.member(unit.feasible(best.double())))[:, 0]
+
+
+def _output(graph: Graph, layers: Mapping[str, Layer], x: Tensor, reach: Tensor) -> Tensor:
+    """The gradient passes straight through a jump, but fades with a neuron's distance from it."""
+    values = {graph.inputs[0]: x}
+    for name, layer in layers.items():
+        inputs = [values[source] for source in layer.node.inputs]
+        if isinstance(layer, Jumps):
+            z = inputs[0].detach()
+            distance = torch.stack([(z - jump).abs() for jump in layer.jumps(z, z)]).amin(0)
+            near = per_example(reach * distance.reshape(len(z), -1).mean(1), layer.node.shape)
+            closeness = (1 / (1 + (distance / near) ** 2)).nan_to_num(1.0)
+            inputs = [z + closeness * (inputs[0] - z).nan_to_num(0.0)]
+        values[name] = layer.forward(*inputs)
+    return values[graph.output]

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from fastdual.branch.cases import Batch
-from fastdual.branch.loop import branch
 from fastdual.branch.region_splits import free_inputs
+from fastdual.branch.strategy import branch
 from fastdual.branch.task import TOLERANCE, Split, SplitRule, Task
 from fastdual.branch.tree import Tree
 from fastdual.dual.budget import Budget
@@ -22,6 +22,7 @@ from fastdual.graph.dag import Graph
 from fastdual.graph.interval import Interval
 from fastdual.graph.precision import full_precision
 from fastdual.importers.model import Model, graph_of
+from fastdual.regions.constrained import Constrained
 from fastdual.regions.shapes import Region, broadcasts, require_finite
 
 
@@ -76,7 +77,7 @@ def minimise(
     if not isinstance(region, Region):
         raise ValueError("minimise takes a model with one input; give one region, such as a Ball")
     graph, whole = graph_of(model, region), region.to(torch.float64)
-    _check_settings(whole, seconds, tolerance, split, decide or not record)
+    _check_settings(whole, seconds, tolerance, split, decide, record)
     deadline = time.monotonic() + (math.inf if seconds is None else seconds)
     batch = _cases(graph, whole, C, offsets)
     board = _Best(graph, whole, batch, region.anchor.dtype, not decide)
@@ -95,7 +96,7 @@ def minimise(
 
 
 def _check_settings(
-    region: Region, seconds: float | None, tolerance: float, split: str, may_record: bool
+    region: Region, seconds: float | None, tolerance: float, split: str, decide: bool, record: bool
 ) -> None:
     if seconds is not None and not seconds > 0:
         raise ValueError(f"seconds is {seconds}; give a positive number, or None for no limit")
@@ -105,8 +106,10 @@ def _check_settings(
         raise ValueError(f"split is {split!r}; give one of {', '.join(get_args(Split))}")
     if split == "region" and free_inputs(region).isinf().any():
         raise ValueError('only a box or an l-inf ball can be split; use split="neurons"')
-    if not may_record:
+    if record and not decide:
         raise ValueError("a record is a proof of a sign; give decide=True with record=True")
+    if record and isinstance(region, Constrained):
+        raise ValueError("a record has no multipliers for A·z ≤ b; give a Box or a Ball")
 
 
 def _cases(graph: Graph, region: Region, C: Tensor | None, offsets: Tensor | float) -> Batch:
@@ -137,26 +140,30 @@ class _Best:
     ) -> None:
         self.graph, self.region, self.batch, self.dtype = graph, region, batch, dtype
         self.minimum, self.domains, self.waiting = minimum, 0, 0
-        self.lower = torch.full_like(batch.offsets[..., 0], -math.inf)
-        self.least = -self.lower
+        self.proved = torch.full_like(batch.offsets[..., 0], -math.inf)
+        self.least = -self.proved
         self.point = region.centre[:, None].repeat_interleave(batch.cases.shape[1], 1)
 
     @property
     def open(self) -> Tensor:
         if self.minimum:
-            return torch.ones_like(self.lower, dtype=torch.bool).flatten()
-        return ((self.lower <= 0) & (self.least > 0).all(1, keepdim=True)).flatten()
+            return torch.ones_like(self.proved, dtype=torch.bool).flatten()
+        return ((self.proved <= 0) & (self.least > 0).all(1, keepdim=True)).flatten()
 
     @property
     def cutoff(self) -> Tensor:
         return (self.least if self.minimum else torch.zeros_like(self.least)).flatten()
 
     @property
+    def lower(self) -> Tensor:
+        return self.proved.flatten()
+
+    @property
     def upper(self) -> Tensor:
         return self.least.flatten()
 
     def prove(self, cases: Tensor, lower: Tensor) -> None:
-        self.lower.view(-1).scatter_reduce_(0, cases, lower, "amax")
+        self.proved.view(-1).scatter_reduce_(0, cases, lower, "amax")
 
     def try_points(self, batch: Batch, points: Tensor) -> Tensor:
         values = batch.values(self.graph(points))
@@ -181,5 +188,5 @@ class _Best:
         self.least, self.point[winner >= 0] = least, points[winner[winner >= 0]]
 
     def result(self, trees: tuple[Tree, ...] = ()) -> Minimum:
-        tensors = self.lower.clone(), self.least.clone(), self.point.clone()
+        tensors = self.proved.clone(), self.least.clone(), self.point.clone()
         return Minimum(*tensors, self.domains, self.waiting, trees)

@@ -27,7 +27,7 @@ class OneCase(Splitter):
     def __init__(self, task: Task, line: Batch, root: Root) -> None:
         cases = line.cases[0]
         is_new = cases.diff(prepend=cases[:1] - 1) != 0
-        (columns,) = (is_new & task.board.open[cases]).nonzero().T
+        (columns,) = (is_new & task.needs_work(cases)).nonzero().T
         super().__init__(task, line.alone(0 * columns, columns))
         self.root, self.recorder.boxes, self.recorder.ends = root, root.network.boxes, root.ends
 

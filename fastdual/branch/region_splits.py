@@ -23,11 +23,13 @@ from fastdual.layers import Affine
 from fastdual.regions.constrained import Constrained
 from fastdual.regions.shapes import Ball, Box, Region
 
-BOXES_AT_ONCE = 512
+BOXES_AT_ONCE = 1024
 ROUNDS_PER_ATTACK, ATTACKED_BOXES = 8, 64
 # A box shrinks only to where a plane passes its level by this share of its rise. So the parts cut
 # off have a bound above the level, with room for the rounding of whoever rechecks it.
 MARGIN = 1e-4
+# An input in which the planes are level may still loosen them. It gets this share of the steepest.
+LEVEL_INPUT = 0.01
 FIXED = 4 * planes.DOUBLE.eps  # an input fixed at a decimal lies between two floats this near
 
 
@@ -91,7 +93,7 @@ class RegionSplits(Splitter):
         middle, wide = halving_points(lower, upper, self.width[domains.line])
         wide &= _is_free(lower, upper)
         # How far an input moves the rows, times how far it moves the first nonlinearity.
-        steepness = steepness + 1e-6 * steepness.amax(1, keepdim=True) + planes.DOUBLE.eps
+        steepness = steepness + LEVEL_INPUT * steepness.amax(1, keepdim=True) + planes.DOUBLE.eps
         score = steepness * self.influence[domains.line] * (upper - lower) ** 2
         candidates = Candidates(
             self.task.graph.inputs[0], self.columns, lower, upper, middle, score

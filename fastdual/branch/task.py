@@ -39,6 +39,9 @@ class Scoreboard(Protocol):
         """The value that a lower bound has to pass."""
 
     @property
+    def lower(self) -> Tensor: ...
+
+    @property
     def upper(self) -> Tensor:
         """The least value that has been seen."""
 
@@ -94,7 +97,10 @@ class Task:
         cutoff = self.board.cutoff
         if self.board.minimum:
             cutoff = cutoff - self.tolerance * (1 + cutoff.abs().nan_to_num(0, 0))
-        return cutoff.where(self.board.open, -math.inf)
+        return cutoff.where(self.board.open & ~(self.board.lower > cutoff), -math.inf)
+
+    def needs_work(self, cases: Tensor) -> Tensor:
+        return self.levels()[cases] > -math.inf
 
     def descend(self, batch: Batch, region: Region, starts: Tensor, deadline: float) -> None:
         """Look for low points from these starts, which are in the regions' coordinates."""

@@ -78,8 +78,8 @@ def decide_by(way, monkeypatch):
     """Leaves what the bounds cannot decide to splits of the "region" or "neurons", or the MILP."""
     if way == "milp":
         monkeypatch.setattr(stages, "branch_and_bound", lambda *_, **__: None)
-    for limit in ("FEW_INPUTS", "SOME_INPUTS") if way == "neurons" else ():
-        monkeypatch.setattr(f"fastdual.branch.loop.{limit}", 0)
+    for limit in ("VERY_FEW_INPUTS", "FEW_INPUTS", "SOME_INPUTS") if way == "neurons" else ():
+        monkeypatch.setattr(f"fastdual.branch.strategy.{limit}", 0)
     return "milp" if way == "milp" else "splitting"
 
 
