@@ -1,0 +1,147 @@
+"""Branch and bound in the dual, against `exact`'s MILP and LP, and against planted faults."""
+
+import json
+import math
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from typer.testing import CliRunner
+
+import exact
+import fastdual
+from crosscheck import cli
+from crosscheck.bridge.case import Case
+from crosscheck.decide.attack import Attack
+from crosscheck.decide.goal import Goal
+from crosscheck.decide.search import Search
+from exact.lp.reduced import minimiser
+from fastdual.branch.relu_splits import ReluSplits
+from tests.crosscheck.decide.test_verify import TWINS, network_file
+from tests.fastdual.branch.test_minimise import results_until
+from tests.networks import FAMILIES, Lambda, mlp, random_network, random_region
+from tests.sweep import some
+
+
+def tiny(seed, batch=1):
+    model, shape = random_network(FAMILIES[seed % 3], 2 + seed % 2, seed)
+    region = random_region(shape, seed, batch)
+    return Case.of(fastdual.trace(model, region.centre), region, None), region
+
+
+@pytest.mark.parametrize("seed", some(range(60), 19))
+def test_the_minimum_is_the_milps(seed):
+    case, region = tiny(seed, batch=2)
+    rows = torch.eye(3).double()
+    # One output, and the larger of the other two.
+    C = torch.stack([rows[[0, 0]], rows[1:]])[None]
+    found = fastdual.minimise(case.graph, region, C, seconds=None, split="neurons")
+    for example in range(2):
+        milp = exact.MILP(case.network, case.exact_regions(example))
+        for objective in range(2):
+            best = milp.minimise(C[0, objective].numpy())
+            lower, upper = found.lower[example, objective], found.upper[example, objective]
+            assert lower <= best.upper
+            assert best.lower <= upper <= lower + 2e-4 * (1 + abs(upper))
+
+
+@pytest.mark.parametrize("seed", some(range(30), 15, first=4))
+def test_no_domains_bound_is_above_its_own_lp(seed, monkeypatch):
+    case, region = tiny(seed)
+    bounded, outward = [], ReluSplits.outward
+
+    def kept(self, domains, network, parameters):
+        bounds = outward(self, domains, network, parameters)
+        bounded.extend((network.boxes, k, domains.cases[k, 0], b) for k, b in enumerate(bounds))
+        return bounds
+
+    monkeypatch.setattr(ReluSplits, "outward", kept)
+    results_until(40, case.graph, region, split="neurons")
+    assert bounded
+    for boxes, k, output, bound in bounded:
+        own = {
+            name: exact.Box(*(end[k].flatten().numpy() for end in box))
+            for name, box in boxes.items()
+        }
+        relaxation = exact.Relaxation(case.network, case.exact_regions(0), own)
+        try:
+            least = minimiser(relaxation)(np.eye(3)[output]).primal_value
+        except exact.SolverError as error:
+            least = math.inf if str(error) == str(exact.problem.errors.empty_lp()) else -math.inf
+        assert bound <= least + 1e-7 * (1 + abs(least))
+
+
+def needle(seed, depth):
+    """A random network that is at least 0.05, less a spike that reaches `depth` below 0 at one point.
+
+    The spike is 0.002 wide in three directions, and has no gradient outside.
+    """
+    torch.manual_seed(seed)
+    inputs = (3, 5, 20, 70)[seed % 4]
+    base, box = mlp(inputs, 8, 8, 1).double(), fastdual.Ball(torch.zeros(1, inputs).double(), 1.0)
+    if seed % 5 == 4:
+        base[1] = nn.Tanh()
+    point, across = 1.8 * torch.rand(1, inputs).double() - 0.9, nn.Linear(inputs, 3).double()
+    with torch.no_grad():
+        base[-1].bias += 0.05 - fastdual.bound(base, box).lower[0]
+        across.bias -= across(point)[0]
+        height = float(base(point)) + depth
+
+    def forward(x, base, across):
+        z = across(x)
+        distance = (z.relu() + (-z).relu()).sum(1, keepdim=True)
+        return base(x) - height * (1 - 1000 * distance).relu()
+
+    return fastdual.trace(Lambda(forward, base, across).requires_grad_(False), point), box, point
+
+
+@pytest.mark.parametrize("seed", some(range(200), 67))
+def test_a_counterexample_that_attacks_miss_is_never_proved_away(seed):
+    depth = 10.0 ** -(1 + seed % 7)
+    graph, box, point = needle(seed, depth)
+    assert graph(point).item() == pytest.approx(-depth)
+    goal = Goal.of_rows(graph, box, torch.ones(1, 1, 1))
+    assert not Search(goal).run([("attack", Attack("each", 30, 8, samples=500))]).witnesses
+    results = results_until(150, graph, box, decide=True, attack=False)
+    assert results[-1].lower <= graph(point)
+    assert results[-1].lower > results[0].lower or results[0].lower > -depth - 0.1
+
+
+def test_the_same_spike_is_proved_harmless_if_it_is_short():
+    graph, box, _ = needle(2, -10)
+    assert fastdual.minimise(graph, box, decide=True, attack=False).lower > 0
+
+
+def test_the_commands_decide_what_the_lp_cannot(tmp_path):
+    """The margin is r(x) − r(x) + 0.25, less 1 for each unit that x is above 2."""
+    network = network_file(
+        tmp_path, ([[1], [1], [1]], [0, 0, -2]), ([[1, -1, -1], [0] * 3], [0.25, 0])
+    )
+    np.savez(tmp_path / "data.npz", x=np.float32([[0], [1.5]]), y=[0, 0])
+
+    def run(command, *options):
+        line = [command, network, "--data", tmp_path / "data.npz", "--json", *options]
+        return json.loads(CliRunner().invoke(cli.app, [*map(str, line)]).stdout)
+
+    for _ in "first", "resumed":
+        found = run(
+            "certify", "--eps", 1, "--method", "complete", "--records", tmp_path / "records"
+        )
+        assert (found["certified_examples"], found["attacked"]) == ([0], 1)
+        assert {"stage": "splitting", "verdict": "certified", "examples": 1} in found["stages"]
+    radii = run("radius", "--method", "complete", "--tolerance", 0.2, "--select", "1:2")["radii"]
+    assert 0.55 <= radii[0] < 0.75
+    for rungs, least in zip(
+        run("check", "--eps", 1, "--milp")["ladder"], (0.25, -0.25), strict=True
+    ):
+        assert rungs["branch_lower"] <= least <= rungs["branch_upper"] + 1e-9
+        assert rungs["branch_lower"] == pytest.approx(rungs["milp_lower"], abs=2e-4)
+
+
+def test_check_reports_a_search_that_contradicts_the_milp(tmp_path, monkeypatch):
+    monkeypatch.setattr("fastdual.branch.planes.less", lambda bound, level: bound - level + 1)
+    np.savez(tmp_path / "data.npz", x=np.float32([[0]]), y=[1])
+    line = ["check", network_file(tmp_path, *TWINS), "--data", tmp_path / "data.npz", "--milp"]
+    result = CliRunner().invoke(cli.app, [*map(str, line), "--eps", "1"])
+    assert (result.exit_code, "OUT OF ORDER" in result.stdout) == (1, True)
