@@ -32,8 +32,10 @@ from fastdual.optimize.solve import solve
 from fastdual.optimize.tangents import Tangents, has_table
 
 DOMAINS_AT_ONCE = 512
-AT_ROOT = Optimizer(200, tolerance=1e-6), adam.THOROUGH
-BELOW_ROOT = Optimizer(10, tolerance=1e-6), adam.Schedule(0.15, 0.85, 5, 0.0, 2)
+Effort = tuple[Optimizer, adam.Schedule]
+# At the root, and where nothing is left to split.
+THOROUGH = Optimizer(200, tolerance=1e-6), adam.THOROUGH
+QUICK = Optimizer(10, tolerance=1e-6), adam.Schedule(0.15, 0.85, 5, 0.0, 2)
 OFF_CENTRE = 0.1  # a box is cut at 0 if that leaves at least this share on either side
 
 
@@ -66,8 +68,24 @@ class NeuronSplits(OneCase):
         return domains
 
     def bounded(self, domains: Domains, levels: Tensor, deadline: float) -> Domains:
+        is_root = not domains.depth.any()
+        domains = self._raised(domains, THOROUGH if is_root else QUICK, deadline)
+        if len(domains):
+            domains = self._planned(domains)
+        if (is_last := domains.layer == STUCK).any():
+            last = self._raised(domains[is_last], THOROUGH, deadline)
+            self.settle(last.cases, last.bounds)
+            domains = domains[~is_last]
+        if len(lowest := self.attacked(domains)):
+            self.descend(lowest, self._minimisers(lowest), deadline)
+        return domains
+
+    def _raised(self, domains: Domains, effort: Effort, deadline: float) -> Domains:
+        """Those that are still open after an ascent."""
+        levels = self.task.levels()[domains.cases]
         network = self._network(domains.own["lower"], domains.own["upper"])
-        domains, parameters = self._ascended(domains, _plain(network), levels, deadline)
+        domains = self._ascended(domains, _plain(network), levels, effort, deadline)
+        parameters = _parameters(domains)
         bounds = self.outward(domains, network, parameters)
         if self.recorder.wanted:
             self._record(domains, parameters, bounds > levels[:, 0])
@@ -75,12 +93,7 @@ class NeuronSplits(OneCase):
         domains = replace(domains, bounds=bounds[:, None], estimate=bounds, urgency=bounds)
         is_open = bounds <= levels[:, 0]
         self.settle(domains.cases[~is_open], domains.bounds[~is_open])
-        if not len(domains := domains[is_open]):
-            return domains
-        domains = self._planned(domains)
-        if len(lowest := self.attacked(domains)):
-            self.descend(lowest, self._minimisers(lowest), deadline)
-        return domains
+        return domains[is_open]
 
     @staticmethod
     def _joined(ends: tuple[Tensor, ...]) -> Tensor:
@@ -101,17 +114,26 @@ class NeuronSplits(OneCase):
         return domains.own["weights"].double()[:, None] @ self.batch.rows[domains.line]
 
     def _ascended(
-        self, domains: Domains, network: DualNetwork, levels: Tensor, deadline: float
-    ) -> tuple[Domains, Parameters]:
+        self,
+        domains: Domains,
+        network: DualNetwork,
+        levels: Tensor,
+        effort: Effort,
+        deadline: float,
+    ) -> Domains:
         tables = {
             name: Tangents.of(layer, network.family(name), network.boxes_before(name)[0])
             for name, layer in network.nonlinear.items()
             if isinstance(layer, Entrywise) and has_table(layer)
         }
         batch, start = self.batch.pick(domains.line), _parameters(domains)
-        settings, schedule = BELOW_ROOT if start.alpha else AT_ROOT
+        settings, schedule = effort
         terms = Terms(batch.rows, batch.offsets, domains.own["weights"].double()[:, None])
-        ascent = Ascent(network, tables, terms, start, network.boxes, schedule, settings.tolerance)
+        moved = (domains.own["lower"] != self.box.lower) | (domains.own["upper"] != self.box.upper)
+        split = {k: own.view_as(network.boxes[k].lower) for k, own in self._by_layer(moved).items()}
+        ascent = Ascent(
+            network, tables, terms, start, network.boxes, schedule, settings.tolerance, split
+        )
         aim = levels + 1e-9 * (1 + levels.abs())
         solve(ascent, settings, deadline, lambda best: best.lower > aim)
         domains = domains.with_own(weights=ascent.weights[:, 0].float())
@@ -127,7 +149,7 @@ class NeuronSplits(OneCase):
         domains = domains.with_own(
             **{k: part.float().nan_to_num(0, 0, 0) for k, part in own.items()}
         )
-        return domains, _parameters(domains)
+        return domains
 
     def _record(self, domains: Domains, parameters: Parameters, is_leaf: Tensor) -> None:
         alpha = {

@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -16,6 +17,7 @@ from fastdual.branch.root import Root
 from fastdual.branch.task import Task
 from fastdual.graph.dag import Graph
 from fastdual.graph.precision import direct_convolutions, full_precision
+from fastdual.importers import with_softmax_forms
 from fastdual.regions.shapes import Region
 
 # By the number of free inputs: only the region is split; it is tried first; it competes.
@@ -44,6 +46,7 @@ def branch(task: Task, batch: Batch, seconds: float, each: float = math.inf) -> 
     It may take `seconds` in all, and `each` for one region.
     """
     deadline, region = time.monotonic() + seconds, task.region[batch.regions]
+    task = replace(task, graph=with_softmax_forms(task.graph, task.budget.memory))
     free = free_inputs(region)
     if task.split == "auto":
         only = (free <= VERY_FEW_INPUTS) | dwarfs_its_inputs(task.graph, region)

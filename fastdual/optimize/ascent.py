@@ -28,6 +28,7 @@ from fastdual.optimize.tangents import Response, Tangents
 
 # The rate of β and γ beside that of α, as a share of the mean dual at their layer.
 MULTIPLIER_PACE = 1 / 6
+SPLIT_PACE = 1.5  # and of a split's β, as a share of that mean plus the neuron's own dual
 
 Key = tuple[str, str]  # a field of Parameters, and a layer
 WEIGHTS = "weights", ""
@@ -56,8 +57,13 @@ class Ascent(Method[Key]):
         cutting: Collection[str],
         schedule: adam.Schedule,
         tolerance: float,
+        split: Mapping[str, Tensor] | None = None,
     ) -> None:
-        """A layer that `start` lacks starts as CROWN's. The `cutting` boxes get a β."""
+        """A layer that `start` lacks starts as CROWN's. The `cutting` boxes get a β.
+
+        `split` marks, as (examples, *shape), the neurons whose β has far to go.
+        """
+        self.split = split or {}
         self.terms = self.all_terms = objective if isinstance(objective, Terms) else None
         c = objective.weights @ objective.rows if isinstance(objective, Terms) else objective
         self.network, self.tables, self.c, self.start = network, tables, c, start
@@ -154,7 +160,11 @@ class Ascent(Method[Key]):
         for kind, name in gradients.keys() - self.paces.keys():
             if kind != "alpha":
                 size = backward.v[name].abs().flatten(2).mean(2).nan_to_num(0, 0, 0)
-                self.paces[kind, name] = MULTIPLIER_PACE * size
+                pace = per_entry(MULTIPLIER_PACE * size, gradients[kind, name])
+                if kind == "beta" and name in self.split:
+                    own = backward.v[name].abs().nan_to_num(0, 0, 0) + pace / MULTIPLIER_PACE
+                    pace = (SPLIT_PACE * own).where(self.split[name][:, None], pace)
+                self.paces[kind, name] = pace
         if terms is None:
             return backward.objective, gradients
         weights = self.adams[WEIGHTS].point
@@ -187,9 +197,8 @@ class Ascent(Method[Key]):
     def _step(self, key: Key, gradient: Tensor, pace: Tensor) -> None:
         (kind, _), own = key, self.adams[key]
         side = own.point.where(own.point != 0, gradient).sign() if kind == "beta" else None
-        own.step(
-            gradient, per_entry(pace * self.paces[key] if key in self.paces else pace, gradient)
-        )
+        pace = per_entry(pace, gradient)
+        own.step(gradient, pace * self.paces[key] if key in self.paces else pace)
         if kind == "alpha":
             own.point.nan_to_num_(0.5).clamp_(0, 1)
         elif key == WEIGHTS:

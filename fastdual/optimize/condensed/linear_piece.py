@@ -14,8 +14,9 @@ from fastdual.regions.cuts import Cut, farthest_inside
 
 # The point sought is the farthest inside the splits and below the level. The distance to the level
 # counts this little, so it is the one that binds, and yet an empty domain has a solution too.
-OBJECTIVE_SCALE = 1e-5
-LEAST_WEIGHT = 1e-6  # of the objective, beside the splits that show a domain to be empty
+OBJECTIVE_SCALE = 1e-2
+SOLVES = 4  # each lowers the level to the last point's value, which gains two digits
+LEAST_WEIGHT = 1e-9  # of the objective, beside the splits that show a domain to be empty
 
 
 def can_solve(lp: SplitLP) -> bool:
@@ -44,11 +45,16 @@ def solve_pieces(
     region = lp.region[lp.columns.new_zeros(count)]
     simple, (cuts, limits) = region.simple if isinstance(region, Cut) else region, region.cuts()
     assert isinstance(simple, Cube)
-    t, prices = farthest_inside(
-        simple, torch.cat([G, cuts], 1), torch.cat([-rows[..., -1], limits], 1)
-    )
+    h, of_terms = -rows[..., -1], slice(lp.neurons, None)
+    for _ in range(SOLVES):
+        t, prices = farthest_inside(simple, torch.cat([G, cuts], 1), torch.cat([h, limits], 1))
+        slacks = h - (G @ t.mT)[..., 0]
+        is_inside = slacks.amin(1, keepdim=True) > 0
+        if not is_inside.any():
+            break
+        h[:, of_terms] -= is_inside * slacks[:, of_terms].amin(1, keepdim=True)
     prices = prices[:, 0, : unit.shape[1]].T
-    weights = prices[lp.neurons :] + LEAST_WEIGHT * OBJECTIVE_SCALE
+    weights = prices[lp.neurons :] + LEAST_WEIGHT
     beta = prices[: lp.neurons] * (unit[:, -1] / weights.sum(0)) / unit.T[: lp.neurons]
     return beta.float(), (weights / weights.sum(0)).float(), t[:, 0]
 

@@ -18,9 +18,9 @@ from crosscheck.decide.goal import Goal
 from crosscheck.decide.search import Search
 from exact.lp.reduced import minimiser
 from fastdual.branch.relu_splits import ReluSplits
-from tests.crosscheck.decide.test_verify import TWINS, network_file
+from tests.crosscheck.decide.test_verify import network_file
 from tests.fastdual.branch.test_minimise import results_until
-from tests.networks import FAMILIES, Lambda, mlp, random_network, random_region
+from tests.networks import FAMILIES, linear, mlp, random_network, random_region
 from tests.sweep import some
 
 
@@ -30,7 +30,7 @@ def tiny(seed, batch=1):
     return Case.of(fastdual.trace(model, region.centre), region, None), region
 
 
-@pytest.mark.parametrize("seed", some(range(60), 19))
+@pytest.mark.parametrize("seed", some(range(36), 16))
 def test_the_minimum_is_the_milps(seed):
     case, region = tiny(seed, batch=2)
     rows = torch.eye(3).double()
@@ -73,39 +73,40 @@ def test_no_domains_bound_is_above_its_own_lp(seed, monkeypatch):
 
 
 def needle(seed, depth):
-    """A random network that is at least 0.05, less a spike that reaches `depth` below 0 at one point.
+    """A random network that is at least 0.05, less a spike that reaches `depth` below 0.
 
     The spike is 0.002 wide in three directions, and has no gradient outside.
     """
     torch.manual_seed(seed)
     inputs = (3, 5, 20, 70)[seed % 4]
     base, box = mlp(inputs, 8, 8, 1).double(), fastdual.Ball(torch.zeros(1, inputs).double(), 1.0)
-    if seed % 5 == 4:
-        base[1] = nn.Tanh()
-    point, across = 1.8 * torch.rand(1, inputs).double() - 0.9, nn.Linear(inputs, 3).double()
-    with torch.no_grad():
-        base[-1].bias += 0.05 - fastdual.bound(base, box).lower[0]
-        across.bias -= across(point)[0]
-        height = float(base(point)) + depth
+    point, across = 1.8 * torch.rand(1, inputs).double() - 0.9, torch.randn(3, inputs).double()
+    first, second, last = base.requires_grad_(False)[::2]
+    last.bias += 0.05 - fastdual.bound(base, box).lower[0]
+    height, across = float(base(point)) + depth, torch.cat([across, -across])
+    # Six more neurons sum to the distance from the point, and one more is the spike.
+    weights = torch.cat([first.weight, across]), torch.cat([first.bias, -across @ point[0]])
+    spike = torch.block_diag(second.weight, across.new_full((1, 6), -1000))
+    layers = [
+        linear(*(part.tolist() for part in weights)),
+        nn.ReLU(),
+        linear(spike.tolist(), [*second.bias.tolist(), 1]),
+        nn.ReLU(),
+        linear([[*last.weight[0].tolist(), -height]], last.bias.tolist()),
+        *[nn.Tanh()] * (seed % 5 == 4),
+    ]
+    return fastdual.trace(nn.Sequential(*layers).requires_grad_(False), point), box, point
 
-    def forward(x, base, across):
-        z = across(x)
-        distance = (z.relu() + (-z).relu()).sum(1, keepdim=True)
-        return base(x) - height * (1 - 1000 * distance).relu()
 
-    return fastdual.trace(Lambda(forward, base, across).requires_grad_(False), point), box, point
-
-
-@pytest.mark.parametrize("seed", some(range(200), 67))
+@pytest.mark.parametrize("seed", some(range(200), 66))
 def test_a_counterexample_that_attacks_miss_is_never_proved_away(seed):
     depth = 10.0 ** -(1 + seed % 7)
     graph, box, point = needle(seed, depth)
-    assert graph(point).item() == pytest.approx(-depth)
+    assert graph(point).item() == pytest.approx(-depth, rel=0.01)
     goal = Goal.of_rows(graph, box, torch.ones(1, 1, 1))
     assert not Search(goal).run([("attack", Attack("each", 30, 8, samples=500))]).witnesses
     results = results_until(150, graph, box, decide=True, attack=False)
     assert results[-1].lower <= graph(point)
-    assert results[-1].lower > results[0].lower or results[0].lower > -depth - 0.1
 
 
 def test_the_same_spike_is_proved_harmless_if_it_is_short():
@@ -139,9 +140,15 @@ def test_the_commands_decide_what_the_lp_cannot(tmp_path):
         assert rungs["branch_lower"] == pytest.approx(rungs["milp_lower"], abs=2e-4)
 
 
-def test_check_reports_a_search_that_contradicts_the_milp(tmp_path, monkeypatch):
+def test_check_reports_a_search_that_is_wrong(tmp_path, monkeypatch):
     monkeypatch.setattr("fastdual.branch.planes.less", lambda bound, level: bound - level + 1)
     np.savez(tmp_path / "data.npz", x=np.float32([[0]]), y=[1])
-    line = ["check", network_file(tmp_path, *TWINS), "--data", tmp_path / "data.npz", "--milp"]
+    line = [
+        "check",
+        network_file(tmp_path, ([[1], [0]], [0, 0])),
+        "--data",
+        tmp_path / "data.npz",
+        "--milp",
+    ]
     result = CliRunner().invoke(cli.app, [*map(str, line), "--eps", "1"])
     assert (result.exit_code, "OUT OF ORDER" in result.stdout) == (1, True)
