@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 from crosscheck.common.layer_files import layer_notes, layers_from
 from crosscheck.common.limits import TIME_LIMIT, require_seconds
 from crosscheck.common.outputs import write_bytes
+from crosscheck.common.progress import live_line
 from crosscheck.common.terminal import OVER_THE_REALS, note, show
 from crosscheck.decide.outcome import VERIFY_THREAD, Clock, Outcome, Witness
 from crosscheck.vnnlib import Query, read_query
@@ -83,7 +84,8 @@ def run_verify(
     work = _Work(
         query_file, networks, as_real, device, Clock(seconds - reserve), layers, certificate
     )
-    outcome = _within(seconds - reserve / 2, work) or work.clock.timed_out
+    with live_line(lambda: f"{work.clock.stage}: {work.clock.progress}"):
+        outcome = _within(seconds - reserve / 2, work) or work.clock.timed_out
     verdict, witness = outcome.verdict, outcome.witness
     printed = filed = ""
     if witness is not None:

@@ -4,7 +4,9 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from rich.console import Console
+from rich.live import Live
 from rich.progress import MofNCompleteColumn, Progress
+from rich.text import Text
 
 from crosscheck.common.terminal import note
 
@@ -32,3 +34,15 @@ def progress(verb: str, total: int, notes: Sequence[str] = ()) -> Iterator[Calla
     finally:
         if bar.live.is_started:
             bar.stop()
+
+
+def live_line(text: Callable[[], str]) -> Live:
+    """A context in which a terminal shows this text as it changes. It is erased afterwards."""
+    return Live(
+        console=Console(stderr=True),
+        get_renderable=lambda: Text(text()),
+        refresh_per_second=2,
+        transient=True,
+        redirect_stdout=False,
+        redirect_stderr=False,
+    )

@@ -150,7 +150,8 @@ class RegionSplits(Splitter):
             normals = normals[..., self.columns].expand(-1, least.shape[1], -1, -1)
             slopes, is_joint = torch.cat([slopes, normals], 2), is_open
         # Each plane's weights on the case's terms, for the record.
-        weights = torch.eye(least.shape[2], count).to(least).expand(*least.shape, count)
+        weights = torch.eye(least.shape[2], count, dtype=least.dtype, device=least.device)
+        weights = weights.expand(*least.shape, count)
         if is_joint.any():
             least, slopes, weights = _with_mixture(least, slopes, weights, upper - lower, is_joint)
         highest, plane = least.max(2)

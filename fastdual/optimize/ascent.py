@@ -162,8 +162,8 @@ class Ascent(Method[Key]):
                 size = backward.v[name].abs().flatten(2).mean(2).nan_to_num(0, 0, 0)
                 pace = per_entry(MULTIPLIER_PACE * size, gradients[kind, name])
                 if kind == "beta" and name in self.split:
-                    own = backward.v[name].abs().nan_to_num(0, 0, 0) + pace / MULTIPLIER_PACE
-                    pace = (SPLIT_PACE * own).where(self.split[name][:, None], pace)
+                    dual = backward.v[name].abs().nan_to_num(0, 0, 0) + pace / MULTIPLIER_PACE
+                    pace = (SPLIT_PACE * dual).where(self.split[name][:, None], pace)
                 self.paces[kind, name] = pace
         if terms is None:
             return backward.objective, gradients

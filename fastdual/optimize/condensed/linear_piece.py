@@ -29,7 +29,9 @@ def solve_pieces(
     """β and the weights as `SplitLP` has them, and the minimisers as (domains, coordinates)."""
     count, inputs = len(levels), len(lp.columns)
     # Every value as a function of (t, 1), laid out as (values, domains, inputs + 1).
-    state = torch.eye(inputs, inputs + 1).to(sign)[:, None].expand(-1, count, -1)
+    state = (
+        torch.eye(inputs, inputs + 1, device=sign.device).to(sign)[:, None].expand(-1, count, -1)
+    )
     conditions = []
     for block, own in zip(lp.blocks, sign.split(lp.block_sizes), strict=False):
         z = _applied(block, state)

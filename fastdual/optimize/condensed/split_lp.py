@@ -251,5 +251,5 @@ def _sparse(matrix: Tensor) -> Tensor:
         rows = matrix.contiguous().to_sparse_csr()
         starts, columns = rows.crow_indices().int(), rows.col_indices().int()
         return torch.sparse_csr_tensor(
-            starts, columns, rows.values(), rows.shape, check_invariants=False
+            starts, columns, rows.values(), rows.shape, device=matrix.device, check_invariants=False
         )

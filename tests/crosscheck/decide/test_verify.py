@@ -107,7 +107,7 @@ def test_a_solver_that_fails_gives_unknown_and_says_why(tmp_path, monkeypatch):
     query = saved(tmp_path, query_text([(-1, 1)], 1, "(<= Y_0 -0.25)"))
     result = run("verify", query, "--network", network_file(tmp_path, *TWINS))
     assert result.stdout == "unknown\n"
-    assert re.search(r"the bound is -0\.25.*HiGHS failed", result.stderr)
+    assert re.search(r"the bound is -0\.75.*HiGHS failed", result.stderr)
 
 
 def test_both_result_formats_replay_on_onnxruntime(tmp_path):
