@@ -55,6 +55,15 @@ def certificate_of(
     return writer.draft.text()
 
 
+def _needs_sweep(tree: Tree) -> np.ndarray:
+    """The search finds a node's boxes afresh, so only those matter that some leaf rests on."""
+    is_used, nodes = np.zeros_like(tree.swept), np.concatenate([own.node for own in tree.leaves])
+    while len(nodes):
+        is_used[nodes] = True
+        nodes = np.unique(tree.parent[nodes[~tree.swept[nodes] & (nodes > 0)]])
+    return is_used & tree.swept
+
+
 class _Writer:
     def __init__(self, draft: Draft, network: Matched) -> None:
         self.draft, self.claim, self.network = draft, draft.claim, network
@@ -85,7 +94,7 @@ class _Writer:
         for layer in np.unique(tree.layer[1:]).tolist():
             own = np.append(False, tree.layer[1:] == layer)
             neuron[own] = self.network.neurons[tree.layers[layer]][tree.index[own]]
-        splits = neuron[1:], tree.point[1:], tree.above[1:], CROWN * tree.swept[1:]
+        splits = neuron[1:], tree.point[1:], tree.above[1:], CROWN * _needs_sweep(tree)[1:]
         self.draft.add_children(number[tree.parent[1:]], *splits)
         for leaves in tree.leaves:
             tables = self._tables(leaves.multipliers, len(leaves.node), np.float32)

@@ -24,14 +24,15 @@ from exact.proof.layers import LARGEST, Array, Indices, Input, Model, Relu, Rows
 UNDERFLOW = 1e-70
 # Rows go in batches that fit the cache, or else in small ones that fit the memory.
 IN_CACHE, FEW_ROWS, IN_MEMORY = 1 << 18, 64, 1 << 24
+NEIGHBOURS = 16
 
 
 class NotProved(ArithmeticError):
     """The certificate does not prove its claim, which may be true or false."""
 
 
-def batches(model: Model, items: Indices) -> Iterator[Indices]:
-    most = max(IN_CACHE // model.widest, min(FEW_ROWS, IN_MEMORY // model.widest), 1)
+def batches(model: Model, items: Indices, wanted: int = FEW_ROWS) -> Iterator[Indices]:
+    most = max(IN_CACHE // model.widest, min(wanted, IN_MEMORY // model.widest), 1)
     return (items[start : start + most] for start in range(0, len(items), most))
 
 
@@ -162,7 +163,9 @@ class Domains:
         """Lower bounds on sign·z for some inputs z of the ReLU, each in its domain."""
         least = np.empty(len(places))
         # Neighbours read nearly the same entries of each layer, so they go together.
-        for part in batches(self.model, np.lexsort((places, domains))):
+        groups = places // NEIGHBOURS if len(relu.neurons) > NEIGHBOURS**2 else 0 * places
+        wanted = max(FEW_ROWS, NEIGHBOURS * self.lower.shape[1]) if groups.any() else FEW_ROWS
+        for part in batches(self.model, np.lexsort((places, domains, groups)), wanted):
             distinct, lines = np.unique(places[part], return_inverse=True)
             g, zeros = np.zeros((len(distinct), len(part))), np.zeros(len(part))
             g[lines, np.arange(len(part))] = signs[part]

@@ -12,6 +12,7 @@ from exact.proof.layers import LARGEST, ZERO, Array, Indices, Input, Layer, Mode
 
 Ints = Sequence[int]
 STORED = -1  # in place of a constant's layer
+SPARSE = 32  # A matrix is sparse if each line has at most one weight in so many entries.
 
 
 class Value(NamedTuple):
@@ -73,10 +74,23 @@ class Steps:
         """x @ matrixᵀ along x's last axis."""
         require(matrix.ndim == 2 and x.at.shape[-1] == matrix.shape[1], "a weight of this shape")
         x, shape = self.in_layer(x), (*x.at.shape[:-1], len(matrix))
+        if SPARSE * np.count_nonzero(matrix, axis=1).max() <= matrix.shape[1] and matrix.any():
+            return self._sparse_product(x, matrix)
         term = Term(x.layer, x.at.reshape(-1, matrix.shape[1]), np.ascontiguousarray(matrix), None)
         zeros = np.zeros(math.prod(shape))
         self.layers.append(Sum((term,), zeros, zeros))
         return Value(len(self.layers) - 1, np.arange(len(zeros)).reshape(shape))
+
+    def _sparse_product(self, x: Value, matrix: Array) -> Value:
+        """A term for the first weight of each line, another for the second, and so on."""
+        lines, columns = np.nonzero(matrix)
+        rank, parts = np.arange(len(lines)) - lines.searchsorted(lines), []
+        for own in (rank == k for k in range(rank.max() + 1)):
+            at, scale = np.full((*x.at.shape[:-1], len(matrix)), ZERO), np.ones(len(matrix))
+            at[..., lines[own]] = x.at[..., columns[own]]
+            scale[lines[own]] = matrix[lines[own], columns[own]]
+            parts.append((Value(x.layer, at), scale))
+        return self.combine(*parts, in_order=True)
 
     def relu(self, x: Value, name: str) -> Value:
         source = self.layers[x.layer]

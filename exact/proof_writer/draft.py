@@ -56,7 +56,7 @@ class Draft:
         self._ends = _Columns(node=index, neuron=index, sign=index)
         weights = np.zeros((0, self.claim.terms.shape[1]))
         self.leaves = _Columns(
-            node=index, case=index, weights=weights, is_kept=flag, is_coarse=flag
+            node=index, case=index, weights=weights, is_kept=flag, is_coarse=flag, holds=flag
         )
         self._end_tables: list[Table] = []
         self._leaf_tables: list[Table] = []
@@ -107,7 +107,7 @@ class Draft:
         self, node: ArrayLike, case: Indices, weights: ArrayLike, tables: Iterable[Table] = ()
     ) -> Indices:
         lines = {"node": node, "case": case, "weights": weights}
-        passes = self.leaves.add(len(case), is_kept=True, is_coarse=False, **lines)
+        passes = self.leaves.add(len(case), is_kept=True, is_coarse=False, holds=False, **lines)
         self._leaf_tables += (table._replace(passes=passes[table.passes]) for table in tables)
         return passes
 
@@ -122,17 +122,18 @@ class Draft:
         bounds = self.bounds(tried).reshape(-1, terms)
         is_best = np.arange(terms) == bounds.argmax(1)[:, None]
         self.drop(tried[~(is_best & (bounds > 0)).ravel()])
+        self.leaves["holds"][tried] = bounds.ravel() > 0
         return cases[~(bounds.max(1) > 0)]
 
     def coarsen(self) -> Indices:
         """Round the multipliers of the leaves that can afford it. Returns those that fail."""
-        leaves = np.flatnonzero(self.leaves["is_kept"])
+        leaves = np.flatnonzero(self.leaves["is_kept"] & ~self.leaves["holds"])
         self.leaves["is_coarse"][leaves] = True
         bounds = self.bounds(leaves)
         finite = bounds[np.isfinite(bounds) & (bounds > 0)]
         leaves = leaves[~(bounds > (ROOM * np.median(finite) if len(finite) else 0))]
         self.leaves["is_coarse"][leaves] = False
-        return leaves[~(self.bounds(leaves) > 0)]
+        return leaves[~(self.bounds(leaves) > 0)] if self._leaf_tables else leaves
 
     def bounds(self, leaves: Indices) -> Array:
         bounds = np.empty(len(leaves))

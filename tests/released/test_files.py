@@ -60,6 +60,15 @@ def test_certificates_are_proved_again():
         assert (new["file"], new["bound"]) == (old["file"], pytest.approx(old["bound"], abs=1e-8))
 
 
+@pytest.mark.parametrize(("name", "bound"), [("neurons", 0.04725978), ("region", 2.201269e-5)])
+def test_certificates_of_version_2_are_proved_again(name, bound, monkeypatch):
+    monkeypatch.chdir(RELEASE.with_name("certificates-2"))
+    arguments = ["recheck", "net.onnx", f"{name}.json", "--query", "holds.vnnlib", "--json"]
+    result = json.loads(CliRunner().invoke(cli.app, arguments).stdout)
+    assert (result["ok"], result["query"]["left"]) == (True, 0)
+    assert result["certificates"][0]["bound"] == pytest.approx(bound, abs=1e-8)
+
+
 @pytest.mark.parametrize("finished", [12, 5])
 def test_certify_resumes_from_the_records(finished):
     records = Path("records.jsonl")

@@ -42,6 +42,7 @@ GRAPHS = {
     "arithmetic": [op("Sub", weights(6, 1), "x", out="a"), op("Div", "a", weights(5), out="b"), op("Mul", weights(4, 1, 1), "b", out="c"), op("Neg", "c")],
     "branches": [op("Relu", "x", out="a"), op("Add", "a", "x", out="b"), op("Concat", "b", weights(1, 4, 2, 5), "a", axis=2)],
     "moves": [op("Transpose", "x", perm=[0, 3, 1, 2], out="a"), op("Gather", "a", ints(-1, 0, 0), axis=1, out="b"), op("Reshape", "b", ints(0, -1, 6), out="c"), op("MatMul", "c", weights(6, 2))],
+    "sparse": [op("Reshape", "x", ints(1, 1, 120), out="a"), op("MatMul", "a", weights(120, 9) * (np.arange(120)[:, None] % 50 < np.arange(9) % 2))],
     "gemm": [op("Flatten", "x", axis=2, out="a"), op("Gemm", "a", weights(3, 4), weights(3), transA=1, transB=1, alpha=0.3, beta=-2.0)],
     "weight on the left": [op("Reshape", "x", ints(12, 10), out="a"), op("MatMul", weights(3, 12), "a")],
     "max-pool": [op("MaxPool", "x", kernel_shape=[3, 2], strides=[2, 1], pads=[1, 1, 2, 0], dilations=[1, 2])],
