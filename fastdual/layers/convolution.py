@@ -10,9 +10,9 @@ from torch import Tensor
 
 from fastdual.layers.base import Weighted
 from fastdual.layers.forms import Axis, Filter
-from fastdual.layers.spreading import Spreader, pad_axes
+from fastdual.layers.spreading import Spreader
+from fastdual.layers.unfolding import convolve, pad_axes
 
-CONVOLVE: dict[int, Callable[..., Tensor]] = {1: F.conv1d, 2: F.conv2d, 3: F.conv3d}
 CONVOLVE_TRANSPOSED: dict[int, Callable[..., Tensor]] = {
     1: F.conv_transpose1d,
     2: F.conv_transpose2d,
@@ -60,8 +60,8 @@ class Convolution(Weighted):
         padding = self._starts
         if any(before != after or before < 0 for before, after in options["padding"]):
             z, padding = pad_axes(z, options["padding"]), [0] * self.rank
-        return CONVOLVE[self.rank](
-            z, weight, None, options["stride"], padding, options["dilation"], options["groups"]
+        return convolve(
+            z, weight, options["stride"], padding, options["dilation"], options["groups"]
         )
 
     def _scatter(
@@ -134,14 +134,9 @@ class ConvTranspose(Convolution):
         """Wᵀv on maps of any size, read from `starts` on. Beyond v there are zeros."""
         axes = zip(self._axes, starts, lengths, v.shape[2:], strict=True)
         edges = [(-at, at + (n - 1) * axis.stride + axis.span - had) for axis, at, n, had in axes]
-        options = self.node.options
-        return CONVOLVE[self.rank](
-            pad_axes(v, edges),
-            self.weights["weight"],
-            None,
-            options["stride"],
-            0,
-            options["dilation"],
+        stride, dilation = self.node.options["stride"], self.node.options["dilation"]
+        return convolve(
+            pad_axes(v, edges), self.weights["weight"], stride, [0] * self.rank, dilation
         )
 
     def linear(self, z: Tensor, weight: Tensor) -> Tensor:

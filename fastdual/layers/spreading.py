@@ -13,6 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.grad import conv2d_weight
 
+from fastdual.layers.unfolding import convolve, pad_axes
+
 # A line's matrix is mostly zeros. It wins up to this many outputs for each of the kernel's columns.
 LINE_LIMIT = 40
 BLOCK_OUTPUTS = 48  # a narrower product skips more zeros, but runs less efficiently
@@ -79,7 +81,7 @@ class Spreader:
         ]
         # The convolution's own padding is far slower on small maps.
         padded = pad_axes(v, [*edges, (0, 0)]).contiguous()
-        phases = F.conv2d(padded.movedim(-1, 1), kernel).movedim(1, -1)
+        phases = convolve(padded.movedim(-1, 1), kernel, (1, 1), (0, 0), (1, 1)).movedim(1, -1)
         count, height, width, _ = phases.shape
         whole = phases.unflatten(3, (down, -1)).transpose(2, 3)
         whole = whole.reshape(count, height * down, width * across, -1)
@@ -133,15 +135,3 @@ class _Spread(torch.autograd.Function):
         if ctx.needs_input_grad[1]:
             of_weight = conv2d_weight(gradient, weight.shape, v, stride, padding)
         return of_v, of_weight, None, None, None
-
-
-def pad_axes(z: Tensor, padding: list[tuple[int, int]]) -> Tensor:
-    """Add zeros (before, after) to each of the last axes, or crop where the amount is negative."""
-    # Grow first: F.pad refuses to crop more than the axis has, whatever it adds at the other end.
-    amounts = [amount for pair in reversed(padding) for amount in pair]
-    if any(amount > 0 for amount in amounts):
-        z = F.pad(z, [max(amount, 0) for amount in amounts])
-    for axis, (before, after) in enumerate(padding, z.dim() - len(padding)):
-        if before < 0 or after < 0:
-            z = z.narrow(axis, max(-before, 0), z.shape[axis] + min(before, 0) + min(after, 0))
-    return z

@@ -8,14 +8,15 @@ from dataclasses import dataclass, field
 from functools import partial
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fastdual.boxes.rows.window_geometry import Window, coordinates
 from fastdual.boxes.rows.window_plan import WindowPlan
 from fastdual.graph.tensors import Shape
-from fastdual.layers.spreading import pad_axes
+from fastdual.layers.unfolding import pad_axes
 
-NOWHERE = 1 << 62  # a place beyond every window
+NOWHERE = 1 << 50  # a place beyond every window
 
 
 @dataclass(frozen=True)
@@ -111,9 +112,8 @@ class Sites:
 
 def _by_cell(tensor: Tensor, rank: int, beyond: int) -> Tensor:
     """(batch, channels, *map, ...) as (batch, cells + 1, the rest), with `beyond` in the last."""
-    cells = tensor.flatten(2, 1 + rank).transpose(1, 2)
-    last = cells.new_full((len(cells), 1, *cells.shape[2:]), beyond)
-    return torch.cat([cells, last], 1).contiguous().flatten(2)
+    cells = tensor.flatten(2, 1 + rank).transpose(1, 2).flatten(2)
+    return F.pad(cells, (0, 0, 0, 1), value=beyond).contiguous()
 
 
 def _all_windows(window: Window, extent: Shape, device: torch.device) -> tuple[Tensor, Tensor]:

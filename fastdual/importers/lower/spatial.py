@@ -11,7 +11,7 @@ from fastdual.graph.constants import Constant, derive, literal
 from fastdual.graph.errors import UnsupportedError
 from fastdual.importers.lower import lowering, nonlinear
 from fastdual.importers.lower.builder import Value
-from fastdual.layers.convolution import CONVOLVE
+from fastdual.layers.unfolding import CONVOLVE
 
 Padding = Sequence[tuple[int, int]]  # (before, after) for each of the last axes
 

@@ -5,15 +5,20 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
 from torch import nn
 from torch.testing import assert_close
 
 import fastdual
 from fastdual.boxes.kernel import native, rows
 from fastdual.boxes.rows.window_plan import WindowPlan
+from fastdual.layers import unfolding
 from tests.fastdual.boxes.test_kernel import WIDTHS, by_torch
 from tests.networks import Lambda
-from tests.sweep import some
+from tests.sweep import SWEEP, some
+
+KINDS = "Conv", "ConvTranspose", "MaxPool", "AvgPool"
 
 
 def conv(inputs=4, outputs=4, kernel=3, stride=1, **options):
@@ -99,6 +104,40 @@ def test_windows_and_the_kernel_equal_full_rows(name, monkeypatch):
         assert_close(found, expected, atol=1e-12, rtol=0)
 
 
+@st.composite
+def stacks(draw):
+    """Pools and convolutions of any geometry, in one to three dimensions."""
+    rank = draw(st.sampled_from([1, 2, 2, 3]))
+    lengths = lambda low, high: draw(st.tuples(*[st.integers(low, high)] * rank))  # noqa: E731
+    torch.manual_seed(draw(st.integers(0, 99)))
+    layers = []
+    for kind in ("Conv", *draw(st.lists(st.sampled_from(KINDS), min_size=1, max_size=2)), "Conv"):
+        make = getattr(nn, f"{kind}{rank}d")
+        if "Pool" in kind:
+            layers.append(make(lengths(2, 3), lengths(1, 3), lengths(0, 1), ceil_mode=True))
+            continue
+        geometry = lengths(1, 3), lengths(1, 2), lengths(0, 2)
+        groups = draw(st.sampled_from([1, 2, 4])) if kind == "Conv" else 1
+        layers += [make(4, 4, *geometry, dilation=lengths(1, 2), groups=groups), nn.ReLU()]
+    model, side = nn.Sequential(*layers).double(), (20, 8, 3)[rank - 1]
+    x = torch.rand(2, 4, *lengths(side, side + 2), dtype=torch.float64)
+    try:
+        assume(0 < model(x).numel() < 2000)
+    except RuntimeError:
+        assume(False)  # the map has shrunk below a kernel
+    return fastdual.trace(model, x), fastdual.Ball(x, 0.05)
+
+
+@settings(max_examples=200 if SWEEP else 15)
+@given(stacks(), st.sampled_from(WIDTHS))
+def test_any_geometry(stack, width):
+    problem = *stack, torch.ones(1, stack[0].output_size)
+    with torch.no_grad(), mock.patch.object(native, "vector_bytes", width):
+        expected = full_rows(*problem).intermediate
+        for bound in (by_torch, fastdual.bound):
+            assert_close(bound(*problem).intermediate, expected, atol=1e-12, rtol=0)
+
+
 @pytest.mark.parametrize("name", ["overlapping max-pool", "down and up beside a skip"])
 def test_windows_lose_no_gradient(name):
     graph, region = problem(name, 0)
@@ -121,3 +160,13 @@ def test_a_graph_keeps_its_plans_and_still_sees_new_weights():
     with mock.patch.object(rows, "plan_rows") as plan:
         fastdual.bound(graph, region)
     assert not plan.called
+
+
+@pytest.mark.parametrize("limit", [1, 3000, 20_000])
+@pytest.mark.parametrize("stride", [(1, 1), (3, 2)])
+def test_a_convolution_in_strips_equals_the_whole(stride, limit, monkeypatch):
+    monkeypatch.setattr(unfolding, "UNFOLDED_BYTES", limit)
+    torch.manual_seed(0)
+    z, weight = torch.randn(5, 4, 17, 9).double(), torch.randn(6, 2, 3, 2).double()
+    geometry = stride, (2, 1), (2, 1), 2
+    assert_close(unfolding.convolve(z, weight, *geometry), F.conv2d(z, weight, None, *geometry))
