@@ -9,7 +9,7 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from functools import cache
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 from unittest import mock
 
 import torch
@@ -66,7 +66,15 @@ def operations(work: Callable[[], object]) -> int:
         in_kernel.append(products)
         return reach, products
 
+    sweep = native.sweep
+
+    def swept(*arguments: Any) -> native.Outcome:
+        outcome = sweep(*arguments)
+        in_kernel.append(outcome.products)
+        return outcome
+
     with (
+        mock.patch.object(native, "sweep", swept),
         FlopCounterMode(display=False, custom_mapping=in_place) as counter,
         mock.patch.object(native.Program, "run", counted),
     ):

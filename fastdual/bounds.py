@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fastdual.boxes.plan import BoxMethod, BoxPlan
 from fastdual.boxes.screen import screen_workspace
-from fastdual.boxes.sweep import BoxSweep
+from fastdual.boxes.sweep import BoxSweep, sweep
 from fastdual.dual.backward import DualPass
 from fastdual.dual.budget import Budget
 from fastdual.dual.objective import evaluate
@@ -26,6 +26,7 @@ from fastdual.dual.policies import (
     with_row_axis,
 )
 from fastdual.dual.problem import Boxes, Overrides, Problem
+from fastdual.dual.progress import Report
 from fastdual.dual.results import Bounds, LinearBounds, Plane, join
 from fastdual.dual.rules import remembering
 from fastdual.graph.precision import direct_convolutions, full_precision
@@ -37,6 +38,9 @@ from fastdual.optimize.driver import Optimization
 from fastdual.optimize.settings import Optimizer, as_optimizer, starting_point
 from fastdual.regions.shapes import Regions, as_regions, require_finite
 from fastdual.regions.support import box_support
+
+# For the progress that a call reports: about how much of its time finding the boxes takes.
+SWEEP_SHARE, OPTIMIZED_SWEEP_SHARE = 0.9, 0.05
 
 
 @full_precision()
@@ -55,6 +59,7 @@ def bound(
     memory: int | None = None,
     layers: Overrides | None = None,
     outward: bool = False,
+    progress: Report | None = None,
 ) -> Bounds:
     """Bound C·model(z) for z in the region, by the dual network's objective J(α, β).
 
@@ -73,6 +78,7 @@ def bound(
         do not fit takes the long form, and the result names it.
     layers: dual layers to use in this call in place of built-in ones, by op.
     outward: widen every box and bound by a bound on its rounding, so that it holds over the reals.
+    progress: a function that is given the share of the call that is done, and 1 at the end.
     """
     groups = Groups.of(model, region)
     optimizer = as_optimizer(alpha)
@@ -104,25 +110,41 @@ def bound(
     # Interval bounds go layer by layer, as published, and each mask has its own layers.
     if box_policy and not (all_boxes or with_intervals or len(groups.graphs) > 1):
         problem = with_merged_chains(problem, given.keys() | multipliers.beta.keys())
-    budget = Budget.of(memory, problem.like)
+    budget = Budget.of(memory, problem.like, progress)
     plan = BoxPlan.of(problem, method)
-    optimization = Optimization(*efforts, intermediate is not None, given.keys(), plan, budget)
-    parts = []
+    # Then C's rows are like those of any box, and nothing but their values is wanted.
+    is_plain = policy is box_policy and not (
+        any(efforts) or multipliers.beta or groups.keeps_planes
+    )
+    sweep_share = OPTIMIZED_SWEEP_SHARE if any(efforts) else SWEEP_SHARE
+
+    def bound_of(examples: slice | Tensor, part: Problem, budget: Budget) -> Bounds:
+        sides = (2 if upper else 1) if is_plain else 0
+        network = sweep(part, method[examples], budget.during(0, sweep_share), plan, sides)
+        if isinstance(network, Bounds):
+            return network
+        rest = budget.during(sweep_share, 1)
+        chosen = policy[examples].completed(multipliers.pick(examples), part, network)
+        if not any(efforts):
+            return evaluate(
+                part, network, chosen, Parameters(chosen.alpha) if upper else None, rest
+            )
+        optimization = Optimization(*efforts, intermediate is not None, given.keys(), plan, rest)
+        return optimization.run(part, network, policy[examples], chosen, upper)
+
+    parts, done, batch = [], 0, problem.like.shape[0]
     screen = screen_workspace(problem.graph, plan.dense_chain)
     most = budget.examples(problem.graph, problem.layers, screen)
     with direct_convolutions(outward):
         for examples, part in groups.parts(problem, most, layers):
-            network = BoxSweep(part, method[examples], budget, plan).run()
-            chosen = policy[examples].completed(multipliers.pick(examples), part, network)
-            if any(efforts):
-                parts.append(optimization.run(part, network, policy[examples], chosen, upper))
-            else:
-                for_upper = Parameters(chosen.alpha) if upper else None
-                parts.append(evaluate(part, network, chosen, for_upper, budget))
+            first, done = done, done + part.like.shape[0]
+            parts.append(bound_of(examples, part, budget.during(first, done, batch)))
+            budget.meter.show(done, batch)
     result = join(parts, order=groups.order)
     alpha = {
         name: result.alpha[name].expand(-1, -1, *layer.alpha_shape(problem.like))
-        for name, layer in network.nonlinear.items()
+        for name, layer in problem.layers.items()
+        if isinstance(layer, Nonlinear)
     }
     if optimizer is None:
         beta, gamma = _shared(result.beta), _shared(result.gamma)

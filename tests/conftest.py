@@ -31,6 +31,12 @@ def without_the_kernel(monkeypatch):
     monkeypatch.setattr("fastdual.boxes.kernel.native.library", None)
 
 
+@pytest.fixture
+def with_torchs_sweep(monkeypatch):
+    """The kernel then gets only the rows, as it does in a large or an outward call."""
+    monkeypatch.setattr("fastdual.boxes.kernel.sweep.MOST_WORK", 0)
+
+
 @pytest.fixture(params=["kernel", "torch"])
 def with_and_without_the_kernel(request):
     if request.param == "torch":

@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 import fastdual
 from crosscheck.commands.request import Request, Task
 from crosscheck.common.devices import batch_factor, graph_on, usable_device
-from crosscheck.common.progress import progress
+from crosscheck.common.progress import in_shares, progress
 from crosscheck.common.report import plain, rounded_down, rounded_up, table
 from crosscheck.common.terminal import OVER_THE_REALS, note, show
 from fastdual.dual import slices
@@ -29,8 +30,8 @@ def run_bound(request: Request, method: str, as_json: bool) -> None:
     parts = []
     with progress("Bounding", len(task.indices), task.notes) as advance:
         for chunk in slices(len(task.indices), EXAMPLES_AT_ONCE * batch_factor(device)):
-            parts.append(_ranges(graph, ball[chunk], method))
-            advance(chunk.stop - chunk.start)
+            with in_shares(advance, chunk.stop - chunk.start) as show_share:
+                parts.append(_ranges(graph, ball[chunk], method, show_share))
     lower, upper = np.concatenate(parts, 1)
     if as_json:
         outputs = [{"name": name, "shape": own.shape} for name, own in graph.outputs.items()]
@@ -48,13 +49,20 @@ def run_bound(request: Request, method: str, as_json: bool) -> None:
 
 
 @torch.no_grad()
-def _ranges(graph: fastdual.Graph, ball: fastdual.regions.Region, method: str) -> NDArray:
+def _ranges(
+    graph: fastdual.Graph,
+    ball: fastdual.regions.Region,
+    method: str,
+    show_share: Callable[[float], None],
+) -> NDArray:
     """(2, examples, outputs): the lower ends, and the upper ones."""
     if method == "interval":
         found = fastdual.interval_bound(graph, ball, outward=True)
     else:
         boxes = fastdual.Optimizer(max_work=AFFORDABLE_WORK) if method == "optimized" else None
-        found = fastdual.bound(graph, ball, alpha=method, intermediate=boxes, outward=True)
+        found = fastdual.bound(
+            graph, ball, alpha=method, intermediate=boxes, outward=True, progress=show_share
+        )
     assert found.upper is not None
     lower = found.lower.nan_to_num(-math.inf, math.inf, -math.inf)
     upper = found.upper.nan_to_num(math.inf, math.inf, -math.inf)

@@ -12,7 +12,7 @@ from crosscheck.common.terminal import note
 
 
 @contextmanager
-def progress(verb: str, total: int, notes: Sequence[str] = ()) -> Iterator[Callable[[int], None]]:
+def progress(verb: str, total: int, notes: Sequence[str] = ()) -> Iterator[Callable[[float], None]]:
     """Yields `advance(count)`.
 
     The notes and the bar show from its first call, even with 0, so that a refusal before then
@@ -22,7 +22,7 @@ def progress(verb: str, total: int, notes: Sequence[str] = ()) -> Iterator[Calla
     bar = Progress(*columns, console=Console(stderr=True))
     handle = bar.add_task(verb, total=total)
 
-    def advance(count: int) -> None:
+    def advance(count: float) -> None:
         if not bar.live.is_started:
             for remark in notes:
                 note(remark)
@@ -46,3 +46,19 @@ def live_line(text: Callable[[], str]) -> Live:
         redirect_stdout=False,
         redirect_stderr=False,
     )
+
+
+@contextmanager
+def in_shares(advance: Callable[[float], None], count: int) -> Iterator[Callable[[float], None]]:
+    """Yields `show(share)`, which moves a bar through `count` items that are worked on together."""
+    shown = 0.0
+
+    def show(share: float) -> None:
+        nonlocal shown
+        # In whole 1024ths, whose sum has no rounding that could keep the bar from ending.
+        share = int(share * 1024) / 1024
+        advance((share - shown) * count)
+        shown = share
+
+    yield show
+    show(1)

@@ -71,7 +71,7 @@ class NodePlan:
     widened_by_bias: bool = False
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class BoxPlan:
     nodes: Mapping[str, NodePlan]
     cuts_to_screens: bool  # the screens are intervals, which can beat a row
@@ -79,6 +79,7 @@ class BoxPlan:
     dense_chain: tuple[str, ...]  # the nodes that get the second screen
     # Nothing in the sweep minds a box that has overflowed, so one look at the end is enough.
     checks_once: bool
+    until_stable: bool  # a box need be the dual's own only where its neuron is unstable
 
     @staticmethod
     def of(problem: Problem, method: BoxMethod) -> BoxPlan:
@@ -169,7 +170,9 @@ class BoxPlan:
             layer.is_plain_rectifier if isinstance(layer, Entrywise) else isinstance(layer, Affine)
             for layer in layers.values()
         )
-        return BoxPlan(nodes, intervals, curved, chain, named and rectifiers and not given)
+        return BoxPlan(
+            nodes, intervals, curved, chain, named and rectifiers and not given, until_stable
+        )
 
     def needs_rows(self, name: str, box: Interval, layers: Mapping[str, Layer]) -> Tensor:
         """The neurons for which a tighter box than this one would gain something."""

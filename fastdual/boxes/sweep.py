@@ -16,12 +16,14 @@ from torch import Tensor
 from fastdual.boxes.centred import CentredNetwork
 from fastdual.boxes.exact_zeros import ExactZeros
 from fastdual.boxes.forward.choice import Direction
+from fastdual.boxes.kernel.sweep import swept_by_kernel
 from fastdual.boxes.plan import BoxMethod, BoxPlan, NodePlan, Rows, Screen
 from fastdual.boxes.rows.ends import BoxRows
 from fastdual.boxes.screen import DenseScreen
 from fastdual.dual.backward import DualNetwork
 from fastdual.dual.budget import Budget
 from fastdual.dual.problem import Problem
+from fastdual.dual.results import Bounds
 from fastdual.dual.rounding import Outward, Rounding
 from fastdual.dual.rules import resolved
 from fastdual.graph.interval import Interval, mark_empty
@@ -30,6 +32,14 @@ from fastdual.layers import Affine, Lines
 from fastdual.layers.forms import Antisymmetric
 from fastdual.layers.nonlinear import Family, FusedStep, Nonlinear, Planes
 from fastdual.regions.support import BoxSupport, box_support
+
+
+def sweep(
+    problem: Problem, method: BoxMethod, budget: Budget, plan: BoxPlan, sides: int
+) -> DualNetwork | Bounds:
+    """The dual network over its boxes. The kernel may go on to C's rows, on this many `sides`."""
+    by_kernel = swept_by_kernel(problem, method.policy, plan, budget, sides)
+    return by_kernel or BoxSweep(problem, method, budget, plan).run()
 
 
 class BoxSweep:
@@ -65,7 +75,12 @@ class BoxSweep:
         return self._run(dict.fromkeys(self.graph.nodes, NodePlan()))
 
     def _run(self, plans: Mapping[str, NodePlan]) -> DualNetwork:
+        whole, done = self.budget, 0
+        total = sum(1 for plan in plans.values() if plan.rows)
         for name, plan in plans.items():
+            if plan.rows:
+                self.budget, done = whole.during(done, done + 1, total), done + 1
+                self.budget.meter.show(0)
             layer, box = self.layers.get(name), self.method.given.get(name)
             if layer:
                 self.rounding.add(layer, self.boxes)
@@ -187,7 +202,7 @@ class BoxSweep:
         neurons = self.plan.needs_rows(name, box, self.layers)
         if not may_hold_any(neurons):
             return box, neurons, None
-        if forward := self.direction.forward(name, neurons):
+        if forward := self.direction.forward(name, neurons, self.budget.meter):
             if self.plan.nodes[name].rows in (Rows.UNTIL_STABLE, Rows.RELAXED):
                 middle, radius = self.centred.middle[name], forward.radius.view_as(neurons)
                 radius = radius.where((middle.detach() + radius.detach()).isfinite(), math.inf)

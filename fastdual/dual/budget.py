@@ -1,11 +1,12 @@
 """The one place where a memory budget and the sizes of caches become chunk sizes."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 
+from fastdual.dual.progress import Meter, Report
 from fastdual.graph.dag import Graph
 from fastdual.layers import Layer
 
@@ -32,15 +33,24 @@ class Budget:
 
     memory: int
     like: Tensor
+    meter: Meter = field(default_factory=Meter)  # whoever works through chunks reports to it
 
     @staticmethod
-    def of(memory: int | None, like: Tensor) -> "Budget":
+    def of(memory: int | None, like: Tensor, progress: Report | None = None) -> "Budget":
         if memory is None:
             card = torch.cuda.get_device_properties(like.device).total_memory if like.is_cuda else 0
             memory = max(DEFAULT_MEMORY, card // CARD_SHARE)
         if not memory > 0:
             raise ValueError(f"memory is {memory}; give a positive number of bytes")
-        return Budget(memory, like)
+        if not (progress is None or callable(progress)):
+            raise ValueError(f"progress is {progress!r}; give a function of the share that is done")
+        return Budget(memory, like, Meter(progress))
+
+    def during(self, first: float, last: float, total: float = 1) -> "Budget":
+        """For the part of the work that lies between these shares of it."""
+        if self.meter.report is None:
+            return self
+        return replace(self, meter=self.meter.part(first, last, total))
 
     def examples(self, graph: Graph, layers: Mapping[str, Layer], screen: int = 0) -> int:
         """`screen` is the number of entries that the second screen holds for each example."""

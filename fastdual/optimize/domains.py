@@ -66,7 +66,8 @@ class Domains:
             with_inner = effort is not None and not self.supplied
             self.condenser = Condenser(self.network, self.budget, with_inner)
         names = [name for name, node in self.plan.nodes.items() if node.readers]
-        for name in names:
+        for done, name in enumerate(names):
+            self.budget.meter.show(done, len(names))
             neurons = Neurons.where(worth_rows(self.network, self.plan, name))
             rows = self.condenser.rows_of(name, neurons) if self.condenser else None
             inner = None

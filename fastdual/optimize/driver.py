@@ -23,6 +23,8 @@ from fastdual.optimize.effort import Clock, Effort
 from fastdual.optimize.groups import Group, groups_of
 from fastdual.optimize.settings import AFFORDABLE_WORK, Optimizer
 
+BOXES_SHARE = 0.8  # of the time, roughly, for the progress that a call reports
+
 
 @dataclass(frozen=True)
 class Optimization:
@@ -60,11 +62,12 @@ class Optimization:
         if self.boxes and max_work is None:
             max_work = math.inf if self.boxes_asked_for else AFFORDABLE_WORK
         groups = groups_of(network, self.plan, problem.objectives, self.budget, max_work)
-        parts = []
+        parts, done, batch = [], 0, len(problem.like)
         for group in groups:
-            own = group.examples
+            own, done = group.examples, done + len(group.examples)
+            during = replace(self, budget=self.budget.during(done - len(own), done, batch))
             arguments = problem[own], network[own], policy[own], start.pick(own), known.pick(own)
-            parts.append(self._improve(group, *arguments, upper))
+            parts.append(during._improve(group, *arguments, upper))
         result = join(parts, order=torch.cat([group.examples for group in groups]).argsort())
         history = result.convergence if is_condensable(network) else None
         if history is not None and self.boxes is None:
@@ -92,7 +95,10 @@ class Optimization:
             self.boxes.forgo(len(group.examples))
         with torch.no_grad():
             # A copy, so that nothing which autograd did not record is kept for the last pass.
-            domains = Domains(network.copy(), self.plan, self.budget, self.supplied)
+            share = BOXES_SHARE if group.tightened else 0.0
+            domains = Domains(
+                network.copy(), self.plan, self.budget.during(0, share), self.supplied
+            )
             domains.prepare(group.condensed, self.boxes if group.tightened else None)
         for_lower = start
         if group.tightened:
@@ -109,8 +115,10 @@ class Optimization:
         with torch.no_grad():
             for_lower, history = domains.objectives(problem, 1, for_lower, known, effort)
             if for_upper is not None:
+                self.budget.meter.show((1 + share) / 2)
                 effort = effort.undecided()
                 for_upper, _ = domains.objectives(problem, -1, for_upper, known, effort)
         # Tighter boxes can mislead a policy, and few steps may not have made up for it.
         found = evaluate(problem, network, for_lower, for_upper, self.budget, known)
+        self.budget.meter.show(1)
         return replace(found, convergence=history)

@@ -162,15 +162,20 @@ class Ball(Region):
         if self.p == 0 and not all(end.isfinite().all() for end in self.limits()):
             raise ValueError("an l-0 ball is unbounded without a finite clip; give one, as (0, 1)")
 
+    @property
+    def _is_given_by_numbers(self) -> bool:
+        """Whether eps and clip are Python's numbers, which an op takes with no tensor made."""
+        largest = torch.finfo(self.x.dtype).max
+        values = self.eps, *(() if self.clip is None else self.clip)
+        return self.p != 0 and all(isinstance(v, int | float) and abs(v) <= largest for v in values)
+
     def _is_plainly_valid(self) -> bool:
-        """Whether numbers alone give the ball, and x's extremes show it valid, with one wait."""
-        low, high = (-math.inf, math.inf) if self.clip is None else self.clip
-        numbers = all(isinstance(value, int | float) for value in (self.eps, low, high))
-        if not (numbers and self.p in (1, 2, math.inf) and _is_batch(self.x)):
+        """Whether x's two extremes show the ball to be valid, which takes only one wait."""
+        if not (self.p in (1, 2, math.inf) and _is_batch(self.x) and self._is_given_by_numbers):
             return False
+        low, high = (-math.inf, math.inf) if self.clip is None else self.clip
         least, most = torch.stack(self.x.detach().aminmax()).tolist()
-        inside = low <= least <= most <= high and math.isfinite(most - least)
-        return bool(inside and 0 <= self.eps <= torch.finfo(self.x.dtype).max)
+        return bool(self.eps >= 0 and low <= least <= most <= high and math.isfinite(most - least))
 
     def __getitem__(self, examples: slice | Tensor) -> Ball:
         low, high = (end.expand_as(self.x)[examples] if end.dim() else end for end in self.limits())
@@ -217,6 +222,10 @@ class Ball(Region):
 
     def hull(self) -> tuple[Tensor, Tensor]:
         """The smallest box around the region."""
+        if self._is_given_by_numbers and self.clip is not None:
+            return (self.x - self.eps).clamp(min=self.clip[0]), (self.x + self.eps).clamp(
+                max=self.clip[1]
+            )
         eps = self._reach_of_entries()
         if self.clip is None:
             return self.x - eps, self.x + eps

@@ -18,6 +18,7 @@ from fastdual.boxes.forward.rows import ForwardRows
 from fastdual.boxes.rows.dense import rows_are_shared
 from fastdual.boxes.rows.in_torch import TorchRows
 from fastdual.dual.budget import Budget
+from fastdual.dual.progress import Meter
 from fastdual.dual.rounding import Outward
 from fastdual.graph.interval import Interval
 from fastdual.layers import Affine, Entrywise
@@ -64,7 +65,7 @@ class Direction:
         """Of one pass from the inputs to each position."""
         return list(accumulate(self._own_costs.values()))
 
-    def forward(self, name: str, neurons: Tensor) -> ForwardRows | None:
+    def forward(self, name: str, neurons: Tensor, meter: Meter) -> ForwardRows | None:
         """The node's columns, if they cost less than backward rows for these neurons."""
         if self._given_up or not self._may_pay(name, neurons):
             return None
@@ -87,7 +88,7 @@ class Direction:
             return None
         self._with_inflows &= self._fits(batch * columns.count**2 / 2)
         self._recording, self._spent = torch.is_grad_enabled(), 0.0
-        return ForwardRows(columns, name, self._with_inflows)
+        return ForwardRows(columns, name, self._with_inflows, meter)
 
     def gives_rows(self, forward: ForwardRows, neurons: Tensor) -> bool:
         """Whether the rows that its screen has left should come from the columns too."""

@@ -12,13 +12,15 @@ import torch
 from torch import Tensor
 
 from fastdual.boxes.forward.columns import Columns, Source, at_neurons
+from fastdual.dual.progress import Meter
 from fastdual.graph.tensors import true_first
 
 
 class ForwardRows:
     """`with_inflows` must be the same for all the nodes of one sweep, or turn false for good."""
 
-    def __init__(self, columns: Columns, target: str, with_inflows: bool) -> None:
+    def __init__(self, columns: Columns, target: str, with_inflows: bool, meter: Meter) -> None:
+        self.meter = meter
         self.columns, self.target, self.with_inflows = columns, target, with_inflows
         self.like = columns.network.middle[target].flatten(1)
 
@@ -31,6 +33,7 @@ class ForwardRows:
         """(batch, size): at least each neuron's H, which it is under parallel lines over a box."""
         radius = self.rest
         for block, values in self.columns.at(self.target, self.with_inflows):
+            self.meter.show(block.place.start, self.columns.count)
             width = block.source.width[:, None, block.part]
             radius = torch.baddbmm(radius.unsqueeze(1), width, values.abs()).squeeze(1)
         return radius

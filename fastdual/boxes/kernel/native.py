@@ -10,7 +10,7 @@ import os
 import warnings
 import zlib
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
@@ -22,6 +22,7 @@ from torch.autograd.forward_ad import unpack_dual
 from fastdual.boxes.kernel.plan import Plan
 
 OUT_OF_MEMORY, OVER_BUDGET = -1, -2
+TURN_MICROSECONDS = 200_000  # the kernel starts no new piece of work after this long
 
 
 def _load() -> ctypes.CDLL | None:
@@ -43,6 +44,7 @@ def _load() -> ctypes.CDLL | None:
         return None
     found.widest_vector.restype = found.deviation_of_rows.restype = ctypes.c_int64
     found.deviation_of_rows.argtypes = [ctypes.c_void_p]
+    found.sweep_of_boxes.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64]
     return found
 
 
@@ -54,6 +56,28 @@ _first_process = os.getpid()
 def most_threads() -> int:
     """OpenMP's threads do not survive a fork, and a child would wait for them for ever."""
     return torch.get_num_threads() if os.getpid() == _first_process else 1
+
+
+class Outcome(NamedTuple):
+    """Of a sweep, as in `sweep.h`."""
+
+    groups_done: int = 0
+    groups: int = 1
+    products: int = 0
+    has_boxes: int = 1
+    has_bounds: int = 1
+
+
+def sweep(call: array, show: Callable[[int, int], None]) -> Outcome:
+    """Run a `Call`. The kernel comes back a few times a second, so that Python sees a Ctrl-C."""
+    assert library
+    state = array("q", Outcome())
+    while True:
+        library.sweep_of_boxes(call.buffer_info()[0], state.buffer_info()[0], TURN_MICROSECONDS)
+        outcome = Outcome(*state)
+        if outcome.groups_done >= outcome.groups or not outcome.has_boxes:
+            return outcome
+        show(outcome.groups_done, outcome.groups)
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -81,17 +105,17 @@ def lines_operand(parts: Sequence[Tensor | None], entries: int, like: Tensor) ->
     """A slope, a skew and a gap. They have `entries` for each example, or all for one alone."""
     shared = all(part is None or part.numel() == entries for part in parts)
     count = entries if shared else len(like) * entries
-    held = [None if part is None else _checked(part, count, like).contiguous() for part in parts]
+    held = [None if part is None else checked(part, count, like).contiguous() for part in parts]
     return Operand((*(0 if part is None else part.data_ptr() for part in held), shared), held)
 
 
 def weights_operand(weight: Tensor, like: Tensor) -> Operand:
     """`weight` is (channels of the start, of the end in one group, taps down, taps across)."""
-    weight = _checked(weight, weight.numel(), like)
+    weight = checked(weight, weight.numel(), like)
     return Operand((weight.data_ptr(), *weight.stride()), [weight])
 
 
-def _checked(tensor: Tensor, entries: int, like: Tensor) -> Tensor:
+def checked(tensor: Tensor, entries: int, like: Tensor) -> Tensor:
     if tensor.numel() != entries or tensor.dtype != like.dtype:
         raise ValueError(
             f"a layer gave {tensor.numel()} entries of {tensor.dtype}, "
@@ -136,7 +160,7 @@ class Program:
         assert library
         plan, like = self.layout.plan, self.like
         if signs is not None:
-            signs = _checked(signs, len(like) * plan.stages[0].size, like).contiguous()
+            signs = checked(signs, len(like) * plan.stages[0].size, like).contiguous()
         neurons, deviation = neurons.contiguous(), like.new_empty(sides, len(neurons))
         tables = self.layout.stages, self._lines, self.layout.edges, self._weights
         job = array("q", [table.buffer_info()[0] for table in tables])

@@ -158,8 +158,8 @@ def _map_shapes(
     for start, end, through, _ in links:
         form = network.forms[through] if through else None
         if through and isinstance(form, Filter):
-            needs.append((start.node, _as_map(nodes[through].shape, len(form.axes))))
-            needs.append((end.node, _as_map(nodes[through].input_shapes[0], len(form.axes))))
+            needs.append((start.node, as_map(nodes[through].shape, len(form.axes))))
+            needs.append((end.node, as_map(nodes[through].input_shapes[0], len(form.axes))))
         elif through and isinstance(form, Dense):
             needs.append((start.node, (nodes[through].size, 1, 1)))
             flat.add(end.node)
@@ -180,7 +180,7 @@ def _map_shapes(
     return shapes
 
 
-def _as_map(shape: Shape, rank: int) -> Shape:
+def as_map(shape: Shape, rank: int) -> Shape:
     return (shape[-rank - 1], *[1] * (2 - rank), *shape[-rank:])
 
 

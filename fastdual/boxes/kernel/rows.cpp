@@ -20,6 +20,7 @@
 
 #include "order.h"
 #include "storage.h"
+#include "sweep.h"
 
 // Clang's `flatten`, below, goes only one call deep.
 #ifdef __clang__

@@ -38,7 +38,7 @@ class BoxRows:
         self.network, self.budget, self.forward = network, budget, forward
         self.name, self.rounding, self.radius = name, network.rounding, radius.flatten()
         self.middle = network.middle[name].flatten()
-        self.target, self.scale = (name, None) if forward else _source_of_rows(network, name)
+        self.target, self.scale = (name, None) if forward else source_of_rows(network, name)
         self.shared = rows_are_shared(network, self.target)
         self.symmetric = network.symmetric
         if self.shared:
@@ -104,7 +104,7 @@ class BoxRows:
         return index, middle, room
 
 
-def _source_of_rows(network: CentredNetwork, name: str) -> tuple[str, Tensor | None]:
+def source_of_rows(network: CentredNetwork, name: str) -> tuple[str, Tensor | None]:
     """Skip the reshapes, scales and shifts before a node, keeping the product of the scales."""
     scale = None
     while network.rescales(name):

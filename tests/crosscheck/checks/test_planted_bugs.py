@@ -100,7 +100,7 @@ def test_a_wrong_layer_is_caught_and_named(op, bug, check, layers, seed):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_a_box_too_small_is_caught(monkeypatch, seed):
+def test_a_box_too_small_is_caught(monkeypatch, with_torchs_sweep, seed):
     find_box = boxes.BoxSweep._find_box
 
     def shrunk(sweep, name):
@@ -151,6 +151,11 @@ def test_a_bug_in_the_kernels_plan_alone_is_caught(monkeypatch, part):
 
     monkeypatch.setattr(plan, "_stage", halved)
     assert blamed(crosscheck.check(*small_case(0)), "boxes") == {"2"}
+
+
+def test_a_bug_in_the_kernels_sweep_alone_is_caught(monkeypatch):
+    monkeypatch.setattr("fastdual.boxes.kernel.sweep._readable", lambda tensor: 0.9 * tensor)
+    assert "0" in blamed(crosscheck.check(*small_case(0)), "boxes")
 
 
 def test_a_tiny_box_is_judged_on_its_own_scale():

@@ -25,6 +25,7 @@ from fastdual.layers.forms import Axis
 from tests.fastdual.boxes.test_fast_path import BRANCHING, assert_equals_plain_dual
 from tests.networks import FAMILIES, mlp, random_network
 
+pytestmark = pytest.mark.usefixtures("with_torchs_sweep")
 WIDTHS = [width for width in (16, 32, 64) if width <= native.vector_bytes] or [16]
 
 
