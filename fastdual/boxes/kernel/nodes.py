@@ -64,9 +64,9 @@ class NodeTables:
         rows = self._rows(network, name) if own.rows else NO_ROWS
         if step is None or rows is None:
             return False
-        self.steps[name], product = step, NO_PRODUCT
+        self.steps[name] = step
+        product = _product(network, name) if step is NodeKind.PRODUCT else NO_PRODUCT
         if step is NodeKind.PRODUCT:
-            product = _product(network, name)
             self.work += node.size * network.layers[name].fan[0]
         self.work += node.size
         self.nodes.extend((step, node.size, bool(own.box), own.keeps_screen))

@@ -29,8 +29,6 @@ from fastdual.regions.support import BoxSupport
 
 # Past this many multiply-adds in one example's forward pass, torch's blocked products win.
 MOST_WORK = 1 << 22
-# The second screen has a fixed cost, which the rows that it saves repay from this batch on.
-SCREENED_BATCH = 32
 MOST_OBJECTIVE_ENTRIES = 1 << 12  # of one example's C
 
 Parts = Sequence[Tensor | None]
@@ -50,7 +48,7 @@ def swept_by_kernel(
     if not all(layer.is_built_in for layer in problem.layers.values()):
         return None
     tables = problem.graph.planned(("sweep", plan), partial(NodeTables.of, problem, plan))
-    if tables is None or tables.work > MOST_WORK or (plan.dense_chain and batch >= SCREENED_BATCH):
+    if tables is None or tables.work > MOST_WORK:
         return None
 
     boxes, alpha, held, addresses = {}, {}, [], array("q")
