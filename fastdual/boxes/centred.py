@@ -66,6 +66,17 @@ class CentredNetwork:
     def scale(self, name: str) -> Tensor | None:
         return form.scale if isinstance(form := self.forms[name], Diagonal) else None
 
+    def source_of_rows(self, name: str) -> tuple[str, Tensor | None]:
+        """Skip the reshapes, scales and shifts before a node, keeping the product of the scales."""
+        scale = None
+        while self.rescales(name):
+            node = self.graph.nodes[name]
+            if (factor := self.scale(name)) is not None:
+                factor = factor.expand(node.shape).flatten()
+                scale = factor if scale is None else scale * factor
+            name = node.inputs[0]
+        return name, scale
+
     def is_local(self, name: str) -> bool:
         """Whether each output's relaxation reads only its own entry, or its own vector."""
         return name in self.lines or isinstance(self.planes.get(name), CentredVectors)

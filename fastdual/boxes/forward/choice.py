@@ -5,6 +5,7 @@ Costs are in multiply-adds. They come from shapes and counts alone, so a call al
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from functools import cached_property
 from itertools import accumulate
@@ -15,8 +16,9 @@ from torch import Tensor
 from fastdual.boxes.centred import CentredNetwork
 from fastdual.boxes.forward.columns import Columns
 from fastdual.boxes.forward.rows import ForwardRows
+from fastdual.boxes.kernel import native
 from fastdual.boxes.rows.dense import rows_are_shared
-from fastdual.boxes.rows.in_torch import TorchRows
+from fastdual.boxes.rows.window_plan import WindowPlan
 from fastdual.dual.budget import Budget
 from fastdual.dual.progress import Meter
 from fastdual.dual.rounding import Outward
@@ -26,8 +28,9 @@ from fastdual.layers import Affine, Entrywise
 ENTRY_COST = 16  # of passing one entry through memory
 BLOCK_COST = 1 << 21  # of the calls that take one block through one node
 LEAST_SAVING = 1 << 25  # below this, looking for the cheaper way costs more than it can save
-# A backward row skips the neurons that are off, at both ends of each product.
-BACKWARD_SHARE = 1 / 3
+# Of its nominal cost, what a row in the kernel takes. It skips the neurons that are off, at both
+# ends of each product, and stays in the cache.
+KERNEL_SHARE = 1 / 7
 # A card has to wait for each count, so there the inputs must be this much smaller than a layer.
 CARD_NARROWING = 16
 # Columns are used only if their rest is at most this share of the node's deviations.
@@ -73,9 +76,8 @@ class Direction:
         reached = self._costs[columns.position[name]]
         step, self._previous = reached - self._previous, reached
         rows = int(neurons.count_nonzero()) * (1 if self.network.symmetric else 2)
-        most = rows * reached * BACKWARD_SHARE
+        most = rows * reached * _backward_share(neurons)
         if most < LEAST_SAVING or batch * self._free_inputs * step > most:
-            self._spent += most
             return None
         if not self._can_reach(name):
             return None
@@ -135,10 +137,14 @@ class Direction:
         return len(middle) * self._free_inputs > middle[0].numel()
 
     def _backward_row(self, name: str) -> float:
-        graph, width = self.network.graph, TorchRows(self.network, name, self.budget).rows.width
-        passed = graph.ancestors(name)
-        whole = sum(self._own_costs[j] * min(1, width / graph.nodes[j].size) for j in passed)
-        return whole * BACKWARD_SHARE
+        graph, (target, _) = self.network.graph, self.network.source_of_rows(name)
+        plan, whole = WindowPlan.of(self.network, target), 0.0
+        for own in graph.ancestors(target):
+            window, node = plan and plan.windows.get(own), graph.nodes[own]
+            share = math.prod(window.of_dual(node.shape)) / node.size if window else 1
+            # Of the target's own weights, a row reads only one neuron's.
+            whole += self._own_costs[own] * (1 / node.size if own == target else share)
+        return whole * _backward_share(self.network.middle[name])
 
     def _cost_to(self, name: str, batch: int) -> float:
         position, cost = self.columns.position, 0.0
@@ -151,3 +157,7 @@ class Direction:
 
     def _fits(self, entries: float) -> bool:
         return entries <= self.budget.kept_entries
+
+
+def _backward_share(like: Tensor) -> float:
+    return KERNEL_SHARE if native.library and like.is_cpu else 1.0

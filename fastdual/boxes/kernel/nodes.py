@@ -17,7 +17,6 @@ from fastdual.boxes.kernel.plan import as_map, plan_rows
 from fastdual.boxes.plan import BoxPlan, Rows
 from fastdual.boxes.relaxations import CentredLines
 from fastdual.boxes.rows.dense import rows_are_shared
-from fastdual.boxes.rows.ends import source_of_rows
 from fastdual.dual.problem import Problem
 from fastdual.dual.rounding import Rounding
 from fastdual.graph.node import Node
@@ -74,7 +73,7 @@ class NodeTables:
         return True
 
     def _rows(self, network: CentredNetwork, name: str) -> tuple[int, ...] | None:
-        target, _ = source_of_rows(network, name)
+        target, _ = network.source_of_rows(name)
         if (plan := plan_rows(network, target)) is None:
             return None
         self._held.append(layout := native.Layout(plan))

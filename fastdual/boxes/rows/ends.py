@@ -38,7 +38,7 @@ class BoxRows:
         self.network, self.budget, self.forward = network, budget, forward
         self.name, self.rounding, self.radius = name, network.rounding, radius.flatten()
         self.middle = network.middle[name].flatten()
-        self.target, self.scale = (name, None) if forward else source_of_rows(network, name)
+        self.target, self.scale = (name, None) if forward else network.source_of_rows(name)
         self.shared = rows_are_shared(network, self.target)
         self.symmetric = network.symmetric
         if self.shared:
@@ -102,15 +102,3 @@ class BoxRows:
         middle = self.middle[index]
         room = self.rounding.row_deviation(self.name, index, middle, self.radius, deviation)
         return index, middle, room
-
-
-def source_of_rows(network: CentredNetwork, name: str) -> tuple[str, Tensor | None]:
-    """Skip the reshapes, scales and shifts before a node, keeping the product of the scales."""
-    scale = None
-    while network.rescales(name):
-        node = network.graph.nodes[name]
-        if (factor := network.scale(name)) is not None:
-            factor = factor.expand(node.shape).flatten()
-            scale = factor if scale is None else scale * factor
-        name = node.inputs[0]
-    return name, scale

@@ -8,5 +8,5 @@ from fastdual.boxes.forward import choice
 
 def always_forward(most_rest=math.inf):
     return mock.patch.multiple(
-        choice, LEAST_SAVING=0, BLOCK_COST=0, BACKWARD_SHARE=1e12, MOST_REST=most_rest
+        choice, LEAST_SAVING=0, BLOCK_COST=0, _backward_share=lambda like: 1e12, MOST_REST=most_rest
     )

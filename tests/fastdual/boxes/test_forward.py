@@ -17,6 +17,7 @@ from tests.fastdual.importers.module_cases import CASES
 from tests.networks import FAMILIES, Lambda, mlp, random_network, random_region
 from tests.sweep import some
 
+pytestmark = pytest.mark.usefixtures("with_torchs_sweep")
 KINDS = ("inf", "box", "clipped", "l1", "clipped l1", "l2", "clipped l2")
 
 
