@@ -1,4 +1,4 @@
-"""The true robust error of a row of Salman et al.'s Table 1, by `dualcheck certify --method milp`.
+"""The true robust error of a row of Salman et al.'s Table 1, by a complete method of `certify`.
 
 Rounds with growing time limits decide the easy images first. The run ends when every image is
 decided or its minutes are spent. Run the same command again to resume from the checkpoint.
@@ -8,13 +8,14 @@ import argparse
 import csv
 import json
 import os
-import resource
 import subprocess
 import sys
 import time
 from collections import Counter
 from contextlib import suppress
 from pathlib import Path
+
+from vnncomp import children_cpu
 
 TIME_LIMITS = (2, 15, 60, 240, 960, 3600)
 
@@ -34,14 +35,16 @@ def main() -> None:
     parser.add_argument("network", help="such as lpd-mlp-b-0.1")
     parser.add_argument("--checkpoint", type=Path, required=True, help="a folder")
     parser.add_argument("--minutes", type=float, default=60)
+    parser.add_argument("--method", choices=["complete", "milp"], default="milp")
     arguments = parser.parse_args()
     data, folder = Path(os.environ["DUALCHECK_DATA"]), arguments.checkpoint / arguments.network
     rows = csv.DictReader((data / "lp-barrier/table1.csv").read_text().splitlines())
     row = next(row for row in rows if row["network"] == arguments.network)
+    folder = folder / arguments.method
     folder.mkdir(parents=True, exist_ok=True)
     records, clock = folder / "records.jsonl", folder / "seconds.json"
     spent = json.loads(clock.read_text()) if clock.exists() else {"wall": 0, "cpu": 0}
-    command = [Path(sys.executable).with_name("dualcheck"), "certify", "--method", "milp"]
+    command = [Path(sys.executable).with_name("dualcheck"), "certify", "--method", arguments.method]
     command += [data / f"lp-barrier/{row['network']}.onnx", "--data", data / "mnist"]
     command += ["--eps", row["eps"], "--clip", "0", "1", "--records", records]
     command += ["--counterexamples", folder / "counterexamples"]
@@ -57,13 +60,13 @@ def main() -> None:
             "--chunk-size",
             "1" if counts.total() == 10_000 else "200",
         ]
-        start, cpu = time.monotonic(), _children_cpu()
+        start, cpu = time.monotonic(), children_cpu()
         try:
             with suppress(subprocess.TimeoutExpired):
                 subprocess.run([*command, *options], stdout=sys.stderr, timeout=left, check=True)
         finally:
             spent["wall"] += time.monotonic() - start
-            spent["cpu"] += _children_cpu() - cpu
+            spent["cpu"] += children_cpu() - cpu
             clock.write_text(json.dumps(spent))
         print(f"limit {limit} s: {dict(verdicts(records))} after {spent}", file=sys.stderr)
     counts = verdicts(records)
@@ -75,11 +78,6 @@ def main() -> None:
         f"| {broken / 100:.2f} to {100 - certified / 100:.2f} | {10_000 - broken - certified} "
         f"| {spent['wall']:.0f} | {spent['cpu']:.0f} |"
     )
-
-
-def _children_cpu() -> float:
-    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return usage.ru_utime + usage.ru_stime
 
 
 if __name__ == "__main__":
