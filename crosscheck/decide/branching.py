@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 
 from crosscheck.decide.outcome import Clock
 from crosscheck.decide.search import Search
@@ -38,13 +39,17 @@ def branch_and_bound(
         search.report(f"after {done:,} domains, of which {waiting:,} are open, ")
 
     budget = Budget.of(None, goal.rows)
-    options = {"attack": attack, "trees": search.trees, "boxes": search.boxes}
-    task = Task(goal.graph, goal.region, search, budget, report, **options)  # type: ignore[arg-type]
-    regions = len(goal.owner[search.open].unique())
-    for batch in search.batches():
-        count = len(batch.regions)
-        if search.open[batch.cases].any() and clock.left:
-            branch(task, batch, clock.left * count / regions, seconds)
-        regions -= count
+    task = Task(goal.graph, goal.region, search, budget, report)
+    task = replace(task, attack=attack, trees=search.trees, boxes=search.boxes)
+    is_late = True
+    # Regions that ran out of their share start again, with the time that the others have left.
+    while is_late and clock.left:
+        is_late, regions = False, len(goal.owner[search.open].unique())
+        for batch in search.batches():
+            count = len(batch.regions)
+            if search.open[batch.cases].any() and clock.left:
+                is_late |= branch(task, batch, clock.left * count / regions, seconds)
+            regions -= count
+        is_late &= seconds == math.inf
     if clock.left:
         search.note_obstacle(search.open, STUCK)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fastdual.branch.cases import Batch
-from fastdual.branch.region_splits import free_inputs
+from fastdual.branch.free_inputs import free_inputs
 from fastdual.branch.strategy import branch
 from fastdual.branch.task import TOLERANCE, Split, SplitRule, Task
 from fastdual.branch.tree import Tree
@@ -91,7 +91,11 @@ def minimise(
     trees: list[Tree] | None = [] if record else None
     budget = Budget.of(memory, whole.anchor)
     task = Task(graph, whole, board, budget, report, split, rule, tolerance, attack, trees)
-    branch(task, batch, deadline - time.monotonic())
+    # Examples that ran out of their share start again, with the time that the others have left.
+    while (left := deadline - time.monotonic()) > 0:
+        unfinished = task.needs_work(batch.cases).any(1)
+        if not (unfinished.any() and branch(task, batch.pick(unfinished), left)):
+            break
     return board.result(tuple(trees or ()))
 
 

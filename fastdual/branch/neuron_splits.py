@@ -166,7 +166,7 @@ class NeuronSplits(OneCase):
         def through_planes(lower: Tensor, upper: Tensor) -> Tensor:
             """J without the terms of β, which only the half that is further out would gain from."""
             found = _plain(self._network(lower, upper)).run(c, parameters, keep=True)
-            return -sum(h.nan_to_num(0, 0, 0).sum() for h in found.h.values())  # type: ignore[return-value]
+            return -torch.stack([*found.h.values()]).nan_to_num(0, 0, 0).sum()
 
         of_lower, of_upper = torch.func.grad(through_planes, (0, 1))(lower, upper)
         middle, wide = halving_points(lower, upper, self.box.upper - self.box.lower)

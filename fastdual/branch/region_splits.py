@@ -14,14 +14,13 @@ from torch import Tensor
 from fastdual.bounds import linear_bound
 from fastdual.branch import planes
 from fastdual.branch.cases import Batch
+from fastdual.branch.free_inputs import are_free, influence
 from fastdual.branch.frontier import STUCK, Domains
 from fastdual.branch.splitter import Splitter, cut_at, halving_points
 from fastdual.branch.task import Candidates, Task
-from fastdual.graph.dag import Graph
 from fastdual.graph.interval import Interval
-from fastdual.layers import Affine
 from fastdual.regions.constrained import Constrained
-from fastdual.regions.shapes import Ball, Box, Region
+from fastdual.regions.shapes import Box
 
 BOXES_AT_ONCE = 1024
 ROUNDS_PER_ATTACK, ATTACKED_BOXES = 8, 64
@@ -30,19 +29,6 @@ ROUNDS_PER_ATTACK, ATTACKED_BOXES = 8, 64
 MARGIN = 1e-4
 # An input in which the planes are level may still loosen them. It gets this share of the steepest.
 LEVEL_INPUT = 0.01
-FIXED = 4 * planes.DOUBLE.eps  # an input fixed at a decimal lies between two floats this near
-
-
-def free_inputs(region: Region) -> Tensor:
-    """For each example their number, or ∞ if the region is no box or part of a box."""
-    inner = region.region if isinstance(region, Constrained) else region
-    count = _is_free(*region.hull()).sum(1).double()
-    is_box = isinstance(inner, Box) or (isinstance(inner, Ball) and inner.p == math.inf)
-    return count if is_box else count + math.inf
-
-
-def _is_free(lower: Tensor, upper: Tensor) -> Tensor:
-    return (upper - lower > FIXED * upper.abs()).flatten(1)
 
 
 class RegionSplits(Splitter):
@@ -57,10 +43,10 @@ class RegionSplits(Splitter):
         self.region, graph = task.region[batch.regions], task.graph
         whole = self.region.region if isinstance(self.region, Constrained) else self.region
         self.hull = Interval(*(end.flatten(1) for end in whole.outward_hull()))
-        is_free = _is_free(*self.hull)
+        is_free = are_free(*self.hull)
         self.columns = is_free.any(0).nonzero()[:, 0] if is_free.any() else batch.cases.new_zeros(1)
         self.width = (self.hull.upper - self.hull.lower)[:, self.columns]
-        self.influence = _influence(graph, self.hull, is_free)[:, self.columns]
+        self.influence = influence(graph, self.hull, is_free)[:, self.columns]
         self.layer = list(graph.nodes).index(graph.inputs[0])
         constraints = self.region.b.shape[1] if isinstance(self.region, Constrained) else 0
         count = batch.cases.shape[1] * (batch.terms.shape[2] + constraints + 1)
@@ -91,7 +77,7 @@ class RegionSplits(Splitter):
             urgency = urgency if self.by_bound else lowest
         lower, upper = domains.own["lower"], domains.own["upper"]
         middle, wide = halving_points(lower, upper, self.width[domains.line])
-        wide &= _is_free(lower, upper)
+        wide &= are_free(lower, upper)
         # How far an input moves the rows, times how far it moves the first nonlinearity.
         steepness = steepness + LEVEL_INPUT * steepness.amax(1, keepdim=True) + planes.DOUBLE.eps
         score = steepness * self.influence[domains.line] * (upper - lower) ** 2
@@ -177,8 +163,9 @@ class RegionSplits(Splitter):
             domains, bounds=bounds, node=node, own={"lower": new_lower, "upper": new_upper}
         )
         if isinstance(part, Constrained) and (kept := is_open.any(1)).any():
-            kept[kept.clone()] = self._part(shrunk[kept]).is_empty()  # type: ignore[union-attr]
-            bounds[kept] = math.inf
+            part = self._part(shrunk[kept])
+            assert isinstance(part, Constrained)
+            bounds[kept.nonzero()[part.is_empty(), 0]] = math.inf
         case = own_bounds.where(is_open, math.inf).argmin(1)
         every = torch.arange(len(case), device=case.device)
         corners = 1 - 2 * (slopes[every, case, plane[every, case]] > 0).double()
@@ -237,31 +224,3 @@ def _with_mixture(
     least[:, :, -1][chosen], slopes[:, :, -1][chosen] = value, mixed
     weights[:, :, -1][chosen] = own[:, : weights.shape[3]]
     return least, slopes, weights
-
-
-def _influence(graph: Graph, hull: Interval, is_free: Tensor) -> Tensor:
-    """(regions, inputs): how fast each input moves what the first nonlinearities read."""
-    lower, upper = hull
-    is_linear = set(graph.inputs)
-    names: list[str] = []
-    for name, layer in graph.bind(lower).items():
-        if is_linear.issuperset(layer.node.inputs):
-            if isinstance(layer, Affine):
-                is_linear.add(name)
-            else:
-                names += layer.node.inputs
-    names = names or [graph.output]
-
-    def read(points: Tensor) -> Tensor:
-        values = graph.activations(points.view(-1, *graph.input_shapes[0]))
-        return torch.cat([values[name].reshape(len(points), -1) for name in names], 1)
-
-    width, at_lower, speeds = (upper - lower) * is_free, read(lower), torch.zeros_like(lower)
-    free = is_free.sum(1, keepdim=True)
-    for axis in width.topk(int(free.max())).indices.T[..., None]:
-        moved = (read(lower.scatter(1, axis, upper.gather(1, axis))) - at_lower).abs()
-        speed = moved.sum(1, keepdim=True) / width.gather(1, axis)
-        speeds.scatter_(1, axis, speed.nan_to_num(0.0, 0.0))
-    # An input that joins the network later still has to be halved in the end.
-    floor = 0.01 * speeds.sum(1, keepdim=True) / free
-    return speeds.maximum(floor.where(floor > 0, 1.0)) * is_free

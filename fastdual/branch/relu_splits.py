@@ -7,6 +7,7 @@ pass with the parent's parameters, as in filtered smart branching (De Palma et a
 import math
 import time
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,10 +26,18 @@ from fastdual.optimize.adam import Schedule
 from fastdual.optimize.condensed.linear_piece import can_solve, solve_pieces
 from fastdual.optimize.condensed.split_lp import Iterate, Objective
 
-STEPS, SCHEDULE = 6, Schedule(0.2, 0.8, 0, 0, 0)
+
+class Effort(NamedTuple):
+    steps: int
+    schedule: Schedule
+    shortlist: int
+
+
 # The first splits shape the whole tree, and a small batch costs little more than its calls.
-FEW_DOMAINS, MORE_STEPS, SLOW = 16, 12, Schedule(0.3, 0.85, 0, 0, 0)
-SHORTLIST, LONG_LIST = 4, 12
+FEW_DOMAINS, AT_FIRST = 16, Effort(12, Schedule(0.3, 0.85), 12)
+# In an LP that bounds this many domains at once, a pass is a small part of a domain's work.
+SMALL_LP, IN_SMALL_LP = 512, Effort(6, Schedule(0.2, 0.8), 8)
+IN_LARGE_LP = Effort(5, Schedule(0.2, 0.75), 4)
 # Where only a sign is sought, an open domain gets an outward bound at every so many levels.
 PROVED_EVERY = 8
 
@@ -67,9 +76,9 @@ class ReluSplits(OneCase):
         return domains
 
     def bounded(self, domains: Domains, levels: Tensor, deadline: float) -> Domains:
-        few = len(domains) <= FEW_DOMAINS
-        effort = (SLOW, MORE_STEPS) if few else (SCHEDULE, STEPS)
-        domains, best = self._ascended(domains, levels, *effort)
+        effort = IN_SMALL_LP if self.lp.domains_at_once >= SMALL_LP else IN_LARGE_LP
+        effort = AT_FIRST if len(domains) <= FEW_DOMAINS else effort
+        domains, best = self._ascended(domains, levels, effort)
         is_last = domains.own["sign"].all(1) & (domains.estimate <= levels[:, 0])
         if can_solve(self.lp):
             entries = (self.lp.neurons + 1) * (self.lp.region.size + len(self.lp.columns))
@@ -81,7 +90,7 @@ class ReluSplits(OneCase):
         neuron = torch.full_like(domains.line, self.lp.neurons)
         if len(kept):
             best = Iterate(*(part[..., kept] for part in best))
-            neuron[kept] = self._chosen(domains[kept], best, LONG_LIST if few else SHORTLIST)
+            neuron[kept] = self._chosen(domains[kept], best, effort.shortlist)
             if len(lowest := self.attacked(domains[kept])):
                 self.descend(lowest, self.lp.minimiser(*self._state(lowest)), deadline)
         layer, index, point = self.layer[neuron], self.index[neuron], torch.zeros_like(levels[:, 0])
@@ -90,15 +99,16 @@ class ReluSplits(OneCase):
     def _state(self, domains: Domains) -> tuple[Objective, Tensor, Tensor, Tensor]:
         offsets = self.batch.offsets[domains.line, 0].T.float()
         goal = Objective(self.block, self.terms[domains.line].T, offsets)
-        own = (domains.own[key].T.float().contiguous() for key in ("sign", "parameters", "weights"))
-        return goal, *own  # type: ignore[return-value]
+        keys = "sign", "parameters", "weights"
+        sign, parameters, weights = (domains.own[key].T.float().contiguous() for key in keys)
+        return goal, sign, parameters, weights
 
     def _ascended(
-        self, domains: Domains, levels: Tensor, schedule: Schedule, steps: int
+        self, domains: Domains, levels: Tensor, effort: Effort
     ) -> tuple[Domains, Iterate]:
         # A little past the level, so that float32's rounding seldom spoils a leaf.
         aim = (levels[:, 0] + 1e-5 * (1 + levels[:, 0].abs())).float()
-        best = self.lp.ascend(*self._state(domains), aim, schedule, steps)
+        best = self.lp.ascend(*self._state(domains), aim, effort.schedule, effort.steps)
         estimate = best.value.double()
         domains = replace(domains, estimate=estimate, urgency=estimate)
         own = {"parameters": best.parameters.T.contiguous(), "weights": best.weights.T.contiguous()}

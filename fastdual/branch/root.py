@@ -58,20 +58,18 @@ class Root:
         if not _fits_condensed(network, task.budget):
             # The ends of the general optimiser have no record.
             return Root(region, network, is_deep and task.trees is None)
-        return replace(Root(region, network, is_deep)._condensed(task.budget, -math.inf))
+        return Root(region, network, is_deep)._condensed(task.budget, -math.inf)
 
     def tightened(self, task: Task, deadline: float) -> Root:
         if self.lp is not None:
             return replace(self._condensed(task.budget, deadline), can_tighten=False)
-        seconds = deadline - time.monotonic()
-        limit = seconds if seconds < math.inf else None
-        settings = Optimizer(CURVED_BOX_STEPS, limit, max_work=AFFORDABLE_WORK)
-        region, c = (
-            task.region[self.region : self.region + 1],
-            self.network.like.new_zeros(1, 1, task.graph.output_size),
+        seconds = max(0.0, deadline - time.monotonic())
+        settings = Optimizer(CURVED_BOX_STEPS, seconds, max_work=AFFORDABLE_WORK)
+        region, memory = task.region[self.region : self.region + 1], task.budget.memory
+        nothing = self.network.like.new_zeros(1, task.graph.output_size)
+        found = bound(
+            task.graph, region, nothing, intermediate=settings, memory=memory, outward=True
         )
-        options = {"upper": False, "outward": True, "memory": task.budget.memory}
-        found = bound(task.graph, region, c, intermediate=settings, **options)  # type: ignore[arg-type]
         old = self.network.boxes
         boxes = {name: box.intersect(old[name]) for name, box in found.intermediate.items()}
         return Root(self.region, _swept(task, self.region, boxes), False)

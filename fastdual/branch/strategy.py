@@ -2,16 +2,16 @@
 
 import math
 import time
-from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from fastdual.branch.cases import Batch
+from fastdual.branch.free_inputs import free_inputs
 from fastdual.branch.loop import Branching, run
 from fastdual.branch.neuron_splits import NeuronSplits
-from fastdual.branch.region_splits import RegionSplits, free_inputs
+from fastdual.branch.region_splits import RegionSplits
 from fastdual.branch.relu_splits import ReluSplits
 from fastdual.branch.root import Root
 from fastdual.branch.task import Task
@@ -40,10 +40,11 @@ def dwarfs_its_inputs(graph: Graph, region: Region) -> Tensor:
 
 @torch.no_grad()
 @full_precision()
-def branch(task: Task, batch: Batch, seconds: float, each: float = math.inf) -> None:
+def branch(task: Task, batch: Batch, seconds: float, each: float = math.inf) -> bool:
     """Raise the bounds of the batch's open cases, and lower their best values, until they meet.
 
-    It may take `seconds` in all, and `each` for one region.
+    It may take `seconds` in all, and `each` for one region. It returns whether some region ran
+    out of its time.
     """
     deadline, region = time.monotonic() + seconds, task.region[batch.regions]
     task = replace(task, graph=with_softmax_forms(task.graph, task.budget.memory))
@@ -54,33 +55,28 @@ def branch(task: Task, batch: Batch, seconds: float, each: float = math.inf) -> 
     else:
         first = competes = torch.zeros_like(free, dtype=torch.bool)
         only = first | (task.split == "region")
+    is_late, waiting = False, int(first.sum()) + len(free)
+
+    def limit_for(regions: int) -> float:
+        """Time that some regions leave goes to the rest."""
+        now = time.monotonic()
+        return now + regions * min(each, (deadline - now) / waiting)
+
     with direct_convolutions(True):
-        for chosen, most in (first, FIRST_TRY), (only, math.inf):
-            if count := int(chosen.sum()):
-                now = time.monotonic()
-                limit = now + count * min(each, (deadline - now) / len(chosen))
-                tree = Branching(RegionSplits(task, batch.pick(chosen)), limit)
-                run([tree], limit, count * most)
-        lines = (~only).nonzero()[:, 0].tolist()
-        for line, limit in _shares(task, batch, lines, deadline, each):
-            _split_neurons(task, batch.pick(slice(line, line + 1)), bool(competes[line]), limit)
-
-
-def _shares(
-    task: Task, batch: Batch, lines: list[int], deadline: float, each: float
-) -> Iterator[tuple[int, float]]:
-    """Each open line with its deadline. Those that ran out of time start again if more is left."""
-    had = 0.0
-    while lines and min(each, (deadline - time.monotonic()) / len(lines)) > 2 * had:
-        had, late = (deadline - time.monotonic()) / len(lines), []
-        for done, line in enumerate(lines):
-            now = time.monotonic()
-            limit = now + min(each, (deadline - now) / (len(lines) - done))
-            if now < deadline and task.needs_work(batch.cases[line]).any():
-                yield line, limit
-                if time.monotonic() >= limit:
-                    late.append(line)
-        lines = late
+        if count := int(first.sum()):
+            limit = limit_for(count)
+            run([Branching(RegionSplits(task, batch.pick(first)), limit)], limit, count * FIRST_TRY)
+            waiting -= count
+        if count := int(only.sum()):
+            limit = limit_for(count)
+            run([Branching(RegionSplits(task, batch.pick(only)), limit)], limit)
+            is_late, waiting = time.monotonic() >= limit, waiting - count
+        for line in (~only).nonzero()[:, 0].tolist():
+            own, limit = batch.pick(slice(line, line + 1)), limit_for(1)
+            if time.monotonic() < deadline and task.needs_work(own.cases).any():
+                _split_neurons(task, own, bool(competes[line]), limit)
+            is_late, waiting = is_late or time.monotonic() >= limit, waiting - 1
+    return is_late
 
 
 def _split_neurons(task: Task, line: Batch, region_too: bool, deadline: float) -> None:

@@ -15,9 +15,9 @@ class Schedule:
 
     first_rate: float
     decay: float  # of the rate, at each step
-    round: int  # in steps
-    least_gain: float
-    halvings: int
+    round: int = 1  # in steps
+    least_gain: float = 0.0
+    halvings: int = 1
 
 
 # This one has most of the gain after ten steps, and its rate has decayed to nothing after forty.

@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import warnings
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -24,9 +25,8 @@ from fastdual.regions.coordinates import Coordinates, Cube
 
 SPARSE_BELOW = 0.2  # the share of nonzero entries, as a convolution's windows leave them
 STEP_ENTRIES = 1 << 20  # that one step passes over, on a CPU
-BETA_PACE = 2.0  # beside α's rate, as a share of the dual that arrives at the neuron
+BETA_PACE = 4.0  # beside α's rate, as a share of the dual that arrives at the neuron
 WEIGHT_PACE = 0.5
-AVERAGING = 0.3  # the weight of the newest minimiser in the estimate of the LP's own
 REPACK_BELOW = 0.75
 
 
@@ -56,7 +56,14 @@ class Iterate(NamedTuple):
     parameters: Tensor
     weights: Tensor
     arriving: Tensor  # a, the cost of each neuron's output
-    z: Tensor  # the mean of the latest minimisers
+
+
+class _Pass(NamedTuple):
+    """What a backward pass leaves for the forward one."""
+
+    costs: Tensor  # of t, and then of y
+    slopes: Tensor  # of the lines that it chose
+    below: Tensor  # 1 where that is the lower line
 
 
 class _Lines(NamedTuple):
@@ -111,15 +118,15 @@ class SplitLP:
         return replace(self, blocks=(*self.blocks, self.block(rows)), box=Interval(*ends))
 
     def value(self, goal: Objective, sign: Tensor, parameters: Tensor, weights: Tensor) -> Tensor:
-        return self._backward(goal, self._lines(sign), parameters, weights, False)[0]
+        return self._backward(goal, self._lines(sign), parameters, weights)[0].value
 
     def minimiser(
         self, goal: Objective, sign: Tensor, parameters: Tensor, weights: Tensor
     ) -> Tensor:
         """(domains, coordinates)."""
-        state = self._backward(goal, self._lines(sign), parameters, weights, True)[1]
-        t = state.new_zeros(state.shape[1], self.region.size)
-        return t.index_copy_(1, self.columns, state[: len(self.columns)].T)
+        _, backward = self._backward(goal, self._lines(sign), parameters, weights)
+        own = self._minimise_(backward.costs[: len(self.columns)])
+        return own.new_zeros(own.shape[1], self.region.size).index_copy_(1, self.columns, own.T)
 
     def ascend(
         self,
@@ -133,39 +140,36 @@ class SplitLP:
     ) -> Iterate:
         """The best iterates. A domain stops once its J is above its level."""
         lines, places = self._lines(sign), torch.arange(len(levels), device=levels.device)
-        adams = [Adam(parameters.clone(), schedule), Adam(weights.clone(), schedule)]
-        best, slopes = self._evaluate(goal, lines, parameters, weights)
-        best = Iterate(
-            best.value.nan_to_num(-torch.inf, -torch.inf), *(x.clone() for x in best[1:])
-        )
-        result, pace = best, self._pace(lines, best.arriving)
+        adams = Adam(parameters.clone(), schedule), Adam(weights.clone(), schedule)
+        first, backward = self._backward(goal, lines, parameters, weights)
+        result = best = Iterate(*(part.clone() for part in first))
+        best.value.nan_to_num_(-torch.inf, -torch.inf)
+        pace = self._pace(lines, best.arriving)
         cap = torch.finfo(sign.dtype).max * (1 - lines.free) + lines.free
         for _ in range(steps):
             (running,) = (best.value <= levels).nonzero().T
+            if not len(running):
+                break
             if len(running) < REPACK_BELOW * len(levels):
                 _write(result, places, best)
-                if not len(running):
-                    return result
-                places, levels = places[running], levels[running]
-                pace, cap, *slopes = (_kept(x, running) for x in (pace, cap, *slopes))
-                goal = Objective(
-                    goal.block, _kept(goal.terms, running), _kept(goal.offsets, running)
-                )
-                lines = _Lines(*(_kept(x, running) for x in lines))
-                best = Iterate(*(_kept(x, running) for x in best))
+                kept = partial(_kept, domains=running)
+                places, levels, pace, cap = map(kept, (places, levels, pace, cap))
+                goal = Objective(goal.block, kept(goal.terms), kept(goal.offsets))
+                lines, best = _Lines(*map(kept, lines)), Iterate(*map(kept, best))
+                backward = _Pass(*map(kept, backward))
                 for own in adams:
-                    own.select(lambda x, kept=running: _kept(x, kept))  # type: ignore[misc]
-            adams[0].step(slopes[0], pace)
-            parameters = torch.minimum(adams[0].point.relu_(), cap, out=adams[0].point)
-            if len(weights := adams[1].point) > 1:
-                adams[1].step(slopes[1], weights.new_tensor(WEIGHT_PACE))
+                    own.select(kept)
+            parameters, weights = (own.point for own in adams)
+            of_parameters, of_weights = self._gradients(goal, lines, weights, backward)
+            adams[0].step(of_parameters, pace)
+            torch.minimum(parameters.relu_(), cap, out=parameters)
+            if of_weights is not None:
+                adams[1].step(of_weights, weights.new_tensor(WEIGHT_PACE))
                 weights.relu_().add_(1e-12).div_(weights.sum(0))
-            new, slopes = self._evaluate(goal, lines, parameters, weights)
+            new, backward = self._backward(goal, lines, parameters, weights)
             better = (new.value > best.value) & new.value.isfinite()
-            torch.where(better, new.value, best.value, out=best.value)
-            for kept, latest in zip(best[1:4], new[1:4], strict=True):
-                torch.where(better, latest, kept, out=kept)
-            best.z.lerp_(new.z, AVERAGING)
+            for old, latest in zip(best, new, strict=True):
+                torch.where(better, latest, old, out=old)
         _write(result, places, best)
         return result
 
@@ -182,9 +186,8 @@ class SplitLP:
         return torch.lerp(size.mul_(BETA_PACE), lines.free, lines.free)
 
     def _backward(
-        self, goal: Objective, lines: _Lines, parameters: Tensor, weights: Tensor, minimise: bool
-    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """J; the costs of t and y, or with `minimise` t itself; the slopes; and where a > 0."""
+        self, goal: Objective, lines: _Lines, parameters: Tensor, weights: Tensor
+    ) -> tuple[Iterate, _Pass]:
         seed = weights.new_zeros(len(goal.block.bias), weights.shape[1])
         seed.scatter_add_(0, goal.terms, weights)
         costs, inputs = goal.block.transposed @ seed, len(self.columns)
@@ -200,25 +203,27 @@ class SplitLP:
             costs[: inputs + own.start].addmm_(block.transposed, nu[own])
             value += (block.bias.T @ nu[own])[0]
             stop = own.start
-        value += costs[inputs:].clamp(max=0).mul_(lines.height).sum(0)
-        of_t = costs[:inputs]
-        if type(self.region) is Cube:
-            value -= (of_t.abs() if minimise else of_t.abs_()).sum(0)
-            if minimise:
-                of_t.sign_().neg_()
-        else:
-            value += self.region.least(of_t.T[None])[0]
-            if minimise:
-                of_t.copy_(self.region.minimiser(of_t.T[None])[0].T)
-        return value, costs, slopes, below
+        of_t, arriving = costs[:inputs], costs[inputs:]
+        value += arriving.clamp(max=0).mul_(lines.height).sum(0)
+        value += self.region.least(of_t.T[None])[0]
+        return Iterate(value, parameters, weights, arriving), _Pass(costs, slopes, below)
 
-    def _evaluate(
-        self, goal: Objective, lines: _Lines, parameters: Tensor, weights: Tensor
-    ) -> tuple[Iterate, list[Tensor]]:
-        """Also J's gradients in the parameters and in the weights."""
-        value, state, slopes, below = self._backward(goal, lines, parameters, weights, True)
-        inputs, start = len(self.columns), 0
-        arriving, z = state[inputs:].clone(), torch.empty_like(slopes)
+    def _minimise_(self, costs: Tensor) -> Tensor:
+        """The costs of t become the t at which they are least."""
+        if type(self.region) is Cube:
+            return costs.sign_().neg_()
+        return costs.copy_(self.region.minimiser(costs.T[None])[0].T)
+
+    def _gradients(
+        self, goal: Objective, lines: _Lines, weights: Tensor, backward: _Pass
+    ) -> tuple[Tensor, Tensor | None]:
+        """Of J in the parameters, and in several terms' weights. The costs become t and y."""
+        (state, slopes, below), inputs, start = backward, len(self.columns), 0
+        self._minimise_(state[:inputs])
+        gradient, z = (
+            state[inputs:].relu().mul_(lines.free).sub_(lines.sign),
+            torch.empty_like(slopes),
+        )
         offsets = torch.addcmul(lines.height, lines.height, below, value=-1)
         for block in self.blocks:
             own = slice(start, start + len(block.bias))
@@ -226,13 +231,11 @@ class SplitLP:
             y = state[inputs + start : inputs + own.stop]
             torch.addcmul(offsets[own], slopes[own], z[own], out=y)
             start = own.stop
-        gradient = arriving.relu().mul_(lines.free).sub_(lines.sign).mul_(z)
-        terms = weights
-        if len(weights) > 1:
-            terms = torch.addmm(goal.block.bias, goal.block.matrix, state).gather(0, goal.terms)
-            terms += goal.offsets
-            terms -= (weights * terms).sum(0)
-        return Iterate(value, parameters, weights, arriving, z), [gradient, terms]
+        if len(weights) == 1:
+            return gradient.mul_(z), None
+        terms = torch.addmm(goal.block.bias, goal.block.matrix, state).gather(0, goal.terms)
+        terms += goal.offsets
+        return gradient.mul_(z), terms - (weights * terms).sum(0)
 
 
 def _kept(tensor: Tensor, domains: Tensor) -> Tensor:
