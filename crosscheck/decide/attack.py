@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from crosscheck.decide.goal import Goal
+from crosscheck.decide.outcome import Clock
 from crosscheck.decide.search import Search, ranks
 from fastdual.branch import Batch, Descent
 
@@ -26,6 +27,7 @@ class Attack:
     samples: each case's starts are the best of so many random points.
     last_step: as a share of the region's radius.
     every_region: however many cases are open, the nearest of each region is among the targets.
+    share: of the time that is left, the most that it takes.
     """
 
     aim: Literal["nearest", "all", "each"]
@@ -34,9 +36,11 @@ class Attack:
     samples: int = 0
     last_step: float = 0.004
     every_region: bool = False
+    share: float = 1.0
 
     def __call__(self, search: Search) -> None:
         goal, each = search.goal, self.aim == "each"
+        clock = Clock(self.share * search.clock.left)
         descent = Descent(self.steps, self.last_step, softly=self.aim == "all")
         distances = search.upper.nan_to_num().where(search.open, torch.inf)
         nearest = ranks(search.group, distances) < MOST_TARGETS
@@ -44,6 +48,8 @@ class Attack:
             nearest |= ranks(goal.owner, distances) == 0
         size = goal.region[:1].support().coordinates().size
         for batch in search.batches(nearest if each else True):
+            if not clock.left:
+                return
             targets = batch.cases.view(-1, 1) if each else batch.cases
             pool = self._pool(size, goal.lines_at_once(batch.cases.shape[1])).to(targets.device)
             chosen = torch.arange(len(pool), device=pool.device).expand(len(targets), -1)
@@ -52,9 +58,9 @@ class Attack:
             descents = torch.arange(chosen.numel(), device=pool.device)
             for part in descents.split(goal.lines_at_once(targets.shape[1])):
                 turns, lines = part // len(targets), part % len(targets)
-                if search.clock.left and search.open[targets[lines]].any():
+                if clock.left and search.open[targets[lines]].any():
                     own, start = goal.batch(targets[lines]), pool[chosen[lines, turns]]
-                    region, deadline = goal.region[own.regions], search.clock.deadline
+                    region, deadline = goal.region[own.regions], clock.deadline
                     search.try_points(own, descent(goal.graph, own, region, start, turns, deadline))
 
     def _pool(self, size: int, most: int) -> Tensor:

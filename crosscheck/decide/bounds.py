@@ -86,7 +86,7 @@ def _most_in_float64(
     lower, gain = bounds.lower.double(), ROUNDINGS * bounds.rounding.double()
     centre = region.centre
     at_centre = (batch.rows @ graph(centre).reshape(len(centre), -1, 1).double()).squeeze(2)
-    depth = sum(issubclass(kind, Nonlinear) for kind in _kinds(graph))
+    depth = sum(issubclass(kind, Nonlinear) for kind in layer_kinds(graph))
     compounded = gain * 2.0 ** min(depth, 100)
     return lower + compounded.minimum(gain + SHARE_OF_THE_GAP * (at_centre - lower))
 
@@ -99,9 +99,9 @@ def _suits_float32(goal: Goal) -> bool:
     graph, rows = goal.graph, goal.rows
     if dwarfs_its_inputs(graph, goal.region).all():
         return False
-    magnifies = any(issubclass(kind, Product | Shares | Softmax) for kind in _kinds(graph))
+    magnifies = any(issubclass(kind, Product | Shares | Softmax) for kind in layer_kinds(graph))
     return not magnifies and rows.float().double().equal(rows)
 
 
-def _kinds(graph: fastdual.Graph) -> list[type[Layer]]:
+def layer_kinds(graph: fastdual.Graph) -> list[type[Layer]]:
     return [layer_type(node.op) for node in graph.nodes.values() if node.inputs]

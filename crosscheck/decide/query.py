@@ -12,7 +12,7 @@ from torch import Tensor
 import fastdual
 from crosscheck.bridge.import_check import require_faithful
 from crosscheck.decide.attack import Attack
-from crosscheck.decide.bounds import fixed_policy, optimize
+from crosscheck.decide.bounds import fixed_policy, layer_kinds, optimize
 from crosscheck.decide.branching import branch_and_bound
 from crosscheck.decide.composition import Nodes
 from crosscheck.decide.exact_points import exact_point
@@ -21,10 +21,12 @@ from crosscheck.decide.outcome import Clock, Outcome, Witness
 from crosscheck.decide.search import NEARLY, Search, Stage
 from crosscheck.vnnlib import Query, Region
 from crosscheck.vnnlib.query import Condition
-from fastdual.branch import Batch, Tree, has_few_inputs
+from fastdual.branch import Batch, Tree, dwarfs_its_inputs, has_few_inputs
 from fastdual.graph import logits_of
+from fastdual.layers import Jumps
 
 QUICK = partial(optimize, rows=fastdual.Optimizer(30), boxes=fastdual.Optimizer(5), share=0.2)
+ATTACK_SHARE = 0.2
 EPS = torch.finfo(torch.float64).eps
 TIE = "The minimum is within rounding of 0; try moving the output bounds a little"
 
@@ -172,12 +174,18 @@ def rule_out_ties(search: Search) -> None:
 def _stages(goal: Goal) -> Iterator[Stage]:
     few_inputs = bool(has_few_inputs(goal.region).all())
     yield "attack", Attack("nearest", steps=10)
+    if any(issubclass(kind, Jumps) for kind in layer_kinds(goal.graph)):
+        # Bounds across many jumps are slow and loose, and a descent among them needs more steps.
+        yield "attack", Attack("nearest", 60, 6, last_step=0.05)
     yield "crown", fixed_policy
     yield "interval", rule_out_ties
     # With few inputs, random points cover a box well.
     yield "attack", Attack("each", 20, 8, samples=1000) if few_inputs else Attack("each", 20, 2)
-    if few_inputs:
-        yield "attack", Attack("each", 60, 64, samples=8000)
+    if dwarfs_its_inputs(goal.graph, goal.region).all():
+        # A longer attack would cost more than the splits, which try points too.
+        yield "splitting", branch_and_bound
+    elif few_inputs:
+        yield "attack", Attack("each", 60, 64, samples=8000, share=ATTACK_SHARE)
         yield "splitting", branch_and_bound
     else:
         # The optimiser takes all boxes at once, where their neurons are split one box at a time.
@@ -185,7 +193,7 @@ def _stages(goal: Goal) -> Iterator[Stage]:
             yield "optimized", QUICK
         # This attack costs more than most proofs, so it waits until one turns out to be long.
         last = Attack("each", 60, 16, every_region=True)
-        yield "splitting", partial(branch_and_bound, interlude=last)
+        yield "splitting", partial(branch_and_bound, interlude=replace(last, share=ATTACK_SHARE))
         yield "attack", last
     from crosscheck.decide.solvers import solve_milps
 

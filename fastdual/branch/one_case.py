@@ -47,7 +47,7 @@ class OneCase(Splitter):
         whole = {
             k: Interval(*(e.expand(count, *e.shape[1:]) for e in b)) for k, b in root.boxes.items()
         }
-        return replace(root, supports=supports, boxes=whole | boxes, _families={})
+        return replace(root.copy(), supports=supports, boxes=whole | boxes)
 
     def outward(self, domains: Domains, network: DualNetwork, parameters: Parameters) -> Tensor:
         """A bound over the reals on each domain's case, from any weights that are at least 0."""

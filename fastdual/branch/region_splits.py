@@ -68,8 +68,7 @@ class RegionSplits(Splitter):
 
     def bounded(self, domains: Domains, levels: Tensor, deadline: float) -> Domains:
         domains, steepness, corners = self._shrunk(domains, levels)
-        is_open = ((domains.bounds <= levels) & (domains.bounds < math.inf)).any(1)
-        self.settle(domains.cases[~is_open], domains.bounds[~is_open])
+        is_open = (domains.bounds < math.inf).any(1)
         domains, steepness, corners = domains[is_open], steepness[is_open], corners[is_open]
         estimate = urgency = domains.bounds.amin(1)
         if self.task.attack and len(domains):
@@ -146,6 +145,9 @@ class RegionSplits(Splitter):
         is_leaf = was_open & (bounds > levels) & (levels > -math.inf)
         self._record(domains.node, domains.cases, weights, plane, is_leaf)
         is_open &= ~is_leaf
+        # The box shrinks for the open cases alone, so the others must leave it now.
+        self.settle(domains.cases[~is_open], bounds[~is_open])
+        bounds = bounds.masked_fill(~is_open, math.inf)
 
         low, high = lower[:, None, None], upper[:, None, None]
         by_plane = planes.where_at_most_zero(least, slopes, low, high)
