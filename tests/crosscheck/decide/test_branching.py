@@ -30,7 +30,7 @@ def tiny(seed, batch=1):
     return Case.of(fastdual.trace(model, region.centre), region, None), region
 
 
-@pytest.mark.parametrize("seed", some(range(36), 16))
+@pytest.mark.parametrize("seed", some(range(60), 38, first=19))
 def test_the_minimum_is_the_milps(seed):
     case, region = tiny(seed, batch=2)
     rows = torch.eye(3).double()

@@ -146,6 +146,7 @@ def test_the_ties_of_strict_cases_do_not_crowd_out_a_witness():
 
 
 def test_a_region_that_cannot_be_proved_does_not_take_the_others_with_it(monkeypatch):
+    monkeypatch.setattr("fastdual.branch.loop.GRACE_ROUNDS", 8)
     tie = "(and (>= X_0 1) (<= X_0 2) (< Y_0 0))"
     narrow = "(and (>= X_0 0) (<= X_0 3) (>= Y_1 0.7) (<= Y_1 0.7001) (<= Y_0 1e-9))"
     steep = nn.Sequential(linear([[1], [1]]), nn.ReLU(), linear([[1, -1], [1, 0]]), nn.Tanh())
