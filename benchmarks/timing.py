@@ -61,10 +61,10 @@ def operations(work: Callable[[], object]) -> int:
     in_place = {torch.ops.aten.addmm_: lambda _, a, b, **others: 2 * a[0] * a[1] * b[1]}
     run, in_kernel = native.Program.run, []
 
-    def counted(*arguments: object) -> tuple[Tensor, int]:
-        reach, products = run(*arguments)
+    def counted(*arguments: object, **options: object) -> tuple[Tensor, int]:
+        deviation, products = run(*arguments, **options)
         in_kernel.append(products)
-        return reach, products
+        return deviation, products
 
     sweep = native.sweep
 

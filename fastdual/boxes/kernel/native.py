@@ -21,7 +21,7 @@ from torch.autograd.forward_ad import unpack_dual
 
 from fastdual.boxes.kernel.plan import Plan
 
-OUT_OF_MEMORY, OVER_BUDGET = -1, -2
+OUT_OF_MEMORY = -1  # the kernel's other failure is a thread that is over its budget
 TURN_MICROSECONDS = 200_000  # the kernel starts no new piece of work after this long
 
 
@@ -42,9 +42,9 @@ def _load() -> ctypes.CDLL | None:
         message = f"fastdual runs without its kernel until you install it again: {error}"
         warnings.warn(message, stacklevel=1)
         return None
-    found.widest_vector.restype = found.deviation_of_rows.restype = ctypes.c_int64
-    found.deviation_of_rows.argtypes = [ctypes.c_void_p]
-    found.sweep_of_boxes.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64]
+    found.widest_vector.restype = found.deviation_in_turn.restype = ctypes.c_int64
+    for function in found.deviation_in_turn, found.sweep_of_boxes:
+        function.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64]
     return found
 
 
@@ -151,11 +151,18 @@ class Program:
         self._weights = array("q", [field for operand in weights for field in operand.fields])
 
     def run(
-        self, neurons: Tensor, signs: Tensor | None, sides: int, threads: int, memory: int
+        self,
+        neurons: Tensor,
+        signs: Tensor | None,
+        sides: int,
+        threads: int,
+        memory: int,
+        show: Callable[[int, int], None] | None = None,
     ) -> tuple[Tensor | None, int]:
         """H as (sides, neurons), and the multiply-adds that it took. None if `memory` is too small.
 
         `neurons` are sorted flat indices, and `signs` are flat. A second side has their opposites.
+        The kernel comes back a few times a second, for `show` and so that Python sees a Ctrl-C.
         """
         assert library
         plan, like = self.layout.plan, self.like
@@ -167,7 +174,15 @@ class Program:
         job.extend(0 if part is None else part.data_ptr() for part in (neurons, signs, deviation))
         job.extend((len(plan.stages), len(plan.edges), len(neurons), sides, len(like)))
         job.extend((like.element_size(), vector_bytes, threads, memory // threads))
-        products = library.deviation_of_rows(job.buffer_info()[0])
-        if products == OUT_OF_MEMORY:
+        progress, products = array("q", (0, 0)), 0
+        addresses = job.buffer_info()[0], progress.buffer_info()[0]
+        while (more := library.deviation_in_turn(*addresses, TURN_MICROSECONDS)) >= 0:
+            products += more
+            done, total = progress
+            if done >= total:
+                return deviation, products
+            if show:
+                show(done, total)
+        if more == OUT_OF_MEMORY:
             raise MemoryError("the boxes' rows ran out of memory; give bound a smaller memory=")
-        return (None, 0) if products == OVER_BUDGET else (deviation, products)
+        return None, products

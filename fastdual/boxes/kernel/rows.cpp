@@ -7,10 +7,12 @@
 // The library comes first, so that the attribute below reaches none of it.
 #include <algorithm>
 #include <atomic>
+#include <chrono>
 #include <cmath>
 #include <cstdint>
 #include <cstring>
 #include <deque>
+#include <limits>
 #include <memory>
 #include <new>
 #include <numeric>
@@ -43,17 +45,30 @@ Index registers_for(const Job& job) {
     return dense && each >= PAIRED_IN_EXAMPLE && job.vector_bytes > 16 ? 2 : 1;
 }
 
-// Threads take turns at the bundles.
+// How many of a job's bundles are done. `native.py` mirrors it.
+struct Progress {
+    Index done, total;
+};
+
+// Threads take helpings of bundles from it.
 struct Queue {
+    using Clock = std::chrono::steady_clock;
+    static constexpr Index MOST_HELPING = 32;
+
     const Index registers;
     const Bundles bundles;
     const Index helping;  // large ones keep a thread on one example, and small ones end together
-    std::atomic<Index> next{0};
+    std::atomic<Index> next;
+    const Clock::time_point start = Clock::now();
+    const std::chrono::duration<double, std::micro> patience;
 
-    explicit Queue(const Job& job)
+    Queue(const Job& job, Index first, Index microseconds)
         : registers(registers_for(job)),
           bundles(job, registers * job.vector_bytes / job.scalar_bytes / job.sides),
-          helping(1 + bundles.count() / (16 * job.threads)) {}
+          helping(std::min(MOST_HELPING, 1 + bundles.count() / (16 * job.threads))), next(first),
+          patience(microseconds) {}
+
+    bool is_late() const { return Clock::now() - start >= patience; }
 };
 
 template <typename Vector>
@@ -61,9 +76,11 @@ Index drain(const Job& job, Queue& queue) {
     Walker<Vector> walker(job);
     const Bundles& bundles = queue.bundles;
     const Index* starts = bundles.starts.data();
-    for (Index first; (first = queue.next.fetch_add(queue.helping)) < bundles.count();)
+    for (Index first; (first = queue.next.fetch_add(queue.helping)) < bundles.count();) {
         for (Index i = first; i < std::min(bundles.count(), first + queue.helping); ++i)
             walker.run(&bundles.order[starts[i]], starts[i + 1] - starts[i]);
+        if (queue.is_late()) break;
+    }
     return walker.products();
 }
 
@@ -112,13 +129,14 @@ extern "C" Index widest_vector() {
     return 16;
 }
 
-// Fills `deviation`. It returns the number of multiply-adds in products, or one of the failures.
-extern "C" Index deviation_of_rows(const Job* job) try {
+// Fills `deviation` from the bundle `progress->done` on, and starts no bundle after this long.
+// It returns the number of multiply-adds in products, or one of the failures.
+extern "C" Index deviation_in_turn(const Job* job, Progress* progress, Index microseconds) try {
     if (!job->neuron_count) return 0;
-    Queue queue(*job);
+    Queue queue(*job, progress->done, microseconds);
     std::atomic<Index> products{0}, failure{0};
     [[maybe_unused]] const int threads = std::min(job->threads, queue.bundles.count());
-#pragma omp parallel num_threads(threads)
+#pragma omp parallel num_threads(threads) if (threads > 1)
     try {
         const auto work = job->scalar_bytes == 4 ? drain_scalars<float> : drain_scalars<double>;
         products += work(*job, queue);
@@ -129,7 +147,14 @@ extern "C" Index deviation_of_rows(const Job* job) try {
         failure = OUT_OF_MEMORY;
         queue.next = queue.bundles.count();
     }
+    *progress = {queue.next, queue.bundles.count()};
     return failure ? failure.load() : products.load();
 } catch (const std::bad_alloc&) {
     return OUT_OF_MEMORY;
+}
+
+// The same for the whole job at once.
+extern "C" Index deviation_of_rows(const Job* job) {
+    Progress progress{};
+    return deviation_in_turn(job, &progress, std::numeric_limits<Index>::max());
 }

@@ -24,7 +24,7 @@ class KernelRows:
         self, program: native.Program, budget: Budget, in_torch: Callable[[], TorchRows]
     ) -> None:
         """`in_torch` takes the rows whose windows are too large for the budget."""
-        self.program, self.memory, self.in_torch = program, budget.for_rows, cache(in_torch)
+        self.program, self.budget, self.in_torch = program, budget, cache(in_torch)
 
     @staticmethod
     def of(network: CentredNetwork, target: str, budget: Budget) -> KernelRows | None:
@@ -61,8 +61,9 @@ class KernelRows:
         self, neurons: Tensor, signs: Tensor | None, sides: int
     ) -> tuple[Tensor, Tensor | None]:
         (index,), threads = neurons.flatten().nonzero(as_tuple=True), native.most_threads()
+        memory, show = self.budget.for_rows, self.budget.meter.show
         while True:
-            deviation, _ = self.program.run(index, signs, sides, threads, self.memory)
+            deviation, _ = self.program.run(index, signs, sides, threads, memory, show=show)
             if deviation is not None or threads == 1:
                 return index, deviation
             threads //= 2

@@ -7,6 +7,13 @@
 
 #include "job.h"
 
+// For code that needs no vector instruction. Kept out of line, it is far quicker to compile.
+#ifdef __clang__
+#define OUT_OF_LINE  // there everything in the walker is marked as always inlined
+#else
+#define OUT_OF_LINE __attribute__((noinline))
+#endif
+
 namespace {
 
 struct OverBudget {};

@@ -37,7 +37,8 @@ class Walker {
     Vector total;
 
 public:
-    explicit Walker(const Job& job)
+    OUT_OF_LINE ~Walker() = default;
+    OUT_OF_LINE explicit Walker(const Job& job)
         : job(job), room{job.bytes_per_thread}, stations(job.stage_count) {
         share_duals();
         for (Index e = 0; e < job.edge_count; ++e) {
@@ -189,7 +190,7 @@ private:
     }
 
     // Gives the window of the cells that anything reaches.
-    Window start_bundle(const Stage& stage, Station& station) {
+    OUT_OF_LINE Window start_bundle(const Stage& stage, Station& station) {
         Window window;
         for (auto* filters : {&station.filters, &station.grouped})
             for (auto& filter : *filters) {

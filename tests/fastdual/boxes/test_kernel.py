@@ -159,6 +159,18 @@ def test_threads_and_neighbouring_rows_change_no_bit():
         assert torch.equal(program.run(index[1::7], None, 1, 1, memory)[0], whole[:1, 1::7])
 
 
+def test_rows_that_are_done_in_turns_report_their_progress_and_change_no_bit(problem, monkeypatch):
+    with kernel_calls() as calls:
+        fastdual.bound(*problem, all_boxes=True)
+    program, *arguments = calls[-1].args
+    whole, shown = program.run(*arguments), []
+    monkeypatch.setattr(native, "TURN_MICROSECONDS", 0)
+    arguments[3] = 1  # thread
+    in_turns = program.run(*arguments, show=lambda done, total: shown.append(done / total))
+    assert_close(in_turns, whole, atol=0, rtol=0)
+    assert shown == sorted(set(shown)) != []
+
+
 @pytest.mark.parametrize("layer", [0, 2, 4])
 def test_an_overflow_bounds_nothing_and_spares_the_other_examples(layer):
     torch.manual_seed(0)
