@@ -5,11 +5,14 @@ import json
 
 import numpy as np
 import pytest
+import torch
 
+import fastdual
 from tests.crosscheck.cli.test_cli import run
 from tests.crosscheck.commands.test_evidence import result_of, task  # noqa: F401
 from tests.crosscheck.decide.test_verify import TWINS, network_file, query_text, saved
 from tests.onnx_models import ints, make_model, op, save
+from tests.sweep import some
 
 # The twins' output is 0, which no single bound shows where x changes its sign.
 BOXES = "(or (and (<= X_0 1) (>= Y_0 0.01)) (and (<= X_0 1) (<= Y_0 -0.01)) {})"
@@ -107,3 +110,39 @@ def test_every_example_that_holds_gets_a_certificate(method, task, tmp_path):  #
     holding = np.flatnonzero(least > 0)
     assert [proof["file"] for proof in proofs] == [str(tmp_path / f"{k}.json") for k in holding]
     assert ([proof["bound"] for proof in proofs] <= least[holding]).all()
+
+
+def random_network(rng):
+    """2, 16 or 72 inputs, so that the search splits inputs, neurons, or both."""
+    shape = [[1, 1, 1, 2], [1, 1, 4, 4], [1, 2, 6, 6]][rng.integers(3)]
+    draw = lambda *size: np.float32(rng.normal(size=size) / np.sqrt(np.prod(size[1:])))  # noqa: E731
+    ops = [op("Conv", "x", draw(2, shape[1], 3, 3), draw(2), pads=[1] * 4, out="a")]
+    ops += [op("Relu", "a", out="b"), op("Conv", "b", draw(2, 2, 1, 1), draw(2), out="c")]
+    ops += [op("Add", "c", "ab"[rng.integers(2)], out="d")]
+    pool = ["AveragePool", "AveragePool", "MaxPool"][rng.integers(3)]
+    ops += [
+        op(pool, "d", kernel_shape=[1, 2], strides=[1, 2], out="e"),
+        op("Flatten", "e", out="f"),
+    ]
+    ops += [op("Gemm", "f", draw(6, shape[2] * shape[3]), draw(6) / 4, transB=1, out="g")]
+    ops += [op("Relu", "g", out="h"), op("Gemm", "h", draw(1, 6), transB=1)]
+    return make_model(shape, *ops), int(np.prod(shape))
+
+
+@pytest.mark.parametrize("seed", some(range(40), 40))
+def test_a_tight_query_on_a_random_network_is_rechecked(seed, tmp_path):
+    rng = np.random.default_rng(seed)
+    network, inputs = random_network(rng)
+    model, x = save(tmp_path, network), rng.normal(size=inputs).round(2)
+    graph, radius = fastdual.load_onnx(model), round(1 / inputs**0.7, 2)
+    ball = fastdual.Ball(torch.tensor(x).view(1, *graph.input_shapes[0]), radius)
+    found = fastdual.minimise(
+        graph, ball, torch.tensor([[1.0], [-1.0]]), tolerance=1e-3, seconds=None
+    )
+    low, high = (found.lower[0] - 1e-4).tolist()
+    boxes = [(f"{value - radius:.2f}", f"{value + radius:.2f}") for value in x]
+    condition = f"(or (<= Y_0 {low:.6f}) (>= Y_0 {-high:.6f}))"
+    result, query, file = verified(tmp_path, model, condition, boxes)
+    assert (result.exit_code, result.stdout) == (0, "unsat\n"), result.stderr
+    (proof,) = result_of("recheck", model, file, "--query", query)["certificates"]
+    assert 0 < proof["bound"] <= (found.upper - found.lower).min() + 1.1e-4
