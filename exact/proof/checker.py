@@ -31,7 +31,7 @@ def recheck(model: Model, certificate: Certificate) -> Array:
         if not (least > 0).all():
             case, node = leaves.case[part[least.argmin()]], leaves.node[part[least.argmin()]]
             raise NotProved(f"case {case} is only proved above {least.min():.6g} in node {node}")
-    assert (bounds > 0).all()
+    assert (bounds > 0).all(), "the walk reaches every leaf"
     by_case = np.full(len(claim.owner), np.inf)
     np.minimum.at(by_case, leaves.case, bounds)
     return by_case
@@ -49,9 +49,8 @@ class _Groups:
         starts = self.keys.searchsorted(keys)
         counts = self.keys.searchsorted(keys, "right") - starts
         owners = np.arange(len(keys)).repeat(counts)
-        return self.order[
-            np.arange(len(owners)) + (starts + counts - counts.cumsum())[owners]
-        ], owners
+        shifts = starts + counts - counts.cumsum()
+        return self.order[np.arange(len(owners)) + shifts[owners]], owners
 
 
 def leaf_bounds(

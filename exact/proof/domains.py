@@ -24,7 +24,7 @@ from exact.proof.layers import LARGEST, Array, Indices, Input, Model, Relu, Rows
 UNDERFLOW = 1e-70
 # Rows go in batches that fit the cache, or else in small ones that fit the memory.
 IN_CACHE, FEW_ROWS, IN_MEMORY = 1 << 18, 64, 1 << 24
-NEIGHBOURS = 16
+NEIGHBOURS = 16  # In a wide layer, so many neurons go together for all the domains.
 
 
 class NotProved(ArithmeticError):
@@ -121,10 +121,8 @@ class Domains:
         domains = domains[: 1 if span.stop - span.start == 1 else None] - span.start
         while pending:
             index = max(pending)
-            step, (places, g) = (
-                self.model.layers[index],
-                added(pending.pop(index), self.sizes[index]),
-            )
+            step = self.model.layers[index]
+            places, g = added(pending.pop(index), self.sizes[index])
             scale = scale + self.sizes[index][places] @ abs(g)
             if isinstance(step, Sum):
                 value = value + step.bias[places] @ g
@@ -144,10 +142,8 @@ class Domains:
             free = ~(on | off)
             l, u, arriving = l[free].take(domains, 1), u[free].take(domains, 1), g[free]
             nu = rule(neurons[free], arriving, l, u)
-            at_l, at_u, at_bend = (
-                arriving * np.maximum(t, 0) - nu * t
-                for t in (l, u, np.minimum(np.maximum(l, 0), u))
-            )
+            corners = l, u, np.minimum(np.maximum(l, 0), u)
+            at_l, at_u, at_bend = (arriving * np.maximum(t, 0) - nu * t for t in corners)
             value = value + np.minimum(np.minimum(at_l, at_u), at_bend).sum(0)
             scale = scale + self.sizes[step.source][places[free]] @ abs(nu)
             passed = g.copy()

@@ -21,7 +21,7 @@ class Forms:
         self.forms: dict[int, tuple[Array, Array]] = {}
         self.layers_done, self.columns = 0, 1
         widest = max((len(relu.neurons) for relu in domains.model.relus), default=1)
-        self.most_columns = 1 + IN_MEMORY // widest
+        self.most_columns = 1 + IN_MEMORY // (widest * domains.lower.shape[1])
 
     def narrow(self, relu: Relu) -> None:
         layers = self.domains.model.layers

@@ -83,8 +83,10 @@ class Ops(Steps):
     def ConvTranspose(
         self, x: Value, w: Value, b: Value | None = None, *, group: int = 1, strides: Ints = (),
         pads: Ints = (), dilations: Ints = (), output_padding: Ints = (), kernel_shape: Ints = (),
+        auto_pad: bytes = b"NOTSET",
     ) -> Value:  # fmt: skip
         """A convolution with the mirrored kernel, of x with zeros between its entries."""
+        require(auto_pad == b"NOTSET", "auto_pad")
         x, kernel = self.in_layer(x), w.data.shape[2:]
         rank, at = len(kernel), x.at
         for axis, stride in enumerate(strides, 2):

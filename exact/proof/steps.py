@@ -66,7 +66,9 @@ class Steps:
             if x.is_constant:
                 bias, magnitude = bias + scale * at, magnitude + abs(scale * at)
             else:
-                terms.append(Term(x.layer, at[:, None], None, scale if any(scale != 1) else None))
+                terms.append(
+                    Term(x.layer, at[:, None], None, None if (scale == 1).all() else scale)
+                )
         self.layers.append(Sum(tuple(terms), bias, magnitude))
         return Value(len(self.layers) - 1, order.argsort().reshape(shape))
 

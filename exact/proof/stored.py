@@ -31,10 +31,7 @@ class Packed:
     deflated: str
 
     def __post_init__(self) -> None:
-        if (
-            not all(type(length) is int and length >= 0 for length in self.shape[:3])
-            or self.shape[2:]
-        ):
+        if len(self.shape) > 2 or not all(type(n) is int and n >= 0 for n in self.shape):
             raise ValueError("a packed array has a bad shape")
 
     @property
