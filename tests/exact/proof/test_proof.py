@@ -147,6 +147,27 @@ def test_boxes_that_would_prove_a_false_claim_are_not_believed(tmp_path):
     assert proved(model, bare(model, claim_of([-1], [1], [1], 0)) | {"boxes": {"r0": box}}) is None
 
 
+def test_a_case_counts_only_in_a_tree_of_its_own_region(tmp_path):
+    model = model_of(tmp_path, [([[1]], [0])])
+
+    def with_case_in(region):
+        """x ≤ 0 cannot hold in the box that the one tree is for, and it can in the other."""
+        claim = {
+            "regions": {"lower": [[1], [-1]], "upper": [[2], [2]]},
+            "rows": [[1]],
+            "cases": {"region": [region], "rows": [[0]], "offsets": [[0]]},
+        }
+        return bare(model, claim) | {
+            "version": 2,
+            "trees": {"regions": [0], "neuron": [-1], "point": [0], "sweep": [1]},
+            "ends": {"node": [], "neuron": [], "upper": [], "multipliers": []},
+            "leaves": {"node": [0], "case": [0], "weights": [[3]], "multipliers": []},
+        }
+
+    assert proved(model, with_case_in(0)) == pytest.approx(1)
+    assert proved(model, with_case_in(1)) is None
+
+
 def places(tree):
     """(container, key) of every number."""
     for key, value in tree.items() if isinstance(tree, dict) else enumerate(tree):
