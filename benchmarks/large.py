@@ -98,7 +98,6 @@ CASES: dict[str, Callable[[], Work]] = {
     "pooled-224": pooled(224),
     "pooled-448": pooled(448),
     "tll-64": partial(query_bound, *TLL),
-    "tll-64-verify": partial(query_verdict, *TLL),
     "biasfield": partial(query_bound, *BIASFIELD),
     **{f"attention-{n}": on_tokens(large_networks.Attention, n) for n in (128, 256, 512, 1024)},
     **{f"encoder-{n}": on_tokens(large_networks.Encoder, n) for n in (128, 256, 512)},

@@ -119,7 +119,9 @@ def test_masks_that_differ_between_examples():
 @pytest.mark.parametrize("memory", [1 << 30, 1 << 23])
 def test_rows_on_their_own_queries_equal_whole_rows(memory, monkeypatch):
     shift = torch.randn(KEYS, KEYS).double().masked_fill(torch.ones(KEYS, KEYS).triu(1) > 0, -1e300)
-    model, ball = Attention(KEYS, shift, heads=2).double(), Ball(tokens(), 0.1)
+    # The rows of the first tanh reach one query, and those of the second reach all.
+    model = nn.Sequential(Attention(KEYS, shift, heads=2), nn.Tanh()).double()
+    ball = Ball(tokens(), 0.1)
     calls, on_lines = [], attention.Attention._on_lines
     monkeypatch.setattr(
         attention.Attention, "_on_lines", lambda *given: calls.append(1) or on_lines(*given)
