@@ -122,5 +122,7 @@ def _weights(layer: Layer, like: Tensor) -> tuple[Parts, Sequence[int]]:
     if isinstance(form, Diagonal):
         scale = None if form.scale is None else form.scale.expand(node.shape)
         return (scale, bias), (node.size, node.size)
-    assert isinstance(form, Dense | Filter)
+    if isinstance(form, Dense):
+        return (form.weight, bias), (math.prod(node.input_shapes[0]) * node.size, node.size)
+    assert isinstance(form, Filter)
     return (form.weight, bias), (math.prod(node.weights["weight"].shape), node.size)

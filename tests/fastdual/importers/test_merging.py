@@ -52,6 +52,8 @@ def test_bounds_and_gradients_are_those_of_the_layers_even_after_an_edit(merged)
             torch.autograd.grad(own.lower.sum(), [*model.parameters()]) for own in (found, expected)
         )
         torch.testing.assert_close(ours, theirs)
+        with torch.no_grad():  # The kernel reads the matrix too.
+            torch.testing.assert_close(bound(model, ball()).lower, expected.lower)
         model[5].weight.data.mul_(-2)
         merged.clear()
 
