@@ -1,6 +1,7 @@
 """Remembers the traces of each module for as long as it lives and keeps its structure."""
 
 import logging
+from collections import OrderedDict
 from collections.abc import Hashable
 from types import ModuleType
 from typing import Any
@@ -14,6 +15,7 @@ from fastdual.importers.torch.run import Trace
 from fastdual.layers.registry import LAYERS, REGISTERED
 
 PLAIN_TYPES = frozenset({bool, int, str, bytes, type(None)})
+TABLE_TYPES = frozenset({dict, OrderedDict, set})
 TENSOR_TABLES = ("_parameters", "_buffers")
 DEEPEST_ATTRIBUTE = 4  # also ends the walk through a container that holds itself
 
@@ -24,9 +26,10 @@ _entries: WeakKeyDictionary[nn.Module, tuple[object, dict[Hashable, Trace]]] = W
 def traces_of(module: nn.Module) -> dict[Hashable, Trace]:
     """The table to read and add to. It is a new one whenever the structure has changed."""
     fingerprint = _fingerprint(module)
-    if module not in _entries or _entries[module][0] != fingerprint:
-        _entries[module] = fingerprint, {}
-    return _entries[module][1]
+    entry = _entries.get(module)
+    if entry is None or entry[0] != fingerprint:
+        entry = _entries[module] = fingerprint, {}
+    return entry[1]
 
 
 def _fingerprint(module: nn.Module) -> object:
@@ -60,14 +63,18 @@ def _fingerprint(module: nn.Module) -> object:
         return id(value)  # not the object, which may refer back to the module
 
     def attributes(submodule: nn.Module) -> object:
-        return [
-            (name, summary(value, 0, isinstance(value, Tensor) or name in TENSOR_TABLES))
-            for name, value in vars(submodule).items()
-            if not isinstance(value, dict | set) or value  # most are empty tables of hooks
-        ]
+        found = []
+        for name, value in vars(submodule).items():
+            # Most are plain values or empty tables of hooks, and each call of a model passes here.
+            if type(value) in PLAIN_TYPES:
+                found.append((name, value))
+            elif type(value) not in TABLE_TYPES or value:
+                named = name in TENSOR_TABLES or isinstance(value, Tensor)
+                found.append((name, summary(value, 0, named)))
+        return found
 
     def class_attributes(kind: type) -> object:
-        own = (vars(base) for base in kind.__mro__ if not base.__module__.startswith("torch."))
+        own = (vars(base) for base in kind.__mro__[:-1] if not base.__module__.startswith("torch."))
         return [(k, summary(v, 0)) for table in own for k, v in table.items() if k[:2] != "__"]
 
     kinds = [class_attributes(kind) for kind in dict.fromkeys(map(type, submodules))]

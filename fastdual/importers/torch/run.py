@@ -62,6 +62,8 @@ class Trace:
         return graph
 
     def look_up(self, module: nn.Module, name: str) -> Tensor:
+        if not self.held:
+            return attrgetter(name)(module)
         held = {held_name(position): x for position, x in self.held.items()}
         return held[name] if name in held else attrgetter(name)(module)
 

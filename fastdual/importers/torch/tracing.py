@@ -79,6 +79,8 @@ def _varying_and_held(example: Example) -> tuple[list[Tensor], Held]:
                 f"an input of dtype {x.dtype} differs between the examples, which only bound, "
                 "interval_bound, robust_loss and audit allow; give the examples that share a value"
             )
+    if all(x.is_floating_point() for x in batches):
+        return list(batches), {}
     with torch.inference_mode(False):
         held = {i: x[:1].clone() for i, x in enumerate(batches) if not x.is_floating_point()}
     return [x for x in batches if x.is_floating_point()], held
