@@ -93,7 +93,8 @@ class Gather(Unweighted):
     def matrix_form(self) -> Moves | Zero | None:
         index = self.node.weights["index"]
         if index.parameter is None and index.function is None:
-            return Moves(lambda: [index.example]) if index.example.any() else Zero()
+            places = index.example.to("cpu", torch.long)
+            return Moves(lambda: [places]) if places.any() else Zero()
         return None if self.weights["index"].any() else Zero()
 
     def forward(self, *inputs: Tensor) -> Tensor:
