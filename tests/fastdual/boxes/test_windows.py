@@ -11,6 +11,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import fastdual
+from fastdual.boxes.forward.choice import Direction
 from fastdual.boxes.kernel import native, rows
 from fastdual.boxes.rows.window_plan import WindowPlan
 from fastdual.layers import unfolding
@@ -19,6 +20,13 @@ from tests.networks import Lambda
 from tests.sweep import SWEEP, some
 
 KINDS = "Conv", "ConvTranspose", "MaxPool", "AvgPool"
+
+
+@pytest.fixture(autouse=True, scope="module")
+def only_backward_rows():
+    """Forward columns would replace some rows, and give stable neurons other boxes."""
+    with mock.patch.object(Direction, "forward", return_value=None):
+        yield
 
 
 def conv(inputs=4, outputs=4, kernel=3, stride=1, **options):
