@@ -93,8 +93,12 @@ def _addresses(parts: Parts) -> list[int]:
 def _tensors_of(problem: Problem, name: str) -> Parts | None:
     """An input's or an affine layer's, or None if the kernel would lose something of them."""
     like = problem.like
-    if name in problem.layers:
-        parts, sizes = _weights(problem.layers[name], like)
+    if layer := problem.layers.get(name):
+        # The tables hold the taps that the graph was traced with, and a user may have changed them.
+        traced = layer.node.weights.get("weight")
+        if traced and traced.shape != layer.weights["weight"].shape:
+            return None
+        parts, sizes = _weights(layer, like)
     elif isinstance(support := problem.supports[name], BoxSupport):
         parts = support.centre, support.radius, *(support.ends or (None, None))
         sizes = [like.shape[0] * problem.graph.nodes[name].size] * 4
