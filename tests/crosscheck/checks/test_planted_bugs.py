@@ -10,7 +10,7 @@ import crosscheck
 import fastdual
 from fastdual.boxes import centred
 from fastdual.boxes import sweep as boxes
-from fastdual.boxes.kernel import plan
+from fastdual.boxes.kernel import native
 from fastdual.boxes.rows import windows
 from fastdual.layers import LAYERS
 from tests.networks import interval, linear, mlp
@@ -141,15 +141,16 @@ def test_a_bug_in_crowns_boxes_alone_is_caught_by_default(monkeypatch, without_t
 
 
 @pytest.mark.parametrize("part", ["slope", "skew", "gap"])
-def test_a_bug_in_the_kernels_plan_alone_is_caught(monkeypatch, part):
-    stage_of = plan._stage
+def test_a_bug_in_the_kernels_lines_alone_is_caught(monkeypatch, with_torchs_sweep, part):
+    lay_out = native.lines_operand
 
-    def halved(*arguments):
-        stage = stage_of(*arguments)
-        value = getattr(stage, part)
-        return stage if value is None else replace(stage, **{part: value / 2})
+    def halved(parts, *others):
+        parts = dict(zip(("slope", "skew", "gap"), parts, strict=True))
+        if parts[part] is not None:
+            parts[part] = parts[part] / 2
+        return lay_out([*parts.values()], *others)
 
-    monkeypatch.setattr(plan, "_stage", halved)
+    monkeypatch.setattr(native, "lines_operand", halved)
     assert blamed(crosscheck.check(*small_case(0)), "boxes") == {"2"}
 
 
