@@ -81,6 +81,8 @@ class Direction:
             return None
         if not self._can_reach(name):
             return None
+        # Sources that are listed without autograd would give later columns no gradient.
+        self._recording = torch.is_grad_enabled()
         columns.list_up_to(name)
         self._row_cost = self._backward_row(name)
         backward = rows * self._row_cost
@@ -89,7 +91,7 @@ class Direction:
         if batch * columns.count * step > backward or self._cost_to(name, batch) > self._spent:
             return None
         self._with_inflows &= self._fits(batch * columns.count**2 / 2)
-        self._recording, self._spent = torch.is_grad_enabled(), 0.0
+        self._spent = 0.0
         return ForwardRows(columns, name, self._with_inflows, meter)
 
     def gives_rows(self, forward: ForwardRows, neurons: Tensor) -> bool:

@@ -1,5 +1,6 @@
 """Columns that go forward give the boxes that backward rows give."""
 
+import math
 from unittest import mock
 
 import pytest
@@ -8,6 +9,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import fastdual
+from fastdual.boxes.forward.choice import Direction
 from fastdual.boxes.forward.columns import Columns
 from fastdual.boxes.forward.rows import ForwardRows
 from fastdual.layers.dense import Linear
@@ -104,6 +106,20 @@ def test_gradients_flow_through_them(policy):
     backward = fastdual.robust_loss(model, region, labels, policy)
     with always_forward():
         forward = fastdual.robust_loss(model, region, labels, policy)
+    assert_close(*(torch.autograd.grad(loss, weights) for loss in (forward, backward)))
+
+
+def test_the_loss_keeps_its_gradient_if_columns_would_pay_only_in_its_second_pass():
+    """The loss runs each layer's rows twice, the first time without autograd."""
+    model, shape = random_network("dense", 4, seed=4)
+    region, weights = random_region(shape, 0, batch=2), list(model.parameters())
+    backward = fastdual.robust_loss(model, region, torch.arange(2))
+
+    def cost(*_):
+        return 0 if torch.is_grad_enabled() else math.inf
+
+    with always_forward(), mock.patch.object(Direction, "_cost_to", cost):
+        forward = fastdual.robust_loss(model, region, torch.arange(2))
     assert_close(*(torch.autograd.grad(loss, weights) for loss in (forward, backward)))
 
 
