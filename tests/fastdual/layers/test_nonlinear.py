@@ -2,6 +2,7 @@
 
 import json
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -167,6 +168,7 @@ def test_a_long_softmax_takes_its_differences_from_the_scores(monkeypatch):
     model, x = graph((3, 3), block), torch.randn(2, 3, 3)
     own = fastdual.bound(model, fastdual.Ball(x, 0.05)).lower
     monkeypatch.setattr("fastdual.layers.softmax.LONGEST_SOFTMAX", 2)
+    model = replace(model, nodes=dict(model.nodes))  # or it would keep its plans
     subtracted = fastdual.bound(model, fastdual.Ball(x, 0.05)).lower
     assert subtracted.isfinite().all()
     assert subtracted.sum() < own.sum()
