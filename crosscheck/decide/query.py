@@ -193,7 +193,10 @@ def _stages(goal: Goal) -> Iterator[Stage]:
             yield "optimized", QUICK
         # This attack costs more than most proofs, so it waits until one turns out to be long.
         last = Attack("each", 60, 16, every_region=True)
-        yield "splitting", partial(branch_and_bound, interlude=replace(last, share=ATTACK_SHARE))
+        # Under constraints each step of the search solves an LP, so the MILP gets its turn too.
+        share = 0.5 if isinstance(goal.region, fastdual.Constrained) else 1.0
+        interlude = replace(last, share=ATTACK_SHARE)
+        yield "splitting", partial(branch_and_bound, share=share, interlude=interlude)
         yield "attack", last
     from crosscheck.decide.solvers import solve_milps
 

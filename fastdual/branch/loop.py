@@ -14,7 +14,8 @@ from fastdual.branch.splitter import Splitter
 LEAD = 6  # of two competitors, the one with the better bound gets this many times the other's time
 ROUND_SECONDS = 2.0  # a batch is kept small enough to be bounded in about this time
 # A case that cannot be proved, since it touches 0, is searched for a witness for so many rounds.
-GRACE_ROUNDS, TOUCHING = 64, 1e-14
+# A large batch counts as several.
+GRACE_ROUNDS, DOMAINS_PER_ROUND, TOUCHING = 64, 256, 1e-14
 
 
 class Branching:
@@ -93,11 +94,12 @@ class Branching:
         self.seconds, self.seconds_each = self.seconds + seconds, seconds / count
         return domains[~is_done.all(1)]
 
-    def _drop_finished(self) -> None:
+    def _drop_finished(self, bounded: int) -> None:
         """A better point, a witness or another tree may have made waiting domains needless."""
         levels, waiting, board = self.task.levels(), self.frontier.waiting, self.task.board
         if not board.minimum:
-            self.hopeless_rounds += (self.splitter.floor <= 0) | (board.upper <= self.touching)
+            is_hopeless = (self.splitter.floor <= 0) | (board.upper <= self.touching)
+            self.hopeless_rounds += is_hopeless * max(1, bounded / DOMAINS_PER_ROUND)
             levels = levels.masked_fill(self.hopeless_rounds > GRACE_ROUNDS, -math.inf)
         is_done = (waiting.bounds > levels[waiting.cases]) | levels[waiting.cases].isneginf()
         is_done = (is_done | waiting.bounds.isposinf()).all(1)
@@ -121,7 +123,7 @@ class Branching:
         if self.task.trees is not None:
             self.has_proved[self.cases] |= (lower > 0) & self.task.needs_work(self.cases)
         self.task.board.prove(self.cases, lower)
-        self._drop_finished()
+        self._drop_finished(bounded)
         self.task.report(bounded, self.frontier.count + len(self.unbounded))
 
 

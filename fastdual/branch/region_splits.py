@@ -22,7 +22,7 @@ from fastdual.graph.interval import Interval
 from fastdual.regions.constrained import Constrained
 from fastdual.regions.shapes import Box
 
-BOXES_AT_ONCE = 1024
+BOXES_AT_ONCE = 4096
 ROUNDS_PER_ATTACK, ATTACKED_BOXES = 8, 64
 # A box shrinks only to where a plane passes its level by this share of its rise. So the parts cut
 # off have a bound above the level, with room for the rounding of whoever rechecks it.
