@@ -38,7 +38,8 @@ FEW_DOMAINS, AT_FIRST = 16, Effort(12, Schedule(0.3, 0.85), 12)
 # In an LP that bounds this many domains at once, a pass is a small part of a domain's work.
 SMALL_LP, IN_SMALL_LP = 512, Effort(6, Schedule(0.2, 0.8), 8)
 IN_LARGE_LP = Effort(5, Schedule(0.2, 0.75), 4)
-# Where only a sign is sought, an open domain gets an outward bound at every so many levels.
+# Where only a sign is sought, open domains get outward bounds near the root, and then at every so
+# many levels.
 PROVED_EVERY = 8
 
 
@@ -128,7 +129,8 @@ class ReluSplits(OneCase):
             self.task.board.try_points(self.batch.pick(own.line), points)
 
     def _proved(self, domains: Domains, levels: Tensor, is_last: Tensor) -> Domains:
-        wanted = is_last | (domains.estimate > levels[:, 0]) | (domains.depth % PROVED_EVERY == 0)
+        is_due = (domains.depth < PROVED_EVERY) | (domains.depth % PROVED_EVERY == 0)
+        wanted = is_last | is_due | (domains.estimate > levels[:, 0])
         (places,) = (wanted | self.task.board.minimum).nonzero().T
         bounds = domains.bounds.clone()
         for chunk in slices(len(places), self.root.passes_at_once):
