@@ -114,6 +114,8 @@ def _version_1(
     document: dict[str, Any], claim: Claim, model: Model
 ) -> tuple[Trees, tuple[Ends, ...], Leaves]:
     """A tree of one node. Neurons are counted within their ReLU, and the tables hold ν."""
+    if len(claim.lower) != 1:
+        raise ValueError("version 1 has one region")
     numbered = {relu.name: np.sort(relu.neurons) for relu in model.relus}
 
     def neurons_of(relu: str, listed: dict[str, Any]) -> Indices:

@@ -3,13 +3,14 @@
 A node's domain is its parent's, cut by the split. Every other narrowing of a box is proved first.
 """
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
 
 from exact.proof.certificate import Certificate, Ends, Leaves
 from exact.proof.claim import Claim
-from exact.proof.domains import Domains, NotProved, batches
+from exact.proof.domains import IN_MEMORY, Domains, NotProved, batches
 from exact.proof.forward import Forms
 from exact.proof.hints import Hints, least_area, parallel
 from exact.proof.layers import Array, Indices, Model, Relu, Rows
@@ -59,10 +60,13 @@ def leaf_bounds(
     """Batches of leaves, each with their bounds, some domains, and the domain of each leaf."""
     claim, leaves = certificate.claim, certificate.leaves
     leaves_at = _Groups(leaves.node)
+    # A batch has a weight for each of its leaves on each row that one of them uses.
+    if_rows_differ = math.isqrt(IN_MEMORY // max(claim.terms.shape[1], 1))
+    most = max(IN_MEMORY // max(len(claim.rows), 1), if_rows_differ)
     for nodes, domains in _walk(model, certificate):
         own, owners = leaves_at.of(nodes)
         is_empty = domains.is_empty
-        for part in batches(model, np.arange(len(own))):
+        for part in batches(model, np.arange(len(own)), limit=most):
             least = bound_leaves(domains, owners[part], claim, leaves, own[part])
             yield own[part], np.where(is_empty[owners[part]], np.inf, least), domains, owners[part]
 

@@ -31,8 +31,11 @@ class NotProved(ArithmeticError):
     """The certificate does not prove its claim, which may be true or false."""
 
 
-def batches(model: Model, items: Indices, wanted: int = FEW_ROWS) -> Iterator[Indices]:
-    most = max(IN_CACHE // model.widest, min(wanted, IN_MEMORY // model.widest), 1)
+def batches(
+    model: Model, items: Indices, wanted: int = FEW_ROWS, limit: int = IN_MEMORY
+) -> Iterator[Indices]:
+    fitting = max(IN_CACHE // model.widest, min(wanted, IN_MEMORY // model.widest))
+    most = max(min(fitting, limit), 1)
     return (items[start : start + most] for start in range(0, len(items), most))
 
 

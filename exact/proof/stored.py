@@ -75,6 +75,9 @@ def require_at_most(count: int, most: int, what: str) -> None:
 
 def stored(value: Any, *shape: int | None, most: int = MOST_ENTRIES) -> np.ndarray:
     """Finite numbers in their own type. None in the shape stands for any length."""
+    # numpy would give every entry the room of the longest string.
+    if isinstance(value, list) and str in map(type, np.array(value, object).ravel()):
+        raise ValueError("expected numbers, not text")
     value = value if isinstance(value, Packed) else np.array(value)
     if len(value.shape) != len(shape) or any(
         wanted not in (None, length) for wanted, length in zip(shape, value.shape, strict=True)

@@ -4,6 +4,7 @@
 
 import json
 import math
+import tracemalloc
 from fractions import Fraction
 
 import numpy as np
@@ -15,7 +16,7 @@ from hypothesis import strategies as st
 
 import exact
 from exact.proof import parse_certificate, read_onnx
-from exact.proof_writer import write_certificate
+from exact.proof_writer import packed, write_certificate
 from tests.exact.cases import mlp
 from tests.exact.proof.networks import enclosed, model_of, proved, written_out
 from tests.onnx_models import ints, make_model, op, save, weights
@@ -235,6 +236,26 @@ def test_a_damaged_file_is_refused(tight, damage):
     _, _, model, text = tight
     with pytest.raises(ValueError, match=r"cut short|damaged"):
         parse_certificate(damage(text), model)
+
+
+def test_memory_does_not_grow_with_the_square_of_a_file(tmp_path):
+    model, count = model_of(tmp_path, [([[1]], [0])]), 10_000
+    many_rows = claim_of([1], [2], [1], 0) | {"rows": [[1]] * count, "offsets": [0] * count}
+    long_text = claim_of(["x" * count, *[0] * count], [2], [1], 0)
+    tracemalloc.start()
+    bounds = [proved(model, bare(model, claim)) for claim in (many_rows, long_text)]
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert bounds == [pytest.approx(1), None]
+    assert peak < 200e6
+
+
+def test_version_1_without_a_region_is_refused(tmp_path):
+    model, none = model_of(tmp_path, [([[1]], [0])]), packed(np.zeros((0, 1)))
+    cases = {"region": [], "rows": none, "offsets": none}
+    claim = {"regions": {"lower": none, "upper": none}, "rows": [[1]], "cases": cases}
+    with pytest.raises(ValueError, match="one region"):
+        parse_certificate(json.dumps(bare(model, claim)), model)
 
 
 def test_a_file_with_one_flipped_bit_is_read_or_refused_with_the_cause(tmp_path):
