@@ -1,5 +1,6 @@
 """The one place where a memory budget and the sizes of caches become chunk sizes."""
 
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
@@ -83,8 +84,8 @@ class Budget:
 
     @property
     def for_rows(self) -> int:
-        """The bytes that the kernel's threads share."""
-        return int(self.memory) // 2
+        """The bytes that the kernel's threads share, which it counts in 64 bits."""
+        return min(int(self.memory), sys.maxsize) // 2
 
     def stays_in_cache(self, entries: int) -> bool:
         return entries * self.like.element_size() <= MATRIX_BYTES

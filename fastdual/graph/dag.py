@@ -149,7 +149,7 @@ class Graph:
         return values_at(dict(zip(self.inputs, inputs, strict=True)), self.bind(inputs[0]))
 
     def __call__(self, *inputs: Tensor) -> Tensor:
-        return self.activations(*inputs)[self.output]
+        return self.activations(*inputs)[self.output].contiguous()
 
     def __repr__(self) -> str:
         lines = (

@@ -21,7 +21,7 @@ from fastdual.boxes.centred import CentredNetwork
 from fastdual.dual.budget import Budget, slices
 from fastdual.dual.rounding import Outward
 from fastdual.graph.interval import Interval
-from fastdual.graph.tensors import one_hot, per_example, true_first
+from fastdual.graph.tensors import is_differentiated, one_hot, per_example, true_first
 from fastdual.layers import Affine, Entrywise
 
 
@@ -83,7 +83,8 @@ class Columns:
         for name in self.order[self._listed : self.position[target] + 1]:
             if name in network.supports:
                 width = network.supports[name].sizes().deviation.expand_as(network.middle[name])
-                self._add(name, width != 0, width, width, None)
+                # A width of 0 can still have a gradient.
+                self._add(name, (width != 0) | is_differentiated(width), width, width, None)
             elif name in network.lines:
                 lines, width = network.lines[name], self._greatest_error(name)
                 self._add(name, self._is_relaxed(name), width, lines.gap, lines.skew)

@@ -123,6 +123,14 @@ def test_the_loss_keeps_its_gradient_if_columns_would_pay_only_in_its_second_pas
     assert_close(*(torch.autograd.grad(loss, weights) for loss in (forward, backward)))
 
 
+def test_an_eps_of_zero_has_its_gradient():
+    torch.manual_seed(0)
+    eps = torch.tensor([[0.5, 0.0, 0.5]], dtype=torch.float64, requires_grad=True)
+    region = fastdual.Ball(torch.rand(1, 3).double(), eps)
+    both = assert_same_both_ways(mlp(3, 16, 16, 2).double(), region)
+    assert_close(*(torch.autograd.grad(found.lower.sum(), eps) for found in both))
+
+
 @pytest.mark.parametrize(("free", "expected"), [(3, True), (600, False)])
 def test_the_free_inputs_decide_the_direction(free, expected):
     torch.manual_seed(0)

@@ -116,6 +116,11 @@ def test_each_example_has_its_own_objectives_on_any_processor(monkeypatch, threa
     assert_equals_torch(model, region, C=c[0], alpha="one", intermediate="crown")
 
 
+def test_a_budget_past_64_bits():
+    model, shape = random_network("dense", 4, seed=4)
+    assert_equals_torch(model, random_region(shape, 0), memory=10**30)
+
+
 def test_an_overflow_is_left_to_torch():
     model = nn.Sequential(linear([[1e200]]), nn.ReLU(), linear([[1e200]]), nn.ReLU())
     found = assert_equals_torch(model, interval(-1, 1), by_kernel=False)

@@ -46,6 +46,11 @@ def test_a_module_is_searched_for_zeros_on_each_call():
         model[2].weight.add_(0.001)
 
 
+@torch.no_grad()
+def test_a_graph_that_ends_in_one_answers_contiguously():
+    assert fastdual.trace(pruned()[:3], ball().x)(ball().x).is_contiguous()
+
+
 def test_gradients_reach_the_zeros():
     model, gradients = pruned(), []
     for layers in None, {"linear": Dense}:
