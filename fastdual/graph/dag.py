@@ -122,13 +122,14 @@ class Graph:
         check_overrides(overrides)
         evaluator = Evaluator(self.lookup, like.dtype, like.device)
         evaluate = RoundedOnce(evaluator) if outward else evaluator
-        return {
+        layers = {
             name: layer_type(node.op, overrides)(
                 node, {key: evaluate(c) for key, c in node.weights.items()}
             )
             for name, node in self.nodes.items()
             if node.op != INPUT
         }
+        return {k: j.overridden(overrides) for k, j in layers.items()} if overrides else layers
 
     def check_inputs(self, *inputs: Tensor) -> None:
         """Raise ValueError unless there is one (batch, *shape) tensor for each input."""

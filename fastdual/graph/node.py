@@ -62,6 +62,10 @@ class Layer(ABC):
         """The most terms in one sum of the forward function, and in one of the backward step."""
         return sum(map(math.prod, self.node.input_shapes)), self.node.size
 
+    def overridden(self, overrides: Mapping[str, type[Layer]]) -> Layer:
+        """Itself, unless it stands in for an op that the caller has given a layer of their own."""
+        return self
+
     @abstractmethod
     def forward(self, *inputs: Tensor) -> Tensor:
         """(batch, *input shape) for each input to (batch, *node.shape)."""

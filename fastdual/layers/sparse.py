@@ -1,6 +1,7 @@
 """A product with a sparse matrix: resampling, scattered sums, and weights that are mostly 0."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
 from types import MappingProxyType
@@ -10,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastdual.graph.node import Node
+from fastdual.graph.node import Layer, Node, layer_type
 from fastdual.graph.tensors import Shape, is_differentiated
 from fastdual.layers.base import Weighted
 
@@ -36,7 +37,7 @@ def nonzero_entries(matrix: Tensor) -> dict[str, Tensor] | None:
 
 def sparse_node(linear: Node) -> Node:
     """The node of a product along the last axis, with the options that `Sparse` reads."""
-    options = {"outer": math.prod(linear.shape[:-1]), "inner": 1}
+    options = {"outer": math.prod(linear.shape[:-1]), "inner": 1, "stands_for": linear.op}
     return replace(linear, op="sparse", options=MappingProxyType(options))
 
 
@@ -55,6 +56,17 @@ class Sparse(Weighted):
     @property
     def workspace(self) -> int:
         return self.node.options["outer"] * len(self.weights["weight"]) * self.node.options["inner"]
+
+    def overridden(self, overrides: Mapping[str, type[Layer]]) -> Layer:
+        op, weights = self.node.options.get("stands_for"), dict(self.weights)
+        if op not in overrides:
+            return self
+        places, values = (weights.pop("row"), weights.pop("column")), weights["weight"]
+        matrix = values.new_zeros(self.node.shape[-1], self.node.input_shapes[0][-1])
+        node = replace(self.node, op=op, options=MappingProxyType({}))
+        return layer_type(op, overrides)(
+            node, {**weights, "weight": matrix.index_put(places, values)}
+        )
 
     def forward(self, *inputs: Tensor) -> Tensor:
         y = self.linear(inputs[0], self.weights["weight"])

@@ -165,9 +165,8 @@ class Ball(Region):
     @property
     def _is_given_by_numbers(self) -> bool:
         """Whether eps and clip are Python's numbers, which an op takes with no tensor made."""
-        largest = torch.finfo(self.x.dtype).max
         values = self.eps, *(() if self.clip is None else self.clip)
-        return self.p != 0 and all(isinstance(v, int | float) and abs(v) <= largest for v in values)
+        return self.p != 0 and all(_is_number(value, self.x.dtype) for value in values)
 
     def _is_plainly_valid(self) -> bool:
         """Whether x's two extremes show the ball to be valid, which takes only one wait."""
@@ -310,8 +309,8 @@ class Ball(Region):
                 f"eps or an end of clip is {value!r}; give a number, math.inf for no end"
             )
         # A fill needs no copy from the host, but refuses a number that the dtype cannot hold.
-        if isinstance(value, int | float) and abs(value) <= torch.finfo(self.x.dtype).max:
-            return torch.full((), value, dtype=self.x.dtype, device=self.x.device)
+        if _is_number(value, self.x.dtype):
+            return torch.full((), float(value), dtype=self.x.dtype, device=self.x.device)
         return torch.as_tensor(value, dtype=self.x.dtype, device=self.x.device)
 
 
@@ -390,6 +389,13 @@ def require_finite(tensor: Tensor, name: str) -> None:
     # A sum is far cheaper than a mask, and is finite only if every entry is.
     if not math.isfinite(tensor.detach().sum()):
         require(tensor.isfinite(), f"{name} is NaN or infinite", "give finite values")
+
+
+def _is_number(value: object, dtype: torch.dtype) -> bool:
+    """Whether torch's ops take it as it is."""
+    if isinstance(value, float):
+        return abs(value) <= torch.finfo(dtype).max
+    return type(value) is int and abs(value) < 2**63
 
 
 def _is_batch(tensor: Tensor) -> bool:

@@ -41,6 +41,7 @@ class NodeTables:
         self.nodes, self.objective_rows = array("q"), array("q")
         self.steps: dict[str, NodeKind] = {}
         self.work = 0  # the multiply-adds of one forward pass
+        self.narrowing = 1.0  # the widest dense layer's outputs, over the network's inputs
         self._numbers = {name: i for i, name in enumerate(names)}
         self._held: list[object] = []  # the kernel has only their addresses
 
@@ -68,6 +69,9 @@ class NodeTables:
         if step is NodeKind.PRODUCT:
             self.work += node.size * network.layers[name].fan[0]
         self.work += node.size
+        if isinstance(network.forms[name], Dense):
+            inputs = sum(map(math.prod, network.graph.input_shapes))
+            self.narrowing = max(self.narrowing, node.size / inputs)
         self.nodes.extend((step, node.size, bool(own.box), own.keeps_screen))
         self.nodes.extend((self._listed(node.inputs), len(node.inputs), *product, *rows))
         return True

@@ -28,7 +28,9 @@ from fastdual.layers.forms import Dense, Diagonal, Filter
 from fastdual.regions.support import BoxSupport
 
 # Past this many multiply-adds in one example's forward pass, torch's blocked products win.
-MOST_WORK = 1 << 22
+MOST_WORK = 1 << 21
+# With inputs this much smaller than a layer, forward columns win from a quarter of that on.
+FEW_INPUTS = 16
 MOST_OBJECTIVE_ENTRIES = 1 << 12  # of one example's C
 
 Parts = Sequence[Tensor | None]
@@ -48,7 +50,7 @@ def swept_by_kernel(
     if not all(layer.is_built_in for layer in problem.layers.values()):
         return None
     tables = problem.graph.planned(("sweep", plan), partial(NodeTables.of, problem, plan))
-    if tables is None or tables.work > MOST_WORK:
+    if tables is None or tables.work * (4 if tables.narrowing >= FEW_INPUTS else 1) > MOST_WORK:
         return None
 
     boxes, alpha, held, addresses = {}, {}, [], array("q")

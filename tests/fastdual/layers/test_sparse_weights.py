@@ -71,6 +71,10 @@ def test_a_file_keeps_only_the_nonzero_entries(tmp_path):
     expected = bound(model, ball(), layers={"linear": Dense})
     for outward in False, True:
         assert_same(bound(graph, ball(), outward=outward), expected)
+    own = graph.bind(ball().x, {"linear": Dense})["/2/Gemm"]
+    assert type(own) is Dense
+    assert torch.equal(own.weights["weight"], model[2].weight.to(ball().x))
+    assert_same(bound(graph, ball(), layers={"linear": Dense}), expected)
     optimizer = fastdual.Optimizer(steps=3)
     assert (
         bound(graph, ball(), None, optimizer, intermediate="crown").lower > expected.lower

@@ -18,6 +18,12 @@ from tests.sweep import SWEEP
 SQUARE = Box(torch.zeros(1, 2).double(), torch.ones(1, 2).double())
 
 
+@pytest.mark.parametrize("eps", [True, 1, 10**30, 1e30])
+def test_any_kind_of_number_is_a_radius(eps):
+    lower, upper = Ball(torch.full((1, 1), 0.5), eps, clip=(0, 1)).hull()
+    assert (lower.item(), upper.item()) == (0, 1)
+
+
 def test_one_changed_pixel():
     ball = Ball(torch.full((1, 3), 0.5).double(), 1, p=0, clip=(0, 1))
     for function in bound, fastdual.interval_bound:
