@@ -9,6 +9,8 @@ import json
 import shlex
 from pathlib import Path
 
+from torch import nn
+
 from crosscheck.cli import app
 from crosscheck.train.curves import curves_png
 
@@ -20,6 +22,16 @@ RECIPES = {
     "--batch-size 128 --rate 0.007 --weight-decay 0.02 --train-eps 0.1 --ramp 0 2 --shift 1 "
     "--clean-weight 0.5 --evaluate 300 --evaluate-last 300",
 }
+
+
+def large_cnn() -> nn.Module:
+    """A network of 877,000 weights, for a longer run. docs/training.md has its command."""
+    convolutions = nn.Conv2d(1, 32, 4, 2, 1), nn.Conv2d(32, 64, 4, 2, 1), nn.Conv2d(64, 64, 3, 1, 1)
+    model = nn.Sequential()
+    for convolution in convolutions:
+        model.extend([convolution, nn.BatchNorm2d(convolution.out_channels), nn.ReLU()])
+    model.extend([nn.Flatten(), nn.Linear(64 * 7 * 7, 256), nn.BatchNorm1d(256), nn.ReLU()])
+    return model.append(nn.Linear(256, 10))
 
 
 def curves(out: Path) -> bytes:

@@ -22,17 +22,16 @@ VERDICTS: tuple[Verdict, ...] = ("misclassified", "attacked", "certified", "not 
 def run_certify_text(
     folder: Path, corpus: Corpus, budget: int | None, effort: Effort, as_json: bool
 ) -> None:
-    document = certify_text(folder, corpus, budget, effort)
+    document = certify_text(TextClassifier.load(folder), corpus, budget, effort)
     show(json.dumps(document) if as_json else _text(document))
     note(OVER_THE_REALS)
 
 
 def certify_text(
-    folder: Path, corpus: Corpus, budget: int | None, effort: Effort
+    model: TextClassifier, corpus: Corpus, budget: int | None, effort: Effort
 ) -> dict[str, Any]:
     """What --json prints."""
     require_budget(budget)
-    model = TextClassifier.load(folder)
     sentences = corpus.read(model.recipe.max_words)
     corpus.require_substitutes(sentences)
     try:

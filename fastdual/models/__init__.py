@@ -7,8 +7,8 @@ hidden: the width of the MLPs; twice `width` unless given.
 activation: "relu", "leaky_relu", "gelu", "silu" or "tanh".
 norm: "layer" (LayerNorm), "centre" (only its mean subtraction, which is affine) or "none".
 norm_first: normalise the input of each branch, not the sum after it.
-pooling: the head reads the "mean" of the tokens, the "first" alone, or all of them ("flatten").
-    Only the last needs every one of the `tokens`; the others take shorter sequences too.
+pooling: the head reads the "mean" of the tokens, or all of them ("flatten").
+    With the mean, a sequence may be shorter than `tokens`.
 """
 
 from fastdual.models.classifiers import FourierEncoderDecoder, FourierTransformer, Transformer

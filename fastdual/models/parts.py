@@ -165,13 +165,11 @@ class Head(nn.Module):
     def __init__(self, tokens: int, width: int, classes: int, pooling: str) -> None:
         super().__init__()
         self.pooling = pooling
-        sizes = {"mean": width, "first": width, "flatten": tokens * width}
         self.tokens = tokens
-        self.linear = nn.Linear(_chosen(sizes, "pooling", pooling), classes)
+        features = _chosen({"mean": width, "flatten": tokens * width}, "pooling", pooling)
+        self.linear = nn.Linear(features, classes)
 
     def forward(self, x: Tensor, padding: Tensor | None = None) -> Tensor:
-        if self.pooling == "first":
-            return self.linear(x[:, 0])
         if self.pooling == "flatten" and x.shape[1] != self.tokens:
             raise ValueError(f"pooling='flatten' takes {self.tokens} tokens, not {x.shape[1]}")
         if padding is None:

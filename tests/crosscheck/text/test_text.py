@@ -182,3 +182,13 @@ def test_certifying_refuses_other_labels_and_other_folders(folder):
     Path("rows.csv").write_text("text,label\ngood,pos\nbad,awful")
     refusal = run(f"certify-text {released / 'text-1'} {FILES}", 2)
     assert "rows.csv: line 3 has the label 'awful'" in refusal
+
+
+def test_a_ready_made_model_takes_a_shorter_sequence_as_if_it_were_padded():
+    torch.manual_seed(0)
+    x, model = torch.randn(1, 4, 4), fastdual.models.Transformer(4, 4, 2)
+    torch.testing.assert_close(model(x[:, :3]), model(x, torch.arange(4)[None] == 3))
+    with pytest.raises(ValueError, match="or fewer tokens"):
+        model(torch.randn(1, 5, 4))
+    with pytest.raises(ValueError, match="takes 4 tokens, not 3"):
+        fastdual.models.Transformer(4, 4, 2, pooling="flatten")(x[:, :3])
