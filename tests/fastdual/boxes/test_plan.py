@@ -15,13 +15,6 @@ from fastdual.layers import LAYERS, REGISTERED
 from tests.networks import mlp
 
 SOURCE = Path(fastdual.__file__).parent
-# These work out a convolution's geometry, for windows, dead channels and the kernel.
-LOWER_CONVOLUTIONS = {
-    "boxes/kernel/plan.py",
-    "boxes/rows/pruning.py",
-    "boxes/rows/window_geometry.py",
-    "boxes/rows/windows.py",
-}
 
 
 def test_the_engine_names_no_op_and_no_built_in_layer():
@@ -41,7 +34,8 @@ def test_the_engine_names_no_op_and_no_built_in_layer():
                     continue
             named.add((path.relative_to(SOURCE).as_posix(), word))
     shown_to_users = ("dual/rules.py", "op")  # a rule's site says which op it is at
-    assert named == {shown_to_users, *((path, "Conv") for path in LOWER_CONVOLUTIONS)}
+    narrows_convolutions = ("boxes/rows/pruning.py", "Conv")  # to drop their dead channels
+    assert named == {shown_to_users, narrows_convolutions}
 
 
 def planned(model, shape, given=None, policy="crown", **options):
