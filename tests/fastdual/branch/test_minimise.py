@@ -46,7 +46,7 @@ def test_the_minimum_of_a_curved_network_is_a_dense_grids(seed, curve, split):
     model = nn.Sequential(nn.Linear(2, 3), CURVES[curve], nn.Linear(3, 1)).double()
     model.requires_grad_(False)[0].weight.mul_(3)
     least = model(torch.cartesian_prod(*[torch.linspace(-1, 1, 301).double()] * 2)).min()
-    found = fastdual.minimise(model, SQUARE, split=split, seconds=None, tolerance=0.005)
+    found = results_until(10_000, model, SQUARE, split=split, tolerance=0.005)[-1]
     assert found.lower <= least
     assert found.upper <= least + 0.005 * (1 + least.abs())
     assert found.upper - found.lower <= 0.005 * (1 + found.upper.abs())
