@@ -92,9 +92,9 @@ def bound(
     if optimizer and optimizer.boxes is not None and optimizer.boxes is not supplied:
         raise ValueError("alpha's Optimizer has boxes, which intermediate overrides; give only one")
     supplied = supplied if isinstance(supplied, Mapping) else {}
-    problem = replace(
-        problem, may_be_empty=any(efforts) and bool(supplied), keeps_planes=groups.keeps_planes
-    )
+    if supplied or groups.keeps_planes:
+        may_be_empty = any(efforts) and bool(supplied)
+        problem = replace(problem, may_be_empty=may_be_empty, keeps_planes=groups.keeps_planes)
     start, start_beta, start_gamma = starting_point(optimizer) if optimizer else (alpha, {}, {})
     policy = Policy.of(start, problem.layers, problem.like)
     if box_optimizer and intermediate is not None:
@@ -146,11 +146,11 @@ def bound(
         for name, layer in problem.layers.items()
         if isinstance(layer, Nonlinear)
     }
+    beta, gamma = result.beta, result.gamma
     if optimizer is None:
-        beta, gamma = _shared(result.beta), _shared(result.gamma)
-        result, alpha = replace(result, beta=beta, gamma=gamma), _shared(alpha)
-    long = long_softmaxes(problem.graph)
-    return replace(result, alpha=remembering(alpha, result.slopes), long_softmaxes=long)
+        alpha, beta, gamma = _shared(alpha), _shared(beta), _shared(gamma)
+    alpha, long = remembering(alpha, result.slopes), long_softmaxes(problem.graph)
+    return replace(result, alpha=alpha, beta=beta, gamma=gamma, long_softmaxes=long)
 
 
 def linear_bound(

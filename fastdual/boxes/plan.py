@@ -40,6 +40,8 @@ class BoxMethod:
 
     def __getitem__(self, examples: slice | Tensor) -> BoxMethod:
         policy = None if self.policy is None else self.policy[examples]
+        if policy is self.policy and not self.given:
+            return self
         return replace(self, policy=policy, given=boxes_of(self.given, examples))
 
 

@@ -86,7 +86,7 @@ class Problem:
         """Every node's value at the centre of the region."""
         return values_at(self.centres, self.layers)
 
-    @property
+    @cached_property
     def like(self) -> Tensor:
         """A tensor with the batch size, dtype and device of the bound."""
         return self.supports[self.graph.inputs[0]].centre
@@ -180,7 +180,7 @@ def _objectives(c: Tensor, like: Tensor, outputs: int) -> Tensor:
         )
     if c.is_cpu:  # a card would have to wait, so there it is checked only if the bound is infinite
         require_finite(c, "C")
-    return batched.expand(len(like), -1, -1)
+    return batched if batched.shape[0] == like.shape[0] else batched.expand(len(like), -1, -1)
 
 
 def _like(value: Tensor | float, like: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from collections import ChainMap
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, ClassVar, TypeVar
 
 from torch import Tensor
@@ -30,7 +31,7 @@ class Node:
     weights: Mapping[str, Constant] = field(default_factory=dict)
     source: str = ""  # the module or ONNX node that it came from, for messages
 
-    @property
+    @cached_property
     def size(self) -> int:
         return math.prod(self.shape)
 

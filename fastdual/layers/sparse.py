@@ -59,7 +59,7 @@ class Sparse(Weighted):
 
     def overridden(self, overrides: Mapping[str, type[Layer]]) -> Layer:
         op, weights = self.node.options.get("stands_for"), dict(self.weights)
-        if op not in overrides:
+        if op is None or op not in overrides:
             return self
         places, values = (weights.pop("row"), weights.pop("column")), weights["weight"]
         matrix = values.new_zeros(self.node.shape[-1], self.node.input_shapes[0][-1])

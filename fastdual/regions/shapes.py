@@ -173,7 +173,8 @@ class Ball(Region):
         if not (self.p in (1, 2, math.inf) and _is_batch(self.x) and self._is_given_by_numbers):
             return False
         low, high = (-math.inf, math.inf) if self.clip is None else self.clip
-        least, most = torch.stack(self.x.detach().aminmax()).tolist()
+        ends = self.x.detach().aminmax()
+        least, most = map(float, ends) if self.x.is_cpu else torch.stack(ends).tolist()
         return bool(self.eps >= 0 and low <= least <= most <= high and math.isfinite(most - least))
 
     def __getitem__(self, examples: slice | Tensor) -> Ball:

@@ -103,7 +103,7 @@ class BoxSupport(Support):
 
 
 def box_support(lower: Tensor, upper: Tensor) -> BoxSupport:
-    radius = (upper - lower) / 2
+    radius = (upper - lower).mul_(0.5)
     return BoxSupport(lower + radius, radius, Interval(lower, upper))
 
 

@@ -382,20 +382,28 @@ void run_sweeps(const Call& call, Outcome& outcome, Index microseconds) {
     const Index groups = std::min(call.examples, (least + teams - 1) / teams * teams);
     std::atomic<Index> next{outcome.groups_done}, products{outcome.products};
     std::atomic<bool> failed{false}, unbounded{!outcome.has_bounds};
-#pragma omp parallel num_threads(teams) if (teams > 1)
-    try {
-        for (Index group; !failed && (group = next++) < groups;) {
-            const Index first = call.examples * group / groups, end = call.examples * (group + 1) / groups;
-            Sweep<Scalar> sweep(call, first, end - first, call.threads / teams);
-            sweep.run();
-            products += sweep.products;
-            if (!sweep.has_bounds) unbounded = true;
-            if (std::chrono::steady_clock::now() >= deadline) break;
+    auto take_groups = [&] {
+        try {
+            for (Index group; !failed && (group = next++) < groups;) {
+                const Index first = call.examples * group / groups, end = call.examples * (group + 1) / groups;
+                Sweep<Scalar> sweep(call, first, end - first, call.threads / teams);
+                sweep.run();
+                products += sweep.products;
+                if (!sweep.has_bounds) unbounded = true;
+                if (std::chrono::steady_clock::now() >= deadline) break;
+            }
+        } catch (const std::bad_alloc&) {
+            failed = true;
+        } catch (const Irregular&) {
+            failed = true;
         }
-    } catch (const std::bad_alloc&) {
-        failed = true;
-    } catch (const Irregular&) {
-        failed = true;
+    };
+    // Inside any parallel region, even one of a single thread, OpenMP would start new threads.
+    if (teams == 1) {
+        take_groups();
+    } else {
+#pragma omp parallel num_threads(teams)
+        take_groups();
     }
     outcome = {next, groups, products, !failed, !unbounded};
 }

@@ -71,7 +71,8 @@ def swept_by_kernel(
 
     objectives, c, lower, upper = problem.objectives, None, None, None
     if sides and objectives * problem.graph.output_size <= MOST_OBJECTIVE_ENTRIES:
-        c = _readable(problem.rows(slice(0, objectives)))
+        c = problem.rows(slice(0, objectives)) if problem.c is None else problem.c
+        c = _readable(c.resolve_neg())
     if c is not None:
         lower = like.new_empty(batch, objectives)
         upper = torch.empty_like(lower) if sides == 2 else None
@@ -117,7 +118,7 @@ def _tensors_of(problem: Problem, name: str) -> Parts | None:
 
 def _readable(tensor: Tensor) -> Tensor | None:
     recorded = tensor.requires_grad and torch.is_grad_enabled()
-    return None if recorded or not native.is_plain(tensor) else tensor.resolve_neg().contiguous()
+    return None if recorded or not native.is_plain(tensor) else tensor.contiguous()
 
 
 def _weights(layer: Layer, like: Tensor) -> tuple[Parts, Sequence[int]]:

@@ -2,7 +2,7 @@
 
 import logging
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from types import ModuleType
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -62,6 +62,12 @@ def _fingerprint(module: nn.Module) -> object:
                 return id(value), summary(dict(vars(value)), depth + 1)  # a configuration, say
         return id(value)  # not the object, which may refer back to the module
 
+    def member(value: Any) -> object:
+        return summary(value, 0, isinstance(value, Tensor))
+
+    def table(tensors: Mapping[str, Tensor | None]) -> object:
+        return [(key, summary(tensor, 1, named=True)) for key, tensor in tensors.items()]
+
     def attributes(submodule: nn.Module) -> object:
         found = []
         for name, value in vars(submodule).items():
@@ -69,15 +75,19 @@ def _fingerprint(module: nn.Module) -> object:
             if type(value) in PLAIN_TYPES:
                 found.append((name, value))
             elif type(value) not in TABLE_TYPES or value:
-                named = name in TENSOR_TABLES or isinstance(value, Tensor)
-                found.append((name, summary(value, 0, named)))
+                found.append((name, table(value) if name in TENSOR_TABLES else member(value)))
         return found
 
     def class_attributes(kind: type) -> object:
         own = (vars(base) for base in kind.__mro__[:-1] if not base.__module__.startswith("torch."))
         return [(k, summary(v, 0)) for table in own for k, v in table.items() if k[:2] != "__"]
 
-    kinds = [class_attributes(kind) for kind in dict.fromkeys(map(type, submodules))]
+    kinds = dict.fromkeys(map(type, submodules))
+    of_users = [
+        class_attributes(kind)
+        for kind in kinds
+        if not kind.__module__.startswith("torch.nn.modules.")
+    ]
     registered = [(op, entry, LAYERS[op]) for op, entry in REGISTERED.items()]
     instances = [(id(type(m)), attributes(m)) for m in submodules]
-    return state.global_hooks(), registered, kinds, instances
+    return state.global_hooks(), registered, of_users, instances
