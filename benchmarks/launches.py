@@ -2,7 +2,7 @@
 
 The tensors are on the CPU, but say that they are not, and the kernel is off. An op is a call that
 torch dispatches, which on a card is at least one launch, unless it only makes a view. A wait brings
-a value to the host, or sends one from there.
+a value to the host, or sends one from there. The budget is the default on a card of 16 GiB.
 """
 
 import argparse
@@ -22,6 +22,7 @@ from training_step import loss_of
 
 import fastdual
 from fastdual.boxes.kernel import native
+from fastdual.dual import budget
 
 BATCH = 50
 WAITS = {
@@ -72,10 +73,12 @@ def counted(work: Callable[[], object]) -> Launches:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--batch", type=int, default=BATCH)
+    parser.add_argument("--mebibytes", type=int, default=(16 << 10) // budget.CARD_SHARE)
     parser.add_argument("--callers", action="store_true", help="list where the calls come from")
     parser.add_argument("--only", default="", help="a part of the rows' labels")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
+    budget.DEFAULT_MEMORY = arguments.mebibytes << 20
     from auto_LiRPA import BoundedTensor
 
     # Its tensor class cannot be built while the calls are watched. That takes no op.

@@ -11,7 +11,8 @@ from torch import Tensor
 
 # Each group also copies its slopes and gaps, which costs about as much as this many rows.
 GROUP_OVERHEAD = 2
-# A chunk's fixed cost, as a share of a full one's. A chunk ends early where that saves more.
+# A chunk's fixed cost, as a share of a full one's. A chunk ends early where that saves more,
+# but not on a card, where launches cost more than padding.
 CHUNK_OVERHEAD = 1 / 16
 
 
@@ -32,7 +33,7 @@ def map_rows(
     ranks, columns = wanted.index_select(0, order).nonzero_static(size=total).unbind(1)
     ends = counts.cumsum(0).unsqueeze(1)
     starts, result = ends - counts.unsqueeze(1), None
-    for chosen, first, last in _chunks(sizes, capacity):
+    for chosen, first, last in _chunks(sizes, capacity, wanted.is_cpu):
         entries = starts[chosen] + torch.arange(first, last, device=wanted.device)
         # Padding repeats other rows. It goes to a spare slot, or its gradient would count.
         places = entries.masked_fill_(entries >= ends[chosen], -1)
@@ -44,7 +45,9 @@ def map_rows(
     return order[ranks], columns, result[..., :-1]
 
 
-def _chunks(counts: list[int], capacity: int) -> Iterator[tuple[slice, int, int]]:
+def _chunks(
+    counts: list[int], capacity: int, may_end_early: bool
+) -> Iterator[tuple[slice, int, int]]:
     """Ranges of groups, whose sizes descend, each with a range of rows."""
     end = len(counts) if counts[-1] else counts.index(0)
     start = 0
@@ -52,7 +55,7 @@ def _chunks(counts: list[int], capacity: int) -> Iterator[tuple[slice, int, int]
         rows = counts[start]
         stop = min(end, start + max(1, capacity // (rows + GROUP_OVERHEAD)))
         saved, cut = max(((rows - counts[i]) * (stop - i), i) for i in range(start, stop))
-        if saved > CHUNK_OVERHEAD * capacity:
+        if may_end_early and saved > CHUNK_OVERHEAD * capacity:
             stop = cut
         for first in range(0, rows, capacity):
             yield slice(start, stop), first, min(first + capacity, rows)

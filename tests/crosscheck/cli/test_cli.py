@@ -106,7 +106,7 @@ def test_alpha_takes_several_radii_and_policies(monkeypatch):
 
 def test_the_command_offers_every_policy():
     shared = {*fastdual.POLICIES, "interval", "optimized"}
-    assert set(Method) == {*shared, "lp-last", "lp-all", "milp"}
+    assert set(Method) == {*shared, "lp-last", "lp-all", "milp", "complete"}
     assert set(BoxMethod) == {*shared, "lp"}
 
 

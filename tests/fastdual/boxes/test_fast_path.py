@@ -348,3 +348,19 @@ print((resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) >> 10)
 def test_wide_convolutions_stay_within_the_budget(rows):
     """A dense identity on one of these layers would take 16 GiB."""
     assert int(subprocess.check_output([sys.executable, "-c", WIDE_CONVOLUTIONS, rows])) <= 64
+
+
+@pytest.mark.parametrize("policy", ["wong-kolter", "crown"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_path_of_a_card_gives_the_same_bounds(monkeypatch, family, policy):
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False, raising=False)
+    for eps in 0.15, 1e-9:  # at the second, no neuron needs a row
+        assert_equals_plain_dual(*random_network(family, 3, seed=3), policy, eps=eps)
+
+
+def test_a_card_finds_an_objective_that_is_not_finite(monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False, raising=False)
+    with pytest.raises(ValueError, match="C is NaN or infinite"):
+        fastdual.bound(
+            mlp(2, 3, 1), fastdual.Ball(torch.ones(1, 2), 1), torch.full((1, 1), torch.nan)
+        )
