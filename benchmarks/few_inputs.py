@@ -1,13 +1,16 @@
 """A CROWN bound on networks with few inputs, beside auto_LiRPA, each in its own process (Linux).
 
-The seconds are the bound's own, without loading, and the peak is the whole process's. auto_LiRPA
+The CPU seconds are the bound's own, and the peak is the whole process's. auto_LiRPA
 gets the file's layers as a `Sequential`, and its rows in batches, or cgan takes over 9 GB.
 """
 
 import argparse
 import gzip
+import signal
+import sys
 import time
 import warnings
+from contextlib import redirect_stdout, suppress
 
 import onnx
 import torch
@@ -66,7 +69,7 @@ def weighted(op: str, given: dict, weights: list[torch.Tensor]) -> nn.Module:
 
 
 @torch.no_grad()
-def measure(name: str, method: str | None) -> tuple[float, list[float]]:
+def measure(name: str, method: str | None, limit: float) -> tuple[float, list[float] | None]:
     """`method` is auto_LiRPA's, or None for dualcheck."""
     warnings.simplefilter("ignore")
     if method is None:
@@ -76,8 +79,10 @@ def measure(name: str, method: str | None) -> tuple[float, list[float]]:
 
         box = read_query(vnncomp(CASES[name][1])).regions[0]
         lower, upper = torch.tensor(box.outer).float().unsqueeze(1)
-        options = {"crown_batch_size": 512}
-        model = BoundedModule(as_sequential(CASES[name][0]), lower, bound_opts=options)
+        options = {"crown_batch_size": 512, "batched_crown_max_vram_ratio": 0.9}
+        model = BoundedModule(
+            as_sequential(CASES[name][0]), lower, bound_opts=options, device="cpu"
+        )
         x = (BoundedTensor(lower, PerturbationLpNorm(x_L=lower, x_U=upper)),)
         c = torch.tensor(box.rows).float()[None]
 
@@ -85,22 +90,28 @@ def measure(name: str, method: str | None) -> tuple[float, list[float]]:
             found, _ = model.compute_bounds(x=x, C=c, method=method, bound_upper=False)
             return found.flatten().tolist()
 
-    start = time.perf_counter()
-    lower_bounds = work()
-    return time.perf_counter() - start, lower_bounds
+    signal.signal(signal.SIGPROF, signal.default_int_handler)
+    signal.setitimer(signal.ITIMER_PROF, limit)
+    start, lower_bounds = time.process_time(), None
+    with suppress(KeyboardInterrupt), redirect_stdout(sys.stderr):
+        lower_bounds = work()
+    signal.setitimer(signal.ITIMER_PROF, 0)
+    return time.process_time() - start, lower_bounds
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--limit", type=float, default=60, help="CPU seconds for each bound")
     arguments = parser.parse_args()
     print(f"{machine()}\n")
     print("| Network | Tool | Seconds | Peak MB | First bound |\n|---|---|--:|--:|--:|")
     tools = {"dualcheck": None, "auto_LiRPA, CROWN": "CROWN"}
     for name in arguments.cases:
         for label, method in tools.items():
-            (seconds, lower), peak = in_own_process(measure, name, method)
-            cells = f"{seconds:.3g} | {peak:.0f} | {lower[0]:.6g}"
+            (seconds, lower), peak = in_own_process(measure, name, method, arguments.limit)
+            first = "unfinished" if lower is None else f"{lower[0]:.6g}"
+            cells = f"{seconds:.3g} | {peak:.0f} | {first}"
             print(f"| {name} | {label} | {cells} |", flush=True)
 
 

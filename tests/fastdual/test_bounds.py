@@ -188,7 +188,17 @@ def test_an_affine_layer_needs_only_its_forward_function():
             region = fastdual.Ball(torch.rand(2, *shape, dtype=torch.float64), 0.1)
             yield fastdual.trace(model.double().eval(), region.x), region
 
-    seen = set()
+    class WithoutRows(ForwardOnly):
+        too_many_for_rows = True
+
+    # A softmax keeps its tight form if that is overridden, so the long form needs its own call.
+    long = nn.Sequential(nn.Linear(2, 40), nn.Softmax(1), nn.Linear(40, 1)).double()
+    arguments = long, fastdual.Ball(torch.ones(1, 2).double(), 0.1)
+    own = fastdual.bound(*arguments, memory=30_000, layers={"log_shares": WithoutRows})
+    assert own.long_softmaxes
+    assert_close(own.lower, fastdual.bound(*arguments, memory=30_000).lower)
+
+    seen = {"log_shares"}
     for graph, region in problems():
         ops = {node.op for node in graph.nodes.values()}
         if not ops <= seen:

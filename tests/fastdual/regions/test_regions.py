@@ -10,6 +10,7 @@ from torch import nn
 
 import fastdual
 from fastdual import Ball, Box, Constrained, bound, substitutions
+from fastdual.boxes.rows.window_plan import WindowPlan
 from fastdual.boxes.rows.windows import WindowRows
 from tests.fastdual.regions.cases import REGIONS, extreme_points, small_problem
 from tests.networks import Lambda, ends, linear
@@ -153,7 +154,7 @@ def test_a_convolution_gets_the_boxes_of_full_rows(kind):
     ) as spy:
         windowed = bound(model, region, all_boxes=True).intermediate
     assert spy.called
-    with mock.patch.object(WindowRows, "applies", False):
+    with mock.patch.object(WindowPlan, "of", return_value=None):
         torch.testing.assert_close(windowed, bound(model, region, all_boxes=True).intermediate)
 
 
