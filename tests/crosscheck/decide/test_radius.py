@@ -44,7 +44,7 @@ def test_the_cap_and_misclassified_examples_are_marked(cap):
 
 
 def test_a_failed_solver_certifies_nothing(monkeypatch):
-    def failing_from_a_tenth(graph, ball, labels, method):
+    def failing_from_a_tenth(graph, ball, labels, method, time_limit):
         return [Decision("certified" if ball.eps < 0.1 else "undecided", "lp", 1.0)]
 
     monkeypatch.setattr(radius, "decide", failing_from_a_tenth)

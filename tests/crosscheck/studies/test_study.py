@@ -16,6 +16,7 @@ import exact
 import fastdual
 from crosscheck.studies.result import Curve
 from crosscheck.studies.tally import PolicyTally
+from fastdual.graph.node import BUILT_IN_TYPES
 from fastdual.layers.relu import Relu
 from tests.networks import interval, linear, random_network, random_region
 
@@ -149,13 +150,11 @@ def test_a_solver_failure_is_counted_and_certifies_nothing(monkeypatch):
 
 
 def test_a_bound_above_the_lp_is_flagged_and_certifies_nothing(monkeypatch):
-    lines = Relu.lines
+    class ChordThroughTheOrigin(Relu):
+        def lines(self, lower, upper, alpha):
+            return replace(super().lines(lower, upper, alpha), upper_offset=0 * lower)
 
-    def chord_through_the_origin(self, lower, upper, alpha):
-        right = lines(self, lower, upper, alpha)
-        return replace(right, upper_offset=0 * lower)
-
-    monkeypatch.setattr(Relu, "lines", chord_through_the_origin)
+    monkeypatch.setitem(BUILT_IN_TYPES, "relu", ChordThroughTheOrigin)
     model = nn.Sequential(linear([[1]]), nn.ReLU(), linear([[-1]], [0.75]))
     with pytest.warns(RuntimeWarning, match="UNSOUND: crown .* by up to 0.5"):
         result = crosscheck.study(model, interval(-1, 1), policies=["crown"])
