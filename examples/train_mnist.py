@@ -18,9 +18,9 @@ RECIPES = {
     # Its bounds take far longer than its training, so it is evaluated on fewer images.
     "standard": "--method standard --epochs 10 --epoch-size 20000 --focus 0.8 "
     "--evaluate 100 --evaluate-last 1000",
-    "robust": "--method ibp --batch-norm --epochs 24 --epoch-size 80000 --focus 0.8 "
-    "--batch-size 128 --rate 0.007 --weight-decay 0.02 --train-eps 0.1 --ramp 0 2 --shift 1 "
-    "--clean-weight 0.5 --evaluate 300 --evaluate-last 300",
+    "robust": "--method ibp --attack-weight 0.9 --train-eps 0.12 --epochs 30 --ramp 0 9 "
+    "--batch-norm --shift 1 --l1 2e-6 --rate 0.003 --cool-down 0.7 --batch-size 128 "
+    "--max-gradient 10 --validation 2000 --random-validation --evaluate 200",
 }
 
 
@@ -40,7 +40,7 @@ def curves(out: Path) -> bytes:
         return [json.loads(line) for line in text.splitlines()]
 
     return curves_png(
-        {"Standard, 100 test images": log("standard"), "Robust, 300 test images": log("robust")}
+        {"Standard, 100 test images": log("standard"), "Robust, 200 held-out images": log("robust")}
     )
 
 
@@ -60,7 +60,7 @@ def main() -> None:
     for name, recipe in RECIPES.items():
         dualcheck("train", "cnn", *task, "--out", arguments.out / name, *recipe.split())
     (arguments.out / "curves.png").write_bytes(curves(arguments.out))
-    dualcheck("certify", arguments.out / "robust/model.onnx", *task, "--method", "crown")
+    dualcheck("certify", arguments.out / "robust/model.onnx", *task, "--method", "optimized")
     dualcheck("check", arguments.out / "robust/model.onnx", *task, "--select", "0:20")
 
 
