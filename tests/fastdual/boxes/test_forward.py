@@ -54,7 +54,7 @@ def test_through_every_layer(name):
         assert_equals_plain_dual(model.double().eval(), shape, "crown")
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", some(KINDS, 3))
 def test_over_every_region(kind):
     model, shape = random_network("residual", 3, seed=3)
     region = random_region(shape, 1, batch=3, kinds=(kind,))

@@ -87,7 +87,7 @@ def test_deciding_stops_at_each_examples_sign(split):
 
 
 @pytest.mark.parametrize("split", ["neurons", "region"])
-@pytest.mark.parametrize("layer", [nn.ReLU(), nn.Tanh()])
+@pytest.mark.parametrize("layer", some([nn.ReLU(), nn.Tanh()], 2))
 def test_the_largest_of_several_terms(layer, split):
     """max(f(x), 0.5 − f(x)) is least where the two meet."""
     C, offsets = torch.tensor([[[[1.0], [-1.0]]]]), torch.tensor([0, 0.5])
