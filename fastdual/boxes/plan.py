@@ -55,7 +55,7 @@ class Screen(Enum):
 
 
 class Rows(Enum):
-    UNTIL_STABLE = auto()  # the end that faces 0, and the other if the neuron is still unstable
+    UNTIL_STABLE = auto()  # the end that faces 0, and the other only where that is not enough
     RELAXED = auto()  # both ends, where an entrywise reader is not affine on the screen
     VARYING = auto()  # both ends, where the screen is more than a point
     ALL = auto()
@@ -71,6 +71,7 @@ class NodePlan:
     keeps_screen: bool = False
     # Outward, an interval grows by a share of the bias, so only a zero bias lets it end at 0.
     widened_by_bias: bool = False
+    last_to_read: tuple[str, ...] = ()  # the layers whose screens can go once it is done
 
 
 @dataclass(frozen=True, eq=False)
@@ -137,6 +138,7 @@ class BoxPlan:
         # Where a screen is the dual's own box, and where the node's entries vary independently.
         exact = set(graph.inputs)
         independent = {name for name, s in problem.supports.items() if s.box_radius is not None}
+        last_reader = {j: name for name, node in graph.nodes.items() for j in node.inputs}
         nodes = {}
         for name, node in graph.nodes.items():
             layer, screen, box, rows = layers.get(name), None, None, None
@@ -165,7 +167,8 @@ class BoxPlan:
                 unread and layer is not None
             )
             biased = problem.outward and isinstance(layer, Weighted) and "bias" in node.weights
-            nodes[name] = NodePlan(screen, box, rows, readers[name], keeps_screen, biased)
+            spent = tuple(j for j in node.inputs if last_reader[j] == name and j in layers)
+            nodes[name] = NodePlan(screen, box, rows, readers[name], keeps_screen, biased, spent)
         chain = dense_chain(graph, layers, problem.supports) if until_stable else ()
         named = method.policy is None or isinstance(method.policy.rule, str)
         rectifiers = all(

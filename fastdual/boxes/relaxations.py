@@ -15,8 +15,8 @@ from fastdual.layers.nonlinear import FusedStep, HandedBack, PerGroup, Planes
 
 
 @dataclass(frozen=True)
-class CentredLines:
-    """Two lines as (slope·δ) ± (skew·δ + gap) in δ = z − m. Parallel lines have no skew."""
+class _Skewed:
+    """Two planes as (slope·δ) ± (skew·δ + gap) in δ = z − m. Parallel ones have no skew."""
 
     slope: Tensor
     skew: Tensor | None
@@ -25,6 +25,10 @@ class CentredLines:
     @property
     def symmetric(self) -> bool:
         return self.skew is None
+
+
+class CentredLines(_Skewed):
+    """Of an entrywise function."""
 
     def backward(self, v: Tensor, per_group: PerGroup, overwrite: bool) -> HandedBack:
         size, slope = v.abs(), laid_like(v, per_group(self.slope))
@@ -46,17 +50,8 @@ class CentredLines:
         return live.argsort(dim=1, descending=True, stable=True), live.sum(1)
 
 
-@dataclass(frozen=True)
-class CentredVectors:
-    """The same for a function of vectors, whose entries are a last axis of `slope` and `skew`."""
-
-    slope: Tensor
-    skew: Tensor | None
-    gap: Tensor
-
-    @property
-    def symmetric(self) -> bool:
-        return self.skew is None
+class CentredVectors(_Skewed):
+    """Of a function of vectors, whose entries are a last axis of `slope` and `skew`."""
 
     def backward(self, v: Tensor, per_group: PerGroup) -> HandedBack:
         size, handed = v.abs(), v.unsqueeze(-1) * per_group(self.slope)

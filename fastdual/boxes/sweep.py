@@ -22,6 +22,7 @@ from fastdual.boxes.rows.ends import BoxRows
 from fastdual.boxes.screen import DenseScreen
 from fastdual.dual.backward import DualNetwork
 from fastdual.dual.budget import Budget
+from fastdual.dual.policies import Policy
 from fastdual.dual.problem import Problem
 from fastdual.dual.results import Bounds
 from fastdual.dual.rounding import Outward, Rounding
@@ -30,7 +31,7 @@ from fastdual.graph.interval import Interval, mark_empty
 from fastdual.graph.tensors import may_hold_any
 from fastdual.layers import Affine, Lines
 from fastdual.layers.forms import Antisymmetric
-from fastdual.layers.nonlinear import Family, FusedStep, Nonlinear, Planes
+from fastdual.layers.nonlinear import Family, FusedStep, Nonlinear, Planes, Relaxation
 from fastdual.regions.support import BoxSupport, box_support
 
 
@@ -61,7 +62,9 @@ class BoxSweep:
         self.boxes: dict[str, Interval] = {}
         self.zeros = ExactZeros(graph, layers, self.rounding, self.screens, self.boxes)
         self.direction = Direction(self.centred, self.boxes, budget)
+        # J's pass reuses these, unless one example is so large that they are better made again.
         self.families: dict[str, Family] = {}
+        self.keeps_families = budget.holds_an_example(graph)
         self.overflowed: Tensor | None = None  # (batch,), once any example has
         self.empty = None
         if problem.may_be_empty:
@@ -75,12 +78,12 @@ class BoxSweep:
         return self._run(dict.fromkeys(self.graph.nodes, NodePlan()))
 
     def _run(self, plans: Mapping[str, NodePlan]) -> DualNetwork:
-        whole, done = self.budget, 0
+        budget, done = self.budget, 0
         total = sum(1 for plan in plans.values() if plan.rows)
         for name, plan in plans.items():
             if plan.rows:
-                self.budget, done = whole.during(done, done + 1, total), done + 1
-                self.budget.meter.show(0)
+                budget, done = self.budget.during(done, done + 1, total), done + 1
+                budget.meter.show(0)
             layer, box = self.layers.get(name), self.method.given.get(name)
             if layer:
                 self.rounding.add(layer, self.boxes)
@@ -89,9 +92,11 @@ class BoxSweep:
             elif plan.screen and isinstance(layer, Nonlinear):
                 self._advance_nonlinear(layer, plan.screen)
             if plan.box:
-                box = _completed(box, self._find_box(name))
+                box = _completed(box, self._find_box(name, budget))
             if box is not None:
                 self._store(name, box if self.plan.checks_once else self._checked(name, box))
+            for source in plan.last_to_read:
+                self.screens.pop(source, None)
         if self.plan.checks_once and not _are_regular(list(self.boxes.values())):
             self.boxes.update({name: self._checked(name, box) for name, box in self.boxes.items()})
             self.families.clear()
@@ -126,10 +131,7 @@ class BoxSweep:
             self._screen(name, self.rounding.image(layer, boxes))
         if policy is None:
             return
-        own = self.families[name] = layer.over(*(box.per_row() for box in boxes))
-        choice = policy.choose(self.problem, layer, own, boxes[0])
-        family, alpha = resolved(choice, layer, lambda: own, boxes[0], None)
-        planes, padding = self.rounding.relax(layer, family, alpha, in_objective=False)
+        planes, padding = self._relaxed(layer, policy, boxes)
         if isinstance(planes, FusedStep):
             self.centred.add_fused(planes, self.screens[name].centre)
             return
@@ -145,11 +147,21 @@ class BoxSweep:
                 lower, upper = lower - padding, upper + padding
             self._screen(name, Interval(lower.squeeze(1), upper.squeeze(1)))
 
+    def _relaxed(
+        self, layer: Nonlinear, policy: Policy, boxes: Sequence[Interval]
+    ) -> tuple[Relaxation, Tensor | None]:
+        own = layer.over(*(box.per_row() for box in boxes))
+        if self.keeps_families:
+            self.families[layer.node.name] = own
+        choice = policy.choose(self.problem, layer, own, boxes[0])
+        family, alpha = resolved(choice, layer, lambda: own, boxes[0], None)
+        return self.rounding.relax(layer, family, alpha, in_objective=False)
+
     def _screen(self, name: str, box: Interval) -> None:
         self.screens[name] = box_support(*box)
         self.rounding.cover(name, *box)
 
-    def _find_box(self, name: str) -> Interval:
+    def _find_box(self, name: str, budget: Budget) -> Interval:
         plan, screen, layer = self.plan.nodes[name], self.screens[name], self.layers.get(name)
         if plan.box is Screen.IMAGE:
             assert isinstance(layer, Nonlinear)
@@ -160,14 +172,14 @@ class BoxSweep:
             if not (plan.widened_by_bias and self.layers[name].weights["bias"].all()):
                 box = self.zeros.restored(name, box)
         if plan.rows is Rows.UNTIL_STABLE:
-            box = self._until_stable(name, box)
+            box = self._until_stable(name, box, budget)
         elif plan.rows:
-            box = self._both_ends(name, box)
+            box = self._both_ends(name, box, budget)
         if isinstance(layer, Affine):
             box = layer.with_rounding(box, *(self.screens[j].centre for j in layer.node.inputs))
         return box
 
-    def _until_stable(self, name: str, box: Interval) -> Interval:
+    def _until_stable(self, name: str, box: Interval, budget: Budget) -> Interval:
         """The dual's own box where a neuron is unstable, and elsewhere any that shows it stable."""
         # The box alone does not show whether autograd follows the rows: a supplied box, or a layer
         # whose neurons are all stable, cuts the screen off from what came before.
@@ -180,14 +192,14 @@ class BoxSweep:
                 box = Interval(box.lower.detach(), box.upper.detach())
             if twice or not recorded:
                 box = self.second_screen.cut(name, box, self.boxes)
-            box, neurons, rows = self._rows_for(name, box)
+            box, neurons, rows = self._rows_for(name, box, budget)
             if rows:
                 box = _with_ends(box, *rows.until_stable(neurons, box))
-        return self._both_ends(name, box) if twice else box
+        return self._both_ends(name, box, budget) if twice else box
 
-    def _both_ends(self, name: str, box: Interval) -> Interval:
+    def _both_ends(self, name: str, box: Interval, budget: Budget) -> Interval:
         """The dual's own box on the neurons that need rows, and `box` on the others."""
-        box, neurons, rows = self._rows_for(name, box)
+        box, neurons, rows = self._rows_for(name, box, budget)
         mirrored = isinstance(self.centred.forms[name], Antisymmetric)
         if rows:
             neurons = neurons.triu(1) if mirrored else neurons
@@ -197,12 +209,14 @@ class BoxSweep:
             box = _with_ends(box, index, ends)
         return box.intersect(Interval(-box.upper.mT, -box.lower.mT)) if mirrored else box
 
-    def _rows_for(self, name: str, box: Interval) -> tuple[Interval, Tensor, BoxRows | None]:
+    def _rows_for(
+        self, name: str, box: Interval, budget: Budget
+    ) -> tuple[Interval, Tensor, BoxRows | None]:
         """The box, cut by the node's columns where they pay; the neurons left; and their rows."""
         neurons = self.plan.needs_rows(name, box, self.layers)
         if not may_hold_any(neurons):
             return box, neurons, None
-        if forward := self.direction.forward(name, neurons, self.budget.meter):
+        if forward := self.direction.forward(name, neurons, budget.meter):
             if self.plan.nodes[name].rows in (Rows.UNTIL_STABLE, Rows.RELAXED):
                 middle, radius = self.centred.middle[name], forward.radius.view_as(neurons)
                 radius = radius.where((middle.detach() + radius.detach()).isfinite(), math.inf)
@@ -211,7 +225,7 @@ class BoxSweep:
                 if not neurons.any():
                     return box, neurons, None
             forward = forward if self.direction.gives_rows(forward, neurons) else None
-        rows = BoxRows(self.centred, name, self.screens[name].radius, self.budget, forward)
+        rows = BoxRows(self.centred, name, self.screens[name].radius, budget, forward)
         return box, neurons, rows
 
     def _checked(self, name: str, box: Interval) -> Interval:

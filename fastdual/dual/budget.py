@@ -55,9 +55,11 @@ class Budget:
 
     def examples(self, graph: Graph, layers: Mapping[str, Layer], screen: int = 0) -> int:
         """`screen` is the number of entries that the second screen holds for each example."""
-        entries = screen + COPIES_PER_NODE * sum(node.size for node in graph.nodes.values())
-        entries += max([0, *(layer.workspace for layer in layers.values())])
-        return max(1, int(self.memory) // 2 // (entries * self.like.element_size()))
+        workspace = max([0, *(layer.workspace for layer in layers.values())])
+        return max(1, self.kept_entries // (_state_entries(graph) + screen + workspace))
+
+    def holds_an_example(self, graph: Graph) -> bool:
+        return _state_entries(graph) <= self.kept_entries
 
     def rows(self, width: int) -> int:
         """How many backward rows of this many entries go together, from one example or several."""
@@ -75,7 +77,7 @@ class Budget:
 
     @property
     def kept_entries(self) -> int:
-        """Of the forward columns that are kept from one node to the next."""
+        """Of what is kept from one node to the next: the examples' state, or forward columns."""
         return int(self.memory) // 2 // self.like.element_size()
 
     def directions(self, width: int) -> int:
@@ -89,6 +91,10 @@ class Budget:
 
     def stays_in_cache(self, entries: int) -> bool:
         return entries * self.like.element_size() <= MATRIX_BYTES
+
+
+def _state_entries(graph: Graph) -> int:
+    return COPIES_PER_NODE * sum(node.size for node in graph.nodes.values())
 
 
 def slices(total: int, most: int) -> list[slice]:

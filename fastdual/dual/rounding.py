@@ -79,11 +79,13 @@ class Rounding:
         """The deviation of the rows of the neurons at `index`, with room for its rounding.
 
         `middle` is that of these neurons, and `radius` that of the whole flat node.
-        The screen's `radius` stands for the size of the terms, which may cancel in a row.
+        The screen's `radius` stands for the size of the terms, which may cancel in a row. In a deep
+        network it is far larger than they are, so it counts only for an end within its rounding.
         """
-        fixed = deviation.detach()
-        terms = fixed.maximum(radius.detach()[index].nan_to_num_(0.0, 0.0))
-        return with_room(deviation, middle.detach().abs() - fixed, terms)
+        fixed, screen = deviation.detach(), radius.detach()[index].nan_to_num_(0.0, 0.0)
+        end = (middle.detach().abs() - fixed).abs_()
+        terms = fixed.maximum(screen).where(end <= self.sum_share * screen, fixed)
+        return with_room(deviation, end, terms)
 
 
 @dataclass(frozen=True)

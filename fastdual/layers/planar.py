@@ -248,8 +248,8 @@ def weights_at(position: Tensor | float, count: int, like: Tensor, axis: int) ->
 
 def simplex_weights(alpha: Tensor, counts: Sequence[int], axis: int) -> list[Sequence[Tensor]]:
     """For each side, the weights of its planes. All zeros stand for equal weights."""
-    sides = [side + (side.sum(axis, keepdim=True) == 0) for side in alpha.split(list(counts), axis)]
-    return [(side / side.sum(axis, keepdim=True)).unbind(axis) for side in sides]
+    sides = (side + (side.sum(axis, keepdim=True) == 0) for side in alpha.split(list(counts), axis))
+    return [side.div_(side.sum(axis, keepdim=True)).unbind(axis) for side in sides]
 
 
 def weighted_sum(terms: Sequence[tuple[Tensor, Tensor]]) -> Tensor:

@@ -68,7 +68,8 @@ class Optimization:
             during = replace(self, budget=self.budget.during(done - len(own), done, batch))
             arguments = problem[own], network[own], policy[own], start.pick(own), known.pick(own)
             parts.append(during._improve(group, *arguments, upper))
-        result = join(parts, order=torch.cat([group.examples for group in groups]).argsort())
+        order = torch.cat([group.examples for group in groups]).argsort() if batch > 1 else None
+        result = join(parts, order=order)
         history = result.convergence if is_condensable(network) else None
         if history is not None and self.boxes is None:
             history = replace(history, ceiling=None)

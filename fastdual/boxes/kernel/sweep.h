@@ -62,6 +62,7 @@ struct Call {
     Index objectives;
     Policy policy;
     Index lopsided_ratio, radius_roundings;  // as in `interval.py`
+    Index loosest_far_end;                   // as in `ends.py`
     Index scalar_bytes, vector_bytes, threads, bytes_per_thread;
 };
 
@@ -265,11 +266,11 @@ private:
         return ends;
     }
 
-    // First the end that faces 0, and the other only where the neuron is still unstable.
+    // First the end that faces 0, and the other only if the neuron is still unstable, or it is loose.
     void until_stable(Index n) {
         const State state = states[n];
         Scalar *lower = lower_of(n), *upper = upper_of(n);
-        std::vector<Index> neurons, unstable;
+        std::vector<Index> neurons, again;
         for (Index i = 0; i < entries(n); ++i)
             if (lower[i] < 0 && upper[i] > 0) neurons.push_back(i);
         if (call.policy == WONG_KOLTER || call.nodes[n].rows.symmetric) {
@@ -286,9 +287,11 @@ private:
                 const Index i = neurons[k];
                 const Scalar sign = state.middle[i] > 0 ? -side : side;
                 const Scalar end = (sign > 0 ? upper : lower)[i] = state.middle[i] + sign * found[k];
-                if (side > 0 && sign * end > 0) unstable.push_back(i);
+                const bool is_loose = state.middle[i] > 0 &&
+                    upper[i] - state.middle[i] > call.loosest_far_end * std::abs(found[k]);
+                if (side > 0 && (sign * end > 0 || is_loose)) again.push_back(i);
             }
-            neurons.swap(unstable);
+            neurons.swap(again);
         }
     }
 
@@ -306,8 +309,9 @@ private:
         run_rows(plan, plan.stages, nullptr, neurons, side ? signs.data() : nullptr, found);
         for (Index k = 0; k < count; ++k) {
             const Scalar deviation = found[k] * std::abs(scales[k]);
-            const Scalar terms = std::max(deviation, state.radius[neurons[k]]);
-            found[k] = with_room(deviation, state.middle[neurons[k]], terms);
+            const Scalar middle = state.middle[neurons[k]], screen = state.radius[neurons[k]];
+            const bool may_cross = std::abs(std::abs(middle) - deviation) <= share * screen;
+            found[k] = with_room(deviation, middle, may_cross ? std::max(deviation, screen) : deviation);
         }
         return found;
     }

@@ -16,6 +16,7 @@ from torch import Tensor
 from fastdual.boxes.kernel import native
 from fastdual.boxes.kernel.nodes import NodeKind, NodeTables
 from fastdual.boxes.plan import BoxPlan
+from fastdual.boxes.rows.ends import LOOSEST_FAR_END
 from fastdual.dual.backward import DualNetwork
 from fastdual.dual.budget import Budget
 from fastdual.dual.policies import POLICIES, Policy
@@ -81,6 +82,7 @@ def swept_by_kernel(
     call.extend((len(tables.steps), batch, tables.objective_rows.buffer_info()[0]))
     call.extend((*_addresses([c, lower, upper]), 0 if c is None else objectives))
     call.extend((POLICIES.index(policy.rule), round(1 / LOPSIDED), RADIUS_ROUNDINGS))
+    call.append(LOOSEST_FAR_END)
     call.extend((like.element_size(), native.vector_bytes, threads, budget.for_rows // threads))
     outcome = native.sweep(call, budget.meter.show)
     if outcome.has_boxes and outcome.has_bounds and lower is not None:

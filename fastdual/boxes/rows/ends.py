@@ -18,6 +18,9 @@ from fastdual.graph.interval import Interval
 
 # An end m ± H is widened by this many roundings, so that rounding alone never beats an interval.
 ROUNDINGS = 16
+# An active neuron's far end gets a row if its screen is this many times wider than its near end.
+# Otherwise screens would grow with every layer, and with them the rows and the room for rounding.
+LOOSEST_FAR_END = 256
 
 
 class BoxRows:
@@ -70,7 +73,7 @@ class BoxRows:
         return index, Interval(lower, upper)
 
     def until_stable(self, neurons: Tensor, screen: Interval) -> tuple[Tensor, Interval]:
-        """First the end that faces 0, which can show stability, and the other only if it fails."""
+        """First the end that faces 0, which can show stability, and the other only if needed."""
         # A shared row has one sign for all examples, and a card would wait between the two ends.
         if self.symmetric or self.shared or self.forward or not neurons.is_cpu:
             return self.both_ends(neurons, padded=False)
@@ -79,14 +82,14 @@ class BoxRows:
         sign = to_zero[index]
         near = middle + sign * deviation
         far = screen.lower.flatten()[index].where(sign > 0, screen.upper.flatten()[index])
-        (unstable,) = (sign * near > 0).nonzero(as_tuple=True)
-        if len(unstable):
-            left = neurons.new_zeros(neurons.numel()).index_fill_(0, index[unstable], True)
+        is_loose = (middle > 0) & (far - middle > LOOSEST_FAR_END * deviation.abs())
+        (wanted,) = ((sign * near > 0) | is_loose).nonzero(as_tuple=True)
+        if len(wanted):
+            left = neurons.new_zeros(neurons.numel()).index_fill_(0, index[wanted], True)
             again, _, deviation = self._deviation(left, -to_zero)
-            deviation = torch.empty_like(self.middle).index_copy_(0, again, deviation)[
-                index[unstable]
-            ]
-            far = far.index_copy(0, unstable, middle[unstable] - sign[unstable] * deviation)
+            by_neuron = torch.empty_like(self.middle).index_copy_(0, again, deviation)
+            ends = middle[wanted] - sign[wanted] * by_neuron[index[wanted]]
+            far = far.index_copy(0, wanted, ends)
         return index, Interval(far.where(sign > 0, near), near.where(sign > 0, far))
 
     def _deviation(self, neurons: Tensor, signs: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:

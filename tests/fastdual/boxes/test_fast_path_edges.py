@@ -116,3 +116,21 @@ def test_a_fast_transpose_has_every_kind_of_derivative(limit, monkeypatch):
     leaves = v.requires_grad_(), weight.requires_grad_()
     assert torch.autograd.gradcheck(spread, leaves, fast_mode=True)
     assert torch.autograd.gradgradcheck(spread, leaves, fast_mode=True)
+
+
+@pytest.mark.parametrize("policy", ["crown", "wong-kolter"])
+@pytest.mark.parametrize(("width", "depth"), [(64, 12), (200, 10), (32, 40)])
+def test_room_for_rounding_does_not_grow_with_the_depth(width, depth, policy):
+    torch.manual_seed(0)
+    model = nn.Sequential()
+    for _ in range(depth):
+        model.extend([nn.Linear(width, width), nn.ReLU()])
+        nn.init.kaiming_normal_(model[-2].weight)
+    x, widths = torch.randn(8, width), []
+    for dtype in torch.float32, torch.float64:
+        with torch.no_grad():
+            bounds = fastdual.bound(
+                model[:-1].to(dtype), fastdual.Ball(x.to(dtype), 1e-4), alpha=policy
+            )
+        widths.append(float((bounds.upper - bounds.lower).sum()))
+    assert widths[0] == pytest.approx(widths[1], rel=5e-4)
