@@ -214,6 +214,8 @@ class BoxSweep:
     ) -> tuple[Interval, Tensor, BoxRows | None]:
         """The box, cut by the node's columns where they pay; the neurons left; and their rows."""
         neurons = self.plan.needs_rows(name, box, self.layers)
+        if self.plan.nodes[name].rows in (Rows.VARYING, Rows.RELAXED):
+            neurons = self.rounding.varying(name, box, neurons)
         if not may_hold_any(neurons):
             return box, neurons, None
         if forward := self.direction.forward(name, neurons, budget.meter):

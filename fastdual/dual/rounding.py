@@ -28,6 +28,7 @@ NODE_ROUNDINGS = 12
 # pays for all products of errors, and for the rounding of the error bounds themselves.
 GREATEST_SHARE = 1 / 8
 UNDERFLOWS = 8  # how many times the least normal number each entry of a dual may lose
+POINT_WIDTH = 1e-10  # of its size. A box this narrow is a constant's, and gains nothing by a row
 ALL = slice(None)
 
 
@@ -68,6 +69,10 @@ class Rounding:
     def error(self, name: str) -> Tensor | None:
         """For each neuron, a bound on its rounding since the last nonlinearities."""
         return None
+
+    def varying(self, name: str, box: Interval, neurons: Tensor) -> Tensor:
+        """Those of the neurons whose box is more than a point that rounding has widened."""
+        return neurons
 
     def around(self, name: str, centre: Tensor, radius: Tensor) -> Interval:
         radius = widened(centre, radius)
@@ -186,6 +191,9 @@ class Outward(Rounding):
 
     def error(self, name: str) -> Tensor:
         return self.shares[name] * self.sizes[name]
+
+    def varying(self, name: str, box: Interval, neurons: Tensor) -> Tensor:
+        return neurons & ~(box.upper - box.lower < POINT_WIDTH * self.sizes[name])
 
     def around(self, name: str, centre: Tensor, radius: Tensor) -> Interval:
         radius = self.error(name).add(radius, alpha=1 + NODE_ROUNDINGS * self.eps)
