@@ -3,6 +3,7 @@
 None of them loads torch or a solver; each command imports its work when it runs.
 """
 
+import gc
 import os
 import threading
 from importlib.metadata import version
@@ -57,4 +58,5 @@ def main() -> None:
         # Work that verify gave up on may be inside torch or HiGHS, which a normal exit would abort.
         if any(thread.name == VERIFY_THREAD for thread in threading.enumerate()):
             os._exit(stop.code if isinstance(stop.code, int) else FAILED)
+        gc.freeze()  # or the interpreter spends a third of a second collecting torch's objects
         raise

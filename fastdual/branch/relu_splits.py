@@ -7,7 +7,6 @@ pass with the parent's parameters, as in filtered smart branching (De Palma et a
 import math
 import time
 from dataclasses import replace
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -24,20 +23,13 @@ from fastdual.graph.tensors import in_blocks
 from fastdual.layers.relu import chord_slope
 from fastdual.optimize.adam import Schedule
 from fastdual.optimize.condensed.linear_piece import can_solve, solve_pieces
-from fastdual.optimize.condensed.split_lp import Iterate, Objective
+from fastdual.optimize.condensed.split_lp import Ascended, Objective, Parents
 
-
-class Effort(NamedTuple):
-    steps: int
-    schedule: Schedule
-    shortlist: int
-
-
+# A schedule, and the most steps. Most halves stop after four.
+AT_THE_ROOT, IN_A_HALF = (Schedule(0.3, 0.85), 16), (Schedule(0.08, 0.95, 2, 0.1), 50)
 # The first splits shape the whole tree, and a small batch costs little more than its calls.
-FEW_DOMAINS, AT_FIRST = 16, Effort(12, Schedule(0.3, 0.85), 12)
-# In an LP that bounds this many domains at once, a pass is a small part of a domain's work.
-SMALL_LP, IN_SMALL_LP = 512, Effort(6, Schedule(0.2, 0.8), 8)
-IN_LARGE_LP = Effort(5, Schedule(0.2, 0.75), 4)
+SHORTLIST, FEW_DOMAINS, LONG_SHORTLIST = 4, 16, 12
+SCORE_SHARE = 0.5  # of the shortlist's own score, in the choice among its neurons
 # Where only a sign is sought, open domains get outward bounds near the root, and then at every so
 # many levels.
 PROVED_EVERY = 8
@@ -77,9 +69,7 @@ class ReluSplits(OneCase):
         return domains
 
     def bounded(self, domains: Domains, levels: Tensor, deadline: float) -> Domains:
-        effort = IN_SMALL_LP if self.lp.domains_at_once >= SMALL_LP else IN_LARGE_LP
-        effort = AT_FIRST if len(domains) <= FEW_DOMAINS else effort
-        domains, best = self._ascended(domains, levels, effort)
+        domains, best = self._ascended(domains, levels)
         is_last = domains.own["sign"].all(1) & (domains.estimate <= levels[:, 0])
         if can_solve(self.lp):
             entries = (self.lp.neurons + 1) * (self.lp.region.size + len(self.lp.columns))
@@ -90,8 +80,8 @@ class ReluSplits(OneCase):
         (kept,) = (domains.bounds <= levels).nonzero()[:, :1].T
         neuron = torch.full_like(domains.line, self.lp.neurons)
         if len(kept):
-            best = Iterate(*(part[..., kept] for part in best))
-            neuron[kept] = self._chosen(domains[kept], best, effort.shortlist)
+            length = LONG_SHORTLIST if len(domains) <= FEW_DOMAINS else SHORTLIST
+            neuron[kept] = self._chosen(domains[kept], best.pressure[:, kept], length)
             if len(lowest := self.attacked(domains[kept])):
                 self.descend(lowest, self.lp.minimiser(*self._state(lowest)), deadline)
         layer, index, point = self.layer[neuron], self.index[neuron], torch.zeros_like(levels[:, 0])
@@ -104,12 +94,14 @@ class ReluSplits(OneCase):
         sign, parameters, weights = (domains.own[key].T.float().contiguous() for key in keys)
         return goal, sign, parameters, weights
 
-    def _ascended(
-        self, domains: Domains, levels: Tensor, effort: Effort
-    ) -> tuple[Domains, Iterate]:
+    def _ascended(self, domains: Domains, levels: Tensor) -> tuple[Domains, Ascended]:
         # A little past the level, so that float32's rounding seldom spoils a leaf.
         aim = (levels[:, 0] + 1e-5 * (1 + levels[:, 0].abs())).float()
-        best = self.lp.ascend(*self._state(domains), aim, effort.schedule, effort.steps)
+        if domains.depth.any():
+            parents = Parents(domains.estimate.float(), domains.own["neuron"])
+            best = self.lp.ascend(*self._state(domains), aim, *IN_A_HALF, parents)
+        else:
+            best = self.lp.ascend(*self._state(domains), aim, *AT_THE_ROOT)
         estimate = best.value.double()
         domains = replace(domains, estimate=estimate, urgency=estimate)
         own = {"parameters": best.parameters.T.contiguous(), "weights": best.weights.T.contiguous()}
@@ -167,20 +159,20 @@ class ReluSplits(OneCase):
             self.recorder.leaves(*where, root.multipliers(alpha, beta))
         return bounds
 
-    def _chosen(self, domains: Domains, best: Iterate, length: int) -> Tensor:
+    def _chosen(self, domains: Domains, pressure: Tensor, length: int) -> Tensor:
         """The neuron at which to split each domain."""
         if not self.lp.neurons:
             return torch.zeros_like(domains.line)
-        scores, shortlist = self._scores(domains, best).topk(min(length, self.lp.neurons))
+        scores, shortlist = self._scores(domains, pressure).topk(min(length, self.lp.neurons))
         if self.task.rule is None:
-            scores = self._tried(domains, shortlist).where(scores > -math.inf, -math.inf)
+            scores = self._tried(domains, shortlist) + SCORE_SHARE * scores
         highest, place = scores.max(1, keepdim=True)
         return shortlist.gather(1, place).where(highest > -math.inf, self.lp.neurons)[:, 0]
 
-    def _scores(self, domains: Domains, best: Iterate) -> Tensor:
+    def _scores(self, domains: Domains, pressure: Tensor) -> Tensor:
         lower, upper = self.lp.box
         height = -chord_slope(lower, upper) * lower
-        score = (best.arriving.neg().relu_() + 1e-4 * best.arriving.abs()).mul_(height).T
+        score = (pressure + 1e-20).mul_(height).T  # with no pressure at all, the highest chord
         allowed = domains.own["sign"] == 0
         ends = (self.root.by_relu(end.T.expand_as(score)) for end in (lower, upper))
         parts = [

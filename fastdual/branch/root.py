@@ -31,7 +31,9 @@ from fastdual.optimize.groups import MOST_CONDENSED
 from fastdual.optimize.neurons import Neurons
 from fastdual.optimize.settings import AFFORDABLE_WORK, Optimizer
 
-BOX_STEPS, CURVED_BOX_STEPS = 10, 20
+CURVED_BOX_STEPS = 20
+# An LP that bounds this many domains at once is cheap enough for more steps on its boxes.
+BOX_STEPS, SMALL_LP, SMALL_BOX_STEPS = 6, 400, 16
 LEAST_GAIN = 0.003  # an end that gains less than this share of its box is not worth proving
 PASS_ENTRIES = 1 << 18  # of the outward passes that run together, on a CPU
 
@@ -135,13 +137,14 @@ class Root:
         ends = torch.cat([old.lower.flatten()[index], -old.upper.flatten()[index]])
         width = -(ends + ends.roll(count))
         found, alphas = [], []
+        steps = SMALL_BOX_STEPS if lp.domains_at_once >= SMALL_LP else BOX_STEPS
         for chunk in slices(2 * count, lp.domains_at_once):
             if time.monotonic() >= deadline:
                 break
             own, zeros = places[chunk], torch.zeros_like(signs[None, chunk])
             goal, alpha = Objective(block, own[None] % count, zeros), lp.crown(len(own))
             arguments = torch.zeros_like(alpha), alpha, signs[None, chunk], zeros[0]
-            best = lp.ascend(goal, *arguments, adam.FOR_BOXES, BOX_STEPS)
+            best = lp.ascend(goal, *arguments, adam.FOR_BOXES, steps)
             gains = (best.value > ends[own] + LEAST_GAIN * width[own]) | (best.value >= 0)
             found.append(own[gains])
             alphas.append(best.parameters.T[gains])

@@ -10,6 +10,7 @@ It works in float32 and proves nothing. Domains lie along the last axis, as spar
 from __future__ import annotations
 
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
@@ -26,7 +27,10 @@ from fastdual.regions.coordinates import Coordinates, Cube
 SPARSE_BELOW = 0.2  # the share of nonzero entries, as a convolution's windows leave them
 STEP_ENTRIES = 1 << 20  # that one step passes over, on a CPU
 BETA_PACE = 4.0  # beside α's rate, as a share of the dual that arrives at the neuron
+NEWEST_PACE = 2.0  # and that of the last split's β, which starts at 0, beside the others'
 WEIGHT_PACE = 0.5
+LATEST_SHARE = 0.3  # of each step in the pressure
+LEAST_RISE = 0.01  # of its gap, by which a half counts as above its parent
 REPACK_BELOW = 0.75
 
 
@@ -49,13 +53,31 @@ class Objective(NamedTuple):
     offsets: Tensor
 
 
-class Iterate(NamedTuple):
+class Parents(NamedTuple):
+    """For each domain, the J of the one that it is a half of, and the neuron that was split."""
+
+    value: Tensor
+    neuron: Tensor
+
+
+class _Iterate(NamedTuple):
     """Each tensor ends with the axis of the domains."""
 
     value: Tensor  # J
     parameters: Tensor
     weights: Tensor
     arriving: Tensor  # a, the cost of each neuron's output
+
+
+class Ascended(NamedTuple):
+    """Each tensor ends with the axis of the domains."""
+
+    value: Tensor  # the best J, and what gives it
+    parameters: Tensor
+    weights: Tensor
+    # How much each neuron's chord has counted, as a mean of [a]₋ in which late steps weigh most.
+    # The best pass alone can hand nothing back, and then says nothing about where to split.
+    pressure: Tensor
 
 
 class _Pass(NamedTuple):
@@ -106,11 +128,16 @@ class SplitLP:
         return (self.box.upper > -self.box.lower).float().repeat(1, count)
 
     def block(self, rows: Rows) -> Block:
-        matrix = torch.cat([rows.t[0][:, self.columns], rows.y[0, :, : self.neurons]], 1).float()
-        both = [matrix, matrix.T]
-        if matrix.count_nonzero() < SPARSE_BELOW * matrix.numel():
-            both = [_sparse(one) for one in both]
-        return Block(both[0], both[1], rows.constant.T.float())
+        of_t = rows.t[0] if len(self.columns) == self.region.size else rows.t[0][:, self.columns]
+        matrix = torch.cat([of_t.float(), rows.y[0, :, : self.neurons].float()], 1)
+        if matrix.count_nonzero() >= SPARSE_BELOW * matrix.numel():
+            return Block(matrix, matrix.T, rows.constant.T.float())
+        down, across = (part.contiguous() for part in matrix.nonzero().T)
+        values, (by_column, order) = matrix[down, across], across.sort(stable=True)
+        transposed = _sparse(by_column, down[order], values[order], matrix.T.shape)
+        return Block(
+            _sparse(down, across, values, matrix.shape), transposed, rows.constant.T.float()
+        )
 
     def with_block(self, rows: Rows, box: Interval) -> SplitLP:
         """One more layer, whose box is (1, its neurons)."""
@@ -137,25 +164,38 @@ class SplitLP:
         levels: Tensor,
         schedule: Schedule,
         steps: int,
-    ) -> Iterate:
-        """The best iterates. A domain stops once its J is above its level."""
+        parents: Parents | None = None,
+    ) -> Ascended:
+        """A domain stops once its J is above its level.
+
+        The half of a split also stops after a round that closed little of its gap, but not while
+        it is level with its parent: a whole line of descendants would then stall.
+        """
         lines, places = self._lines(sign), torch.arange(len(levels), device=levels.device)
         adams = Adam(parameters.clone(), schedule), Adam(weights.clone(), schedule)
         first, backward = self._backward(goal, lines, parameters, weights)
-        result = best = Iterate(*(part.clone() for part in first))
-        best.value.nan_to_num_(-torch.inf, -torch.inf)
-        pace = self._pace(lines, best.arriving)
+        before = first.value.nan_to_num(-torch.inf, -torch.inf)
+        start = before.clone(), parameters.clone(), weights.clone(), first.arriving.neg().relu_()
+        result = best = Ascended(*start)
+        pace = self._pace(lines, first.arriving, parents)
         cap = torch.finfo(sign.dtype).max * (1 - lines.free) + lines.free
-        for _ in range(steps):
+        for step in range(steps):
+            if parents is not None and step % schedule.round == 0:
+                gap = levels - best.value
+                is_slow = best.value - before < schedule.least_gain * gap
+                has_risen = best.value - parents.value[places] > LEAST_RISE * gap
+                if step > schedule.round:
+                    levels = levels.masked_fill(is_slow & has_risen, -torch.inf)
+                before = best.value.clone()
             (running,) = (best.value <= levels).nonzero().T
             if not len(running):
                 break
             if len(running) < REPACK_BELOW * len(levels):
                 _write(result, places, best)
                 kept = partial(_kept, domains=running)
-                places, levels, pace, cap = map(kept, (places, levels, pace, cap))
+                places, levels, pace, cap, before = map(kept, (places, levels, pace, cap, before))
                 goal = Objective(goal.block, kept(goal.terms), kept(goal.offsets))
-                lines, best = _Lines(*map(kept, lines)), Iterate(*map(kept, best))
+                lines, best = _Lines(*map(kept, lines)), Ascended(*map(kept, best))
                 backward = _Pass(*map(kept, backward))
                 for own in adams:
                     own.select(kept)
@@ -168,8 +208,9 @@ class SplitLP:
                 weights.relu_().add_(1e-12).div_(weights.sum(0))
             new, backward = self._backward(goal, lines, parameters, weights)
             better = (new.value > best.value) & new.value.isfinite()
-            for old, latest in zip(best, new, strict=True):
+            for old, latest in zip(best[:3], new[:3], strict=True):
                 torch.where(better, latest, old, out=old)
+            best.pressure.lerp_(new.arriving.neg().relu_(), LATEST_SHARE)
         _write(result, places, best)
         return result
 
@@ -179,15 +220,18 @@ class SplitLP:
             sign, free, sign.relu().addcmul_(free, slope), free * (-slope * self.box.lower)
         )
 
-    def _pace(self, lines: _Lines, arriving: Tensor) -> Tensor:
+    def _pace(self, lines: _Lines, arriving: Tensor, parents: Parents | None) -> Tensor:
         size = arriving.abs()
         for part in size.split(self.block_sizes):
             part += part.mean(0)
+        if parents is not None:
+            newest = parents.neuron[None]
+            size.scatter_(0, newest, NEWEST_PACE * size.gather(0, newest))
         return torch.lerp(size.mul_(BETA_PACE), lines.free, lines.free)
 
     def _backward(
         self, goal: Objective, lines: _Lines, parameters: Tensor, weights: Tensor
-    ) -> tuple[Iterate, _Pass]:
+    ) -> tuple[_Iterate, _Pass]:
         seed = weights.new_zeros(len(goal.block.bias), weights.shape[1])
         seed.scatter_add_(0, goal.terms, weights)
         costs, inputs = goal.block.transposed @ seed, len(self.columns)
@@ -206,7 +250,7 @@ class SplitLP:
         of_t, arriving = costs[:inputs], costs[inputs:]
         value += arriving.clamp(max=0).mul_(lines.height).sum(0)
         value += self.region.least(of_t.T[None])[0]
-        return Iterate(value, parameters, weights, arriving), _Pass(costs, slopes, below)
+        return _Iterate(value, parameters, weights, arriving), _Pass(costs, slopes, below)
 
     def _minimise_(self, costs: Tensor) -> Tensor:
         """The costs of t become the t at which they are least."""
@@ -242,17 +286,16 @@ def _kept(tensor: Tensor, domains: Tensor) -> Tensor:
     return tensor.gather(-1, domains.expand(*tensor.shape[:-1], -1))
 
 
-def _write(result: Iterate, places: Tensor, best: Iterate) -> None:
+def _write(result: Ascended, places: Tensor, best: Ascended) -> None:
     for whole, part in zip(result, best, strict=True) if best is not result else ():
         whole.scatter_(-1, places.expand_as(part), part)
 
 
-def _sparse(matrix: Tensor) -> Tensor:
-    """With 32-bit indices, which the products would otherwise convert to at each call."""
+def _sparse(rows: Tensor, columns: Tensor, values: Tensor, shape: Sequence[int]) -> Tensor:
+    """The rows ascend. Indices have 32 bits, or the products would convert them at each call."""
+    starts = torch.searchsorted(rows, torch.arange(shape[0] + 1, device=rows.device))
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
-        rows = matrix.contiguous().to_sparse_csr()
-        starts, columns = rows.crow_indices().int(), rows.col_indices().int()
         return torch.sparse_csr_tensor(
-            starts, columns, rows.values(), rows.shape, device=matrix.device, check_invariants=False
+            starts.int(), columns.int(), values, shape, device=rows.device, check_invariants=False
         )
