@@ -1,6 +1,8 @@
 """Turns the trees of a search into a certificate, and searches for those that are missing."""
 
 from collections.abc import Iterator, Sequence
+from itertools import groupby
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -19,7 +21,7 @@ from exact.proof.layers import Array, Indices
 from exact.proof.tree import FORWARD
 from exact.proof_writer import Draft
 from exact.proof_writer.draft import CROWN
-from fastdual.branch import Multipliers, Tree
+from fastdual.branch import Ends, Multipliers, Refinement, Tree
 
 # With so few free inputs and so many neurons, forward forms save the checker most of its passes.
 FEW_INPUTS, MANY_NEURONS = 64, 20_000
@@ -73,22 +75,54 @@ class _Writer:
         self.root_sweep = CROWN | FORWARD * is_narrow
 
     def add_trees(self, trees: Sequence[Tree], cases: Indices) -> Indices:
-        """Returns those of the cases that have no tree. Trees with the same boxes share a root."""
-        groups: dict[tuple, list[Tree]] = {}
-        for tree in trees:
-            groups.setdefault((tree.region, *map(id, tree.ends)), []).append(tree)
-        for group in groups.values():
-            region = group[0].region
-            root = self.roots[region] = self.draft.add_roots(np.array([region]), self.root_sweep)[0]
-            for ends in group[0].ends:
-                neurons = self.network.neurons[ends.layer][ends.index]
-                tables = self._tables(ends.multipliers, len(neurons), np.float16)
-                self.draft.add_ends(root, neurons, ends.sign, tables)
-            for node, tree in zip(self.draft.forks(root, len(group)), group, strict=True):
-                self._graft(tree, node)
+        """Returns those of the cases that have no tree. Trees share the boxes that they can."""
+        by_region = attrgetter("region")
+        for region, group in groupby(sorted(trees, key=by_region), by_region):
+            self.roots[region] = self.draft.add_roots(np.array([region]), self.root_sweep)[0]
+            self._add_below(self.roots[region], [*group], 0)
         return np.setdiff1d(cases, np.concatenate([cases[:0], *(tree.cases for tree in trees)]))
 
-    def _graft(self, tree: Tree, root: int) -> None:
+    def _add_below(self, node: int, trees: list[Tree], done: int) -> None:
+        """`node` sweeps, and has the boxes of the trees' first so many records of ends."""
+        while True:
+            groups: dict[Ends | Refinement | None, list[Tree]] = {}
+            for tree in trees:
+                groups.setdefault(next(iter(tree.ends[done:]), None), []).append(tree)
+            record, *others = groups
+            if others or record is None:
+                break
+            node, done = self._with_record(node, record), done + 1
+        finished = groups.pop(None, [])
+        nodes = self.draft.forks(node, len(finished) + len(groups))
+        for own, tree in zip(nodes, finished, strict=False):
+            number = self._graft(tree, own)
+            for leaves in tree.leaves:
+                tables = self._tables(leaves.multipliers, len(leaves.node), np.float32)
+                self.draft.add_leaves(number[leaves.node], leaves.case, leaves.weights, tables)
+        for own, group in zip(nodes[len(finished) :], groups.values(), strict=True):
+            self._add_below(self.draft.swept_below(own), group, done)
+
+    def _with_record(self, node: int, record: Ends | Refinement) -> int:
+        """The node that has these ends too. A refined end is a split whose outer half is empty."""
+        draft, neurons = self.draft, self.network.neurons[record.layer][record.index]
+        if isinstance(record, Ends):
+            tables = self._tables(record.multipliers, len(neurons), np.float16)
+            draft.add_ends(node, neurons, record.sign, tables)
+            return node
+        ends = zip(neurons, record.sign, record.least, record.trees, strict=True)
+        for neuron, sign, least, tree in ends:
+            halves = draft.add_children(np.array([node, node]), neuron, sign * least, [0, 1], 0)
+            outer, node = halves.tolist()[::sign]
+            number = self._graft(tree, outer)
+            for leaves in tree.leaves:
+                empty = number[leaves.node]
+                tables = self._tables(leaves.multipliers, len(empty), np.float16)
+                draft.add_ends(empty, np.full(len(empty), neuron), sign, tables)
+                draft.mark_empty(empty)
+        return draft.swept_below(node)
+
+    def _graft(self, tree: Tree, root: int) -> Indices:
+        """Returns the number that each of its nodes has in the draft."""
         number = np.append(root, self.draft.nodes + np.arange(len(tree.parent) - 1))
         neuron = np.zeros(len(number), np.intp)
         for layer in np.unique(tree.layer[1:]).tolist():
@@ -96,9 +130,7 @@ class _Writer:
             neuron[own] = self.network.neurons[tree.layers[layer]][tree.index[own]]
         splits = neuron[1:], tree.point[1:], tree.above[1:], CROWN * _needs_sweep(tree)[1:]
         self.draft.add_children(number[tree.parent[1:]], *splits)
-        for leaves in tree.leaves:
-            tables = self._tables(leaves.multipliers, len(leaves.node), np.float32)
-            self.draft.add_leaves(number[leaves.node], leaves.case, leaves.weights, tables)
+        return number
 
     def _tables(self, multipliers: Multipliers, count: int, alpha_type: type) -> Iterator[Table]:
         for kind, by_layer in ("alpha", multipliers.alpha), ("beta", multipliers.beta):

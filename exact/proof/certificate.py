@@ -10,10 +10,11 @@ from exact.proof.claim import Claim
 from exact.proof.hints import KINDS, Hints, Table, least_area, parallel
 from exact.proof.layers import Array, Indices, Model
 from exact.proof.stored import MOST_BYTES, TooLarge, indices, load, numbers, require_at_most, stored
-from exact.proof.tree import FORK, FORWARD, INTERVALS, MOST_NODES, UNSPLIT, Trees
+from exact.proof.tree import EMPTY, FORWARD, INTERVALS, MOST_NODES, MOST_STEPS, UNSPLIT, Trees
 
 FORMAT, VERSION = "dualcheck-certificate", 2
 MOST_TABLES = 1 << 10
+MOST_HELD = 1 << 26  # neurons' boxes, which each sweep keeps for the nodes below it
 _DAMAGE = (ValueError, TypeError, LookupError, AttributeError, OverflowError, zlib.error)
 
 
@@ -73,7 +74,7 @@ def _version_2(
     document: dict[str, Any], claim: Claim, model: Model
 ) -> tuple[Trees, tuple[Ends, ...], Leaves]:
     trees, ends, leaves = document["trees"], document["ends"], document["leaves"]
-    neuron = indices(trees["neuron"], range(FORK, model.neurons), None, most=MOST_NODES)
+    neuron = indices(trees["neuron"], range(EMPTY, model.neurons), None, most=MOST_NODES)
     nodes = range(len(neuron))
     regions = indices(trees["regions"], range(len(claim.lower)), None)
     sweep = indices(trees["sweep"], range(2 * FORWARD), len(nodes))
@@ -90,6 +91,8 @@ def _version_2(
     if (weights < 0).any():
         raise ValueError("a weight is negative")
     hints = _hints(leaves["multipliers"], len(node), model)
+    require_at_most(forest.steps(node, len(claim.owner)), MOST_STEPS, "steps through its trees")
+    require_at_most(forest.nested_sweeps * model.neurons, MOST_HELD, "boxes on one path")
     return forest, (narrowed,), Leaves(node, case, weights, hints)
 
 

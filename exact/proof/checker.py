@@ -8,13 +8,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from exact.proof.certificate import Certificate, Ends, Leaves
+from exact.proof.certificate import MOST_HELD, Certificate, Ends, Leaves
 from exact.proof.claim import Claim
 from exact.proof.domains import IN_MEMORY, Domains, NotProved, batches
 from exact.proof.forward import Forms
 from exact.proof.hints import Hints, least_area, parallel
 from exact.proof.layers import Array, Indices, Model, Relu, Rows
-from exact.proof.tree import FORK, FORWARD, LEAST_AREA, PARALLEL, Trees
+from exact.proof.tree import EMPTY, FORK, FORWARD, LEAST_AREA, PARALLEL, Trees
 
 
 def recheck(model: Model, certificate: Certificate) -> Array:
@@ -66,6 +66,8 @@ def leaf_bounds(
     for nodes, domains in _walk(model, certificate):
         own, owners = leaves_at.of(nodes)
         is_empty = domains.is_empty
+        if len(unproved := nodes[(certificate.trees.neuron[nodes] == EMPTY) & ~is_empty]):
+            raise NotProved(f"node {unproved[0]} is not proved empty")
         for part in batches(model, np.arange(len(own)), limit=most):
             least = bound_leaves(domains, owners[part], claim, leaves, own[part])
             yield own[part], np.where(is_empty[owners[part]], np.inf, least), domains, owners[part]
@@ -90,13 +92,14 @@ def bound_leaves(
 
 
 def _walk(model: Model, certificate: Certificate) -> Iterator[tuple[Indices, Domains]]:
-    """Batches of nodes with their domains: the roots, and those that sweep or have a leaf."""
+    """Batches of nodes with their domains: the roots, and the nodes that have any work."""
     claim, trees = certificate.claim, certificate.trees
     ends_at = [_Groups(ends.node) for ends in certificate.ends]
-    is_visited = trees.sweep > 0
+    is_visited = (trees.sweep > 0) | (trees.neuron == EMPTY)
     is_visited[certificate.leaves.node] = True
     is_visited[: len(trees.regions)] = False
     below = _Groups(np.where(is_visited, trees.base, -1))
+    most = MOST_HELD // (trees.nested_sweeps * model.neurons)
 
     def swept(nodes: Indices, domains: Domains) -> Domains:
         sweep, listed = trees.sweep[nodes], [group.of(nodes) for group in ends_at]
@@ -114,15 +117,23 @@ def _walk(model: Model, certificate: Certificate) -> Iterator[tuple[Indices, Dom
             domains.sweep(tighten)
         return domains
 
+    @np.errstate(all="ignore")
+    def narrowed(nodes: Indices, domains: Domains) -> Domains:
+        for ends, group in zip(certificate.ends, ends_at, strict=True):
+            for relu in model.relus if len((listed := group.of(nodes))[0]) else ():
+                _prove_listed(domains, relu, ends, *listed)
+        return domains
+
     def children(nodes: Indices, domains: Domains) -> Iterator[tuple[Indices, Domains]]:
         found, owners = below.of(nodes)
         for sweeps in False, True:
-            for part in batches(model, np.flatnonzero((trees.sweep[found] > 0) == sweeps)):
+            chosen = np.flatnonzero((trees.sweep[found] > 0) == sweeps)
+            for part in batches(model, chosen, limit=most):
                 own = _split(domains.pick(owners[part]), trees, found[part])
-                yield found[part], swept(found[part], own) if sweeps else own
+                yield found[part], (swept if sweeps else narrowed)(found[part], own)
 
     def roots() -> Iterator[tuple[Indices, Domains]]:
-        for nodes in batches(model, np.arange(len(trees.regions))):
+        for nodes in batches(model, np.arange(len(trees.regions)), limit=most):
             box = claim.lower[trees.regions[nodes]], claim.upper[trees.regions[nodes]]
             yield nodes, swept(nodes, Domains.of(model, *box, claim.terms.shape[1]))
 

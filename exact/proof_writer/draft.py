@@ -14,7 +14,7 @@ from exact.proof.domains import Domains
 from exact.proof.hints import Hints, Table, least_area
 from exact.proof.layers import Array, Indices
 from exact.proof.stored import TooLarge
-from exact.proof.tree import FORK, INTERVALS, LEAST_AREA, UNSPLIT, Trees
+from exact.proof.tree import EMPTY, FORK, INTERVALS, LEAST_AREA, UNSPLIT, Trees
 from exact.proof_writer.packing import claim_in, joined, text_of
 
 CROWN = INTERVALS | LEAST_AREA
@@ -58,6 +58,7 @@ class Draft:
         self.leaves = _Columns(
             node=index, case=index, weights=weights, is_kept=flag, is_coarse=flag, holds=flag
         )
+        self._empty = _Columns(node=index)
         self._end_tables: list[Table] = []
         self._leaf_tables: list[Table] = []
 
@@ -99,9 +100,20 @@ class Draft:
         parent[:old] = keeper[parent[:old]]
         return pairs[1::2]
 
-    def add_ends(self, node: int, neuron: Indices, sign: Indices, tables: Iterable[Table]) -> None:
+    def add_ends(
+        self, node: ArrayLike, neuron: Indices, sign: ArrayLike, tables: Iterable[Table]
+    ) -> None:
         passes = self._ends.add(len(neuron), node=node, neuron=neuron, sign=sign)
         self._end_tables += (table._replace(passes=passes[table.passes]) for table in tables)
+
+    def mark_empty(self, nodes: Indices) -> None:
+        """Their ends must cross their boxes."""
+        self._empty.add(len(nodes), node=nodes)
+
+    def swept_below(self, node: int) -> int:
+        """A childless node with this one's domain, for ends that the nodes below it inherit."""
+        pair = self.add_children(np.array([node, node]), FORK, 0, [0, 1], [INTERVALS, 0])
+        return int(pair[0])
 
     def add_leaves(
         self, node: ArrayLike, case: Indices, weights: ArrayLike, tables: Iterable[Table] = ()
@@ -151,7 +163,8 @@ class Draft:
         while len(nodes := np.unique(nodes[~is_needed[nodes]])):
             is_needed[nodes] = True
             nodes = trees.base[nodes]
-        trees = replace(trees, sweep=trees.sweep * is_needed)
+        unsplit = np.where(trees.neuron == EMPTY, UNSPLIT, trees.neuron)
+        trees = replace(trees, neuron=unsplit, sweep=trees.sweep * is_needed)
         return leaf_bounds(self.model, replace(certificate, trees=trees))
 
     def text(self) -> str:
@@ -195,7 +208,8 @@ class Draft:
             levels.append(pairs[pairs[:, 0] >= 0].ravel())
         order = np.concatenate(levels)
         first = children[order, 0]
-        splits = np.where(first < 0, UNSPLIT, neuron[first]), np.where(first < 0, 0, point[first])
+        childless = np.where(np.isin(order, self._empty["node"]), EMPTY, UNSPLIT)
+        splits = np.where(first < 0, childless, neuron[first]), np.where(first < 0, 0, point[first])
         try:
             return Trees(neuron[roots], *splits, self._nodes["sweep"][order]), order.argsort()
         except TooLarge as error:

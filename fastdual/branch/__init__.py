@@ -4,7 +4,7 @@ from fastdual.branch.cases import Batch
 from fastdual.branch.descent import Descent
 from fastdual.branch.strategy import branch, dwarfs_its_inputs, has_few_inputs
 from fastdual.branch.task import TOLERANCE, Candidates, Task
-from fastdual.branch.tree import Ends, Leaves, Multipliers, Tree
+from fastdual.branch.tree import Ends, Leaves, Multipliers, Refinement, Tree
 
 __all__ = [
     "TOLERANCE",
@@ -14,6 +14,7 @@ __all__ = [
     "Ends",
     "Leaves",
     "Multipliers",
+    "Refinement",
     "Task",
     "Tree",
     "branch",

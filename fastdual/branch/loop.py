@@ -49,6 +49,11 @@ class Branching:
         return bool(((self._lower() > levels) | levels.isneginf())[self.cases].all())
 
     @property
+    def open_share(self) -> float:
+        """Of the domains so far. It falls from a half to 0 as the search goes on."""
+        return self.frontier.count / self.bounded
+
+    @property
     def estimate(self) -> float:
         return float(self.frontier.waiting.estimate.min()) if self.frontier.count else -math.inf
 
@@ -66,9 +71,10 @@ class Branching:
         self.frontier.push(self._bounded(halves, deadline))
         return self._report(len(halves))
 
-    def finish(self) -> None:
+    def hand_over_proofs(self) -> None:
         if self.task.trees is not None:
             self.task.trees.extend(self.splitter.recorder.trees(self.has_proved))
+            self.has_proved.fill_(False)
 
     def _batch_size(self, deadline: float) -> int:
         seconds = min(ROUND_SECONDS, (deadline - time.monotonic()) / 2)
@@ -136,4 +142,4 @@ def run(trees: Sequence[Branching], deadline: float, most_domains: float = math.
         if tree.bounded > most_domains or (not tree.is_open and tree.has_met_its_levels):
             break
     for tree in trees:
-        tree.finish()
+        tree.hand_over_proofs()

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fastdual.branch.tree import Ends, Leaves, Multipliers, Tree
+from fastdual.branch.tree import Ends, Leaves, Multipliers, Refinement, Tree
 from fastdual.graph.interval import Interval
 
 CROWN = Multipliers({}, {}, {})
@@ -28,7 +28,7 @@ class Recorder:
     def __init__(self, layers: Sequence[str], wanted: bool) -> None:
         self.layers, self.wanted, self.count = tuple(layers), wanted, 0
         self.boxes: Mapping[str, Interval] = {}
-        self.ends: Sequence[Ends] = ()
+        self.ends: Sequence[Ends | Refinement] = ()
         self._roots: list[tuple[int, NDArray]] = []
         self._nodes: list[list[NDArray]] = []
         self._leaves: list[Leaves] = []

@@ -121,10 +121,16 @@ class ReluSplits(OneCase):
             self.task.board.try_points(self.batch.pick(own.line), points)
 
     def _proved(self, domains: Domains, levels: Tensor, is_last: Tensor) -> Domains:
+        wanted = is_last | self._is_due(domains) | (domains.estimate > levels[:, 0])
+        return self._passed(domains, levels, wanted)
+
+    def _is_due(self, domains: Domains) -> Tensor:
+        """Which open domains get an outward bound, so that the result keeps up with the search."""
         is_due = (domains.depth < PROVED_EVERY) | (domains.depth % PROVED_EVERY == 0)
-        wanted = is_last | is_due | (domains.estimate > levels[:, 0])
-        (places,) = (wanted | self.task.board.minimum).nonzero().T
-        bounds = domains.bounds.clone()
+        return is_due | self.task.board.minimum
+
+    def _passed(self, domains: Domains, levels: Tensor, wanted: Tensor) -> Domains:
+        (places,), bounds = wanted.nonzero().T, domains.bounds.clone()
         for chunk in slices(len(places), self.root.passes_at_once):
             own = places[chunk]
             bounds[own, 0] = bounds[own, 0].maximum(self._pass(domains[own], levels[own, 0]))

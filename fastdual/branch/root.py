@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
 import torch
@@ -15,7 +15,7 @@ from fastdual.boxes.plan import BoxMethod
 from fastdual.boxes.sweep import BoxSweep
 from fastdual.branch.recorder import as_array, as_arrays
 from fastdual.branch.task import Task
-from fastdual.branch.tree import Ends, Multipliers
+from fastdual.branch.tree import Ends, Multipliers, Refinement
 from fastdual.dual.backward import DualNetwork
 from fastdual.dual.budget import Budget, slices
 from fastdual.dual.parameters import Parameters
@@ -47,7 +47,7 @@ class Root:
     can_tighten: bool
     condenser: Condenser | None = None
     lp: SplitLP | None = None
-    ends: tuple[Ends, ...] = ()
+    ends: tuple[Ends | Refinement, ...] = ()
 
     @staticmethod
     def swept(task: Task, region: int) -> Root:
@@ -62,9 +62,9 @@ class Root:
             return Root(region, network, is_deep and task.trees is None)
         return Root(region, network, is_deep)._condensed(task.budget, -math.inf)
 
-    def tightened(self, task: Task, deadline: float) -> Root:
+    def tightened(self, task: Task, deadline: float, refine: Refine | None = None) -> Root:
         if self.lp is not None:
-            return replace(self._condensed(task.budget, deadline), can_tighten=False)
+            return replace(self._condensed(task.budget, deadline, refine), can_tighten=False)
         seconds = max(0.0, deadline - time.monotonic())
         settings = Optimizer(CURVED_BOX_STEPS, seconds, max_work=AFFORDABLE_WORK)
         region, memory = task.region[self.region : self.region + 1], task.budget.memory
@@ -75,6 +75,11 @@ class Root:
         old = self.network.boxes
         boxes = {name: box.intersect(old[name]) for name, box in found.intermediate.items()}
         return Root(self.region, _swept(task, self.region, boxes), False)
+
+    @property
+    def refinable_ends(self) -> int:
+        """Those of the unstable neurons that follow others."""
+        return 2 * sum(self.lp.block_sizes[1:]) if self.lp else 0
 
     @property
     def passes_at_once(self) -> int:
@@ -101,7 +106,7 @@ class Root:
         neurons |= {self.network.graph.nodes[relu].inputs[0]: own for relu, own in neurons.items()}
         return Multipliers(as_arrays(neurons), as_arrays(alpha), as_arrays(beta))
 
-    def _condensed(self, budget: Budget, deadline: float) -> Root:
+    def _condensed(self, budget: Budget, deadline: float, refine: Refine | None = None) -> Root:
         """Until the deadline, each box is tightened over the LP of the layers before it."""
         network = self.network
         (support,) = network.supports.values()
@@ -111,11 +116,14 @@ class Root:
             relus = [j for j in network.graph.consumers[name] if j in network.nonlinear]
             if not relus:
                 continue
-            neurons = Neurons.where(_is_unstable(network.boxes[name]))
+            neurons = Neurons.where(is_unstable(network.boxes[name]))
             rows = condenser.rows_of(name, neurons)
             assert root.lp is not None
             if root.lp.neurons and neurons.real.any() and time.monotonic() < deadline:
-                root = root._with_tighter(name, neurons.index[0], rows, deadline)
+                # In a refinement the LP is no tighter than last time until some box has moved.
+                if refine is None or root.ends != self.ends:
+                    root = root._with_tighter(name, neurons.index[0], rows, deadline)
+                root = refine(root, name) if refine else root
             for relu in relus:
                 node, box = network.graph.nodes[relu], root.network.boxes[name]
                 condenser.add_relu(node, box, neurons, rows, None)
@@ -157,12 +165,22 @@ class Root:
             by_relu = {k: self.spread(k, a)[None] for k, a in self.by_relu(alpha[chunk]).items()}
             proved = network.run(c[None], Parameters(by_relu)).objective[0]
             ends[own] = ends[own].maximum(proved.nan_to_num(-math.inf, -math.inf, -math.inf))
-        lower = old.lower.flatten().index_copy(0, index, ends[:count])
-        upper = old.upper.flatten().index_copy(0, index, -ends[count:])
-        box = Interval(lower.view_as(old.lower), upper.view_as(old.upper))
         where = as_array(index[chosen % count]), as_array(signs[chosen].long())
         record = Ends(name, *where, self.multipliers(self.by_relu(alpha), {}))
-        return replace(self, network=self.network.with_box(name, box), ends=(*self.ends, record))
+        return self.with_ends(index, ends, record)
+
+    def with_ends(self, index: Tensor, ends: Tensor, record: Ends | Refinement) -> Root:
+        """`ends` has the least z of each neuron at `index`, and then the least −z."""
+        old, (least, negated_most) = self.network.boxes[record.layer], ends.chunk(2)
+        lower = old.lower.flatten().index_copy(0, index, least)
+        upper = old.upper.flatten().index_copy(0, index, -negated_most)
+        box = Interval(lower.view_as(old.lower), upper.view_as(old.upper))
+        network = self.network.with_box(record.layer, box)
+        return replace(self, network=network, ends=(*self.ends, record))
+
+
+# It narrows one layer's box further. The root's LP holds the layers before that one.
+Refine = Callable[[Root, str], Root]
 
 
 def _swept(task: Task, region: int, known: Mapping[str, Interval]) -> DualNetwork:
@@ -170,7 +188,7 @@ def _swept(task: Task, region: int, known: Mapping[str, Interval]) -> DualNetwor
     return BoxSweep(problem, BoxMethod(Policy("crown"), known), task.budget).run()
 
 
-def _is_unstable(box: Interval) -> Tensor:
+def is_unstable(box: Interval) -> Tensor:
     return ((box.lower < 0) & (box.upper > 0)).flatten(1)
 
 
@@ -178,7 +196,7 @@ def _fits_condensed(network: DualNetwork, budget: Budget) -> bool:
     if not is_condensable(network) or network.overflowed.any():
         return False
     boxes = [network.boxes_before(name)[0] for name in network.nonlinear]
-    neurons = sum(int(_is_unstable(box).sum()) for box in boxes)
+    neurons = sum(int(is_unstable(box).sum()) for box in boxes)
     inputs = sum(support.coordinates().size for support in network.supports.values())
     # Its matrices are held in float64, and for a moment twice.
     fits = 16 * neurons * (neurons + inputs) <= budget.memory

@@ -3,6 +3,7 @@
 import math
 import time
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from fastdual.branch.cases import Batch
 from fastdual.branch.free_inputs import free_inputs
 from fastdual.branch.loop import Branching, run
 from fastdual.branch.neuron_splits import NeuronSplits
+from fastdual.branch.refinement import refined
 from fastdual.branch.region_splits import RegionSplits
 from fastdual.branch.relu_splits import ReluSplits
 from fastdual.branch.root import Root
@@ -25,6 +27,9 @@ VERY_FEW_INPUTS, FEW_INPUTS, SOME_INPUTS = 6, 12, 64
 FIRST_TRY = 2000  # domains for each region
 ENTRIES_PER_INPUT = 1000  # a network with more has too many neurons for their splits to compete
 ROOT_SHARE = 0.4  # of a region's time, the most that goes into its root's boxes
+REFINEMENT_SHARE = 0.7  # and of the time that is left, into one refinement
+FIRST_REFINEMENT, GROWTH = 16, 4  # domains for each end
+NEARLY_DONE = 0.15  # a tree with a smaller share of open domains is not given up
 
 
 def has_few_inputs(region: Region) -> Tensor:
@@ -80,7 +85,11 @@ def branch(task: Task, batch: Batch, seconds: float, each: float = math.inf) -> 
 
 
 def _split_neurons(task: Task, line: Batch, region_too: bool, deadline: float) -> None:
-    """The root's boxes are tightened only if a search as long as their sweep does not finish."""
+    """The root gets only the effort that pays, and the search starts again each time.
+
+    Its boxes are tightened if a search as long as their sweep does not finish. After that, ever
+    longer searches take turns with ever finer refinements, for as long as those gain anything.
+    """
 
     def over(root: Root) -> Branching:
         kind = NeuronSplits if root.lp is None else ReluSplits
@@ -95,7 +104,21 @@ def _split_neurons(task: Task, line: Batch, region_too: bool, deadline: float) -
         now = time.monotonic()
         if now >= deadline or not task.needs_work(line.cases).any():
             return
-        trees = [over(root.tightened(task, now + ROOT_SHARE * (deadline - now)))]
+        root = root.tightened(task, now + ROOT_SHARE * (deadline - now))
+        trees = [over(root)]
     if region_too and task.needs_work(line.cases).any():
         trees.append(Branching(RegionSplits(task, line, by_bound=True), deadline))
+    each = FIRST_REFINEMENT
+    while root.refinable_ends:
+        run(trees, deadline, each * root.refinable_ends / 2)
+        now = time.monotonic()
+        if now >= deadline or not (trees[0].is_open and task.needs_work(line.cases).any()):
+            break
+        if trees[0].open_share > NEARLY_DONE:
+            limit = now + REFINEMENT_SHARE * (deadline - now)
+            old, root = root, root.tightened(task, limit, partial(refined, task, each, limit))
+            if root.ends == old.ends:
+                break
+            trees[0] = over(root)
+        each *= GROWTH
     run(trees, deadline)

@@ -4,6 +4,8 @@ Layers go by their names in the graph, and neurons by their flat indices. The si
 `DualNetwork`: v_out = −c, β is added to its layer's dual, and min(βl, βu) to J.
 """
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -36,6 +38,20 @@ class Ends:
 
 
 @dataclass(frozen=True, eq=False)
+class Refinement:
+    """Ends of one layer's root box that were each proved by a tree: sign·z > least.
+
+    Each tree's leaves have c = sign times the unit vector, on the network cut at that layer.
+    """
+
+    layer: str
+    index: NDArray  # (trees,)
+    sign: NDArray
+    least: NDArray
+    trees: tuple[Tree, ...]
+
+
+@dataclass(frozen=True, eq=False)
 class Leaves:
     """Passes that each rule out one case in all of one tree node, over that node's boxes.
 
@@ -64,7 +80,8 @@ class Tree:
     region: int
     cases: NDArray
     boxes: Mapping[str, tuple[NDArray, NDArray]]  # the root's. It has none if it is swept.
-    ends: tuple[Ends, ...]  # first layer to last. Every other end is CROWN's, or an interval's.
+    # In the order of their proofs. Every other end is CROWN's, or an interval's.
+    ends: tuple[Ends | Refinement, ...]
     layers: tuple[str, ...]
     parent: NDArray  # (nodes,)
     layer: NDArray
