@@ -5,7 +5,7 @@ import copy
 import json
 import math
 import zlib
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -21,11 +21,12 @@ from crosscheck.bridge.checker_graph import graph_of, matched
 from crosscheck.commands.tree_certificate import certificate_of
 from exact.proof import Model, NotProved, parse_certificate, read_onnx, recheck
 from exact.proof.checker import leaf_bounds
-from exact.proof.tree import FORK, UNSPLIT
+from exact.proof.tree import EMPTY, FORK, UNSPLIT
 from fastdual.branch import Multipliers
 from tests.exact.cases import mlp
 from tests.exact.proof.networks import model_of, written_out
 from tests.exact.proof.test_proof import GRAPHS, IMAGE, places
+from tests.fastdual.branch.test_minimise import refining_at_once
 from tests.onnx_models import make_model, save, weights
 from tests.sweep import SWEEP
 
@@ -43,7 +44,7 @@ class Search(NamedTuple):
     text: str
 
 
-@pytest.fixture(scope="module", params=["neurons", "region"])
+@pytest.fixture(scope="module", params=["neurons", "region", "refined"])
 def search(request, tmp_path_factory):
     """Two boxes with two cases each, whose least values are ROOM by the MILP."""
     folder, rng = tmp_path_factory.mktemp("trees"), np.random.default_rng(3)
@@ -55,10 +56,12 @@ def search(request, tmp_path_factory):
         for case, terms in enumerate(TERMS):
             offsets[region, case] = ROOM - milp.minimise(ROWS[terms], np.zeros(2)).upper
     graph, box = fastdual.load_onnx(folder / "model.onnx"), map(torch.tensor, (LOWER, UPPER))
-    found = fastdual.minimise(
-        graph, fastdual.Box(*box), torch.tensor(ROWS[TERMS]).expand(2, -1, -1, -1),
-        offsets=torch.tensor(offsets), split=request.param, decide=True, record=True, seconds=None,
-    )  # fmt: skip
+    split = "region" if request.param == "region" else "neurons"
+    with refining_at_once(4) if request.param == "refined" else nullcontext():
+        found = fastdual.minimise(
+            graph, fastdual.Box(*box), torch.tensor(ROWS[TERMS]).expand(2, -1, -1, -1),
+            offsets=torch.tensor(offsets), split=split, decide=True, record=True, seconds=None,
+        )  # fmt: skip
     cases = {
         "region": [0, 0, 1, 1],
         "rows": np.tile(TERMS, (2, 1)),
@@ -79,7 +82,7 @@ def test_the_trees_prove_what_one_bound_does_not(search):
     certificate = parse_certificate(search.text, search.model)
     bounds = recheck(search.model, certificate)
     assert ((bounds > 0) & (bounds <= ROOM)).all()
-    assert len(certificate.leaves.node) > 12
+    assert len(certificate.leaves.node) + (certificate.trees.neuron == EMPTY).sum() > 12
     with pytest.raises(NotProved, match="need a longer search"):
         certificate_of(search.model, search.claim, search.network, (), seconds=0)
 
@@ -139,7 +142,8 @@ def drop_a_leaf(document, number, amount):
 def flip_a_split(document, number, amount):
     """What was at one child is now at the other."""
     trees, nodes = document["trees"], document["leaves"]["node"]
-    earlier = sum(neuron != UNSPLIT for neuron in trees["neuron"][: a_split(document, number)])
+    before = trees["neuron"][: a_split(document, number)]
+    earlier = sum(neuron not in (UNSPLIT, EMPTY) for neuron in before)
     first = len(trees["regions"]) + 2 * earlier
     nodes[:] = [{first: first + 1, first + 1: first}.get(node, node) for node in nodes]
 
@@ -154,6 +158,18 @@ def split_another_neuron(document, number, amount):
 
 def fork_a_split(document, number, amount):
     document["trees"]["neuron"][a_split(document, number)] = FORK
+
+
+def call_a_leaf_empty(document, number, amount):
+    document["trees"]["neuron"][pick(document["leaves"]["node"], number)] = EMPTY
+    drop_a_leaf(document, number, amount)
+
+
+def move_an_end(document, number, amount):
+    """To another node, or to the other side of its box."""
+    if nodes := document["ends"]["node"]:
+        nodes[number % len(nodes)] = pick(nodes, number + int(amount > 0))
+        document["ends"]["upper"][number % len(nodes)] ^= amount < 1
 
 
 def sweep_otherwise(document, number, amount):
@@ -192,6 +208,7 @@ def scale_all_multipliers(document, number, amount):
 FORGERIES = [
     drop_a_leaf, flip_a_split, move_a_split, split_another_neuron, fork_a_split, sweep_otherwise,
     give_a_root_the_other_region, copy_a_leaf, change_a_multiplier, scale_all_multipliers,
+    call_a_leaf_empty, move_an_end,
 ]  # fmt: skip
 AMOUNTS = st.one_of(st.floats(-2, 2), st.sampled_from([1e-9, 1e30, -1e30, 1e300, math.nan]))
 EDITS = st.tuples(st.sampled_from(FORGERIES), st.integers(0, 9999), AMOUNTS)
@@ -229,6 +246,19 @@ def test_every_leaf_is_needed_to_cover_its_region(search):
             recheck(search.model, parse_certificate(json.dumps(document), search.model))
 
 
+@pytest.mark.parametrize("search", ["refined"], indirect=True)
+def test_a_node_is_empty_only_if_its_boxes_cross(search):
+    original = written_out(search.text)
+    assert EMPTY in original["trees"]["neuron"]
+    for leaf in range(len(original["leaves"]["node"])):
+        call_a_leaf_empty(document := copy.deepcopy(original), leaf, 0)
+        with pytest.raises(NotProved, match="is not proved empty|do not cover"):
+            recheck(search.model, parse_certificate(json.dumps(document), search.model))
+    original["ends"] = {"node": [], "neuron": [], "upper": [], "multipliers": []}
+    with pytest.raises(NotProved, match="is not proved empty"):
+        recheck(search.model, parse_certificate(json.dumps(original), search.model))
+
+
 def deflated(content, shape, kind="int32"):
     return {
         "type": kind,
@@ -262,7 +292,7 @@ BOMB = deflated(bytes(1 << 22), [8])
         ("trees", {"neuron": BOMB | {"type": "object"}}, "not a certificate"),
         ("trees", {"neuron": BOMB | {"deflated": "AAAA"}}, "damaged"),
         ("trees", {"neuron": deflated(bytes(8), [3])}, "does not have its stated size"),
-        ("trees", chain(10_001), "too large.*10,000 levels"),
+        ("trees", chain(50_001), "too large.*50,000 levels"),
         ("trees", chain(0) | {"neuron": [0, 0, UNSPLIT]}, "whole trees"),
         ("trees", chain(0) | {"neuron": [UNSPLIT, 0, UNSPLIT]}, "whole trees"),
         ("trees", chain(0) | {"neuron": [17, UNSPLIT, UNSPLIT]}, "out of range"),
@@ -284,6 +314,33 @@ def test_a_file_that_is_too_large_or_malformed_is_refused(search, part, change, 
     document[part] |= change
     with pytest.raises(ValueError, match=message):
         parse_certificate(json.dumps(document), search.model)
+
+
+@pytest.mark.parametrize(
+    ("sweep", "cases", "message"), [(0, 20_000, "steps through"), (1, 1, "boxes on one path")]
+)
+def test_a_small_file_that_would_take_hours_or_gigabytes_is_refused(
+    sweep, cases, message, tmp_path
+):
+    """Each case is carried up a whole chain, or each level of it keeps all its boxes."""
+    model, trees = (
+        model_of(tmp_path, [(np.ones((9000, 1)), np.zeros(9000)), (np.ones((1, 9000)), [1])]),
+        chain(9000),
+    )
+    trees["sweep"] = [sweep] * len(trees["sweep"])
+    rows = {"rows": [[1]] * cases, "offsets": [0] * cases}
+    leaves = {"node": [len(trees["sweep"]) - 1] * cases, "case": [*range(cases)]}
+    document = {
+        "format": "dualcheck-certificate",
+        "version": 2,
+        "network_sha256": model.sha256,
+        "claim": {"region": {"lower": [0], "upper": [1]}, **rows},
+        "trees": trees,
+        "ends": {"node": [], "neuron": [], "upper": [], "multipliers": []},
+        "leaves": leaves | {"weights": rows["rows"], "multipliers": []},
+    }
+    with pytest.raises(ValueError, match=f"too large.*{message}"):
+        parse_certificate(json.dumps(document), model)
 
 
 @pytest.mark.parametrize("name", GRAPHS)

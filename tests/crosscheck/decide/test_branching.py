@@ -2,6 +2,7 @@
 
 import json
 import math
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -15,11 +16,13 @@ from crosscheck import cli
 from crosscheck.bridge.case import Case
 from crosscheck.decide.attack import Attack
 from crosscheck.decide.goal import Goal
+from crosscheck.decide.query import query_goal
 from crosscheck.decide.search import Search
+from crosscheck.vnnlib import read_query
 from exact.lp.reduced import minimiser
 from fastdual.branch.relu_splits import ReluSplits
 from tests.crosscheck.decide.test_verify import network_file
-from tests.fastdual.branch.test_minimise import results_until
+from tests.fastdual.branch.test_minimise import refining_at_once, results_until
 from tests.networks import FAMILIES, linear, mlp, random_network, random_region
 from tests.sweep import some
 
@@ -72,6 +75,40 @@ def test_no_domains_bound_is_above_its_own_lp(seed, monkeypatch):
         assert bound <= least + 1e-7 * (1 + abs(least))
 
 
+@pytest.mark.parametrize("seed", some(range(12), 12))
+def test_refined_boxes_hold_the_milps_ranges_and_beat_the_lps(seed):
+    torch.manual_seed(seed)
+    model, box = mlp(6, 10, 6, 5, 1).double(), fastdual.Ball(torch.zeros(1, 6).double(), 2.0)
+    graph, roots = fastdual.trace(model.requires_grad_(False), box.centre), []
+    with refining_at_once(16, roots):
+        results_until(500, graph, box, split="neurons")
+    by_lp = fastdual.bound(graph, box, alpha="optimized").intermediate
+    widths = []
+    for name in "2", "4":
+        lower, upper = (end[0] for end in roots[0].network.boxes[name])
+        part = Case.of(fastdual.trace(model[: int(name) + 1], box.centre), box, None)
+        milp = exact.MILP(part.network, part.exact_regions(0))
+        for row, least, most in zip(np.eye(len(lower)), lower, upper, strict=True):
+            assert least <= milp.minimise(row).upper
+            assert -most <= milp.minimise(-row).upper
+        is_unstable = (lower < 0) & (upper > 0)
+        widths.append(
+            [(upper - lower)[is_unstable].sum(), 2 * by_lp[name].radius[0, is_unstable].sum()]
+        )
+    ours, lps = torch.tensor(widths).sum(0)
+    assert ours < 0.95 * lps
+
+
+@pytest.mark.parametrize("name", some(["prop_13_0.03", "prop_5_0.03", "prop_9_0.03"], 3))
+def test_a_deep_network_is_decided_in_few_domains(name, data):
+    """Its last layer can be all off, where the best pass hands nothing back to say what to split."""
+    folder = data / "vnncomp2021/mnistfc"
+    (region,) = read_query(folder / f"{name}.vnnlib").regions
+    goal = query_goal(fastdual.load_onnx(folder / "mnist-net_256x4.onnx"), [region], "cpu")
+    found = results_until(60_000, goal.graph, goal.region, goal.rows, decide=True, attack=False)
+    assert (found[-1].lower > 0).all()
+
+
 def needle(seed, depth):
     """A random network that is at least 0.05, less a spike that reaches `depth` below 0.
 
@@ -98,14 +135,15 @@ def needle(seed, depth):
     return fastdual.trace(nn.Sequential(*layers).requires_grad_(False), point), box, point
 
 
-@pytest.mark.parametrize("seed", some(range(200), 66))
+@pytest.mark.parametrize("seed", some(range(200), 67))
 def test_a_counterexample_that_attacks_miss_is_never_proved_away(seed):
     depth = 10.0 ** -(1 + seed % 7)
     graph, box, point = needle(seed, depth)
     assert graph(point).item() == pytest.approx(-depth, rel=0.01)
     goal = Goal.of_rows(graph, box, torch.ones(1, 1, 1))
     assert not Search(goal).run([("attack", Attack("each", 30, 8, samples=500))]).witnesses
-    results = results_until(150, graph, box, decide=True, attack=False)
+    with refining_at_once(4) if seed % 3 == 1 else nullcontext():
+        results = results_until(250, graph, box, decide=True, attack=False)
     assert results[-1].lower <= graph(point)
 
 

@@ -2,6 +2,8 @@
 
 import math
 from contextlib import suppress
+from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +12,8 @@ from torch import nn
 import fastdual
 from fastdual.branch.frontier import Domains, Frontier
 from fastdual.branch.planes import best_mixture
+from fastdual.branch.refinement import refined
+from fastdual.branch.root import Root
 from tests.networks import Lambda, interval, linear, mlp, random_region, sample
 from tests.sweep import some
 
@@ -37,6 +41,22 @@ def results_until(domains, *arguments, **options):
     with suppress(InterruptedError):
         fastdual.minimise(*arguments, seconds=None, progress=progress, **options)
     return results
+
+
+def refining_at_once(domains_each, roots=None):
+    """A tiny search would end before its root is refined."""
+    swept = Root.swept
+
+    def refined_root(task, region):
+        root = swept(task, region)
+        if root.lp is not None:
+            root = root.tightened(task, math.inf)
+            root = root.tightened(task, math.inf, partial(refined, task, domains_each, math.inf))
+        if roots is not None:
+            roots.append(root)
+        return root
+
+    return mock.patch.object(Root, "swept", refined_root)
 
 
 @pytest.mark.parametrize("split", ["neurons", "region"])
