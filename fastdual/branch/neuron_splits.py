@@ -36,6 +36,11 @@ Effort = tuple[Optimizer, adam.Schedule]
 # At the root, and where nothing is left to split.
 THOROUGH = Optimizer(200, tolerance=1e-6), adam.THOROUGH
 QUICK = Optimizer(10, tolerance=1e-6), adam.Schedule(0.15, 0.85, 5, 0.0, 2)
+# A half that is still level with its parent goes on, or all its descendants would stall too.
+PATIENT, LEAST_RISE = (Optimizer(100, tolerance=1e-6), adam.Schedule(0.1, 0.98, 10, 0.0, 8)), 1e-3
+# Of the gap, what any box that is still whole counts as gaining. Where J's slopes say nothing, the
+# widest box is then cut, and not the same thin one again.
+WIDTH_GAIN = 1e-3
 OFF_CENTRE = 0.1  # a box is cut at 0 if that leaves at least this share on either side
 
 
@@ -69,7 +74,14 @@ class NeuronSplits(OneCase):
 
     def bounded(self, domains: Domains, levels: Tensor, deadline: float) -> Domains:
         is_root = not domains.depth.any()
+        domains = domains.with_own(parent=domains.bounds[:, 0])
         domains = self._raised(domains, THOROUGH if is_root else QUICK, deadline)
+        gap = self.task.levels()[domains.cases[:, 0]] - domains.estimate
+        has_stalled = domains.estimate - domains.own["parent"] <= LEAST_RISE * gap
+        if not is_root and has_stalled.any():
+            domains = domains[~has_stalled].joined(
+                self._raised(domains[has_stalled], PATIENT, deadline)
+            )
         if len(domains):
             domains = self._planned(domains)
         if (is_last := domains.layer == STUCK).any():
@@ -169,11 +181,15 @@ class NeuronSplits(OneCase):
             return -torch.stack([*found.h.values()]).nan_to_num(0, 0, 0).sum()
 
         of_lower, of_upper = torch.func.grad(through_planes, (0, 1))(lower, upper)
-        middle, wide = halving_points(lower, upper, self.box.upper - self.box.lower)
+        whole = self.box.upper - self.box.lower
+        middle, wide = halving_points(lower, upper, whole)
+        gap = (self.task.levels()[domains.cases] - domains.bounds).nan_to_num(1.0, 1.0)
+        least_gain = (WIDTH_GAIN * gap * (upper - lower) / whole).nan_to_num(0.0)
         scores, points = [], []
-        parts = [self._by_layer(one) for one in (lower, upper, middle, wide, of_lower, of_upper)]
+        joined = lower, upper, middle, wide, of_lower, of_upper, least_gain
+        parts = [self._by_layer(one) for one in joined]
         for name, readers in self.readers.items():
-            low, high, point, allowed, rise, fall = (part[name] for part in parts)
+            low, high, point, allowed, rise, fall, for_width = (part[name] for part in parts)
             entrywise = [layer for layer in readers if isinstance(layer, Entrywise)]
             if len(entrywise) == len(readers):
                 shape = self.task.graph.nodes[name].shape
@@ -182,11 +198,9 @@ class NeuronSplits(OneCase):
                 allowed = allowed & relaxed.any(0)
             least = 0.0 if any(layer.bends_only_at_zero for layer in entrywise) else OFF_CENTRE
             point = point.masked_fill(high.minimum(-low) > least * (high - low), 0.0)
-            gain = (rise.relu() * (point - low) + fall.neg().relu() * (high - point)).nan_to_num(
-                0.0
-            )
+            gain = rise.relu() * (point - low) + fall.neg().relu() * (high - point)
             index = torch.arange(low.shape[1], device=low.device)
-            candidates = Candidates(name, index, low, high, point, gain + 1e-12 * (high - low))
+            candidates = Candidates(name, index, low, high, point, gain.nan_to_num(0.0) + for_width)
             scores.append(self.task.scores(candidates, allowed))
             points.append(point)
         highest, column = torch.cat(scores, 1).max(1)

@@ -26,7 +26,6 @@ CURVES = {
     "max": Lambda(lambda z: z.maximum(z.roll(1, 1)).sin()),
     "leaky": nn.LeakyReLU(0.2),
 }
-STALLING = {(1, "product"), (2, "product"), (3, "product"), (1, "max")}
 
 
 def results_until(domains, *arguments, **options):
@@ -71,10 +70,7 @@ def test_the_minimum_of_a_curved_network_is_a_dense_grids(seed, curve, split):
     assert found.lower <= least
     assert found.upper <= least + 0.005 * (1 + least.abs())
     assert model(found.point[0]).item() == pytest.approx(found.upper.item())
-    is_closed = found.upper - found.lower <= 0.005 * (1 + found.upper.abs())
-    if split == "neurons" and (seed, curve) in STALLING and not is_closed:
-        pytest.xfail("the ascent stalls in thin domains, so the gap stays open")
-    assert is_closed
+    assert found.upper - found.lower <= 0.005 * (1 + found.upper.abs())
 
 
 @pytest.mark.parametrize("kind", some(["l2", "inf", "clipped l1", "l0"], 3))
