@@ -30,6 +30,7 @@ from crosscheck.decide.outcome import Clock
 from crosscheck.decide.query import verify
 from crosscheck.vnnlib import read_query
 from exact.proof import NotProved, parse_certificate, read_onnx, recheck
+from exact.proof.tree import EMPTY
 from exact.proof_writer import write_certificate
 
 
@@ -54,8 +55,8 @@ def measure_query(network: Path, query_file: Path, seconds: float, file: Path) -
         start = time.process_time()
         record["proved"] = run_recheck(network, [file], True, query_file)
     record["recheck"] = time.process_time() - start
-    leaves = parse_certificate(file.read_bytes(), read_onnx(network)).leaves
-    return record | {"leaves": len(leaves.node)}
+    read = parse_certificate(file.read_bytes(), read_onnx(network))
+    return record | {"leaves": len(read.leaves.node) + int((read.trees.neuron == EMPTY).sum())}
 
 
 def print_queries(records: list[dict]) -> None:

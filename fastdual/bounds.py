@@ -36,7 +36,8 @@ from fastdual.importers.passes.softmax_forms import long_softmaxes, with_long_so
 from fastdual.layers import Nonlinear
 from fastdual.optimize.driver import Optimization
 from fastdual.optimize.settings import Optimizer, as_optimizer, starting_point
-from fastdual.regions.shapes import Regions, as_regions, require_finite
+from fastdual.regions.arguments import require_finite
+from fastdual.regions.shapes import Regions, as_regions
 from fastdual.regions.support import box_support
 
 # For the progress that a call reports: about how much of its time finding the boxes takes.

@@ -22,8 +22,9 @@ from fastdual.graph.dag import Graph
 from fastdual.graph.interval import Interval
 from fastdual.graph.precision import full_precision
 from fastdual.importers.model import Model, graph_of
+from fastdual.regions.arguments import broadcasts, require_finite
 from fastdual.regions.constrained import Constrained
-from fastdual.regions.shapes import Region, broadcasts, require_finite
+from fastdual.regions.shapes import Region
 
 
 @dataclass(frozen=True, eq=False)

@@ -16,7 +16,7 @@ from fastdual.dual.rules import Choice, Rule, RuleAtLayer, Slopes, recalled
 from fastdual.graph.interval import Interval
 from fastdual.layers import Elementwise, Entrywise, Layer
 from fastdual.layers.nonlinear import Family, Nonlinear
-from fastdual.regions.shapes import broadcasts, require
+from fastdual.regions.arguments import broadcasts, require
 
 POLICIES = ("wong-kolter", "crown", "zero", "one")
 DEFAULT_POLICY = "crown"

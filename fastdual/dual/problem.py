@@ -15,13 +15,8 @@ from fastdual.graph.interval import Interval, enclosing
 from fastdual.graph.logits import class_scores
 from fastdual.graph.tensors import one_hot
 from fastdual.layers import Layer
-from fastdual.regions.shapes import (
-    Regions,
-    as_regions,
-    broadcasts,
-    require,
-    require_finite,
-)
+from fastdual.regions.arguments import broadcasts, require, require_finite
+from fastdual.regions.shapes import Regions, as_regions
 from fastdual.regions.support import Support
 
 Boxes = Mapping[str, Iterable[Tensor | None]]  # (lower, upper) by layer name

@@ -15,7 +15,7 @@ from fastdual.layers import Entrywise
 from fastdual.layers.free_lines import FreeLines
 from fastdual.layers.nonlinear import Family, Nonlinear
 from fastdual.layers.sampled import secant
-from fastdual.regions.shapes import broadcasts, require
+from fastdual.regions.arguments import broadcasts, require
 
 FREE = "_free_lines"  # the attribute under which a result's α keeps its slopes
 

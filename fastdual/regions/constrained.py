@@ -11,9 +11,10 @@ from torch import Tensor
 from fastdual.graph.interval import Interval, enclosing
 from fastdual.graph.tensors import per_example, row_dot
 from fastdual.layers.nonlinear import PerGroup
+from fastdual.regions.arguments import require, require_finite
 from fastdual.regions.coordinates import Cube
 from fastdual.regions.cuts import TOLERANCES, Cut
-from fastdual.regions.shapes import Ball, Box, Region, require, require_finite
+from fastdual.regions.shapes import Ball, Box, Region
 from fastdual.regions.support import BoxSupport, Sizes, Support, box_support, examples_of
 
 DOUBLE = torch.finfo(torch.float64)

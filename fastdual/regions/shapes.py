@@ -13,6 +13,7 @@ from torch import Tensor
 
 from fastdual.graph.interval import Interval, enclosing, rounded_towards
 from fastdual.graph.tensors import per_example
+from fastdual.regions.arguments import batch_fault, broadcasts, is_number, require, require_batch
 from fastdual.regions.support import BallSupport, BoxSupport, Support, box_support
 
 # The shares of the way to its deepest point by which a point is moved, until it stays in a region.
@@ -166,11 +167,11 @@ class Ball(Region):
     def _is_given_by_numbers(self) -> bool:
         """Whether eps and clip are Python's numbers, which an op takes with no tensor made."""
         values = self.eps, *(() if self.clip is None else self.clip)
-        return self.p != 0 and all(_is_number(value, self.x.dtype) for value in values)
+        return self.p != 0 and all(is_number(value, self.x.dtype) for value in values)
 
     def _is_plainly_valid(self) -> bool:
         """Whether x's two extremes show the ball to be valid, which takes only one wait."""
-        if not (self.p in (1, 2, math.inf) and _is_batch(self.x) and self._is_given_by_numbers):
+        if self.p not in (1, 2, math.inf) or batch_fault(self.x) or not self._is_given_by_numbers:
             return False
         low, high = (-math.inf, math.inf) if self.clip is None else self.clip
         ends = self.x.detach().aminmax()
@@ -310,7 +311,7 @@ class Ball(Region):
                 f"eps or an end of clip is {value!r}; give a number, math.inf for no end"
             )
         # A fill needs no copy from the host, but refuses a number that the dtype cannot hold.
-        if _is_number(value, self.x.dtype):
+        if is_number(value, self.x.dtype):
             return torch.full((), float(value), dtype=self.x.dtype, device=self.x.device)
         return torch.as_tensor(value, dtype=self.x.dtype, device=self.x.device)
 
@@ -372,48 +373,3 @@ def _rounded_within(points: Tensor, box: Interval, dtype: torch.dtype) -> Tensor
     for candidate in (nearest.nextafter(inward).double(), nearest.double()):
         points = candidate.where((lower <= candidate) & (candidate <= upper), points)
     return points
-
-
-def broadcasts(tensor: Tensor, shape: tuple[int, ...]) -> bool:
-    pairs = zip(reversed(tensor.shape), reversed(shape), strict=False)
-    return tensor.dim() <= len(shape) and all(have in (1, want) for have, want in pairs)
-
-
-def require(holds: Tensor, cause: str, remedy: str) -> None:
-    """Raise ValueError, with the first index at fault, unless `holds` is true everywhere."""
-    if not holds.all():
-        where = f" at index {(~holds).nonzero()[0].tolist()}" if holds.numel() > 1 else ""
-        raise ValueError(f"{cause}{where}; {remedy}")
-
-
-def require_finite(tensor: Tensor, name: str) -> None:
-    # A sum is far cheaper than a mask, and is finite only if every entry is.
-    if not math.isfinite(tensor.detach().sum()):
-        require(tensor.isfinite(), f"{name} is NaN or infinite", "give finite values")
-
-
-def _is_number(value: object, dtype: torch.dtype) -> bool:
-    """Whether torch's ops take it as it is."""
-    if isinstance(value, float):
-        return abs(value) <= torch.finfo(dtype).max
-    return type(value) is int and abs(value) < 2**63
-
-
-def _is_batch(tensor: Tensor) -> bool:
-    floats = torch.float32, torch.float64
-    return (
-        isinstance(tensor, Tensor)
-        and tensor.dtype in floats
-        and tensor.dim() > 1
-        and tensor.numel() > 0
-    )
-
-
-def require_batch(tensor: Tensor, name: str) -> None:
-    if not isinstance(tensor, Tensor):
-        raise ValueError(f"{name} is a {type(tensor).__name__}; give a torch tensor")
-    if tensor.dtype not in (torch.float32, torch.float64):
-        raise ValueError(f"{name} has dtype {tensor.dtype}; convert it to float32 or float64")
-    if tensor.dim() < 2 or tensor.numel() == 0:
-        raise ValueError(f"{name} has shape {tuple(tensor.shape)}; give it as (batch, *shape)")
-    require_finite(tensor, name)

@@ -13,17 +13,10 @@ from torch import Tensor, nn
 from fastdual.graph.interval import Interval
 from fastdual.graph.tensors import in_blocks
 from fastdual.layers.nonlinear import PerGroup
+from fastdual.regions.arguments import broadcasts, require, require_batch, require_finite
 from fastdual.regions.coordinates import Mixture
 from fastdual.regions.norms import sum_of_largest
-from fastdual.regions.shapes import (
-    Ball,
-    Box,
-    Region,
-    broadcasts,
-    require,
-    require_batch,
-    require_finite,
-)
+from fastdual.regions.shapes import Ball, Box, Region
 from fastdual.regions.support import BoxSupport, Sizes, Support, box_support, examples_of
 
 Positions = Tensor | Sequence[int] | Sequence[Sequence[int]]
