@@ -86,8 +86,8 @@ def _with_refined(
         return root
     chosen, least = chosen[has_gained], least[has_gained]
     trees = tuple(splitter.recorder.trees(has_gained)) if splitter.recorder.wanted else ()
-    where = index[chosen % len(index)], signs[chosen].long(), least
-    record = Refinement(name, *map(as_array, where), trees)
+    where = as_array(index[chosen % len(index)]), as_array(signs[chosen].long())
+    record = Refinement(name, *where, as_array(least), trees)
     return root.with_ends(index, ends.index_copy(0, chosen, least), record)
 
 

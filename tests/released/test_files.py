@@ -69,6 +69,13 @@ def test_certificates_of_version_2_are_proved_again(name, bound, monkeypatch):
     assert result["certificates"][0]["bound"] == pytest.approx(bound, abs=1e-8)
 
 
+def test_a_certificate_with_empty_nodes_is_proved_again(monkeypatch):
+    monkeypatch.chdir(RELEASE.with_name("certificates-2"))
+    arguments = ["recheck", "refined.onnx", "refined.json", "--json"]
+    (result,) = json.loads(CliRunner().invoke(cli.app, arguments).stdout)["certificates"]
+    assert result["bound"] == pytest.approx(0.00184812, abs=1e-8)
+
+
 @pytest.mark.parametrize("finished", [12, 5])
 def test_certify_resumes_from_the_records(finished):
     records = Path("records.jsonl")

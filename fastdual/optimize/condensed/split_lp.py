@@ -10,7 +10,6 @@ It works in float32 and proves nothing. Domains lie along the last axis, as spar
 from __future__ import annotations
 
 import warnings
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
@@ -291,7 +290,7 @@ def _write(result: Ascended, places: Tensor, best: Ascended) -> None:
         whole.scatter_(-1, places.expand_as(part), part)
 
 
-def _sparse(rows: Tensor, columns: Tensor, values: Tensor, shape: Sequence[int]) -> Tensor:
+def _sparse(rows: Tensor, columns: Tensor, values: Tensor, shape: torch.Size) -> Tensor:
     """The rows ascend. Indices have 32 bits, or the products would convert them at each call."""
     starts = torch.searchsorted(rows, torch.arange(shape[0] + 1, device=rows.device))
     with warnings.catch_warnings():

@@ -252,7 +252,7 @@ def test_a_node_is_empty_only_if_its_boxes_cross(search):
     assert EMPTY in original["trees"]["neuron"]
     for leaf in range(len(original["leaves"]["node"])):
         call_a_leaf_empty(document := copy.deepcopy(original), leaf, 0)
-        with pytest.raises(NotProved, match="is not proved empty|do not cover"):
+        with pytest.raises(NotProved, match=r"is not proved empty|do not cover"):
             recheck(search.model, parse_certificate(json.dumps(document), search.model))
     original["ends"] = {"node": [], "neuron": [], "upper": [], "multipliers": []}
     with pytest.raises(NotProved, match="is not proved empty"):

@@ -101,7 +101,7 @@ def test_refined_boxes_hold_the_milps_ranges_and_beat_the_lps(seed):
 
 @pytest.mark.parametrize("name", some(["prop_13_0.03", "prop_5_0.03", "prop_9_0.03"], 3))
 def test_a_deep_network_is_decided_in_few_domains(name, data):
-    """Its last layer can be all off, where the best pass hands nothing back to say what to split."""
+    """Its last layer can be all off. The best pass then hands nothing back to choose a split by."""
     folder = data / "vnncomp2021/mnistfc"
     (region,) = read_query(folder / f"{name}.vnnlib").regions
     goal = query_goal(fastdual.load_onnx(folder / "mnist-net_256x4.onnx"), [region], "cpu")
