@@ -1,6 +1,7 @@
 """Turns the trees of a search into a certificate, and searches for those that are missing."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import groupby
 from operator import attrgetter
 from typing import Any
@@ -29,6 +30,7 @@ FIXED = 1e-12  # the width of an input that is not free
 # The optimiser's steps for a leaf that fails, in each round. Between rounds its box is halved.
 REPAIR_STEPS = (10, 100, 100, 100, 100, 100, 100, 1000)
 MOST_HALVED = 4096
+ENDS_PER_SWEEP = 32  # The checker walks from each empty node up to the nearest sweep.
 
 
 @torch.no_grad()
@@ -43,7 +45,19 @@ def certificate_of(
 
     Other cases get one leaf if that is enough, and else a search of `seconds`. Raises NotProved.
     """
-    writer, clock = _Writer(Draft(model, claim), network or graph_of(model)), Clock(seconds)
+    network, clock = network or graph_of(model), Clock(seconds)
+    writer = _Writer(Draft(model, claim), network, refine=True)
+    try:
+        return _written(writer, trees, clock)
+    except NotProved:
+        if not writer.has_refined:
+            raise
+    # An empty node that fails on the checker's boxes has no repair, so the proof does without.
+    plain = [tree for tree in trees if not any(isinstance(own, Refinement) for own in tree.ends)]
+    return _written(_Writer(Draft(model, claim), network, refine=False), plain, clock)
+
+
+def _written(writer: "_Writer", trees: Sequence[Tree], clock: Clock) -> str:
     left = writer.add_plain_leaves(writer.add_trees(trees, np.arange(len(writer.claim.owner))))
     if len(left) and len(left := writer.add_trees(writer.search(left, clock), left)):
         raise NotProved(
@@ -67,7 +81,8 @@ def _needs_sweep(tree: Tree) -> np.ndarray:
 
 
 class _Writer:
-    def __init__(self, draft: Draft, network: Matched) -> None:
+    def __init__(self, draft: Draft, network: Matched, refine: bool) -> None:
+        self.refine, self.has_refined = refine, False
         self.draft, self.claim, self.network = draft, draft.claim, network
         self.roots = np.full(len(self.claim.lower), -1)  # any one root of each region
         free = (self.claim.upper - self.claim.lower > FIXED).sum(1).max(initial=0)
@@ -109,8 +124,11 @@ class _Writer:
             tables = self._tables(record.multipliers, len(neurons), np.float16)
             draft.add_ends(node, neurons, record.sign, tables)
             return node
+        self.has_refined = True
         ends = zip(neurons, record.sign, record.least, record.trees, strict=True)
-        for neuron, sign, least, tree in ends:
+        for done, (neuron, sign, least, tree) in enumerate(ends):
+            if done and done % ENDS_PER_SWEEP == 0:
+                node = draft.swept_below(node)
             halves = draft.add_children(np.array([node, node]), neuron, sign * least, [0, 1], 0)
             outer, node = halves.tolist()[::sign]
             number = self._graft(tree, outer)
@@ -156,7 +174,7 @@ class _Writer:
         search = Search(goal, "goal", clock, trees=trees)
         search.ruled_out[:] = True
         search.ruled_out[cases] = False
-        search.run([("splitting", lambda search: branch_and_bound(search, attack=False))])
+        search.run([("splitting", partial(branch_and_bound, attack=False, refine=self.refine))])
         return trees
 
     def repair(self, leaves: Indices, steps: int) -> Indices:

@@ -21,6 +21,7 @@ def branch_and_bound(
     seconds: float = math.inf,
     share: float = 1.0,
     attack: bool = True,
+    refine: bool = True,
     interlude: Callable[[Search], None] | None = None,
 ) -> None:
     """It may take `seconds` for each region, and in all `share` of the time that is left.
@@ -40,7 +41,7 @@ def branch_and_bound(
 
     budget = Budget.of(None, goal.rows)
     task = Task(goal.graph, goal.region, search, budget, report)
-    task = replace(task, attack=attack, trees=search.trees, boxes=search.boxes)
+    task = replace(task, attack=attack, refine=refine, trees=search.trees, boxes=search.boxes)
     is_late = True
     # Regions that ran out of their share start again, with the time that the others have left.
     while is_late and clock.left:

@@ -14,7 +14,7 @@ from exact.proof.tree import EMPTY, FORWARD, INTERVALS, MOST_NODES, MOST_STEPS, 
 
 FORMAT, VERSION = "dualcheck-certificate", 2
 MOST_TABLES = 1 << 10
-MOST_HELD = 1 << 26  # neurons' boxes, which each sweep keeps for the nodes below it
+MOST_HELD = 1 << 26  # the network's entries, which each sweep keeps for the nodes below it
 _DAMAGE = (ValueError, TypeError, LookupError, AttributeError, OverflowError, zlib.error)
 
 
@@ -92,7 +92,7 @@ def _version_2(
         raise ValueError("a weight is negative")
     hints = _hints(leaves["multipliers"], len(node), model)
     require_at_most(forest.steps(node, len(claim.owner)), MOST_STEPS, "steps through its trees")
-    require_at_most(forest.nested_sweeps * model.neurons, MOST_HELD, "boxes on one path")
+    require_at_most(forest.nested_sweeps * model.entries, MOST_HELD, "boxes on one path")
     return forest, (narrowed,), Leaves(node, case, weights, hints)
 
 

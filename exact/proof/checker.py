@@ -99,7 +99,7 @@ def _walk(model: Model, certificate: Certificate) -> Iterator[tuple[Indices, Dom
     is_visited[certificate.leaves.node] = True
     is_visited[: len(trees.regions)] = False
     below = _Groups(np.where(is_visited, trees.base, -1))
-    most = MOST_HELD // (trees.nested_sweeps * model.neurons)
+    most = MOST_HELD // (trees.nested_sweeps * model.entries)
 
     def swept(nodes: Indices, domains: Domains) -> Domains:
         sweep, listed = trees.sweep[nodes], [group.of(nodes) for group in ends_at]

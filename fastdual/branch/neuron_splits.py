@@ -183,7 +183,11 @@ class NeuronSplits(OneCase):
         of_lower, of_upper = torch.func.grad(through_planes, (0, 1))(lower, upper)
         whole = self.box.upper - self.box.lower
         middle, wide = halving_points(lower, upper, whole)
-        gap = (self.task.levels()[domains.cases] - domains.bounds).nan_to_num(1.0, 1.0)
+        gap = (
+            (self.task.levels()[domains.cases] - domains.bounds)
+            .nan_to_num(1.0, 1.0)
+            .clamp(min=1e-9)
+        )
         least_gain = (WIDTH_GAIN * gap * (upper - lower) / whole).nan_to_num(0.0)
         scores, points = [], []
         joined = lower, upper, middle, wide, of_lower, of_upper, least_gain

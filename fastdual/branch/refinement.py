@@ -28,7 +28,9 @@ AIM = 0.8  # of the way from an end to the lowest value that a descent finds the
 # As shares of a box's width: the least gain that is sought, and what an end gives back, so that
 # its leaves also hold over a checker's boxes and with coarser multipliers.
 LEAST_ROOM, MARGIN = 0.04, 0.002
-SAMPLE = 8  # neurons
+SAMPLE, AT_ONCE = 8, 128  # neurons
+COPIES = 16  # of its layer, that one neuron's two rows take at a time
+SEARCH_SHARE = 0.5  # of the time. The outward passes at the leaves can take as long again
 
 
 def refined(task: Task, domains_each: int, deadline: float, root: Root, name: str) -> Root:
@@ -40,15 +42,17 @@ def refined(task: Task, domains_each: int, deadline: float, root: Root, name: st
     (index,) = is_unstable(box)[0].nonzero().T
     if not len(index):
         return root
-    sample = index[:: max(1, len(index) // SAMPLE)]
+    most = max(1, min(AT_ONCE, task.budget.kept_entries // (COPIES * box.lower.numel())))
+    sample = index[:: max(1, len(index) // SAMPLE)][:most]
     tried = _with_refined(task, domains_each, deadline, root, name, sample)
     before, after = (
         own.network.boxes[name].radius.flatten()[sample].sum() for own in (root, tried)
     )
     if not after < (1 - LEAST_ROOM) * before:
         return root
-    others = index[~torch.isin(index, sample)]
-    return _with_refined(task, domains_each, deadline, tried, name, others)
+    for others in index[~torch.isin(index, sample)].split(most):
+        tried = _with_refined(task, domains_each, deadline, tried, name, others)
+    return tried
 
 
 def _with_refined(
@@ -56,7 +60,7 @@ def _with_refined(
 ) -> Root:
     if not len(index) or time.monotonic() >= deadline:
         return root
-    network, box = root.network.up_to(name), root.network.boxes[name]
+    network, box = root.network.up_to(name, with_side_branches=True), root.network.boxes[name]
     ends = torch.cat([box.lower.flatten()[index], -box.upper.flatten()[index]])
     width, signs = -(ends + ends.roll(len(index))), torch.ones_like(ends)
     signs[len(index) :] = -1
@@ -75,12 +79,14 @@ def _with_refined(
         replace(root, network=network, ends=()),
         aims - ends[chosen],
     )
-    tree = Branching(splitter, deadline)
+    now = time.monotonic()
+    limit = now + SEARCH_SHARE * (deadline - now)
+    tree = Branching(splitter, limit)
     while tree.is_open and (len(tree.unbounded) or tree.bounded < domains_each * len(chosen)):
-        tree.step(deadline)
-        if time.monotonic() >= deadline:
+        tree.step(limit)
+        if time.monotonic() >= limit:
             break
-    least = aims + splitter.closed(tree) - MARGIN * width[chosen]
+    least = aims + splitter.closed(tree, deadline) - MARGIN * width[chosen]
     has_gained = least > ends[chosen] + MARGIN * width[chosen]
     if not has_gained.any():
         return root
@@ -153,13 +159,16 @@ class _EndSplits(ReluSplits):
     def _is_due(self, domains: Domains) -> Tensor:
         return torch.zeros_like(domains.line, dtype=torch.bool)
 
-    def closed(self, tree: Branching) -> Tensor:
+    def closed(self, tree: Branching, deadline: float) -> Tensor:
         """Makes every open domain a leaf, and returns the bound that each case's leaves prove."""
         # A domain that was given up has no leaf, and one that was never bounded no multipliers.
         is_whole = (self.floor > 0).index_fill_(0, tree.unbounded.line, False)
         waiting = tree.frontier.waiting
-        waiting = waiting[is_whole[waiting.line]]
-        unknown = torch.full_like(waiting.bounds, -math.inf)
-        leaves = self._passed(replace(waiting, bounds=unknown), unknown, waiting.line >= 0)
-        self.settle(leaves.cases, leaves.bounds)
+        for places in waiting.line.argsort().split(8 * self.root.passes_at_once):
+            if time.monotonic() >= deadline:
+                is_whole[waiting.line[places]] = False
+            elif len(leaves := waiting[places]):
+                unknown = torch.full_like(leaves.bounds, -math.inf)
+                leaves = self._passed(replace(leaves, bounds=unknown), unknown, leaves.line >= 0)
+                self.settle(leaves.cases, leaves.bounds)
         return self.floor.clamp(max=0).where(is_whole, -math.inf)

@@ -109,7 +109,7 @@ def _split_neurons(task: Task, line: Batch, region_too: bool, deadline: float) -
     if region_too and task.needs_work(line.cases).any():
         trees.append(Branching(RegionSplits(task, line, by_bound=True), deadline))
     each = FIRST_REFINEMENT
-    while root.refinable_ends:
+    while task.refine and root.refinable_ends:
         run(trees, deadline, each * root.refinable_ends / 2)
         now = time.monotonic()
         if now >= deadline or not (trees[0].is_open and task.needs_work(line.cases).any()):

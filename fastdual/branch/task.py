@@ -91,6 +91,7 @@ class Task:
     trees: list[Tree] | None = None  # if it is a list, the record of each proof is added
     # Outward boxes that are known already, with the regions that they are for.
     boxes: Sequence[tuple[Tensor, Mapping[str, Interval]]] = ()
+    refine: bool = True  # the root's boxes, in a long search
 
     def levels(self) -> Tensor:
         """For each case, the bound above which a domain needs no more work."""

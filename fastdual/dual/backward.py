@@ -110,9 +110,15 @@ class DualNetwork:
         """One that shares nothing which this one has computed, or will."""
         return replace(self, _biases={}, _families={})
 
-    def up_to(self, name: str) -> DualNetwork:
-        """The part that this node depends on, with the node as its output."""
-        nodes = {own: self.graph.nodes[own] for own in reversed(self.graph.ancestors(name))}
+    def up_to(self, name: str, with_side_branches: bool = False) -> DualNetwork:
+        """The part that this node depends on, or all before it, with the node as its output."""
+        order = list(self.graph.nodes)
+        names = (
+            order[: order.index(name) + 1]
+            if with_side_branches
+            else self.graph.ancestors(name)[::-1]
+        )
+        nodes = {own: self.graph.nodes[own] for own in names}
         layers = {own: self.layers[own] for own in nodes if own in self.layers}
         return replace(self, graph=replace(self.graph, nodes=nodes, output=name), layers=layers)
 

@@ -22,7 +22,7 @@ from crosscheck.commands.tree_certificate import certificate_of
 from exact.proof import Model, NotProved, parse_certificate, read_onnx, recheck
 from exact.proof.checker import leaf_bounds
 from exact.proof.tree import EMPTY, FORK, UNSPLIT
-from fastdual.branch import Multipliers
+from fastdual.branch import Multipliers, Refinement
 from tests.exact.cases import mlp
 from tests.exact.proof.networks import model_of, written_out
 from tests.exact.proof.test_proof import GRAPHS, IMAGE, places
@@ -103,6 +103,17 @@ def test_leaves_that_fail_get_new_multipliers(search):
 
     trees = [replace(tree, leaves=tuple(map(spoilt, tree.leaves))) for tree in search.trees]
     text = certificate_of(search.model, search.claim, search.network, trees, seconds=0)
+    assert bounds_of(search.model, json.loads(text)) is not None
+
+
+@pytest.mark.parametrize("search", ["refined"], indirect=True)
+def test_a_refined_end_that_fails_is_done_without(search):
+    def spoilt(record):
+        return replace(record, least=record.least + 9) if isinstance(record, Refinement) else record
+
+    trees = [replace(tree, ends=tuple(map(spoilt, tree.ends))) for tree in search.trees]
+    text = certificate_of(search.model, search.claim, search.network, trees, seconds=math.inf)
+    assert EMPTY not in parse_certificate(text, search.model).trees.neuron
     assert bounds_of(search.model, json.loads(text)) is not None
 
 

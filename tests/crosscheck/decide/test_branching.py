@@ -20,6 +20,7 @@ from crosscheck.decide.query import query_goal
 from crosscheck.decide.search import Search
 from crosscheck.vnnlib import read_query
 from exact.lp.reduced import minimiser
+from fastdual.branch import Refinement
 from fastdual.branch.relu_splits import ReluSplits
 from tests.crosscheck.decide.test_verify import network_file
 from tests.fastdual.branch.test_minimise import refining_at_once, results_until
@@ -107,6 +108,23 @@ def test_a_deep_network_is_decided_in_few_domains(name, data):
     goal = query_goal(fastdual.load_onnx(folder / "mnist-net_256x4.onnx"), [region], "cpu")
     found = results_until(60_000, goal.graph, goal.region, goal.rows, decide=True, attack=False)
     assert (found[-1].lower > 0).all()
+
+
+def test_a_layer_is_refined_beside_a_branch_that_it_does_not_read():
+    class Towers(nn.ModuleList):
+        def forward(self, x):
+            return self[0](x) + self[1](x)
+
+    torch.manual_seed(0)
+    model = Towers([mlp(4, 6, 4, 1), mlp(4, 6, 4, 1)]).double().requires_grad_(False)
+    box, roots = fastdual.Ball(torch.zeros(1, 4).double(), 2.0), []
+    case = Case.of(fastdual.trace(model, box.centre), box, None)
+    with refining_at_once(8, roots):
+        found = fastdual.minimise(case.graph, box, split="neurons", seconds=None)
+    refinements = {own.layer for own in roots[0].ends if isinstance(own, Refinement)}
+    assert refinements == {"0.2", "1.2"}
+    best = exact.MILP(case.network, case.exact_regions(0)).minimise(np.ones(1))
+    assert best.lower - 1e-3 <= found.lower <= best.upper
 
 
 def needle(seed, depth):
