@@ -2,7 +2,6 @@
 
 Each case runs in a process of its own, and uses only public names, so that an older checkout can
 run it too. The seconds are the CPU time of the work itself, and the peak is the whole process's.
-Compare bounds in float64: in float32 they differ by the room that each leaves for rounding.
 """
 
 import argparse
@@ -46,11 +45,11 @@ def crown(graph: fastdual.Graph, region: fastdual.Box | fastdual.Ball, c: torch.
     return lambda: fastdual.bound(graph, region, c, "crown", upper=False).lower.flatten().tolist()
 
 
-def query_bound(network: str, query: str, dtype: torch.dtype = torch.float32) -> Work:
+def query_bound(network: str, query: str) -> Work:
     """A CROWN bound on the conditions of a query's first box."""
     graph, box = fastdual.load_onnx(vnncomp(network)), read_query(vnncomp(query)).regions[0]
-    ends = torch.tensor(box.outer).to(dtype).view(2, 1, *graph.input_shapes[0])
-    return crown(graph, fastdual.Box(*ends), torch.tensor(box.rows).to(dtype))
+    ends = torch.tensor(box.outer).float().view(2, 1, *graph.input_shapes[0])
+    return crown(graph, fastdual.Box(*ends), torch.tensor(box.rows).float())
 
 
 def query_verdict(network: str, query: str) -> Work:
@@ -76,10 +75,6 @@ def seeded(
     return crown(graph, fastdual.Ball(x, eps), units[:1] - units[1:])
 
 
-def resnet18(dtype: torch.dtype) -> Callable[[], Work]:
-    return partial(seeded, large_networks.resnet18, (3, 32, 32), 1e-4, dtype)
-
-
 def pooled(side: int) -> Callable[[], Work]:
     return partial(seeded, large_networks.pooled, (3, side, side), 0.002, torch.float64)
 
@@ -90,17 +85,16 @@ def on_tokens(build: Callable[[], nn.Module], tokens: int) -> Callable[[], Work]
 
 CASES: dict[str, Callable[[], Work]] = {
     "yolo": partial(query_bound, *YOLO),
-    "yolo-float64": partial(query_bound, *YOLO, torch.float64),
     "yolo-verify": partial(query_verdict, *YOLO),
-    "resnet18": resnet18(torch.float32),
-    "resnet18-float64": resnet18(torch.float64),
+    "resnet18": partial(seeded, large_networks.resnet18, (3, 32, 32), 1e-4, torch.float32),
     "pooled-112": pooled(112),
     "pooled-224": pooled(224),
     "pooled-448": pooled(448),
+    "pooled-896": pooled(896),
     "tll-64": partial(query_bound, *TLL),
     "biasfield": partial(query_bound, *BIASFIELD),
     **{f"attention-{n}": on_tokens(large_networks.Attention, n) for n in (128, 256, 512, 1024)},
-    **{f"encoder-{n}": on_tokens(large_networks.Encoder, n) for n in (128, 256, 512)},
+    "encoder-256": on_tokens(large_networks.Encoder, 256),
 }
 
 
