@@ -7,8 +7,8 @@ hidden: the width of the MLPs; twice `width` unless given.
 activation: "relu", "leaky_relu", "gelu", "silu" or "tanh".
 norm: "layer" (LayerNorm), "centre" (only its mean subtraction, which is affine) or "none".
 norm_first: normalise the input of each branch, not the sum after it.
-pooling: the head reads the "mean" of the tokens, or all of them ("flatten").
-    With the mean, a sequence may be shorter than `tokens`.
+pooling: the head reads the "mean" of the tokens, all of them ("flatten"), or the "first" alone.
+    Except with "flatten", a sequence may be shorter than `tokens`.
 """
 
 from fastdual.models.classifiers import FourierEncoderDecoder, FourierTransformer, Transformer

@@ -166,12 +166,14 @@ class Head(nn.Module):
         super().__init__()
         self.pooling = pooling
         self.tokens = tokens
-        features = _chosen({"mean": width, "flatten": tokens * width}, "pooling", pooling)
-        self.linear = nn.Linear(features, classes)
+        features = {"mean": width, "flatten": tokens * width, "first": width}
+        self.linear = nn.Linear(_chosen(features, "pooling", pooling), classes)
 
     def forward(self, x: Tensor, padding: Tensor | None = None) -> Tensor:
         if self.pooling == "flatten" and x.shape[1] != self.tokens:
             raise ValueError(f"pooling='flatten' takes {self.tokens} tokens, not {x.shape[1]}")
+        if self.pooling == "first":
+            return self.linear(x[:, 0])
         if padding is None:
             return self.linear(x.mean(1) if self.pooling == "mean" else x.flatten(1))
         real = (~padding).to(x.dtype).unsqueeze(2)

@@ -114,6 +114,18 @@ def test_ready_made_models_are_bounded_and_trainable(name):
     assert model[0].project.weight.grad.abs().max() > 0
 
 
+@pytest.mark.parametrize("kind", [models.Transformer, models.FourierTransformer])
+def test_a_head_on_the_first_token_sees_the_others_only_through_the_mixing(kind):
+    torch.manual_seed(0)
+    model, x = kind(3, 4, 2, pooling="first", norm="none"), torch.randn(2, 3, 4)
+    assert_follows(model, x, eps=0.01)
+    x = x.double()
+    other = torch.cat([x[:, :1], torch.randn_like(x[:, 1:])], 1)
+    assert not torch.allclose(model(x), model(other))
+    model.encoder.blocks[0].mix.register_forward_hook(lambda _, inputs, output: 0 * output)
+    assert_close(model(x), model(other))
+
+
 def test_fourier_mixing_is_the_papers_formula():
     def unitary(n):
         turns = torch.arange(n, dtype=torch.float64)
