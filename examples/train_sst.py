@@ -10,6 +10,7 @@ import csv
 import gzip
 import json
 import time
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -23,15 +24,23 @@ from crosscheck.text.corpus import Corpus
 from crosscheck.text.verdicts import Effort
 
 ARCHITECTURES = "bag-of-words", "fourier-transformer", "transformer"
+SWAPS = {"all": 0, "common": 2}  # how often training must have met both words of a swap
+SHARED = "--width 8 --batch-size 128"
 RECIPES = {
-    "standard": "--method standard --epochs 2",
-    "robust": "--method ibp --attack-weight 0.5 --rate 0.015",
+    ("common", "robust"): "--method ibp --rate 0.005",
+    ("common", "standard"): "--method standard --epochs 2 --rate 0.009",
+    ("all", "robust"): "--method ibp --rate 0.009",
+    ("all", "standard"): "--method standard --epochs 2 --rate 0.009",
 }
+NEUTRAL = 2  # on the treebank's scale from 0 to 4
+BLANKS = 15
 BUDGETS = None, 6, 3, 1
 EFFORT = Effort("crown-ibp", enumerate=100)
 
 
-def write_tables(sst: Path, out: Path) -> None:
+def write_tables(sst: Path, out: Path, least: int) -> None:
+    """A swap counts if the training sentences have each of its two words at least `least` times."""
+
     def load(name: str):
         return json.loads(gzip.decompress((sst / f"{name}.json.gz").read_bytes()))
 
@@ -39,25 +48,43 @@ def write_tables(sst: Path, out: Path) -> None:
         with (out / f"{name}.csv").open("w", encoding="utf-8", newline="") as file:
             csv.writer(file).writerows(rows)
 
-    for name in ("train", "dev", "test"):
-        write(name, [("text", "label"), *((text_of(row), row["label"]) for row in load(name))])
-    write("synonyms", [[word, *own] for word, own in load("synonyms").items() if is_word(word)])
+    def choices(word: str, others: list[str]) -> list[str]:
+        kept = [other for other in others if min(seen[word.lower()], seen[other.lower()]) >= least]
+        return [word, *kept]
+
+    def text_of(row: dict) -> str:
+        """The sentence, with its own substitutes: a {good|fine|nice} film."""
+        pairs = zip(row["sentence"].split(" "), row["candidates"], strict=True)
+        places = (choices(word, own[1:]) for word, own in pairs)
+        return " ".join(f"{{{'|'.join(own)}}}" if own[1:] else own[0] for own in places)
+
+    train = load("train")
+    seen = Counter(word for row in train for word in row["sentence"].lower().split(" "))
+    names = "text", "label"
+    write("train", [names, *((row["sentence"], row["label"]) for row in train), *lexicon(train)])
+    for name in ("dev", "test"):
+        write(name, [names, *((text_of(row), row["label"]) for row in load(name))])
+    write("synonyms", [choices(*pair) for pair in load("synonyms").items() if is_word(pair[0])])
 
 
-def text_of(row: dict) -> str:
-    """The sentence, with its own substitutes if it has any: a {good|fine|nice} film."""
-    if "candidates" not in row:
-        return row["sentence"]
-    pairs = zip(row["sentence"].split(" "), row["candidates"], strict=True)
-    return " ".join(f"{{{'|'.join([word, *own[1:]])}}}" if own[1:] else word for word, own in pairs)
+def lexicon(train: list[dict]) -> Iterator[tuple[str, int]]:
+    """Two rows for each word of the training sentences that the annotators did not rate neutral.
 
-
-def certified(run: Path, table: Path) -> Iterator[dict]:
-    """For each budget, what `certify-text --json` prints. It is kept in the run's folder.
-
-    The classifier is loaded once, so that each length of sentence is traced once.
+    The classifiers take a mean, so blanks give the word the weight that it has in a sentence.
     """
-    model = TextClassifier.load(run)
+    rated = (
+        pair
+        for row in train
+        for pair in zip(row["sentence"].lower().split(" "), row["word_labels"], strict=True)
+    )
+    words = sorted({(word, int(rating > NEUTRAL)) for word, rating in rated if rating != NEUTRAL})
+    for number, (word, label) in enumerate(2 * words):
+        before = number % (BLANKS + 1)
+        yield "_ " * before + word + " _" * (BLANKS - before), label
+
+
+def certified(model: TextClassifier, run: Path, table: Path) -> Iterator[dict]:
+    """For each budget, what `certify-text --json` prints. It is kept in the run's folder."""
     for budget in BUDGETS:
         path = run / f"budget-{budget}.json"
         if not path.exists():
@@ -73,18 +100,25 @@ def main() -> None:
     parser.add_argument("sst", type=Path, help="the folder of the four files")
     parser.add_argument("out", type=Path, help="the folder for the tables and the runs")
     arguments = parser.parse_args()
-    out = arguments.out
-    out.mkdir(parents=True, exist_ok=True)
-    write_tables(arguments.sst, out)
-    files = "--data", out / "train.csv", "--synonyms", out / "synonyms.csv"
-    lines = [f"model | clean | averaged mixing | attacked / certified at the budgets {BUDGETS}"]
-    for architecture in ARCHITECTURES:
-        for training, recipe in RECIPES.items():
-            run = out / f"{architecture}-{training}"
-            dualcheck("train-text", architecture, *files, "--out", run, *recipe.split())
-            results = list(certified(run, out / "test.csv"))
+    for swaps, least in SWAPS.items():
+        (arguments.out / swaps).mkdir(parents=True, exist_ok=True)
+        write_tables(arguments.sst, arguments.out / swaps, least)
+    lines = [f"run | clean | averaged mixing | attacked / certified at the budgets {BUDGETS}"]
+    bodies = {}
+    for (swaps, training), recipe in RECIPES.items():
+        out = arguments.out / swaps
+        files = "--data", out / "train.csv", "--synonyms", out / "synonyms.csv"
+        for architecture in ARCHITECTURES:
+            run, options = out / f"{architecture}-{training}", f"{recipe} {SHARED}".split()
+            dualcheck("train-text", architecture, *files, "--out", run, *options)
+            model = TextClassifier.load(run)
+            # A trace belongs to its module, so this traces each length of sentence only once.
+            body = bodies.setdefault(architecture, model.body)
+            body.load_state_dict(model.body.state_dict())
+            model.body = body
+            results = list(certified(model, run, out / "test.csv"))
             clean, averaged = results[0]["clean_accuracy"], results[0]["averaged_accuracy"]
-            cells = [run.name, f"{clean:.1%}", "" if averaged is None else f"{averaged:.1%}"]
+            cells = [f"{swaps}/{run.name}", f"{clean:.1%}", f"{averaged:.1%}" if averaged else ""]
             cells += [
                 f"{r['attacked_accuracy']:.1%} / {r['certified_accuracy']:.1%}" for r in results
             ]
