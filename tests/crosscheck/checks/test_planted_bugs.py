@@ -103,8 +103,8 @@ def test_a_wrong_layer_is_caught_and_named(op, bug, check, layers, seed):
 def test_a_box_too_small_is_caught(monkeypatch, with_torchs_sweep, seed):
     find_box = boxes.BoxSweep._find_box
 
-    def shrunk(sweep, name):
-        lower, upper = find_box(sweep, name)
+    def shrunk(sweep, name, budget):
+        lower, upper = find_box(sweep, name, budget)
         return fastdual.Interval(lower, upper - 0.01 * (upper - lower))
 
     monkeypatch.setattr(boxes.BoxSweep, "_find_box", shrunk)
