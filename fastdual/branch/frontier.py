@@ -47,13 +47,6 @@ class Domains:
         shared = {k: function(part) for k, part in vars(self).items() if isinstance(part, Tensor)}
         return Domains(**shared, own={key: function(part) for key, part in self.own.items()})
 
-    def joined(self, others: Domains) -> Domains:
-        shared = (k for k, part in vars(self).items() if isinstance(part, Tensor))
-        return Domains(
-            **{k: torch.cat([vars(self)[k], vars(others)[k]]) for k in shared},
-            own={k: torch.cat([part, others.own[k]]) for k, part in self.own.items()},
-        )
-
     def tensors(self) -> list[Tensor]:
         shared = [part for part in vars(self).values() if isinstance(part, Tensor)]
         return shared + [self.own[key] for key in sorted(self.own)]

@@ -20,6 +20,7 @@ from fastdual.branch.task import Candidates, Task
 from fastdual.branch.tree import Multipliers
 from fastdual.dual.backward import DualNetwork
 from fastdual.dual.parameters import Parameters
+from fastdual.dual.results import join
 from fastdual.dual.rounding import Rounding
 from fastdual.dual.rules import Slopes
 from fastdual.graph.interval import Interval
@@ -79,9 +80,8 @@ class NeuronSplits(OneCase):
         gap = self.task.levels()[domains.cases[:, 0]] - domains.estimate
         has_stalled = domains.estimate - domains.own["parent"] <= LEAST_RISE * gap
         if not is_root and has_stalled.any():
-            domains = domains[~has_stalled].joined(
-                self._raised(domains[has_stalled], PATIENT, deadline)
-            )
+            stalled = self._raised(domains[has_stalled], PATIENT, deadline)
+            domains = join([domains[~has_stalled], stalled])
         if len(domains):
             domains = self._planned(domains)
         if (is_last := domains.layer == STUCK).any():
