@@ -70,6 +70,8 @@ class OneCase(Splitter):
         """The domains whose minimisers are to seed a descent in this round."""
         every = ROUNDS_PER_DESCENT if self.task.board.minimum else ROUNDS_PER_ATTACK
         is_due = self.task.attack and (self.rounds % every == 0 or self.rounds in (8, 24))
+        # A search that starts again over narrower boxes has tried its root's minimisers before.
+        is_due = is_due and (self.rounds > 0 or not self.root.ends or self.task.board.minimum)
         return domains[domains.estimate.argsort()[: ATTACKED_DOMAINS if is_due else 0]]
 
     def descend(self, domains: Domains, starts: Tensor, deadline: float) -> None:

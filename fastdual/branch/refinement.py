@@ -17,11 +17,12 @@ from fastdual.branch.frontier import Domains
 from fastdual.branch.loop import Branching
 from fastdual.branch.recorder import as_array
 from fastdual.branch.relu_splits import ReluSplits
-from fastdual.branch.root import Root, is_unstable
+from fastdual.branch.root import Root, SignedEnds
 from fastdual.branch.task import Task
+from fastdual.branch.tightening import tightened_layer
 from fastdual.branch.tree import Refinement
 from fastdual.dual.budget import slices
-from fastdual.graph.tensors import one_hot
+from fastdual.optimize.condensed.split_lp import Block
 
 DESCENT = Descent(steps=8)
 AIM = 0.8  # of the way from an end to the lowest value that a descent finds there
@@ -33,68 +34,69 @@ COPIES = 16  # of its layer, that one neuron's two rows take at a time
 SEARCH_SHARE = 0.5  # of the time. The outward passes at the leaves can take as long again
 
 
-def refined(task: Task, domains_each: int, deadline: float, root: Root, name: str) -> Root:
-    """`root`'s LP holds the layers before this one. Each end gets about so many domains.
+def refined(task: Task, root: Root, domains_each: int, deadline: float) -> Root:
+    """Each end gets about so many domains."""
 
-    A few neurons go first, since splits gain next to nothing in some layers, such as convolutions.
-    """
-    box = root.network.boxes[name]
-    (index,) = is_unstable(box)[0].nonzero().T
+    def narrow(new: Root, name: str, block: Block) -> Root:
+        # The LP is no tighter than last time until some box has moved.
+        if root.can_tighten or new.ends != root.ends:
+            new = tightened_layer(deadline, None, new, name, block)
+        return _refined_layer(task, domains_each, deadline, new, name)
+
+    return replace(root.condensed(task.budget, narrow), can_tighten=False)
+
+
+def _refined_layer(task: Task, domains_each: int, deadline: float, root: Root, name: str) -> Root:
+    """A few neurons go first, since splits gain next to nothing in layers such as convolutions."""
+    index, size = root.unstable(name), task.graph.nodes[name].size
     if not len(index):
         return root
-    most = max(1, min(AT_ONCE, task.budget.kept_entries // (COPIES * box.lower.numel())))
+    most = max(1, min(AT_ONCE, task.budget.kept_entries // (COPIES * size)))
     sample = index[:: max(1, len(index) // SAMPLE)][:most]
-    tried = _with_refined(task, domains_each, deadline, root, name, sample)
-    before, after = (
-        own.network.boxes[name].radius.flatten()[sample].sum() for own in (root, tried)
-    )
+    tried = _with_refined(task, domains_each, deadline, root, root.signed_ends(name, sample))
+    before, after = (own.signed_ends(name, sample).width.sum() for own in (root, tried))
     if not after < (1 - LEAST_ROOM) * before:
         return root
     for others in index[~torch.isin(index, sample)].split(most):
-        tried = _with_refined(task, domains_each, deadline, tried, name, others)
+        tried = _with_refined(task, domains_each, deadline, tried, tried.signed_ends(name, others))
     return tried
 
 
 def _with_refined(
-    task: Task, domains_each: int, deadline: float, root: Root, name: str, index: Tensor
+    task: Task, domains_each: int, deadline: float, root: Root, ends: SignedEnds
 ) -> Root:
-    if not len(index) or time.monotonic() >= deadline:
+    if not len(ends) or time.monotonic() >= deadline:
         return root
-    network, box = root.network.up_to(name, with_side_branches=True), root.network.boxes[name]
-    ends = torch.cat([box.lower.flatten()[index], -box.upper.flatten()[index]])
-    width, signs = -(ends + ends.roll(len(index))), torch.ones_like(ends)
-    signs[len(index) :] = -1
-    rows = one_hot(index.repeat(2), box.lower.numel(), ends) * signs[:, None]
+    network = root.network.up_to(ends.layer, with_side_branches=True)
     task = replace(task, graph=network.graph, rule=None, attack=False)
-    attained = _attained(task, root.region, rows, deadline)
-    (chosen,) = (attained - ends > LEAST_ROOM * width).nonzero().T
-    if not len(chosen):
+    attained = _attained(task, root.region, root.rows_of(ends), deadline)
+    has_room = attained - ends.least > LEAST_ROOM * ends.width
+    if not has_room.any():
         return root
+    ends = ends[has_room]
     # An end that reaches 0 makes its neuron stable, and need go no further.
-    aims = torch.lerp(ends, attained, AIM).minimum(2 * MARGIN * width)[chosen]
+    aims = torch.lerp(ends.least, attained[has_room], AIM).minimum(2 * MARGIN * ends.width)
     task = replace(task, board=_Unbounded(torch.full_like(aims, -math.inf)))
     splitter = _EndSplits(
         replace(task, trees=None if task.trees is None else []),
-        _line(root.region, rows[chosen], -aims),
+        _line(root.region, root.rows_of(ends), -aims),
         replace(root, network=network, ends=()),
-        aims - ends[chosen],
+        aims - ends.least,
     )
     now = time.monotonic()
     limit = now + SEARCH_SHARE * (deadline - now)
     tree = Branching(splitter, limit)
-    while tree.is_open and (len(tree.unbounded) or tree.bounded < domains_each * len(chosen)):
+    while tree.is_open and (len(tree.unbounded) or tree.bounded < domains_each * len(ends)):
         tree.step(limit)
         if time.monotonic() >= limit:
             break
-    least = aims + splitter.closed(tree, deadline) - MARGIN * width[chosen]
-    has_gained = least > ends[chosen] + MARGIN * width[chosen]
+    least = aims + splitter.closed(tree, deadline) - MARGIN * ends.width
+    has_gained = least > ends.least + MARGIN * ends.width
     if not has_gained.any():
         return root
-    chosen, least = chosen[has_gained], least[has_gained]
+    ends = replace(ends, least=least)[has_gained]
     trees = tuple(splitter.recorder.trees(has_gained)) if splitter.recorder.wanted else ()
-    where = as_array(index[chosen % len(index)]), as_array(signs[chosen].long())
-    record = Refinement(name, *where, as_array(least), trees)
-    return root.with_ends(index, ends.index_copy(0, chosen, least), record)
+    return root.with_ends(ends, Refinement(*ends.where, as_array(ends.least), trees))
 
 
 def _line(region: int, rows: Tensor, offsets: Tensor) -> Batch:

@@ -16,11 +16,11 @@ from fastdual.branch.frontier import STUCK, Domains
 from fastdual.branch.one_case import OneCase
 from fastdual.branch.root import Root
 from fastdual.branch.task import Candidates, Task
+from fastdual.branch.tightening import Among
 from fastdual.dual.budget import slices
 from fastdual.dual.parameters import Parameters
 from fastdual.graph.interval import Interval
 from fastdual.graph.tensors import in_blocks
-from fastdual.layers.relu import chord_slope
 from fastdual.optimize.adam import Schedule
 from fastdual.optimize.condensed.linear_piece import can_solve, solve_pieces
 from fastdual.optimize.condensed.split_lp import Ascended, Objective, Parents
@@ -39,14 +39,14 @@ class ReluSplits(OneCase):
     def __init__(self, task: Task, line: Batch, root: Root) -> None:
         super().__init__(task, line, root)
         assert root.lp is not None
-        assert root.condenser is not None
+        assert root.substitution is not None
         self.lp, graph = root.lp, task.graph
         self.most = self.lp.domains_at_once * (1 if line.rows.is_cpu else 64)
         rows, self.terms = self.batch.rows.flatten(0, 1).unique(dim=0, return_inverse=True)
         self.terms = self.terms.view(self.batch.rows.shape[:2])
-        self.block = self.lp.block(root.condenser.express(graph.output, rows[None]))
-        self.sources = {relu: graph.nodes[relu].inputs[0] for relu in root.condenser.relus}
-        self.indices = {relu: own.index[0] for relu, own in root.condenser.relus.items()}
+        self.block = self.lp.block(root.substitution.express(graph.output, rows[None]))
+        self.sources = {relu: graph.nodes[relu].inputs[0] for relu in root.substitution.relus}
+        self.indices = {relu: own.index[0] for relu, own in root.substitution.relus.items()}
         # For each of the LP's neurons, the box that a split cuts. One more stands for no split.
         names, stuck = list(graph.nodes), self.terms.new_tensor([STUCK])
         layers = [
@@ -56,6 +56,18 @@ class ReluSplits(OneCase):
             torch.cat([*layers, stuck]),
             torch.cat([*self.indices.values(), stuck]),
         )
+        self.pressure = torch.zeros_like(self.lp.box.lower[:, 0])  # over all open domains so far
+
+    def costliest(self, share: float) -> Among:
+        """The fewest neurons whose chords have made up this share of what all chords cost."""
+        costs, order = (self.pressure * self.lp.heights[:, 0]).sort(descending=True)
+        is_among = torch.zeros_like(order, dtype=torch.bool)
+        is_among[order] = costs.cumsum(0) - costs < share * costs.sum()
+        masks: dict[str, Tensor] = {}
+        for relu, own in self.root.by_relu(is_among[None]).items():
+            source = self.sources[relu]
+            masks[source] = (self.root.spread(relu, own).flatten() > 0) | masks.get(source, False)
+        return masks
 
     def roots(self) -> Domains:
         alpha = self.lp.crown(1)[:, 0]
@@ -80,6 +92,7 @@ class ReluSplits(OneCase):
         (kept,) = (domains.bounds <= levels).nonzero()[:, :1].T
         neuron = torch.full_like(domains.line, self.lp.neurons)
         if len(kept):
+            self.pressure += best.pressure[:, kept].sum(1)
             length = LONG_SHORTLIST if len(domains) <= FEW_DOMAINS else SHORTLIST
             neuron[kept] = self._chosen(domains[kept], best.pressure[:, kept], length)
             if len(lowest := self.attacked(domains[kept])):
@@ -176,11 +189,9 @@ class ReluSplits(OneCase):
         return shortlist.gather(1, place).where(highest > -math.inf, self.lp.neurons)[:, 0]
 
     def _scores(self, domains: Domains, pressure: Tensor) -> Tensor:
-        lower, upper = self.lp.box
-        height = -chord_slope(lower, upper) * lower
-        score = (pressure + 1e-20).mul_(height).T  # with no pressure at all, the highest chord
+        score = (pressure + 1e-20).mul_(self.lp.heights).T  # with no pressure, the highest chord
         allowed = domains.own["sign"] == 0
-        ends = (self.root.by_relu(end.T.expand_as(score)) for end in (lower, upper))
+        ends = (self.root.by_relu(end.T.expand_as(score)) for end in self.lp.box)
         parts = [
             own.values() for own in (*ends, self.root.by_relu(score), self.root.by_relu(allowed))
         ]

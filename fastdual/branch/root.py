@@ -2,40 +2,54 @@
 
 from __future__ import annotations
 
-import math
-import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from fastdual.bounds import bound
 from fastdual.boxes.plan import BoxMethod
 from fastdual.boxes.sweep import BoxSweep
 from fastdual.branch.recorder import as_array, as_arrays
 from fastdual.branch.task import Task
 from fastdual.branch.tree import Ends, Multipliers, Refinement
 from fastdual.dual.backward import DualNetwork
-from fastdual.dual.budget import Budget, slices
-from fastdual.dual.parameters import Parameters
+from fastdual.dual.budget import Budget
 from fastdual.dual.policies import Policy
 from fastdual.dual.problem import Problem
 from fastdual.graph.interval import Interval
 from fastdual.graph.tensors import one_hot
-from fastdual.optimize import adam
-from fastdual.optimize.condensed.condenser import Condenser, is_condensable
-from fastdual.optimize.condensed.lp import Rows
-from fastdual.optimize.condensed.split_lp import Objective, SplitLP
+from fastdual.optimize.condensed.condenser import is_condensable
+from fastdual.optimize.condensed.split_lp import Block, SplitLP
+from fastdual.optimize.condensed.substitution import Substitution
 from fastdual.optimize.groups import MOST_CONDENSED
 from fastdual.optimize.neurons import Neurons
-from fastdual.optimize.settings import AFFORDABLE_WORK, Optimizer
 
-CURVED_BOX_STEPS = 20
-# An LP that bounds this many domains at once is cheap enough for more steps on its boxes.
-BOX_STEPS, SMALL_LP, SMALL_BOX_STEPS = 6, 400, 16
-LEAST_GAIN = 0.003  # an end that gains less than this share of its box is not worth proving
 PASS_ENTRIES = 1 << 18  # of the outward passes that run together, on a CPU
+
+
+@dataclass(frozen=True, eq=False)
+class SignedEnds:
+    """Ends of one layer's box, each as sign·z ≥ least for the neuron at its index."""
+
+    layer: str
+    index: Tensor
+    sign: Tensor
+    least: Tensor
+    width: Tensor  # of that neuron's box
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+    def __getitem__(self, places: Tensor | slice) -> SignedEnds:
+        parts = self.index, self.sign, self.least, self.width
+        return SignedEnds(self.layer, *(part[places] for part in parts))
+
+    @property
+    def where(self) -> tuple[str, NDArray, NDArray]:
+        """As a record begins."""
+        return self.layer, as_array(self.index), as_array(self.sign.long())
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,9 +59,10 @@ class Root:
     region: int
     network: DualNetwork
     can_tighten: bool
-    condenser: Condenser | None = None
+    substitution: Substitution | None = None
     lp: SplitLP | None = None
     ends: tuple[Ends | Refinement, ...] = ()
+    blocks: Mapping[str, Block] = field(default_factory=dict)  # the LP's, by the ReLUs' inputs
 
     @staticmethod
     def swept(task: Task, region: int) -> Root:
@@ -55,26 +70,12 @@ class Root:
         for regions, boxes in task.boxes if task.trees is None else ():
             if (own := regions == region).any():
                 known = {name: box.pick(own) for name, box in boxes.items()}
-        network = _swept(task, region, known)
+        network = swept_network(task, region, known)
         is_deep = any(network.up_to(j).nonlinear for j in network.boxes)
         if not _fits_condensed(network, task.budget):
             # The ends of the general optimiser have no record.
             return Root(region, network, is_deep and task.trees is None)
-        return Root(region, network, is_deep)._condensed(task.budget, -math.inf)
-
-    def tightened(self, task: Task, deadline: float, refine: Refine | None = None) -> Root:
-        if self.lp is not None:
-            return replace(self._condensed(task.budget, deadline, refine), can_tighten=False)
-        seconds = max(0.0, deadline - time.monotonic())
-        settings = Optimizer(CURVED_BOX_STEPS, seconds, max_work=AFFORDABLE_WORK)
-        region, memory = task.region[self.region : self.region + 1], task.budget.memory
-        nothing = self.network.like.new_zeros(1, task.graph.output_size)
-        found = bound(
-            task.graph, region, nothing, intermediate=settings, memory=memory, outward=True
-        )
-        old = self.network.boxes
-        boxes = {name: box.intersect(old[name]) for name, box in found.intermediate.items()}
-        return Root(self.region, _swept(task, self.region, boxes), False)
+        return Root(region, network, is_deep).condensed(task.budget)
 
     @property
     def refinable_ends(self) -> int:
@@ -88,102 +89,79 @@ class Root:
 
     def by_relu(self, values: Tensor) -> dict[str, Tensor]:
         """(passes, the LP's neurons), cut into its layers."""
-        assert self.condenser is not None
-        counts = [neurons.index.shape[1] for neurons in self.condenser.relus.values()]
-        return dict(zip(self.condenser.relus, values.split(counts, 1), strict=False))
+        assert self.substitution is not None
+        counts = [neurons.index.shape[1] for neurons in self.substitution.relus.values()]
+        return dict(zip(self.substitution.relus, values.split(counts, 1), strict=False))
 
     def spread(self, relu: str, values: Tensor) -> Tensor:
         """(passes, its unstable neurons) as (passes, *shape), in float64 and with zeros between."""
-        assert self.condenser is not None
-        node, index = self.network.graph.nodes[relu], self.condenser.relus[relu].index
+        assert self.substitution is not None
+        node, index = self.network.graph.nodes[relu], self.substitution.relus[relu].index
         zeros = self.network.like.new_zeros(len(values), node.size)
         return zeros.scatter_(1, index.expand_as(values), values.double()).view(-1, *node.shape)
 
     def multipliers(self, alpha: Mapping[str, Tensor], beta: Mapping[str, Tensor]) -> Multipliers:
         """For the record. `beta` is by the ReLUs' inputs."""
-        assert self.condenser is not None
-        neurons = {relu: own.index[0] for relu, own in self.condenser.relus.items()}
+        assert self.substitution is not None
+        neurons = {relu: own.index[0] for relu, own in self.substitution.relus.items()}
         neurons |= {self.network.graph.nodes[relu].inputs[0]: own for relu, own in neurons.items()}
         return Multipliers(as_arrays(neurons), as_arrays(alpha), as_arrays(beta))
 
-    def _condensed(self, budget: Budget, deadline: float, refine: Refine | None = None) -> Root:
-        """Until the deadline, each box is tightened over the LP of the layers before it."""
-        network = self.network
+    def condensed(self, budget: Budget, narrow: Narrow | None = None) -> Root:
+        """With an LP that is built layer by layer, each after `narrow` has worked on its box."""
+        network, blocks, known = self.network, dict[str, Block](), self.blocks
         (support,) = network.supports.values()
-        condenser = Condenser(network, budget, with_inner=False)
-        root = replace(self, condenser=condenser, lp=SplitLP.empty(support.coordinates()))
+        substitution, lp = Substitution(network, budget), SplitLP.empty(support.coordinates())
+        root = replace(self, substitution=substitution, lp=lp, blocks=blocks)
         for name in network.graph.nodes:
             relus = [j for j in network.graph.consumers[name] if j in network.nonlinear]
             if not relus:
                 continue
-            neurons = Neurons.where(is_unstable(network.boxes[name]))
-            rows = condenser.rows_of(name, neurons)
-            assert root.lp is not None
-            if root.lp.neurons and neurons.real.any() and time.monotonic() < deadline:
-                # In a refinement the LP is no tighter than last time until some box has moved.
-                if refine is None or root.ends != self.ends:
-                    root = root._with_tighter(name, neurons.index[0], rows, deadline)
-                root = refine(root, name) if refine else root
+            before = Neurons.where(is_unstable(network.boxes[name]))
+            block = known.get(name) or lp.block(substitution.rows_of(name, before))
+            if narrow is not None and lp.neurons and before.real.any():
+                root = narrow(root, name, block)
+            box = root.network.boxes[name]
+            neurons, still = Neurons.where(is_unstable(box)), is_unstable(box)[0, before.index[0]]
+            # A neuron that has become stable changes the rows of all later layers.
+            blocks[name], known = lp.part(block, still), known if still.all() else {}
             for relu in relus:
-                node, box = network.graph.nodes[relu], root.network.boxes[name]
-                condenser.add_relu(node, box, neurons, rows, None)
-                own = condenser.lp.blocks[-1]
-                if own.stop > own.start:
-                    assert root.lp is not None
-                    block = Rows(*(part[:, own] for part in condenser.lp.z))
-                    ends = Interval(*(end[:, 0, own] for end in condenser.lp.box))
-                    root = replace(root, lp=root.lp.with_block(block, ends))
+                substitution.keep(relu, box, neurons)
+                if still.any():
+                    lp = lp.with_block(lp.part(blocks[name], still[still]), neurons.read_box(box))
+            root = replace(root, lp=lp)
         return root
 
-    def _with_tighter(self, name: str, index: Tensor, rows: Rows, deadline: float) -> Root:
-        lp, network, old = self.lp, self.network.up_to(name), self.network.boxes[name]
-        assert lp is not None
-        block, count = lp.block(rows), len(index)
-        # The least z of each neuron, and then the least −z.
-        places = torch.arange(2 * count, device=index.device)
-        signs = torch.where(places < count, 1.0, -1.0).float()
-        ends = torch.cat([old.lower.flatten()[index], -old.upper.flatten()[index]])
-        width = -(ends + ends.roll(count))
-        found, alphas = [], []
-        steps = SMALL_BOX_STEPS if lp.domains_at_once >= SMALL_LP else BOX_STEPS
-        for chunk in slices(2 * count, lp.domains_at_once):
-            if time.monotonic() >= deadline:
-                break
-            own, zeros = places[chunk], torch.zeros_like(signs[None, chunk])
-            goal, alpha = Objective(block, own[None] % count, zeros), lp.crown(len(own))
-            arguments = torch.zeros_like(alpha), alpha, signs[None, chunk], zeros[0]
-            best = lp.ascend(goal, *arguments, adam.FOR_BOXES, steps)
-            gains = (best.value > ends[own] + LEAST_GAIN * width[own]) | (best.value >= 0)
-            found.append(own[gains])
-            alphas.append(best.parameters.T[gains])
-        if not sum(map(len, found)):
-            return self
-        chosen, alpha = torch.cat(found), torch.cat(alphas)
-        for chunk in slices(len(chosen), self.passes_at_once):
-            own = chosen[chunk]
-            c = one_hot(index[own % count], old.lower.numel(), ends) * signs[own, None]
-            by_relu = {k: self.spread(k, a)[None] for k, a in self.by_relu(alpha[chunk]).items()}
-            proved = network.run(c[None], Parameters(by_relu)).objective[0]
-            ends[own] = ends[own].maximum(proved.nan_to_num(-math.inf, -math.inf, -math.inf))
-        where = as_array(index[chosen % count]), as_array(signs[chosen].long())
-        record = Ends(name, *where, self.multipliers(self.by_relu(alpha), {}))
-        return self.with_ends(index, ends, record)
+    def unstable(self, name: str) -> Tensor:
+        """The flat places of this layer's unstable neurons."""
+        return is_unstable(self.network.boxes[name])[0].nonzero()[:, 0]
 
-    def with_ends(self, index: Tensor, ends: Tensor, record: Ends | Refinement) -> Root:
-        """`ends` has the least z of each neuron at `index`, and then the least −z."""
-        old, (least, negated_most) = self.network.boxes[record.layer], ends.chunk(2)
-        lower = old.lower.flatten().index_copy(0, index, least)
-        upper = old.upper.flatten().index_copy(0, index, -negated_most)
+    def signed_ends(self, name: str, index: Tensor) -> SignedEnds:
+        lower, upper = (end.flatten()[index] for end in self.network.boxes[name])
+        signs = torch.cat([torch.ones_like(lower), -torch.ones_like(upper)])
+        widths = (upper - lower).repeat(2)
+        return SignedEnds(name, index.repeat(2), signs, torch.cat([lower, -upper]), widths)
+
+    def rows_of(self, ends: SignedEnds) -> Tensor:
+        """(ends, the layer's size): the objective of each."""
+        size = self.network.graph.nodes[ends.layer].size
+        return one_hot(ends.index, size, ends.least) * ends.sign[:, None]
+
+    def with_ends(self, ends: SignedEnds, record: Ends | Refinement) -> Root:
+        old, is_lower = self.network.boxes[ends.layer], ends.sign > 0
+        lower = old.lower.flatten().index_copy(0, ends.index[is_lower], ends.least[is_lower])
+        upper = old.upper.flatten().index_copy(0, ends.index[~is_lower], -ends.least[~is_lower])
         box = Interval(lower.view_as(old.lower), upper.view_as(old.upper))
-        network = self.network.with_box(record.layer, box)
+        network = self.network.with_box(ends.layer, box)
         return replace(self, network=network, ends=(*self.ends, record))
 
 
-# It narrows one layer's box further. The root's LP holds the layers before that one.
-Refine = Callable[[Root, str], Root]
+# It narrows one layer's box. The root's LP holds the layers before that one, and the block has the
+# rows of the layer's unstable neurons.
+Narrow = Callable[[Root, str, Block], Root]
 
 
-def _swept(task: Task, region: int, known: Mapping[str, Interval]) -> DualNetwork:
+def swept_network(task: Task, region: int, known: Mapping[str, Interval]) -> DualNetwork:
     problem = Problem.of(task.graph, task.region[region : region + 1], None, None, outward=True)
     return BoxSweep(problem, BoxMethod(Policy("crown"), known), task.budget).run()
 
@@ -198,7 +176,7 @@ def _fits_condensed(network: DualNetwork, budget: Budget) -> bool:
     boxes = [network.boxes_before(name)[0] for name in network.nonlinear]
     neurons = sum(int(is_unstable(box).sum()) for box in boxes)
     inputs = sum(support.coordinates().size for support in network.supports.values())
-    # Its matrices are held in float64, and for a moment twice.
+    # One layer's rows are made in float64, beside two LPs in float32.
     fits = 16 * neurons * (neurons + inputs) <= budget.memory
     largest = max((float(box.size.max()) for box in boxes), default=0.0)
     return fits and neurons <= MOST_CONDENSED and largest < torch.finfo(torch.float32).max ** 0.4

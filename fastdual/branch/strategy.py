@@ -3,7 +3,6 @@
 import math
 import time
 from dataclasses import replace
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -17,6 +16,7 @@ from fastdual.branch.region_splits import RegionSplits
 from fastdual.branch.relu_splits import ReluSplits
 from fastdual.branch.root import Root
 from fastdual.branch.task import Task
+from fastdual.branch.tightening import tightened
 from fastdual.graph.dag import Graph
 from fastdual.graph.precision import direct_convolutions, full_precision
 from fastdual.importers import with_softmax_forms
@@ -27,6 +27,8 @@ VERY_FEW_INPUTS, FEW_INPUTS, SOME_INPUTS = 6, 12, 64
 FIRST_TRY = 2000  # domains for each region
 ENTRIES_PER_INPUT = 1000  # a network with more has too many neurons for their splits to compete
 ROOT_SHARE = 0.4  # of a region's time, the most that goes into its root's boxes
+COSTLIEST = 0.95  # the first tightening is of the neurons with this share of the chords' cost
+PATIENCE = 4  # the second waits until the region's time has grown by this factor
 REFINEMENT_SHARE = 0.7  # and of the time that is left, into one refinement
 FIRST_REFINEMENT, GROWTH = 16, 4  # domains for each end
 NEARLY_DONE = 0.15  # a tree with a smaller share of open domains is not given up
@@ -87,8 +89,9 @@ def branch(task: Task, batch: Batch, seconds: float, each: float = math.inf) -> 
 def _split_neurons(task: Task, line: Batch, region_too: bool, deadline: float) -> None:
     """The root gets only the effort that pays, and the search starts again each time.
 
-    Its boxes are tightened if a search as long as their sweep does not finish. After that, ever
-    longer searches take turns with ever finer refinements, for as long as those gain anything.
+    The costliest boxes are tightened if a search as long as their sweep does not finish, and all
+    if a longer one does not. After that, ever longer searches take turns with ever finer
+    refinements, for as long as those gain anything.
     """
 
     def over(root: Root) -> Branching:
@@ -96,16 +99,23 @@ def _split_neurons(task: Task, line: Batch, region_too: bool, deadline: float) -
         return Branching(kind(task, line, root), deadline)
 
     started = time.monotonic()
-    root = Root.swept(task, int(line.regions))
+    root, is_first = Root.swept(task, int(line.regions)), True
     limit = min(deadline, 2 * time.monotonic() - started)
-    trees = [over(root)]
-    if root.can_tighten:
-        run(trees, limit)
+    tree = over(root)
+    while root.can_tighten:
+        run([tree], limit)
         now = time.monotonic()
         if now >= deadline or not task.needs_work(line.cases).any():
             return
-        root = root.tightened(task, now + ROOT_SHARE * (deadline - now))
-        trees = [over(root)]
+        among = None
+        if is_first and isinstance(tree.splitter, ReluSplits):
+            among = tree.splitter.costliest(COSTLIEST)
+        elif not is_first and tree.is_open and tree.open_share <= NEARLY_DONE:
+            break
+        root, is_first = tightened(task, root, now + ROOT_SHARE * (deadline - now), among), False
+        limit = min(deadline, started + PATIENCE * (time.monotonic() - started))
+        tree = over(root)
+    trees = [tree]
     if region_too and task.needs_work(line.cases).any():
         trees.append(Branching(RegionSplits(task, line, by_bound=True), deadline))
     each = FIRST_REFINEMENT
@@ -116,7 +126,7 @@ def _split_neurons(task: Task, line: Batch, region_too: bool, deadline: float) -
             break
         if trees[0].open_share > NEARLY_DONE:
             limit = now + REFINEMENT_SHARE * (deadline - now)
-            old, root = root, root.tightened(task, limit, partial(refined, task, each, limit))
+            old, root = root, refined(task, root, each, limit)
             if root.ends == old.ends:
                 break
             trees[0] = over(root)

@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from copy import copy
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastdual.dual.backward import DualNetwork, unit_duals, walk
-from fastdual.dual.budget import Budget, slices
+from fastdual.dual.backward import DualNetwork
+from fastdual.dual.budget import Budget
 from fastdual.dual.parameters import Parameters
 from fastdual.graph.interval import Interval
 from fastdual.graph.node import Node
-from fastdual.graph.tensors import row_dot
-from fastdual.layers import Affine
 from fastdual.layers.relu import Relu
 from fastdual.optimize.condensed.lp import CondensedLP, Rows
+from fastdual.optimize.condensed.substitution import Substitution
 from fastdual.optimize.inputs import Inputs
 from fastdual.optimize.neurons import Neurons
 
@@ -28,15 +27,12 @@ def is_condensable(network: DualNetwork) -> bool:
     return all(isinstance(layer, Relu) for layer in network.nonlinear.values())
 
 
-class Condenser:
+class Condenser(Substitution):
     """The LP has a block for each ReLU's unstable neurons, and after those one for each cut."""
 
     def __init__(self, network: DualNetwork, budget: Budget, with_inner: bool) -> None:
-        self.network, self.budget, self.like = network, budget, network.like
-        self.inputs = {name: support.coordinates() for name, support in network.supports.items()}
+        super().__init__(network, budget)
         self.lp = CondensedLP.empty(Inputs(tuple(self.inputs.values())), self.like, with_inner)
-        self.relus: dict[str, Neurons] = {}  # the unstable neurons, by ReLU
-        self._on: dict[str, Tensor] = {}
         self._blocks: list[tuple[str, Neurons]] = []  # the layer whose box each block has
 
     def add_relu(
@@ -49,8 +45,7 @@ class Condenser:
         rows = rows.pick(torch.arange(len(self.like), device=self.like.device), still.index)
         inner = inner and still.read_box(inner)
         self._add_block(relu.inputs[0], neurons, rows, neurons.read_box(box), inner)
-        self.relus[relu.name] = neurons
-        self._on[relu.name] = ((box.lower >= 0) & (box.upper > 0)).to(box.lower.dtype)[:, None]
+        self.keep(relu.name, box, neurons)
 
     def with_cuts(self, boxes: Mapping[str, Interval], cuts: Mapping[str, Tensor]) -> Condenser:
         """A copy whose LP also keeps these neurons, (examples, size) by layer, in their boxes.
@@ -83,53 +78,6 @@ class Condenser:
         """With zeros for the blocks that were added after these rows were made."""
         missing = self.lp.neurons - rows.y.shape[2]
         return rows._replace(y=F.pad(rows.y, (0, missing))) if missing else rows
-
-    def rows_of(self, name: str, neurons: Neurons) -> Rows:
-        """These neurons as functions of t and y. The padding gets its own neurons' rows."""
-        node, layer = self.network.graph.nodes[name], self.network.layers.get(name)
-        if neurons.index.shape[1] == 0:
-            return Rows(self.lp.z.t[:, :0], self.lp.z.y[:, :0], self.lp.z.constant[:, :0])
-        chunks = (neurons.index[:, rows] for rows in self._chunks(neurons.index.shape[1]))
-        rows = _stacked([self._express(unit_duals(node, layer, i, self.like)) for i in chunks])
-        if not isinstance(layer, Affine):
-            return rows
-        bias = layer.bias(self.like).flatten()[neurons.index]
-        return rows._replace(constant=rows.constant + bias)
-
-    def express(self, name: str, c: Tensor) -> Rows:
-        """c·layer as a function of t and y, for c of shape (examples, rows, size)."""
-        shape = self.network.graph.nodes[name].shape
-        seeds = (c[:, rows].unflatten(2, shape) for rows in self._chunks(c.shape[1]))
-        return _stacked([self._express({name: seed}) for seed in seeds])
-
-    def _chunks(self, rows: int) -> list[slice]:
-        widest = max(node.size for node in self.network.graph.nodes.values())
-        return slices(rows, max(1, self.budget.rows(widest) // len(self.like)))
-
-    def _express(self, duals: dict[str, Tensor]) -> Rows:
-        shape = next(iter(duals.values())).shape[:2]
-        found = {}
-
-        def step(name: str, v: Tensor) -> tuple[Sequence[Tensor], Tensor | None]:
-            if name in self.inputs:
-                found[name] = self.inputs[name].cost(v)
-                return (), row_dot(v, self.inputs[name].origin[:, None].to(v.dtype))
-            if name in self.relus:
-                found[name] = self.relus[name].read(v)
-                return (v * self._on[name],), None
-            return self.network.affine_step(name, v)
-
-        def joined(sizes: dict[str, int]) -> Tensor:
-            zeros = self.like.new_zeros
-            parts = [found[k] if k in found else zeros(*shape, n) for k, n in sizes.items()]
-            return parts[0] if len(parts) == 1 else torch.cat([zeros(*shape, 0), *parts], 2)
-
-        terms = walk(self.network.graph, duals, step)
-        return Rows(
-            joined({name: own.size for name, own in self.inputs.items()}),
-            joined({name: neurons.index.shape[1] for name, neurons in self.relus.items()}),
-            sum(terms.values(), self.like.new_zeros(shape)),
-        )
 
     def multipliers(self, c: Rows, start: Parameters) -> Tensor:
         """The ν of the dual network with these parameters. A layer without an α gets CROWN's."""
@@ -168,9 +116,3 @@ class Condenser:
             own = spread(name, neurons, beta[..., block])
             betas[name] = betas[name] + own if name in betas else own
         return Parameters(alphas, betas)
-
-
-def _stacked(parts: list[Rows]) -> Rows:
-    if len(parts) == 1:
-        return parts[0]
-    return Rows(*(torch.cat(part, 1) for part in zip(*parts, strict=True)))

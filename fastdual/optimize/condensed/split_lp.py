@@ -15,6 +15,7 @@ from functools import partial
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fastdual.graph.interval import Interval
@@ -116,6 +117,11 @@ class SplitLP:
         return len(self.box.lower)
 
     @property
+    def heights(self) -> Tensor:
+        """Those of the chords at 0, (neurons, 1)."""
+        return -chord_slope(*self.box) * self.box.lower
+
+    @property
     def block_sizes(self) -> list[int]:
         return [len(block.bias) for block in self.blocks] or [0]
 
@@ -128,20 +134,19 @@ class SplitLP:
 
     def block(self, rows: Rows) -> Block:
         of_t = rows.t[0] if len(self.columns) == self.region.size else rows.t[0][:, self.columns]
-        matrix = torch.cat([of_t.float(), rows.y[0, :, : self.neurons].float()], 1)
-        if matrix.count_nonzero() >= SPARSE_BELOW * matrix.numel():
-            return Block(matrix, matrix.T, rows.constant.T.float())
-        down, across = (part.contiguous() for part in matrix.nonzero().T)
-        values, (by_column, order) = matrix[down, across], across.sort(stable=True)
-        transposed = _sparse(by_column, down[order], values[order], matrix.T.shape)
-        return Block(
-            _sparse(down, across, values, matrix.shape), transposed, rows.constant.T.float()
-        )
+        return _block(torch.cat([of_t.float(), rows.y[0].float()], 1), rows.constant.T.float())
 
-    def with_block(self, rows: Rows, box: Interval) -> SplitLP:
+    def part(self, block: Block, rows: Tensor) -> Block:
+        """Some rows of a block, with zeros for the neurons that were added after it was made."""
+        missing = len(self.columns) + self.neurons - block.matrix.shape[1]
+        if not missing and rows.all():
+            return block
+        return _block(F.pad(block.matrix.to_dense()[rows], (0, missing)), block.bias[rows])
+
+    def with_block(self, block: Block, box: Interval) -> SplitLP:
         """One more layer, whose box is (1, its neurons)."""
         ends = (torch.cat([old, new.T.float()]) for old, new in zip(self.box, box, strict=True))
-        return replace(self, blocks=(*self.blocks, self.block(rows)), box=Interval(*ends))
+        return replace(self, blocks=(*self.blocks, block), box=Interval(*ends))
 
     def value(self, goal: Objective, sign: Tensor, parameters: Tensor, weights: Tensor) -> Tensor:
         return self._backward(goal, self._lines(sign), parameters, weights)[0].value
@@ -215,9 +220,7 @@ class SplitLP:
 
     def _lines(self, sign: Tensor) -> _Lines:
         free, slope = 1 - sign.abs(), chord_slope(*self.box)
-        return _Lines(
-            sign, free, sign.relu().addcmul_(free, slope), free * (-slope * self.box.lower)
-        )
+        return _Lines(sign, free, sign.relu().addcmul_(free, slope), free * self.heights)
 
     def _pace(self, lines: _Lines, arriving: Tensor, parents: Parents | None) -> Tensor:
         size = arriving.abs()
@@ -288,6 +291,15 @@ def _kept(tensor: Tensor, domains: Tensor) -> Tensor:
 def _write(result: Ascended, places: Tensor, best: Ascended) -> None:
     for whole, part in zip(result, best, strict=True) if best is not result else ():
         whole.scatter_(-1, places.expand_as(part), part)
+
+
+def _block(matrix: Tensor, bias: Tensor) -> Block:
+    if matrix.count_nonzero() >= SPARSE_BELOW * matrix.numel():
+        return Block(matrix, matrix.T, bias)
+    down, across = (part.contiguous() for part in matrix.nonzero().T)
+    values, (by_column, order) = matrix[down, across], across.sort(stable=True)
+    transposed = _sparse(by_column, down[order], values[order], matrix.T.shape)
+    return Block(_sparse(down, across, values, matrix.shape), transposed, bias)
 
 
 def _sparse(rows: Tensor, columns: Tensor, values: Tensor, shape: torch.Size) -> Tensor:

@@ -2,7 +2,6 @@
 
 import math
 from contextlib import suppress
-from functools import partial
 from unittest import mock
 
 import pytest
@@ -49,8 +48,7 @@ def refining_at_once(domains_each, roots=None):
     def refined_root(task, region):
         root = swept(task, region)
         if root.lp is not None:
-            root = root.tightened(task, math.inf)
-            root = root.tightened(task, math.inf, partial(refined, task, domains_each, math.inf))
+            root = refined(task, root, domains_each, math.inf)
         if roots is not None:
             roots.append(root)
         return root
