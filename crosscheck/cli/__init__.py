@@ -51,6 +51,7 @@ app.command()(certify_text)
 
 
 def main() -> None:
+    gc.set_threshold(5000)  # or a tenth of the start-up goes into collecting among torch's imports
     try:
         with exit_status():  # --help and --version print outside of any command.
             app()
