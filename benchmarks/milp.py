@@ -33,14 +33,19 @@ def verdicts(records: Path) -> Counter[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("network", help="such as lpd-mlp-b-0.1")
+    parser.add_argument("--eps", type=float, help="of its row, if that is not the network's first")
+    parser.add_argument("--limits", type=float, nargs="+", default=TIME_LIMITS, help="seconds")
     parser.add_argument("--checkpoint", type=Path, required=True, help="a folder")
     parser.add_argument("--minutes", type=float, default=60)
     parser.add_argument("--method", choices=["complete", "milp"], default="milp")
     arguments = parser.parse_args()
     data, folder = Path(os.environ["DUALCHECK_DATA"]), arguments.checkpoint / arguments.network
     rows = csv.DictReader((data / "lp-barrier/table1.csv").read_text().splitlines())
-    row = next(row for row in rows if row["network"] == arguments.network)
-    folder = folder / arguments.method
+    own = [row for row in rows if row["network"] == arguments.network]
+    row = next((row for row in own if arguments.eps in (None, float(row["eps"]))), None)
+    if row is None:
+        parser.error("table1.csv has no row with this network and ε")
+    folder = folder / row["eps"] / arguments.method
     folder.mkdir(parents=True, exist_ok=True)
     records, clock = folder / "records.jsonl", folder / "seconds.json"
     spent = json.loads(clock.read_text()) if clock.exists() else {"wall": 0, "cpu": 0}
@@ -48,7 +53,7 @@ def main() -> None:
     command += [data / f"lp-barrier/{row['network']}.onnx", "--data", data / "mnist"]
     command += ["--eps", row["eps"], "--clip", "0", "1", "--records", records]
     command += ["--counterexamples", folder / "counterexamples"]
-    for limit in TIME_LIMITS:
+    for limit in arguments.limits:
         counts, left = verdicts(records), 60 * arguments.minutes - spent["wall"]
         tried = [record.get("time_limit", limit) >= limit for record in last_records(records)]
         if left <= 0 or sum(tried) == 10_000:
