@@ -56,6 +56,7 @@ class ReluSplits(OneCase):
             torch.cat([*layers, stuck]),
             torch.cat([*self.indices.values(), stuck]),
         )
+        self.entry = (self.layer + len(names) * self.index)[:-1]
         self.pressure = torch.zeros_like(self.lp.box.lower[:, 0])  # over all open domains so far
 
     def costliest(self, share: float) -> Among:
@@ -75,9 +76,10 @@ class ReluSplits(OneCase):
         return self.first_domains(sign=sign, parameters=alpha, neuron=neuron)
 
     def narrowed(self, domains: Domains, above: Tensor) -> Domains:
-        neuron = domains.own["neuron"][:, None]
-        domains.own["sign"].scatter_(1, neuron, 2 * above[:, None].to(torch.int8) - 1)
-        domains.own["parameters"].scatter_(1, neuron, 0.0)
+        # A split cuts a box, so it holds for every ReLU that reads that entry.
+        is_cut = self.entry == self.entry[domains.own["neuron"], None]
+        domains.own["sign"] += is_cut * (2 * above[:, None].to(torch.int8) - 1)
+        domains.own["parameters"].masked_fill_(is_cut, 0.0)
         return domains
 
     def bounded(self, domains: Domains, levels: Tensor, deadline: float) -> Domains:

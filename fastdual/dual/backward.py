@@ -111,13 +111,16 @@ class DualNetwork:
         return replace(self, _biases={}, _families={})
 
     def up_to(self, name: str, with_side_branches: bool = False) -> DualNetwork:
-        """The part that this node depends on, or all before it, with the node as its output."""
-        order = list(self.graph.nodes)
-        names = (
-            order[: order.index(name) + 1]
-            if with_side_branches
-            else self.graph.ancestors(name)[::-1]
-        )
+        """The part that this node depends on, with the node as its output.
+
+        Its side branches are all other nodes before it, and the nonlinear layers that read those.
+        """
+        names = self.graph.ancestors(name)[::-1]
+        if with_side_branches:
+            order = list(self.graph.nodes)
+            before = set(order[: order.index(name)])
+            readers = {j for j in self.nonlinear if before.issuperset(self.graph.nodes[j].inputs)}
+            names = [j for j in order if j == name or j in before or j in readers]
         nodes = {own: self.graph.nodes[own] for own in names}
         layers = {own: self.layers[own] for own in nodes if own in self.layers}
         return replace(self, graph=replace(self.graph, nodes=nodes, output=name), layers=layers)

@@ -127,6 +127,34 @@ def test_a_layer_is_refined_beside_a_branch_that_it_does_not_read():
     assert best.lower - 1e-3 <= found.lower <= best.upper
 
 
+class LateRelu(nn.Module):
+    """A layer's ReLU runs only after the next layer whose box is refined."""
+
+    def __init__(self, is_parallel):
+        super().__init__()
+        self.is_parallel, self.first, self.last = is_parallel, nn.Linear(4, 6), nn.Linear(6, 1)
+        self.left, self.right = nn.Linear(6, 6), nn.Linear(6, 6)
+
+    def forward(self, x):
+        y = self.first(x).relu()
+        left = self.left(y)
+        right = self.right(y if self.is_parallel else left.relu())
+        return self.last(right.relu() + left.relu())
+
+
+@pytest.mark.parametrize("is_parallel", [True, False])
+def test_a_layer_is_refined_before_the_relu_of_an_earlier_one(is_parallel):
+    torch.manual_seed(0)
+    model = LateRelu(is_parallel).double().requires_grad_(False)
+    box, roots = fastdual.Ball(torch.zeros(1, 4).double(), 2.0), []
+    case = Case.of(fastdual.trace(model, box.centre), box, None)
+    with refining_at_once(8, roots):
+        found = fastdual.minimise(case.graph, box, split="neurons", seconds=None)
+    assert "right" in {own.layer for own in roots[0].ends if isinstance(own, Refinement)}
+    best = exact.MILP(case.network, case.exact_regions(0)).minimise(np.ones(1))
+    assert best.lower - 1e-3 <= found.lower <= best.upper
+
+
 def needle(seed, depth):
     """A random network that is at least 0.05, less a spike that reaches `depth` below 0.
 
