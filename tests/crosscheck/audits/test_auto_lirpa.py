@@ -2,6 +2,7 @@
 
 import importlib.util
 import runpy
+import sys
 from pathlib import Path
 
 import pytest
@@ -15,7 +16,10 @@ pytestmark = [
 @pytest.fixture(scope="module")
 def benchmark():
     """It calls the example, and can make one of auto_LiRPA's relaxations unsound."""
-    return runpy.run_path(str(Path(__file__).parents[3] / "benchmarks/audit.py"))
+    limit = sys.getrecursionlimit()
+    yield runpy.run_path(str(Path(__file__).parents[3] / "benchmarks/audit.py"))
+    # auto_LiRPA raises it so far that the tests of deeply nested files would overflow the stack.
+    sys.setrecursionlimit(limit)
 
 
 @pytest.mark.parametrize(("network", "method"), [("ReLU", "alpha-CROWN"), ("tanh", "CROWN")])
