@@ -133,9 +133,19 @@ class Branching:
         self.task.report(bounded, self.frontier.count + len(self.unbounded))
 
 
-def run(trees: Sequence[Branching], deadline: float, most_domains: float = math.inf) -> None:
-    """Trees over the same cases compete. A case that one of them closes is closed for all."""
-    while (running := [tree for tree in trees if tree.is_open]) and time.monotonic() < deadline:
+def run(
+    trees: Sequence[Branching],
+    deadline: float,
+    most_domains: float = math.inf,
+    pause: float = math.inf,
+) -> None:
+    """Trees over the same cases compete. A case that one of them closes is closed for all.
+
+    The deadline may cut a step short, which gives up some domains. So trees that are to go on
+    later must stop at a `pause` instead, which waits for the step to end.
+    """
+    end = min(deadline, pause)
+    while (running := [tree for tree in trees if tree.is_open]) and time.monotonic() < end:
         leader = max(running, key=lambda tree: tree.estimate) if running[1:] else None
         tree = min(running, key=lambda tree: tree.seconds / (LEAD if tree is leader else 1))
         tree.step(deadline)

@@ -103,7 +103,7 @@ def _split_neurons(task: Task, line: Batch, region_too: bool, deadline: float) -
     limit = min(deadline, 2 * time.monotonic() - started)
     tree = over(root)
     while root.can_tighten:
-        run([tree], limit)
+        run([tree], limit if is_first else deadline, pause=limit)
         now = time.monotonic()
         if now >= deadline or not task.needs_work(line.cases).any():
             return

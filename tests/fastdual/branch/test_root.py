@@ -38,7 +38,7 @@ def problem(kind, seed):
 def first_splitter(model, region):
     """After it has bounded its root."""
 
-    def stop(trees, *_):
+    def stop(trees, *_, **__):
         raise InterruptedError(trees[0].splitter)
 
     with mock.patch.object(strategy, "run", stop), pytest.raises(InterruptedError) as stopped:
@@ -81,18 +81,20 @@ def test_only_the_costliest_neurons_are_tightened_at_first(seed):
 
 @pytest.mark.parametrize(("nearly_done", "expected"), [(0.0, [True, False]), (1.0, [True])])
 def test_all_are_tightened_unless_the_search_is_nearly_done(nearly_done, expected):
-    selective = []
+    selective, deadlines = [], []
 
     def noted(task, root, deadline, among):
         selective.append(among is not None)
         return tightened(task, root, deadline, among)
 
-    def one_step(trees, deadline, most_domains=math.inf):
+    def one_step(trees, deadline, most_domains=math.inf, pause=None):
         if most_domains < math.inf:
             raise InterruptedError
+        deadlines.append(deadline)
         trees[0].step(deadline)
 
     patches = {"tightened": noted, "run": one_step, "NEARLY_DONE": nearly_done}
     with mock.patch.multiple(strategy, **patches), pytest.raises(InterruptedError):
         fastdual.minimise(*problem("dense", 0), split="neurons", seconds=None)
     assert selective == expected
+    assert deadlines[1:] == [math.inf], "a tree that may go on must not have its steps cut short"
