@@ -52,9 +52,10 @@ def tightened_layer(
         block, index = lp.part(block, among[name][index]), index[among[name][index]]
     ends, found, alphas = root.signed_ends(name, index), [], []
     steps = SMALL_BOX_STEPS if lp.domains_at_once >= SMALL_LP else BOX_STEPS
-    for places in torch.arange(len(ends), device=index.device).split(lp.domains_at_once):
-        if not len(places) or time.monotonic() >= deadline:
+    for chunk in slices(len(ends), lp.domains_at_once):
+        if time.monotonic() >= deadline:
             break
+        places = torch.arange(chunk.start, chunk.stop, device=index.device)
         own, alpha = ends[places], lp.crown(len(places))
         signs, zeros = own.sign[None].float(), alpha.new_zeros(1, len(places))
         goal, unsplit = Objective(block, places[None] % len(index), zeros), torch.zeros_like(alpha)

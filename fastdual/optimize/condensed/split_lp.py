@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import warnings
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import torch
@@ -116,7 +116,7 @@ class SplitLP:
     def neurons(self) -> int:
         return len(self.box.lower)
 
-    @property
+    @cached_property
     def heights(self) -> Tensor:
         """Those of the chords at 0, (neurons, 1)."""
         return -chord_slope(*self.box) * self.box.lower
